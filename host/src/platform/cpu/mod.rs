@@ -1,0 +1,1 @@
+//! The CPU back end: the same kernels, each GPU thread a coroutine.

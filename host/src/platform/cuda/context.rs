@@ -1,0 +1,203 @@
+//! The CUDA context that a rank runs in: the caller's, a GPU's primary one, or a share of a GPU.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use cust::device::{Device, DeviceAttribute};
+
+use super::driver::{self, *};
+use crate::{Error, Result};
+
+/// Clusters, multicast stores and programmatic dependent launch all came with Hopper.
+const MIN_COMPUTE_MAJOR: i32 = 9;
+/// A GPU splits in multiples of this many SMs without giving up clusters of eight blocks.
+const SM_GRANULE: u32 = 8;
+
+/// A context on a GPU that can run the kernels.
+pub(crate) struct Context {
+    pub(super) driver: &'static Driver,
+    pub(super) device: Device,
+    raw: CUcontext,
+    ownership: Ownership,
+}
+
+enum Ownership {
+    Borrowed,
+    Primary,
+    Green { green: CUgreenCtx, _primary: Arc<Context> },
+}
+
+// SAFETY: a context handle may be used from any thread.
+unsafe impl Send for Context {}
+// SAFETY: the driver serialises calls on one context.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// The number of GPUs that this process sees.
+    pub(crate) fn gpu_count() -> Result<usize> {
+        Driver::get()?;
+        Ok(Device::num_devices().map_err(failed("cuDeviceGetCount"))? as usize)
+    }
+
+    /// The primary context of a GPU.
+    pub(crate) fn primary(ordinal: usize) -> Result<Arc<Self>> {
+        let driver = Driver::get()?;
+        let device = supported_device(ordinal)?;
+        // SAFETY: the device is valid, and `Drop` releases the context.
+        let raw = output(|raw| unsafe { driver.cuDevicePrimaryCtxRetain(raw, device.as_raw()) })?;
+        Ok(Arc::new(Self { driver, device, raw, ownership: Ownership::Primary }))
+    }
+
+    /// The context that is current on this thread.
+    ///
+    /// # Safety
+    /// That context must outlive the result.
+    pub(crate) unsafe fn current() -> Result<Arc<Self>> {
+        let driver = Driver::get()?;
+        // SAFETY: writes one handle.
+        let raw = output(|raw| unsafe { driver.cuCtxGetCurrent(raw) })?;
+        if raw.is_null() {
+            let reason = "no CUDA context is current on this thread".into();
+            return Err(Error::UnsupportedDevice { reason });
+        }
+        // SAFETY: writes one integer.
+        let ordinal = output(|ordinal| unsafe { driver.cuCtxGetDevice(ordinal) })?;
+        let device = supported_device(ordinal as usize)?;
+        Ok(Arc::new(Self { driver, device, raw, ownership: Ownership::Borrowed }))
+    }
+
+    /// Splits the GPU into green contexts with equal, disjoint sets of SMs.
+    ///
+    /// Ranks wait for one another inside their kernels, so they must all be running. On plain
+    /// streams one rank's queued blocks could fill the GPU and keep another's out.
+    pub(crate) fn split(self: &Arc<Self>, shares: usize) -> Result<Vec<Arc<Self>>> {
+        let whole = self.sm_resource()?;
+        let granules = whole.sm[0] / SM_GRANULE;
+        // SMs are grouped unevenly, so the largest share on paper may not be on offer.
+        for sms in (1..=granules / shares as u32).rev().map(|granules| granules * SM_GRANULE) {
+            let mut parts = vec![CUdevResource::zeroed(); shares];
+            let mut count = shares as u32;
+            let (first, driver) = (parts.as_mut_ptr(), self.driver);
+            // SAFETY: `parts` has room for `count` results.
+            unsafe {
+                driver.cuDevSmResourceSplitByCount(first, &mut count, &whole, null_mut(), 0, sms)
+            }?;
+            if count as usize == shares {
+                return parts.iter_mut().map(|part| self.green(part)).collect();
+            }
+        }
+        let reason = format!(
+            "{shares} ranks cannot share a GPU of {} SMs: each needs a group of {SM_GRANULE}",
+            whole.sm[0]
+        );
+        Err(Error::UnsupportedDevice { reason })
+    }
+
+    fn green(self: &Arc<Self>, sms: &mut CUdevResource) -> Result<Arc<Self>> {
+        let Self { driver, device, .. } = **self;
+        // SAFETY: `sms` came from splitting this device.
+        let green = unsafe {
+            let description = output(|out| driver.cuDevResourceGenerateDesc(out, sms, 1))?;
+            let flags = CU_GREEN_CTX_DEFAULT_STREAM;
+            output(|out| driver.cuGreenCtxCreate(out, description, device.as_raw(), flags))?
+        };
+        let ownership = Ownership::Green { green, _primary: Arc::clone(self) };
+        let mut context = Self { driver, device, raw: null_mut(), ownership };
+        // SAFETY: `green` is live.
+        unsafe { driver.cuCtxFromGreenCtx(&mut context.raw, green) }?;
+        Ok(Arc::new(context))
+    }
+
+    /// The number of SMs that this context may use.
+    pub(super) fn sm_count(&self) -> Result<u32> {
+        Ok(self.sm_resource()?.sm[0])
+    }
+
+    fn sm_resource(&self) -> Result<CUdevResource> {
+        // SAFETY: the context is live.
+        output(|out| unsafe {
+            self.driver.cuCtxGetDevResource(self.raw, out, CU_DEV_RESOURCE_TYPE_SM)
+        })
+    }
+
+    /// A new stream that does not synchronise with the default one. The caller destroys it.
+    pub(super) fn create_stream(&self) -> Result<CUstream> {
+        // SAFETY: the context is live and current.
+        self.enter(|driver| unsafe {
+            output(|stream| match self.ownership {
+                Ownership::Green { green, .. } => {
+                    driver.cuGreenCtxStreamCreate(stream, green, CU_STREAM_NON_BLOCKING, 0)
+                }
+                _ => driver.cuStreamCreate(stream, CU_STREAM_NON_BLOCKING),
+            })
+        })
+    }
+
+    /// Runs `work` with this context current, and leaves the thread's context as it was.
+    pub(super) fn enter<T>(&self, work: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+        let driver = self.driver;
+        // SAFETY: writes one handle.
+        if output(|current| unsafe { driver.cuCtxGetCurrent(current) })? == self.raw {
+            return work(driver);
+        }
+        // SAFETY: the context is live.
+        unsafe { driver.cuCtxPushCurrent(self.raw) }?;
+        let result = work(driver);
+        // SAFETY: pops what was pushed above.
+        output(|popped| unsafe { driver.cuCtxPopCurrent(popped) })?;
+        result
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: gives back what the constructor took, after everything that held this context.
+        driver::log_failure(unsafe {
+            match self.ownership {
+                Ownership::Borrowed => Ok(()),
+                Ownership::Primary => self.driver.cuDevicePrimaryCtxRelease(self.device.as_raw()),
+                Ownership::Green { green, .. } => self.driver.cuGreenCtxDestroy(green),
+            }
+        });
+    }
+}
+
+fn supported_device(ordinal: usize) -> Result<Device> {
+    let count = Context::gpu_count()?;
+    if ordinal >= count {
+        let reason = format!("there is no GPU {ordinal}: this process sees {count}");
+        return Err(Error::UnsupportedDevice { reason });
+    }
+    let device = Device::get_device(ordinal as u32).map_err(failed("cuDeviceGet"))?;
+    let attribute = |which| device.get_attribute(which).map_err(failed("cuDeviceGetAttribute"));
+    check_compute_capability(
+        ordinal,
+        attribute(DeviceAttribute::ComputeCapabilityMajor)?,
+        attribute(DeviceAttribute::ComputeCapabilityMinor)?,
+    )?;
+    Ok(device)
+}
+
+fn check_compute_capability(ordinal: usize, major: i32, minor: i32) -> Result<()> {
+    if major < MIN_COMPUTE_MAJOR {
+        let reason = format!(
+            "GPU {ordinal} has compute capability {major}.{minor}; \
+             allfuse needs {MIN_COMPUTE_MAJOR}.0 (Hopper) or newer"
+        );
+        return Err(Error::UnsupportedDevice { reason });
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_compute_capability;
+
+    #[test]
+    fn a_gpu_older_than_hopper_is_refused_by_name() {
+        let message = check_compute_capability(1, 8, 9).unwrap_err().to_string();
+        assert!(message.contains("GPU 1 has compute capability 8.9"), "{message}");
+        assert!(check_compute_capability(0, 10, 0).is_ok());
+    }
+}

@@ -1,0 +1,4 @@
+//! The CUDA back end.
+
+mod context;
+mod driver;

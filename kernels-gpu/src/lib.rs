@@ -1,0 +1,3 @@
+//! The device code of allfuse.
+
+#![no_std]
