@@ -1,0 +1,25 @@
+//! allfuse's development commands. Each is a module with an `Args` type that has a `run` method.
+
+mod peer;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use xshell::Shell;
+
+/// allfuse's development commands.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Command {
+    Peer(peer::Args),
+}
+
+fn main() -> Result<()> {
+    let command = Command::parse();
+    let shell = Shell::new()?;
+    shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("no workspace")?);
+    match command {
+        Command::Peer(args) => args.run(&shell),
+    }
+}
