@@ -23,13 +23,22 @@ pub(super) const CU_DEV_RESOURCE_TYPE_SM: c_uint = 1;
 pub(super) const CU_GREEN_CTX_DEFAULT_STREAM: c_uint = 1;
 pub(super) const CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: c_uint = 4;
 pub(super) const CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
+pub(super) const CU_MEM_ACCESS_FLAGS_PROT_READWRITE: c_uint = 3;
+pub(super) const CU_MEM_ALLOC_GRANULARITY_RECOMMENDED: c_uint = 1;
+pub(super) const CU_MEM_ALLOCATION_TYPE_PINNED: c_uint = 1;
+pub(super) const CU_MEM_HANDLE_TYPE_NONE: c_uint = 0;
+pub(super) const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: c_uint = 1;
+pub(super) const CU_MEM_HANDLE_TYPE_FABRIC: c_uint = 8;
+pub(super) const CU_MEM_LOCATION_TYPE_DEVICE: c_uint = 1;
 pub(super) const CU_MEMHOSTALLOC_PORTABLE: c_uint = 1;
 pub(super) const CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
+pub(super) const CU_MULTICAST_GRANULARITY_MINIMUM: c_uint = 0;
 pub(super) const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
 pub(super) const CU_STREAM_NON_BLOCKING: c_uint = 1;
 
 pub(super) type CUgreenCtx = *mut c_void;
 pub(super) type CUdevResourceDesc = *mut c_void;
+pub(super) type CUmemGenericAllocationHandle = u64;
 
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Zeroable)]
@@ -60,6 +69,50 @@ pub(super) struct CUlaunchConfig {
     pub hStream: CUstream,
     pub attrs: *mut CUlaunchAttribute,
     pub numAttrs: c_uint,
+}
+
+#[repr(C)]
+pub(super) struct CUmemAccessDesc {
+    pub location: CUmemLocation,
+    pub flags: c_uint,
+}
+
+#[repr(C)]
+#[derive(bytemuck::Zeroable)]
+pub(super) struct CUmemAllocationProp {
+    pub r#type: c_uint,
+    pub requestedHandleTypes: c_uint,
+    pub location: CUmemLocation,
+    pub win32HandleMetaData: *mut c_void,
+    /// A struct of options that we leave off.
+    pub allocFlags: [u16; 4],
+}
+
+#[repr(C)]
+#[derive(bytemuck::Zeroable)]
+pub(super) struct CUmemFabricHandle {
+    pub data: [u8; 64],
+}
+
+#[repr(C)]
+#[derive(bytemuck::Zeroable)]
+pub(super) struct CUmemLocation {
+    pub r#type: c_uint,
+    pub id: c_int,
+}
+
+#[repr(C)]
+pub(super) struct CUmulticastObjectProp {
+    pub numDevices: c_uint,
+    pub size: usize,
+    pub handleTypes: u64,
+    pub flags: u64,
+}
+
+#[repr(C)]
+#[derive(bytemuck::Zeroable)]
+pub(super) struct CUuuid {
+    pub bytes: [u8; 16],
 }
 
 /// Declares `Driver`, with one method per function that turns its `CUresult` into our error.
@@ -117,6 +170,24 @@ driver_functions! {
     fn cuMemcpyDtoHAsync(to: *mut c_void, from: CUdeviceptr, bytes: usize, stream: CUstream);
     fn cuMemcpyHtoDAsync(to: CUdeviceptr, from: *const c_void, bytes: usize, stream: CUstream);
     fn cuMemsetD32Async(to: CUdeviceptr, word: c_uint, words: usize, stream: CUstream);
+
+    fn cuDeviceGetUuid(uuid: *mut CUuuid, device: CUdevice);
+    fn cuMemAddressFree(address: CUdeviceptr, bytes: usize);
+    fn cuMemAddressReserve(address: *mut CUdeviceptr, bytes: usize, alignment: usize, hint: CUdeviceptr, flags: u64);
+    fn cuMemCreate(memory: *mut CUmemGenericAllocationHandle, bytes: usize, properties: *const CUmemAllocationProp, flags: u64);
+    fn cuMemExportToShareableHandle(shareable: *mut c_void, memory: CUmemGenericAllocationHandle, kind: c_uint, flags: u64);
+    fn cuMemGetAllocationGranularity(granularity: *mut usize, properties: *const CUmemAllocationProp, which: c_uint);
+    fn cuMemImportFromShareableHandle(memory: *mut CUmemGenericAllocationHandle, shareable: *mut c_void, kind: c_uint);
+    fn cuMemMap(address: CUdeviceptr, bytes: usize, offset: usize, memory: CUmemGenericAllocationHandle, flags: u64);
+    fn cuMemRelease(memory: CUmemGenericAllocationHandle);
+    fn cuMemSetAccess(address: CUdeviceptr, bytes: usize, access: *const CUmemAccessDesc, count: usize);
+    fn cuMemUnmap(address: CUdeviceptr, bytes: usize);
+
+    fn cuMulticastAddDevice(object: CUmemGenericAllocationHandle, device: CUdevice);
+    fn cuMulticastBindMem(object: CUmemGenericAllocationHandle, object_offset: usize, memory: CUmemGenericAllocationHandle, memory_offset: usize, bytes: usize, flags: u64);
+    fn cuMulticastCreate(object: *mut CUmemGenericAllocationHandle, properties: *const CUmulticastObjectProp);
+    fn cuMulticastGetGranularity(granularity: *mut usize, properties: *const CUmulticastObjectProp, which: c_uint);
+    fn cuMulticastUnbind(object: CUmemGenericAllocationHandle, device: CUdevice, offset: usize, bytes: usize);
 
     fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     fn cuStreamDestroy(stream: CUstream);

@@ -2,3 +2,6 @@
 
 mod context;
 mod driver;
+mod sharing;
+
+pub(crate) use sharing::CudaSharing;

@@ -1,0 +1,40 @@
+//! How ranks find one another during set-up.
+//!
+//! Set-up needs a rank, a world size and an all-gather of a few hundred bytes: a [`Bootstrap`].
+//! It is not used again once the communicator exists.
+
+pub(crate) mod socket;
+mod threads;
+
+use std::time::Duration;
+
+pub use threads::Threads;
+
+/// Whatever a bootstrap fails with.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// One rank's end of a channel between the ranks of a group.
+///
+/// Only the group's own ranks take part, so any subset of a job can form a communicator.
+pub trait Bootstrap {
+    /// This rank's position in the group, below [`world_size`](Self::world_size).
+    fn rank(&self) -> usize;
+
+    /// The number of ranks in the group.
+    fn world_size(&self) -> usize;
+
+    /// Returns every rank's `mine`, concatenated in rank order.
+    ///
+    /// All ranks pass the same number of bytes, as NCCL's and MPI's all-gathers demand.
+    ///
+    /// # Errors
+    /// Fail once `timeout` has passed, naming the missing ranks if you know them: set-up waits for
+    /// its peers nowhere else, so this is what keeps it from hanging.
+    fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError>;
+}
+
+/// Says which ranks a wait of `timeout` did not hear from.
+fn no_answer(ranks: impl IntoIterator<Item = usize>, timeout: Duration) -> String {
+    let ranks: Vec<_> = ranks.into_iter().map(|rank| format!("rank {rank}")).collect();
+    format!("no answer from {} within {timeout:?}", ranks.join(", "))
+}

@@ -1,0 +1,87 @@
+//! Ranks that are threads of one process.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::{Bootstrap, BoxError, no_answer};
+
+/// A bootstrap for ranks that are threads of one process.
+///
+/// Dropping a member, as a panic does, makes the others' set-up fail at once.
+#[derive(Debug)]
+pub struct Threads {
+    rank: usize,
+    world_size: usize,
+    meeting: Arc<Meeting>,
+}
+
+#[derive(Debug, Default)]
+struct Meeting {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    round: u64,
+    arrived: Vec<Option<Vec<u8>>>,
+    /// The last round's result. The next cannot replace it before every rank has come back.
+    gathered: Vec<u8>,
+    /// The first failure, so that every rank names the same culprit.
+    failure: Option<String>,
+}
+
+impl Threads {
+    /// One member for each rank, in rank order. Move each to its rank's thread.
+    pub fn group(world_size: usize) -> Vec<Self> {
+        let meeting = Arc::<Meeting>::default();
+        meeting.lock().arrived.resize(world_size, None);
+        (0..world_size).map(|rank| Self { rank, world_size, meeting: meeting.clone() }).collect()
+    }
+}
+
+impl Meeting {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Bootstrap for Threads {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
+        let changed = &self.meeting.changed;
+        let mut state = self.meeting.lock();
+        let round = state.round;
+        state.arrived[self.rank] = Some(mine.to_vec());
+        if state.failure.is_none() && state.arrived.iter().all(Option::is_some) {
+            state.gathered = state.arrived.iter_mut().flat_map(Option::take).flatten().collect();
+            state.round += 1;
+            changed.notify_all();
+        }
+        let waiting = |state: &mut State| state.round == round && state.failure.is_none();
+        let (mut state, _) = changed
+            .wait_timeout_while(state, timeout, waiting)
+            .unwrap_or_else(PoisonError::into_inner);
+        if state.round != round {
+            return Ok(state.gathered.clone());
+        }
+        let State { arrived, failure, .. } = &mut *state;
+        let missing = (0..self.world_size).filter(|&rank| arrived[rank].is_none());
+        changed.notify_all();
+        Err(failure.get_or_insert_with(|| no_answer(missing, timeout)).as_str().into())
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.meeting.lock().failure.get_or_insert_with(|| format!("rank {} has left", self.rank));
+        self.meeting.changed.notify_all();
+    }
+}

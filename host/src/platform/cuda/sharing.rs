@@ -1,0 +1,222 @@
+//! Shared memory on CUDA: the virtual memory management and multicast calls of the driver.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use super::context::Context;
+use super::driver::*;
+use crate::platform::sharing::{FabricHandle, Handle, Held, Identity, Memory, Sharing};
+use crate::setup::{HandleKind, Window};
+use crate::{Error, Result};
+
+/// Shares memory between GPUs.
+pub(crate) struct CudaSharing {
+    context: Arc<Context>,
+}
+
+impl CudaSharing {
+    pub(crate) fn new(context: Arc<Context>) -> Self {
+        Self { context }
+    }
+
+    fn device(&self) -> CUdevice {
+        self.context.device.as_raw()
+    }
+
+    fn location(&self) -> CUmemLocation {
+        CUmemLocation { r#type: CU_MEM_LOCATION_TYPE_DEVICE, id: self.device() }
+    }
+
+    fn properties(&self, kind: HandleKind) -> CUmemAllocationProp {
+        CUmemAllocationProp {
+            r#type: CU_MEM_ALLOCATION_TYPE_PINNED,
+            requestedHandleTypes: handle_type(kind),
+            location: self.location(),
+            ..Zeroable::zeroed()
+        }
+    }
+
+    /// Makes a driver call that writes one value, in this rank's context.
+    fn query<T: Zeroable>(&self, call: impl FnOnce(&Driver, *mut T) -> Result<()>) -> Result<T> {
+        self.context.enter(|driver| output(|out| call(driver, out)))
+    }
+
+    /// Owns the allocation handle that `create` writes.
+    fn memory(&self, create: impl FnOnce(&Driver, *mut u64) -> Result<()>) -> Result<Memory> {
+        let (handle, driver) = (self.query(create)?, self.context.driver);
+        // SAFETY: releases the handle once. It belongs to no context, which matters: another rank
+        // of this process may be the last to hold it, after our context is gone.
+        Ok(Held::new(Handle(handle), move || unsafe { driver.cuMemRelease(handle) }))
+    }
+
+    /// Runs `release` in this rank's context when the result is dropped.
+    fn hold<T: Copy>(
+        &self,
+        value: T,
+        release: impl FnOnce(&Driver) -> Result<()> + Send + Sync + 'static,
+    ) -> Held<T> {
+        let context = Arc::clone(&self.context);
+        Held::new(value, move || context.enter(release))
+    }
+}
+
+impl Sharing for CudaSharing {
+    fn identity(&self) -> Result<Identity> {
+        // SAFETY: writes one UUID.
+        let uuid =
+            self.query(|driver, out| unsafe { driver.cuDeviceGetUuid(out, self.device()) })?;
+        Identity::of_this_process(Some(uuid.bytes))
+    }
+
+    fn granularity(&self) -> Result<usize> {
+        coarsest(|kind| {
+            let (properties, which) = (self.properties(kind), CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+            // SAFETY: writes one integer.
+            self.query(|driver, out| unsafe {
+                driver.cuMemGetAllocationGranularity(out, &properties, which)
+            })
+        })
+    }
+
+    fn allocate(&self, bytes: usize, kind: HandleKind) -> Result<Memory> {
+        // SAFETY: writes one handle.
+        self.memory(|driver, out| unsafe {
+            driver.cuMemCreate(out, bytes, &self.properties(kind), 0)
+        })
+    }
+
+    fn export_descriptor(&self, memory: &Memory) -> Result<OwnedFd> {
+        let kind = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        // SAFETY: for this handle type the driver writes an `int`: a new descriptor, ours to close.
+        let descriptor = unsafe {
+            OwnedFd::from_raw_fd(self.query(|driver, out: *mut c_int| {
+                driver.cuMemExportToShareableHandle(out.cast(), memory.get().0, kind, 0)
+            })?)
+        };
+        // A child process that inherited it would pin the GPU memory.
+        fcntl_setfd(&descriptor, FdFlags::CLOEXEC).map_err(Error::system("fcntl"))?;
+        Ok(descriptor)
+    }
+
+    fn import_descriptor(&self, descriptor: OwnedFd) -> Result<Memory> {
+        let kind = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        let number = descriptor.as_raw_fd() as usize as *mut c_void;
+        // SAFETY: a descriptor is passed as the pointer's value, and stays ours to close.
+        self.memory(|driver, out| unsafe {
+            driver.cuMemImportFromShareableHandle(out, number, kind)
+        })
+    }
+
+    fn export_fabric(&self, memory: &Memory) -> Result<FabricHandle> {
+        let kind = CU_MEM_HANDLE_TYPE_FABRIC;
+        // SAFETY: for this handle type the driver writes a `CUmemFabricHandle`.
+        let handle = self.query(|driver, out: *mut CUmemFabricHandle| unsafe {
+            driver.cuMemExportToShareableHandle(out.cast(), memory.get().0, kind, 0)
+        })?;
+        Ok(bytemuck::cast(handle.data))
+    }
+
+    fn import_fabric(&self, handle: &FabricHandle) -> Result<Memory> {
+        let mut handle = CUmemFabricHandle { data: bytemuck::cast(*handle) };
+        let (handle, kind) = ((&raw mut handle).cast(), CU_MEM_HANDLE_TYPE_FABRIC);
+        // SAFETY: a fabric handle is passed by address.
+        self.memory(|driver, out| unsafe {
+            driver.cuMemImportFromShareableHandle(out, handle, kind)
+        })
+    }
+
+    fn reserve(&self, bytes: usize, granularity: usize) -> Result<Held<u64>> {
+        // SAFETY: writes one address.
+        let address = self.query(|driver, out| unsafe {
+            driver.cuMemAddressReserve(out, bytes, granularity, 0, 0)
+        })?;
+        // SAFETY: the same range, which outlives the mappings in it.
+        Ok(self.hold(address, move |driver| unsafe { driver.cuMemAddressFree(address, bytes) }))
+    }
+
+    unsafe fn map(&self, memory: &Memory, address: u64, bytes: usize) -> Result<Held<()>> {
+        let flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = CUmemAccessDesc { location: self.location(), flags };
+        // SAFETY: the caller has reserved the range; the same range is opened and later unmapped.
+        self.context.enter(|driver| unsafe {
+            driver.cuMemMap(address, bytes, 0, memory.get().0, 0)?;
+            let mapping = self.hold((), move |driver| driver.cuMemUnmap(address, bytes));
+            driver.cuMemSetAccess(address, bytes, &access, 1)?;
+            Ok(mapping)
+        })
+    }
+
+    fn multicast_granularity(&self, devices: usize, bytes: usize) -> Result<usize> {
+        // The recommended granularity can be hundreds of MiB, many times the whole workspace.
+        let which = CU_MULTICAST_GRANULARITY_MINIMUM;
+        coarsest(|kind| {
+            let properties = multicast_properties(devices, bytes, kind);
+            // SAFETY: writes one integer.
+            self.query(|driver, out| unsafe {
+                driver.cuMulticastGetGranularity(out, &properties, which)
+            })
+        })
+    }
+
+    fn create_multicast(&self, devices: usize, bytes: usize, kind: HandleKind) -> Result<Memory> {
+        let properties = multicast_properties(devices, bytes, kind);
+        // SAFETY: writes one handle.
+        self.memory(|driver, out| unsafe { driver.cuMulticastCreate(out, &properties) })
+    }
+
+    fn join_multicast(&self, object: &Memory) -> Result<()> {
+        let (object, device) = (object.get().0, self.device());
+        // SAFETY: both handles are live.
+        self.context.enter(|driver| unsafe { driver.cuMulticastAddDevice(object, device) })
+    }
+
+    unsafe fn bind(&self, object: &Memory, memory: &Memory, bytes: usize) -> Result<Held<()>> {
+        let (object, memory, device) = (object.get().0, memory.get().0, self.device());
+        // SAFETY: the caller keeps the object alive, and unbinding repeats the offset and size.
+        self.context.enter(|driver| unsafe {
+            driver.cuMulticastBindMem(object, 0, memory, 0, bytes, 0)?;
+            Ok(self.hold((), move |driver| driver.cuMulticastUnbind(object, device, 0, bytes)))
+        })
+    }
+
+    unsafe fn map_multicast(
+        &self,
+        object: &Memory,
+        address: u64,
+        members: Window,
+    ) -> Result<Held<()>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.map(object, address, members.stride as usize) }
+    }
+}
+
+fn handle_type(kind: HandleKind) -> c_uint {
+    match kind {
+        HandleKind::InProcess => CU_MEM_HANDLE_TYPE_NONE,
+        HandleKind::Fabric => CU_MEM_HANDLE_TYPE_FABRIC,
+        HandleKind::Descriptor => CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+    }
+}
+
+fn multicast_properties(devices: usize, size: usize, kind: HandleKind) -> CUmulticastObjectProp {
+    CUmulticastObjectProp {
+        numDevices: devices as c_uint,
+        size,
+        handleTypes: handle_type(kind).into(),
+        flags: 0,
+    }
+}
+
+/// A granularity that suits every kind of handle that the driver has one for, so that the
+/// addresses can be fixed before the kind is.
+fn coarsest(granularity: impl Fn(HandleKind) -> Result<usize>) -> Result<usize> {
+    let exportable = [HandleKind::Fabric, HandleKind::Descriptor].map(&granularity);
+    match (granularity(HandleKind::InProcess), exportable.into_iter().flatten().max()) {
+        (plain, Some(exportable)) => Ok(plain.unwrap_or(0).max(exportable)),
+        (plain, None) => plain,
+    }
+}

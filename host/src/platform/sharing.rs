@@ -1,0 +1,149 @@
+//! Memory that ranks share: what set-up needs from a platform.
+//!
+//! The operations are those of CUDA's virtual memory management. None of them talks to a peer.
+
+use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+
+use crate::setup::{HandleKind, Window};
+use crate::{Error, Result};
+
+/// One rank's means to allocate memory, hand it to peers and map theirs.
+pub(crate) trait Sharing: Send + Sync {
+    /// Where this rank runs.
+    fn identity(&self) -> Result<Identity>;
+
+    /// The power of two that sizes and addresses must be multiples of.
+    fn granularity(&self) -> Result<usize>;
+
+    /// Memory on this rank's device that can be exported as `kind`.
+    fn allocate(&self, bytes: usize, kind: HandleKind) -> Result<Memory>;
+
+    /// A descriptor for memory that was made for [`HandleKind::Descriptor`].
+    fn export_descriptor(&self, memory: &Memory) -> Result<OwnedFd>;
+
+    /// The memory that a peer exported.
+    fn import_descriptor(&self, descriptor: OwnedFd) -> Result<Memory>;
+
+    /// A name for memory that was made for [`HandleKind::Fabric`]. It does not keep it alive.
+    fn export_fabric(&self, memory: &Memory) -> Result<FabricHandle>;
+
+    /// The memory that a peer exported, and still holds.
+    fn import_fabric(&self, handle: &FabricHandle) -> Result<Memory>;
+
+    /// The start of a range of addresses with nothing behind them.
+    fn reserve(&self, bytes: usize, granularity: usize) -> Result<Held<u64>>;
+
+    /// Lets this rank read and write `memory` at `address`. The mapping keeps the memory alive.
+    ///
+    /// # Safety
+    /// The range must be unmapped, and within a reservation that outlives the result.
+    unsafe fn map(&self, memory: &Memory, address: u64, bytes: usize) -> Result<Held<()>>;
+
+    /// As [`granularity`](Self::granularity), for a multicast object and the memory bound to it.
+    fn multicast_granularity(&self, devices: usize, bytes: usize) -> Result<usize>;
+
+    /// A multicast object for exactly `devices` devices. It is exported and imported as memory is.
+    fn create_multicast(&self, devices: usize, bytes: usize, kind: HandleKind) -> Result<Memory>;
+
+    /// Adds this rank's device to the object, for good.
+    fn join_multicast(&self, object: &Memory) -> Result<()>;
+
+    /// Makes `memory` receive the object's stores. Blocks, with no limit, until all have joined.
+    ///
+    /// # Safety
+    /// `object` must outlive the result.
+    unsafe fn bind(&self, object: &Memory, memory: &Memory, bytes: usize) -> Result<Held<()>>;
+
+    /// Maps the object at `address`. Blocks, with no limit, until all have joined.
+    ///
+    /// `members` is where this rank has mapped the memory that the ranks have bound.
+    ///
+    /// # Safety
+    /// As for [`map`](Self::map), with `members.stride` bytes. `members` must outlive the result.
+    unsafe fn map_multicast(
+        &self,
+        object: &Memory,
+        address: u64,
+        members: Window,
+    ) -> Result<Held<()>>;
+}
+
+/// Physical memory or a multicast object, by the platform's handle. Valid on every thread.
+pub(crate) type Memory = Held<Handle>;
+
+/// A CUDA allocation handle, or the number of a descriptor.
+#[derive(Clone, Copy)]
+pub(crate) struct Handle(pub u64);
+
+/// Names memory to every process of an NVLink domain.
+pub(crate) type FabricHandle = [u64; 8];
+
+/// A resource that is given back on drop, without waiting for any peer.
+#[must_use]
+pub(crate) struct Held<T> {
+    value: T,
+    release: Option<Box<dyn FnOnce() -> Result<()> + Send + Sync>>,
+}
+
+impl<T: Copy> Held<T> {
+    pub(crate) fn new(
+        value: T,
+        release: impl FnOnce() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { value, release: Some(Box::new(release)) }
+    }
+
+    pub(crate) fn get(&self) -> T {
+        self.value
+    }
+}
+
+impl<T> Drop for Held<T> {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.release.take().map(|release| release()) {
+            tracing::warn!(%error, "could not release shared memory");
+        }
+    }
+}
+
+/// Where a rank runs.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    /// For messages only: the containers of one host go by different names.
+    pub host_name: String,
+    /// The same for all processes under one running kernel.
+    pub boot_id: String,
+    /// The process id tells forks apart, the random number containers and hosts.
+    pub process: (u32, u128),
+    /// The GPU's UUID. Every rank of the CPU back end is a device of its own.
+    pub gpu: Option<[u8; 16]>,
+}
+
+impl Identity {
+    pub(crate) fn of_this_process(gpu: Option<[u8; 16]>) -> Result<Self> {
+        static PROCESS: OnceLock<u128> = OnceLock::new();
+        let candidate = random()?;
+        Ok(Self {
+            host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            // Where a sandbox hides it, descriptors are tried and fail by themselves across hosts.
+            boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+            process: (std::process::id(), *PROCESS.get_or_init(|| candidate)),
+            gpu,
+        })
+    }
+
+    pub(crate) fn shares_gpu_with(&self, other: &Self) -> bool {
+        self.gpu.is_some() && self.gpu == other.gpu
+    }
+}
+
+/// A number that no other job picks, however it seeds its own generators.
+pub(crate) fn random() -> Result<u128> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(Error::system("getrandom"))?;
+    Ok(u128::from_le_bytes(bytes))
+}

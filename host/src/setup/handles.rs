@@ -1,0 +1,72 @@
+//! Hands memory from rank to rank, by any kind of handle.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::{Group, HandleKind, descriptors};
+use crate::platform::sharing::{Held, Memory, Sharing, random};
+use crate::{Error, Result};
+
+/// Takes the memory of the given peer.
+pub(super) type Receive<'a> = &'a mut dyn FnMut(usize, Arc<Memory>) -> Result<()>;
+
+pub(super) const EXPORTING: &str = "exporting memory";
+pub(super) const IMPORTING: &str = "importing and mapping a peer's memory";
+
+/// Offers `mine`, if any, to all peers, and calls `receive` with what each of them offers.
+///
+/// Returns only once every rank has received everything: until then the offer must stay alive.
+pub(super) fn share(
+    sharing: &dyn Sharing,
+    group: &mut Group,
+    kind: HandleKind,
+    mine: Option<&Arc<Memory>>,
+    receive: Receive,
+) -> Result<()> {
+    match kind {
+        HandleKind::InProcess => {
+            let shelved = group.confirm(EXPORTING, mine.map(shelve).transpose())?;
+            by_name(group, Ok(shelved.as_ref().map(Held::get)), shelved_as, receive)
+        }
+        HandleKind::Fabric => {
+            let handle = mine.map(|memory| sharing.export_fabric(memory)).transpose();
+            by_name(group, handle, |handle| sharing.import_fabric(handle).map(Arc::new), receive)
+        }
+        HandleKind::Descriptor => descriptors::share(sharing, group, mine.map(|m| &**m), receive),
+    }
+}
+
+/// Shares memory whose handle is plain data, which the bootstrap can carry.
+fn by_name<Name: serde::Serialize + serde::de::DeserializeOwned>(
+    group: &mut Group,
+    mine: Result<Option<Name>>,
+    import: impl Fn(&Name) -> Result<Arc<Memory>>,
+    receive: Receive,
+) -> Result<()> {
+    let names = group.exchange(EXPORTING, mine)?;
+    let received = names.iter().enumerate().try_for_each(|(peer, name)| match name {
+        Some(name) if peer != group.rank() => receive(peer, import(name)?),
+        _ => Ok(()),
+    });
+    group.confirm(IMPORTING, received)
+}
+
+/// Memory on offer to other threads of this process.
+fn shelf() -> MutexGuard<'static, BTreeMap<u128, Arc<Memory>>> {
+    static SHELF: Mutex<BTreeMap<u128, Arc<Memory>>> = Mutex::new(BTreeMap::new());
+    SHELF.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn shelve(memory: &Arc<Memory>) -> Result<Held<u128>> {
+    let name = random()?;
+    shelf().insert(name, Arc::clone(memory));
+    Ok(Held::new(name, move || {
+        shelf().remove(&name);
+        Ok(())
+    }))
+}
+
+fn shelved_as(name: &u128) -> Result<Arc<Memory>> {
+    let gone = || Error::Unavailable { reason: "the peer has withdrawn its memory".into() };
+    shelf().get(name).cloned().ok_or_else(gone)
+}

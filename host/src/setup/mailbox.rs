@@ -1,0 +1,117 @@
+//! A Unix socket at which a rank receives its peers' descriptors.
+
+use std::collections::BTreeSet;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::bootstrap::socket::{self, Listener};
+use crate::platform::sharing::random;
+use crate::{Error, Result};
+
+/// What goes with a descriptor: the mailbox's password and the sender's rank.
+type Label = [u128; 2];
+
+/// The receiving end.
+pub(super) struct Mailbox {
+    listener: Listener,
+    address: Address,
+}
+
+/// What a peer needs to post to a mailbox.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Address {
+    /// Part of the socket's name, which anyone on the host can list.
+    number: u128,
+    /// Known only to the group.
+    password: u128,
+}
+
+impl Mailbox {
+    pub(super) fn open() -> Result<Self> {
+        let address = Address { number: random()?, password: random()? };
+        let listener = Listener::bind(&address.name()).map_err(Error::system("bind"))?;
+        Ok(Self { listener, address })
+    }
+
+    pub(super) fn address(&self) -> Address {
+        self.address
+    }
+
+    /// The descriptors that `senders` have already posted. Anything else is thrown away.
+    pub(super) fn collect(&self, mut senders: BTreeSet<usize>) -> Result<Vec<(usize, OwnedFd)>> {
+        let mut collected = Vec::new();
+        while let Some(&missing) = senders.first() {
+            let Some(connection) = self.listener.accept().map_err(Error::system("accept"))? else {
+                let reason = format!(
+                    "rank {missing}'s descriptor did not arrive; is this process at its limit of \
+                     open files?"
+                );
+                return Err(Error::Unavailable { reason });
+            };
+            match read_letter(&connection) {
+                Some(([password, sender], descriptor))
+                    if password == self.address.password && senders.remove(&(sender as usize)) =>
+                {
+                    collected.push((sender as usize, descriptor));
+                }
+                _ => tracing::warn!("ignored a stray connection"),
+            }
+        }
+        Ok(collected)
+    }
+}
+
+impl Address {
+    pub(super) fn name(self) -> String {
+        format!("mailbox/{:032x}", self.number)
+    }
+
+    /// Leaves `descriptor` in the mailbox of rank `owner`, without waiting for it to be collected.
+    pub(super) fn post(self, sender: usize, owner: usize, descriptor: BorrowedFd) -> Result<()> {
+        let label = [self.password, sender as u128];
+        let posted = socket::connect(&self.name())
+            .and_then(|connection| write_letter(&connection, label, descriptor));
+        posted.map_err(|error| {
+            let advice = match error.kind() {
+                io::ErrorKind::ConnectionRefused => {
+                    "; it has exited, or runs as another user or in another network namespace"
+                }
+                _ => "",
+            };
+            let reason = format!("cannot reach rank {owner}'s Unix socket: {error}{advice}");
+            Error::Unavailable { reason }
+        })
+    }
+}
+
+fn write_letter(connection: &UnixStream, label: Label, descriptor: BorrowedFd) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let descriptors = [descriptor];
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    let label = [IoSlice::new(bytemuck::bytes_of(&label))];
+    sendmsg(connection, &label, &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+fn read_letter(connection: &UnixStream) -> Option<(Label, OwnedFd)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut label = Label::default();
+    let mut buffers = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut label))];
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received = recvmsg(connection, &mut buffers, &mut control, flags).ok()?;
+    let descriptor = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    })?;
+    (received.bytes == size_of::<Label>()).then_some((label, descriptor))
+}

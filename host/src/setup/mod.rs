@@ -1,0 +1,20 @@
+//! Set-up: from a bootstrap to memory that every rank can write.
+//!
+//! Ranks move in lockstep. Each takes a local step that waits for nobody, then all exchange the
+//! outcome through the [`Group`]. So they fail or fall back together, the only wait is the
+//! bootstrap's, and no rank makes a blocking driver call before the others have done their part.
+
+mod descriptors;
+mod group;
+mod handles;
+mod mailbox;
+mod multicast;
+mod shared_memory;
+#[cfg(test)]
+mod tests;
+mod transport;
+
+pub(crate) use group::Group;
+pub(crate) use shared_memory::{SharedMemory, Window};
+pub(crate) use transport::Policy;
+pub use transport::{Broadcast, HandleKind, Transport};

@@ -1,0 +1,72 @@
+//! The multicast object: created, shared, joined, bound and mapped, in the driver's order.
+
+use std::sync::Arc;
+
+use super::{Group, HandleKind, Window, handles};
+use crate::platform::sharing::{Held, Identity, Memory, Sharing};
+use crate::{Error, Result};
+
+/// A mapped multicast object. The fields are in the order in which they must be released.
+pub(super) struct Multicast {
+    _mapping: Held<()>,
+    _binding: Held<()>,
+    _object: Arc<Memory>,
+}
+
+/// The granularity that multicast between these ranks needs.
+pub(super) fn granularity(
+    sharing: &dyn Sharing,
+    group: &mut Group,
+    ranks: &[Identity],
+    bytes: usize,
+) -> Result<usize> {
+    for (rank, identity) in ranks.iter().enumerate() {
+        if let Some(other) = ranks[..rank].iter().position(|other| other.shares_gpu_with(identity))
+        {
+            let reason = format!("ranks {other} and {rank} share a GPU");
+            return Err(Error::Unavailable { reason });
+        }
+    }
+    let mine = sharing.multicast_granularity(ranks.len(), bytes);
+    Ok(group.exchange("asking for multicast", mine)?.into_iter().fold(1, usize::max))
+}
+
+impl Multicast {
+    /// Makes a store at `address` reach every rank's memory in `members`, of which `own` is ours.
+    ///
+    /// Binding and mapping block without a limit until every device has joined, which is why each
+    /// step is confirmed by all before anyone takes the next.
+    ///
+    /// # Safety
+    /// `address` must start an unmapped reservation of `members.stride` bytes. That and `members`
+    /// must outlive the result.
+    pub(super) unsafe fn attach(
+        sharing: &dyn Sharing,
+        group: &mut Group,
+        kind: HandleKind,
+        own: &Memory,
+        members: Window,
+        address: u64,
+    ) -> Result<Self> {
+        let (devices, bytes) = (group.world_size(), members.stride as usize);
+        let created = (group.rank() == 0).then(|| sharing.create_multicast(devices, bytes, kind));
+        let created = group.confirm("creating the multicast object", created.transpose())?;
+        let created = created.map(Arc::new);
+
+        let mut object = created.clone();
+        handles::share(sharing, group, kind, created.as_ref(), &mut |_, imported| {
+            object = Some(imported);
+            Ok(())
+        })?;
+        let object = object.expect("rank 0 created the object, and all others have received it");
+
+        group.confirm("joining the multicast team", sharing.join_multicast(&object))?;
+        // SAFETY: `object` is dropped after the binding, both here and in `Self`.
+        let binding = unsafe { sharing.bind(&object, own, bytes) };
+        let binding = group.confirm("binding memory to the multicast object", binding)?;
+        // SAFETY: the caller's promise.
+        let mapping = unsafe { sharing.map_multicast(&object, address, members) };
+        let mapping = group.confirm("mapping the multicast object", mapping)?;
+        Ok(Self { _mapping: mapping, _binding: binding, _object: object })
+    }
+}

@@ -1,0 +1,252 @@
+//! Every rank's memory, mapped side by side by the best transport that really works.
+
+use std::sync::Arc;
+
+use super::multicast::{self, Multicast};
+use super::transport::Declined;
+use super::{Broadcast, Group, HandleKind, Policy, Transport, handles};
+use crate::platform::sharing::{Held, Identity, Memory, Sharing};
+use crate::{Error, Result};
+
+/// Where a rank sees the group's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Window {
+    /// Rank `r`'s memory is at `base + r * stride`, this rank's own included.
+    pub base: u64,
+    pub stride: u64,
+    /// A multicast store at an offset from here reaches that offset in every rank's memory.
+    pub multicast: Option<u64>,
+}
+
+/// The caller's part of set-up, run once for each transport that gets that far.
+pub(crate) type Hook<'a> = &'a dyn Fn(Window) -> Result<()>;
+
+/// One rank's hold on the group's memory. Dropping it waits for no peer, and pulls nothing from
+/// under them: their mappings keep this rank's memory alive.
+pub(crate) struct SharedMemory {
+    /// `None` while suspended. Before `addresses`, so that it is released first.
+    backing: Option<Backing>,
+    addresses: Addresses,
+    policy: Policy,
+    transport: Transport,
+}
+
+/// What a suspended communicator keeps, because captured graphs have it baked in.
+struct Addresses {
+    sharing: Arc<dyn Sharing>,
+    rank: usize,
+    world_size: usize,
+    stride: usize,
+    unicast: Held<u64>,
+    multicast: Option<Held<u64>>,
+}
+
+/// What stands behind the addresses. The fields are in the order in which they must be released.
+struct Backing {
+    multicast: Option<Multicast>,
+    _mappings: Vec<Held<()>>,
+    own: Arc<Memory>,
+}
+
+impl SharedMemory {
+    /// Gives every rank `bytes_per_rank` that all the others can write.
+    ///
+    /// `initialise` fills this rank's own memory and waits until that is done; no rank goes on
+    /// before all have. `self_test` then uses the window, in bounded time. If anything fails on
+    /// any rank, all move on to the next transport that `policy` allows.
+    pub(crate) fn establish(
+        sharing: Arc<dyn Sharing>,
+        group: &mut Group,
+        bytes_per_rank: usize,
+        policy: Policy,
+        initialise: Hook,
+        self_test: Hook,
+    ) -> Result<Self> {
+        let _span = tracing::info_span!("set-up", rank = group.rank()).entered();
+        agree(group, policy, bytes_per_rank)?;
+        let ranks = group.identities(&*sharing)?;
+        let mut declined = Declined::default();
+        let addresses =
+            Addresses::reserve(sharing, group, &ranks, bytes_per_rank, policy, &mut declined)?;
+        let (backing, transport) =
+            addresses.attach(group, &ranks, policy, declined, initialise, self_test)?;
+        Ok(Self { backing: Some(backing), addresses, policy, transport })
+    }
+
+    /// The same for life, suspended or not.
+    pub(crate) fn window(&self) -> Window {
+        self.addresses.window(self.transport.broadcast)
+    }
+
+    pub(crate) fn transport(&self) -> &Transport {
+        &self.transport
+    }
+
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.backing.is_none()
+    }
+
+    /// Releases the memory and the multicast object. No kernel of this rank may still use them.
+    pub(crate) fn suspend(&mut self) {
+        self.backing = None;
+    }
+
+    /// Puts new memory behind the same window, as [`establish`](Self::establish) would.
+    pub(crate) fn resume(
+        &mut self,
+        group: &mut Group,
+        initialise: Hook,
+        self_test: Hook,
+    ) -> Result<()> {
+        let _span = tracing::info_span!("resume", rank = group.rank()).entered();
+        self.suspend();
+        let addresses = &self.addresses;
+        group.confirm("resuming", addresses.check_place(group))?;
+        let policy = Policy { broadcast: Some(self.transport.broadcast), ..self.policy };
+        agree(group, policy, addresses.stride)?;
+        let ranks = group.identities(&*addresses.sharing)?;
+        let (backing, transport) =
+            addresses.attach(group, &ranks, policy, Declined::default(), initialise, self_test)?;
+        self.backing = Some(backing);
+        if transport.handles != self.transport.handles {
+            self.transport = transport;
+        }
+        Ok(())
+    }
+}
+
+fn agree(group: &mut Group, policy: Policy, bytes_per_rank: usize) -> Result<()> {
+    let demand = |demand: Option<String>| demand.unwrap_or("no preference".into());
+    group.agree(&[
+        ("the kind of handle", &demand(policy.handles.map(|kind| kind.to_string()))),
+        ("the broadcast", &demand(policy.broadcast.map(|broadcast| broadcast.to_string()))),
+        ("the bytes of workspace", &bytes_per_rank),
+    ])
+}
+
+impl Addresses {
+    fn reserve(
+        sharing: Arc<dyn Sharing>,
+        group: &mut Group,
+        ranks: &[Identity],
+        bytes: usize,
+        policy: Policy,
+        declined: &mut Declined,
+    ) -> Result<Self> {
+        let (rank, world_size) = (group.rank(), group.world_size());
+        let granularities = group.exchange("asking for the page size", sharing.granularity())?;
+        let granularity = granularities.into_iter().fold(1, usize::max);
+        let bytes = round_up(bytes, granularity, world_size)?;
+
+        let mut for_multicast = None;
+        if policy.broadcasts(world_size).contains(&Broadcast::Multicast) {
+            let asked = multicast::granularity(&*sharing, group, ranks, bytes);
+            for_multicast = declined.note(Broadcast::Multicast, asked)?;
+        }
+        // Both are powers of two, so the larger is a multiple of the smaller.
+        let granularity = granularity.max(for_multicast.unwrap_or(1));
+        let stride = round_up(bytes, granularity, world_size)?;
+
+        let reserved = sharing.reserve(stride * world_size, granularity).and_then(|unicast| {
+            Ok((unicast, for_multicast.map(|_| sharing.reserve(stride, granularity)).transpose()?))
+        });
+        let (unicast, multicast) = group.confirm("reserving addresses", reserved)?;
+        Ok(Self { sharing, rank, world_size, stride, unicast, multicast })
+    }
+
+    fn window(&self, broadcast: Broadcast) -> Window {
+        let multicast = self.multicast.as_ref().filter(|_| broadcast == Broadcast::Multicast);
+        let (base, stride) = (self.unicast.get(), self.stride as u64);
+        Window { base, stride, multicast: multicast.map(Held::get) }
+    }
+
+    fn check_place(&self, group: &Group) -> Result<()> {
+        let Self { rank, world_size, .. } = *self;
+        if (group.rank(), group.world_size()) != (rank, world_size) {
+            let reason = format!(
+                "it was rank {rank} of {world_size}, and the new bootstrap makes it rank {} of {}",
+                group.rank(),
+                group.world_size()
+            );
+            return Err(Error::Unavailable { reason });
+        }
+        Ok(())
+    }
+
+    /// Tries the transports in order of preference until one passes the self-test on all ranks.
+    fn attach(
+        &self,
+        group: &mut Group,
+        ranks: &[Identity],
+        policy: Policy,
+        mut declined: Declined,
+        initialise: Hook,
+        self_test: Hook,
+    ) -> Result<(Backing, Transport)> {
+        let mut broadcasts = policy.broadcasts(self.world_size);
+        broadcasts.retain(|&way| way == Broadcast::Unicast || self.multicast.is_some());
+        for kind in policy.handle_kinds(ranks) {
+            let mapped = kind.spans(ranks).and_then(|()| self.map_all(group, kind));
+            let Some(mut backing) = declined.note(kind, mapped)? else { continue };
+            for &broadcast in &broadcasts {
+                let window = self.window(broadcast);
+                let tested =
+                    self.multicast(group, kind, &backing.own, window).and_then(|multicast| {
+                        group.confirm("initialising its memory", initialise(window))?;
+                        group.confirm("running the self-test", self_test(window))?;
+                        Ok(multicast)
+                    });
+                if let Some(multicast) =
+                    declined.note(format!("{broadcast} over {kind}"), tested)?
+                {
+                    backing.multicast = multicast;
+                    let transport = declined.settle(kind, broadcast);
+                    tracing::info!(%transport, ranks = self.world_size, bytes = self.stride, "connected");
+                    return Ok((backing, transport));
+                }
+            }
+        }
+        Err(declined.give_up())
+    }
+
+    /// Allocates this rank's memory, and maps it and every peer's.
+    fn map_all(&self, group: &mut Group, kind: HandleKind) -> Result<Backing> {
+        let Self { sharing, stride, .. } = self;
+        let own = Arc::new(group.confirm("allocating memory", sharing.allocate(*stride, kind))?);
+        let mut mappings = Vec::new();
+        let mut map = |rank: usize, memory: Arc<Memory>| {
+            let address = self.unicast.get() + (rank * stride) as u64;
+            // SAFETY: each rank's place in our reservation is mapped once, while no other
+            // `Backing` exists, and `SharedMemory` drops the backing first.
+            mappings.push(unsafe { sharing.map(&memory, address, *stride) }?);
+            Ok(())
+        };
+        group.confirm("mapping its own memory", map(self.rank, Arc::clone(&own)))?;
+        handles::share(&**sharing, group, kind, Some(&own), &mut map)?;
+        Ok(Backing { multicast: None, _mappings: mappings, own })
+    }
+
+    fn multicast(
+        &self,
+        group: &mut Group,
+        kind: HandleKind,
+        own: &Memory,
+        window: Window,
+    ) -> Result<Option<Multicast>> {
+        // SAFETY: the address is our reservation of one stride, and `Backing` drops the multicast
+        // mapping before the members'.
+        let attach = |address| unsafe {
+            Multicast::attach(&*self.sharing, group, kind, own, window, address)
+        };
+        window.multicast.map(attach).transpose()
+    }
+}
+
+/// Rounds a rank's share up, making sure that `world_size` of them can be addressed.
+fn round_up(bytes: usize, granularity: usize, world_size: usize) -> Result<usize> {
+    let rounded = bytes.max(1).checked_next_multiple_of(granularity);
+    rounded.filter(|rounded| rounded.checked_mul(world_size).is_some()).ok_or_else(|| {
+        let reason = format!("{world_size} workspaces of {bytes} bytes exceed the address space");
+        Error::Unavailable { reason }
+    })
+}
