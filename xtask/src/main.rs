@@ -1,6 +1,7 @@
 //! allfuse's development commands. Each is a module with an `Args` type that has a `run` method.
 
 mod peer;
+mod ptx;
 
 use std::path::Path;
 
@@ -12,6 +13,9 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
+    BuildPtx(ptx::build::Args),
+    CheckPtx(ptx::assemble::Args),
+    ClippyDevice(ptx::ClippyArgs),
     Peer(peer::Args),
 }
 
@@ -20,6 +24,9 @@ fn main() -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("no workspace")?);
     match command {
+        Command::BuildPtx(args) => args.run(&shell),
+        Command::CheckPtx(args) => args.run(&shell),
+        Command::ClippyDevice(args) => args.run(&shell),
         Command::Peer(args) => args.run(&shell),
     }
 }

@@ -1,0 +1,55 @@
+//! The list of kernels. Each is named `<module>__<variant>`, after the PTX module it goes into.
+
+use crate::hardware::Thread;
+
+/// The numbers of packs per thread that the all-reduce kernels come in.
+pub const PACKS_PER_THREAD: [u32; 3] = [1, 2, 4];
+
+/// Expands `$each!(name, argument type, function)` for every kernel.
+macro_rules! for_each_kernel {
+    ($each:ident) => {
+        for_each_kernel!($each, "f16", F16);
+        for_each_kernel!($each, "bf16", Bf16);
+        for_each_kernel!($each, "f32", F32);
+        $each!("harness__gate", $crate::harness::GateArgs, $crate::harness::gate);
+        $each!("harness__producer", $crate::harness::ProducerArgs, $crate::harness::producer);
+    };
+    ($each:ident, $name:expr, $element:ident) => {
+        for_each_kernel!($each, concat!($name, "_sum"), $element, Sum);
+        for_each_kernel!($each, concat!($name, "_norm"), $element, Norm);
+    };
+    ($each:ident, $name:expr, $element:ident, $output:ident) => {
+        for_each_kernel!($each, concat!($name, "__one_shot"), $element, $output, OneShot, [1 2 4]);
+        for_each_kernel!($each, concat!($name, "__two_shot"), $element, $output, TwoShot, [1 2 4]);
+    };
+    ($each:ident, $name:expr, $element:ident, $output:ident, $strategy:ident, [$($packs:literal)*]) => {$(
+        $each!(
+            concat!($name, "_x", $packs),
+            $crate::args::Args,
+            $crate::kernel::all_reduce::<
+                _,
+                $crate::element::$element,
+                $crate::protocol::$strategy,
+                $crate::output::$output,
+                $packs,
+            >
+        );
+    )*};
+}
+
+/// A kernel, whose second parameter points at its own type of arguments.
+pub type Entry<T> = unsafe fn(T, *const ());
+
+/// The kernel of this name, for an emulator.
+pub fn find<T: Thread>(name: &str) -> Option<Entry<T>> {
+    macro_rules! compare {
+        ($name:expr, $args:ty, $kernel:expr) => {
+            if name == $name {
+                // SAFETY: whoever calls an `Entry` passes that kernel's arguments.
+                return Some(|thread, args| unsafe { $kernel(thread, &*args.cast::<$args>()) });
+            }
+        };
+    }
+    for_each_kernel!(compare);
+    None
+}

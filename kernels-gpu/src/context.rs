@@ -1,0 +1,76 @@
+//! A thread together with its launch's arguments.
+
+use crate::args::Args;
+use crate::hardware::{Address, Thread, WARP_SIZE};
+
+/// Where a thread stands in an all-reduce. Its existence proves that the launch is valid, so the
+/// addresses derived from it are too.
+#[derive(Clone, Copy)]
+pub struct Context<'a, T> {
+    pub(crate) thread: T,
+    pub(crate) args: &'a Args,
+    pub(crate) world_size: u32,
+    pub(crate) warp: u32,
+}
+
+impl<'a, T: Thread> Context<'a, T> {
+    /// # Safety
+    /// As for [`all_reduce`](crate::kernel::all_reduce).
+    pub(crate) unsafe fn new(thread: T, args: &'a Args) -> Self {
+        let world_size = thread.world_size(args.group.world_size);
+        Self { thread, args, world_size, warp: thread.warp_idx() }
+    }
+
+    pub(crate) fn rank(self) -> u32 {
+        self.args.group.rank
+    }
+
+    pub(crate) fn lane(self) -> u32 {
+        self.thread.thread_idx() % WARP_SIZE
+    }
+
+    pub(crate) fn is_control_warp(self) -> bool {
+        self.warp * WARP_SIZE >= self.args.tiling.data_threads
+    }
+
+    /// A block talks only to the blocks of the same index on the other ranks, through one channel.
+    pub(crate) fn channel(self) -> u32 {
+        self.thread.block_idx()
+    }
+
+    /// An offset in the workspace of `rank`.
+    pub(crate) fn remote(self, rank: u32, offset: u32) -> Address {
+        self.args.group.base + u64::from(offset) + self.distance_to(rank)
+    }
+
+    /// From a place in rank 0's workspace to the same place in that of `rank`.
+    pub(crate) fn distance_to(self, rank: u32) -> u64 {
+        u64::from(rank) * u64::from(self.args.group.stride)
+    }
+
+    /// An offset in this rank's workspace.
+    pub(crate) fn local(self, offset: u32) -> Address {
+        self.remote(self.rank(), offset)
+    }
+
+    /// An offset on the host's page.
+    pub(crate) fn on_host(self, offset: u32) -> Address {
+        self.args.group.host_page + u64::from(offset)
+    }
+
+    /// Visits the first rank of each batch of `size`. The first batch stands outside the loop, so
+    /// that with a constant world size the tests on its ranks fold away.
+    pub(crate) fn for_batches_of_ranks(self, size: u32, mut visit: impl FnMut(u32)) {
+        visit(0);
+        let mut first = size;
+        while first < self.world_size {
+            visit(first);
+            first += size;
+        }
+    }
+
+    /// Deals the ranks to the lanes of a warp. The last lanes may get numbers that are no rank.
+    pub(crate) fn for_ranks_of_lane(self, mut visit: impl FnMut(u32)) {
+        self.for_batches_of_ranks(WARP_SIZE, |first| visit(first + self.lane()));
+    }
+}

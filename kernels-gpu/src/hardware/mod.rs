@@ -1,0 +1,150 @@
+//! Every operation that the kernels ask of the hardware.
+//!
+//! `ptx` implements them as inline PTX; the host crate's CPU back end emulates them. Names give the
+//! ordering and scope that the PTX memory model defines.
+
+#[cfg(target_arch = "nvptx64")]
+mod entries;
+#[cfg(target_arch = "nvptx64")]
+mod ptx;
+
+use crate::pack::Pack;
+
+/// The number of threads in a warp.
+pub const WARP_SIZE: u32 = 32;
+
+/// An address in global memory.
+pub type Address = u64;
+
+/// Where an access of a pack goes, if it takes place. Unlike a branch, a predicate lets the
+/// accesses around it overlap.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// Meaningless unless `enabled`.
+    pub address: Address,
+    /// Whether the access takes place.
+    pub enabled: bool,
+}
+
+impl Target {
+    /// An access that takes place if `enabled`.
+    pub const fn when(enabled: bool, address: Address) -> Self {
+        Self { address, enabled }
+    }
+
+    /// An access that takes place.
+    pub const fn at(address: Address) -> Self {
+        Self::when(true, address)
+    }
+}
+
+/// An offset into the block's shared memory, below [`crate::layout::shared::BYTES`].
+pub type SharedOffset = u32;
+
+/// Stands before the run-time operand of the PTX `mov` behind [`Thread::world_size`]. A loader
+/// that replaces it with `N; //` has the driver compile the kernel for exactly `N` ranks.
+pub const WORLD_SIZE_MARK: &str = "/*world*/";
+
+/// One thread of a running kernel.
+///
+/// Every method that takes an [`Address`] or a [`Target`] is unsafe for the same reason: it must be aligned for
+/// the access and lie in memory that the launch may use in that way.
+#[allow(clippy::missing_safety_doc, reason = "stated once, above")]
+pub trait Thread: Copy {
+    /// How many failed polls are worth one look at the clock.
+    const POLLS_PER_CHECK: u32;
+
+    /// The thread's index in its block.
+    fn thread_idx(self) -> u32;
+    /// The warp's index in its block, in a form that the assembler knows its lanes to share. The
+    /// whole warp takes part.
+    fn warp_idx(self) -> u32;
+    /// The block's index in the grid.
+    fn block_idx(self) -> u32;
+    /// The cluster's index in the grid.
+    fn cluster_idx(self) -> u32;
+    /// The block's index in its cluster.
+    fn block_in_cluster(self) -> u32;
+    /// Returns `world_size`, as a constant where the loader made it one: see [`WORLD_SIZE_MARK`].
+    fn world_size(self, world_size: u32) -> u32;
+    /// Returns `value`, hiding from the compiler how it came about.
+    fn opaque(self, value: u64) -> u64;
+
+    /// Nanoseconds of real time since some fixed moment.
+    fn now_ns(self) -> u64;
+    /// Says that a poll failed, and that only another thread can change that.
+    fn spin(self);
+    /// Waits until the previous kernel on the stream has finished and its writes are visible.
+    fn wait_for_previous_grid(self);
+    /// Lets the next kernel on the stream start, once every block has said so or exited.
+    fn release_next_grid(self);
+
+    /// A weak load of data that will be read again.
+    unsafe fn load(self, from: Target, otherwise: Pack) -> Pack;
+    /// A weak load of data that is read once.
+    unsafe fn load_streaming(self, from: Target, otherwise: Pack) -> Pack;
+    /// A weak store of data that this kernel does not read.
+    unsafe fn store_streaming(self, to: Target, pack: Pack);
+    /// Starts bringing whole packs into the L2 cache.
+    unsafe fn prefetch(self, from: Address, bytes: u32);
+
+    /// Four relaxed loads of a word each, at system scope.
+    unsafe fn load_relaxed_sys(self, from: Target, otherwise: Pack) -> Pack;
+    /// Four acquiring loads of a word each, at system scope.
+    unsafe fn load_acquire_sys(self, from: Target, otherwise: Pack) -> Pack;
+    /// Four relaxed stores of a word each, at system scope.
+    unsafe fn store_relaxed_sys(self, to: Target, pack: Pack);
+    /// The same to every rank at once. `to` is a multicast address, which nothing else may access.
+    unsafe fn multicast_relaxed_sys(self, to: Target, pack: Pack);
+    /// A relaxed load of one word, at system scope.
+    unsafe fn load_word_relaxed_sys(self, from: Address) -> u32;
+    /// A relaxed store of one word, at system scope.
+    unsafe fn store_word_relaxed_sys(self, to: Address, word: u32);
+    /// Atomically clears the bits not in `mask` and returns the old word. Relaxed, at system scope.
+    unsafe fn fetch_and_relaxed_sys(self, at: Address, mask: u32) -> u32;
+    /// An acquire and release fence at system scope.
+    fn fence_sys(self);
+
+    /// The value of the lane whose index differs by `mask`. The whole warp takes part.
+    fn shuffle_xor(self, value: u32, mask: u32) -> u32;
+    /// A bit for each lane that passes true. The whole warp takes part.
+    fn ballot(self, vote: bool) -> u32;
+    /// Whether any thread passes true. The whole block takes part, and its accesses are ordered.
+    fn block_any(self, vote: bool) -> bool;
+    /// Waits for the whole block, and orders its accesses.
+    fn block_sync(self);
+    /// Arrives at the cluster's barrier, publishing only [`Self::init_mbarrier`]. All take part.
+    fn cluster_arrive_relaxed(self);
+    /// Waits until the whole cluster has arrived. All take part.
+    fn cluster_wait(self);
+
+    /// Loads a word of shared memory.
+    fn load_shared(self, from: SharedOffset) -> u32;
+    /// Loads a pack of shared memory.
+    fn load_shared_pack(self, from: SharedOffset) -> Pack;
+    /// Stores a word of shared memory.
+    fn store_shared(self, to: SharedOffset, word: u32);
+    /// Makes an mbarrier whose phase ends on one [`Self::expect_bytes`] and those bytes.
+    fn init_mbarrier(self, mbarrier: SharedOffset);
+    /// Announces how many bytes [`Self::store_async`] brings in the mbarrier's current phase.
+    fn expect_bytes(self, mbarrier: SharedOffset, bytes: u32);
+    /// Stores a word in a block of this cluster, and counts it on that block's mbarrier.
+    fn store_async(self, block: u32, to: SharedOffset, word: u32, mbarrier: SharedOffset);
+    /// Waits for the end of the phase with this parity, and acquires the words that it counted.
+    fn wait_mbarrier(self, mbarrier: SharedOffset, parity: u32);
+
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: f32, b: f32, c: f32) -> f32;
+    /// The correctly rounded square root.
+    fn sqrt(self, value: f32) -> f32;
+    /// The value of an f16.
+    fn widen_f16(self, bits: u16) -> f32;
+    /// Rounds two values to f16 and packs them.
+    fn round_f16x2(self, low: f32, high: f32) -> u32;
+    /// Rounds two values to bf16 and packs them.
+    fn round_bf16x2(self, low: f32, high: f32) -> u32;
+    /// Adds two pairs of f16.
+    fn add_f16x2(self, a: u32, b: u32) -> u32;
+    /// Adds two pairs of bf16.
+    fn add_bf16x2(self, a: u32, b: u32) -> u32;
+}

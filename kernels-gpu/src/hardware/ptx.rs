@@ -1,0 +1,319 @@
+//! The hardware operations as inline PTX.
+
+use core::arch::{asm, global_asm};
+
+use super::{Address, SharedOffset, Target, Thread, WARP_SIZE};
+use crate::layout::shared;
+use crate::pack::Pack;
+
+global_asm!(".shared .align 16 .b8 allfuse_shared[{bytes}];", bytes = const shared::BYTES);
+
+/// A thread of the GPU.
+#[derive(Clone, Copy)]
+pub(super) struct Ptx;
+
+/// An instruction without effects, whose first operand is its 32-bit result.
+macro_rules! compute {
+    ($instruction:literal $(, $class:ident $operand:expr)*) => {{
+        let result;
+        // SAFETY: it only reads and writes registers.
+        unsafe { asm!($instruction, out(reg32) result, $(in($class) $operand,)* options(pure, nomem, nostack)) };
+        result
+    }};
+}
+
+/// Instructions that synchronise threads or use shared memory. The compiler keeps their order.
+macro_rules! effect {
+    ($($assembly:tt)*) => {
+        // SAFETY: they reach no memory but `allfuse_shared`, which no Rust value lives in.
+        unsafe { asm!($($assembly)*, options(nostack)) }
+    };
+}
+
+macro_rules! load_pack {
+    ($instruction:literal, $from:expr, $otherwise:expr) => {{
+        let Pack([mut a, mut b, mut c, mut d]) = $otherwise;
+        // SAFETY: the caller vouches for the address.
+        unsafe {
+            asm!(
+                concat!("{{ .reg .pred p; setp.ne.u32 p, {5}, 0; @p ", $instruction, " {{{0}, {1}, {2}, {3}}}, [{4}]; }}"),
+                inout(reg32) a, inout(reg32) b, inout(reg32) c, inout(reg32) d,
+                in(reg64) $from.address, in(reg32) u32::from($from.enabled),
+                options(nostack),
+            )
+        };
+        Pack([a, b, c, d])
+    }};
+}
+
+macro_rules! store_pack {
+    ($instruction:literal, $to:expr, $pack:expr) => {{
+        let Pack([a, b, c, d]) = $pack;
+        // SAFETY: the caller vouches for the address.
+        unsafe {
+            asm!(
+                concat!("{{ .reg .pred p; setp.ne.u32 p, {5}, 0; @p ", $instruction, " [{4}], {{{0}, {1}, {2}, {3}}}; }}"),
+                in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+                in(reg64) $to.address, in(reg32) u32::from($to.enabled),
+                options(nostack),
+            )
+        }
+    }};
+}
+
+fn shared_address(offset: SharedOffset) -> u32 {
+    let base: u32 = compute!("mov.u32 {}, allfuse_shared;");
+    base + offset
+}
+
+/// The address of the same place in another block of the cluster.
+fn cluster_address(block: u32, offset: SharedOffset) -> u32 {
+    compute!("mapa.shared::cluster.u32 {}, {}, {};", reg32 shared_address(offset), reg32 block)
+}
+
+impl Thread for Ptx {
+    /// About 50 µs of polling.
+    const POLLS_PER_CHECK: u32 = 128;
+
+    fn thread_idx(self) -> u32 {
+        compute!("mov.u32 {}, %tid.x;")
+    }
+
+    fn warp_idx(self) -> u32 {
+        let own = self.thread_idx() / WARP_SIZE;
+        let index;
+        effect!("shfl.sync.idx.b32 {}, {}, 0, 31, -1;", out(reg32) index, in(reg32) own);
+        index
+    }
+
+    fn block_idx(self) -> u32 {
+        compute!("mov.u32 {}, %ctaid.x;")
+    }
+
+    fn cluster_idx(self) -> u32 {
+        compute!("mov.u32 {}, %clusterid.x;")
+    }
+
+    fn block_in_cluster(self) -> u32 {
+        compute!("mov.u32 {}, %cluster_ctarank;")
+    }
+
+    fn world_size(self, world_size: u32) -> u32 {
+        let world_size: u32 = compute!("mov.u32 {}, /*world*/ {};", reg32 world_size);
+        // Spares every division by it a check for zero.
+        world_size.max(1)
+    }
+
+    fn opaque(self, value: u64) -> u64 {
+        let copy;
+        // SAFETY: it only reads and writes registers.
+        unsafe {
+            asm!("mov.b64 {}, {};", out(reg64) copy, in(reg64) value, options(pure, nomem, nostack))
+        };
+        copy
+    }
+
+    fn now_ns(self) -> u64 {
+        let now;
+        effect!("mov.u64 {}, %globaltimer;", out(reg64) now);
+        now
+    }
+
+    fn spin(self) {}
+
+    fn wait_for_previous_grid(self) {
+        effect!("griddepcontrol.wait;");
+    }
+
+    fn release_next_grid(self) {
+        effect!("griddepcontrol.launch_dependents;");
+    }
+
+    unsafe fn load(self, from: Target, otherwise: Pack) -> Pack {
+        load_pack!("ld.global.v4.b32", from, otherwise)
+    }
+
+    unsafe fn load_streaming(self, from: Target, otherwise: Pack) -> Pack {
+        load_pack!("ld.global.cs.v4.b32", from, otherwise)
+    }
+
+    unsafe fn store_streaming(self, to: Target, pack: Pack) {
+        store_pack!("st.global.cs.v4.b32", to, pack);
+    }
+
+    unsafe fn prefetch(self, from: Address, bytes: u32) {
+        // SAFETY: the caller vouches for the address.
+        unsafe {
+            asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) from, in(reg32) bytes)
+        };
+    }
+
+    unsafe fn load_relaxed_sys(self, from: Target, otherwise: Pack) -> Pack {
+        load_pack!("ld.relaxed.sys.global.v4.b32", from, otherwise)
+    }
+
+    unsafe fn load_acquire_sys(self, from: Target, otherwise: Pack) -> Pack {
+        load_pack!("ld.acquire.sys.global.v4.b32", from, otherwise)
+    }
+
+    unsafe fn store_relaxed_sys(self, to: Target, pack: Pack) {
+        store_pack!("st.relaxed.sys.global.v4.b32", to, pack);
+    }
+
+    unsafe fn multicast_relaxed_sys(self, to: Target, pack: Pack) {
+        // Multicast vectors must be floating-point. The bits are stored as they are.
+        store_pack!("multimem.st.relaxed.sys.global.v4.f32", to, pack);
+    }
+
+    unsafe fn load_word_relaxed_sys(self, from: Address) -> u32 {
+        let word;
+        // SAFETY: the caller vouches for the address.
+        unsafe { asm!("ld.relaxed.sys.global.b32 {}, [{}];", out(reg32) word, in(reg64) from) };
+        word
+    }
+
+    unsafe fn store_word_relaxed_sys(self, to: Address, word: u32) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { asm!("st.relaxed.sys.global.b32 [{}], {};", in(reg64) to, in(reg32) word) };
+    }
+
+    unsafe fn fetch_and_relaxed_sys(self, at: Address, mask: u32) -> u32 {
+        let old;
+        // SAFETY: the caller vouches for the address.
+        unsafe {
+            asm!(
+                "atom.relaxed.sys.global.and.b32 {}, [{}], {};",
+                out(reg32) old, in(reg64) at, in(reg32) mask,
+            )
+        };
+        old
+    }
+
+    fn fence_sys(self) {
+        effect!("fence.acq_rel.sys;");
+    }
+
+    fn shuffle_xor(self, value: u32, mask: u32) -> u32 {
+        let other;
+        effect!(
+            "shfl.sync.bfly.b32 {}, {}, {}, 31, -1;",
+            out(reg32) other, in(reg32) value, in(reg32) mask
+        );
+        other
+    }
+
+    fn ballot(self, vote: bool) -> u32 {
+        let votes;
+        effect!(
+            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.ballot.b32 {0}, p, -1; }}",
+            out(reg32) votes, in(reg32) u32::from(vote)
+        );
+        votes
+    }
+
+    // Not `.aligned`: the control warp and the data warps come from different places in the code.
+    fn block_any(self, vote: bool) -> bool {
+        let any: u32;
+        effect!(
+            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; barrier.red.or.pred p, 0, p; selp.u32 {0}, 1, 0, p; }}",
+            out(reg32) any, in(reg32) u32::from(vote)
+        );
+        any != 0
+    }
+
+    fn block_sync(self) {
+        effect!("barrier.sync 0;");
+    }
+
+    fn cluster_arrive_relaxed(self) {
+        effect!("barrier.cluster.arrive.relaxed;");
+    }
+
+    fn cluster_wait(self) {
+        effect!("barrier.cluster.wait;");
+    }
+
+    fn load_shared(self, from: SharedOffset) -> u32 {
+        let word;
+        effect!("ld.shared.b32 {}, [{}];", out(reg32) word, in(reg32) shared_address(from));
+        word
+    }
+
+    fn load_shared_pack(self, from: SharedOffset) -> Pack {
+        let (a, b, c, d);
+        effect!(
+            "ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+            out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) shared_address(from)
+        );
+        Pack([a, b, c, d])
+    }
+
+    fn store_shared(self, to: SharedOffset, word: u32) {
+        effect!("st.shared.b32 [{}], {};", in(reg32) shared_address(to), in(reg32) word);
+    }
+
+    fn init_mbarrier(self, mbarrier: SharedOffset) {
+        // The fence pairs with `cluster_wait` in the blocks that will store here.
+        effect!(
+            "mbarrier.init.shared.b64 [{}], 1; fence.mbarrier_init.release.cluster;",
+            in(reg32) shared_address(mbarrier)
+        );
+    }
+
+    fn expect_bytes(self, mbarrier: SharedOffset, bytes: u32) {
+        effect!(
+            "mbarrier.arrive.expect_tx.shared.b64 _, [{}], {};",
+            in(reg32) shared_address(mbarrier), in(reg32) bytes
+        );
+    }
+
+    fn store_async(self, block: u32, to: SharedOffset, word: u32, mbarrier: SharedOffset) {
+        effect!(
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [{}], {}, [{}];",
+            in(reg32) cluster_address(block, to),
+            in(reg32) word,
+            in(reg32) cluster_address(block, mbarrier)
+        );
+    }
+
+    fn wait_mbarrier(self, mbarrier: SharedOffset, parity: u32) {
+        let mut ended = 0u32;
+        while ended == 0 {
+            // Acquires what `store_async` released at cluster scope.
+            effect!(
+                "{{ .reg .pred p;",
+                "mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [{1}], {2};",
+                "selp.u32 {0}, 1, 0, p; }}",
+                out(reg32) ended, in(reg32) shared_address(mbarrier), in(reg32) parity
+            );
+        }
+    }
+
+    fn fma(self, a: f32, b: f32, c: f32) -> f32 {
+        compute!("fma.rn.f32 {}, {}, {}, {};", reg32 a, reg32 b, reg32 c)
+    }
+
+    fn sqrt(self, value: f32) -> f32 {
+        compute!("sqrt.rn.f32 {}, {};", reg32 value)
+    }
+
+    fn widen_f16(self, bits: u16) -> f32 {
+        compute!("cvt.f32.f16 {}, {};", reg16 bits)
+    }
+
+    fn round_f16x2(self, low: f32, high: f32) -> u32 {
+        compute!("cvt.rn.f16x2.f32 {}, {}, {};", reg32 high, reg32 low)
+    }
+
+    fn round_bf16x2(self, low: f32, high: f32) -> u32 {
+        compute!("cvt.rn.bf16x2.f32 {}, {}, {};", reg32 high, reg32 low)
+    }
+
+    fn add_f16x2(self, a: u32, b: u32) -> u32 {
+        compute!("add.rn.f16x2 {}, {}, {};", reg32 a, reg32 b)
+    }
+
+    fn add_bf16x2(self, a: u32, b: u32) -> u32 {
+        compute!("add.rn.bf16x2 {}, {}, {};", reg32 a, reg32 b)
+    }
+}

@@ -1,0 +1,69 @@
+//! Kernels that stage benchmarks and tests. No collective needs them.
+
+use crate::hardware::{Address, Target, Thread};
+use crate::pack::{PACK_BYTES, Pack, SENTINEL};
+
+/// The arguments of [`gate`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct GateArgs {
+    /// A word of host memory: the sentinel while the gate is closed.
+    pub latch: Address,
+    /// When to open regardless.
+    pub timeout_ns: u64,
+}
+
+/// Holds its stream until the host opens the gate.
+///
+/// # Safety
+/// The latch must be readable.
+pub unsafe fn gate<T: Thread>(thread: T, args: &GateArgs) {
+    // SAFETY: the caller's promise. Relaxed: it guards no data.
+    let is_closed = || unsafe { thread.load_word_relaxed_sys(args.latch) } == SENTINEL;
+    wait_while(thread, args.timeout_ns, is_closed);
+}
+
+/// The arguments of [`producer`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct ProducerArgs {
+    /// The packs to copy.
+    pub from: Address,
+    /// Where to.
+    pub to: Address,
+    /// How many.
+    pub packs: u64,
+    /// How long to wait first.
+    pub delay_ns: u64,
+    /// The number of threads in a block.
+    pub block_threads: u32,
+    /// The number of threads in the grid.
+    pub grid_threads: u32,
+}
+
+/// Stands for the kernel before a collective: it releases the next kernel at once, and writes late.
+///
+/// # Safety
+/// Both arrays must be that long.
+pub unsafe fn producer<T: Thread>(thread: T, args: &ProducerArgs) {
+    thread.wait_for_previous_grid();
+    thread.release_next_grid();
+    if args.delay_ns != 0 {
+        wait_while(thread, args.delay_ns, || true);
+    }
+    let mut pack = u64::from(thread.block_idx() * args.block_threads + thread.thread_idx());
+    while pack < args.packs {
+        let offset = pack * u64::from(PACK_BYTES);
+        let (from, to) = (Target::at(args.from + offset), Target::at(args.to + offset));
+        // SAFETY: the caller's promise.
+        unsafe { thread.store_streaming(to, thread.load(from, Pack::ZERO)) };
+        pack += u64::from(args.grid_threads);
+    }
+}
+
+fn wait_while(thread: impl Thread, longest_ns: u64, condition: impl Fn() -> bool) {
+    let start_ns = thread.now_ns();
+    while condition() && thread.now_ns().saturating_sub(start_ns) < longest_ns {
+        thread.spin();
+    }
+}

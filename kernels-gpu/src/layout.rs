@@ -1,0 +1,139 @@
+//! What lies where: in a rank's workspace, in a block's shared memory, and on the host's page.
+//!
+//! ```text
+//! workspace = alarm, reporter, a fault record per rank, then a channel per block
+//! channel   = state, buffer 0, buffer 1
+//! buffer    = a header slot per rank, then the data slots
+//! ```
+//!
+//! A fresh workspace is the sentinel in every word.
+
+use crate::hardware::WARP_SIZE;
+use crate::pack::PACK_BYTES;
+
+/// The most ranks.
+pub const MAX_WORLD: u32 = 72;
+/// The most blocks in a cluster: the portable limit.
+pub const MAX_CLUSTER_SIZE: u32 = 8;
+/// The most threads of a block that carry data.
+pub const MAX_DATA_THREADS: u32 = 512;
+/// The most threads of a block: those, and the control warp.
+pub const MAX_BLOCK_THREADS: u32 = MAX_DATA_THREADS + WARP_SIZE;
+/// The most packs in a row: 65,536 f32.
+pub const MAX_ROW_PACKS: u32 = 16_384;
+
+/// Parts that different threads write start on different cache lines.
+const LINE_BYTES: u32 = 128;
+/// The size of a [`Record`](crate::protocol::fault::Record).
+pub const RECORD_BYTES: u32 = 3 * PACK_BYTES;
+const RECORDS_BYTES: u32 = MAX_WORLD * RECORD_BYTES;
+const HEADERS_BYTES: u32 = MAX_WORLD * PACK_BYTES;
+
+/// The offsets within a workspace. Every rank has the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Layout {
+    buffer_bytes: u32,
+}
+
+impl Layout {
+    /// Any rank overwrites this word to stop this one.
+    pub const ALARM: u32 = 0;
+    /// The block that clears this word reports the rank's fault.
+    pub const REPORTER: u32 = LINE_BYTES;
+    const RECORDS: u32 = 2 * LINE_BYTES;
+    const CHANNELS: u32 = (Self::RECORDS + RECORDS_BYTES).next_multiple_of(LINE_BYTES);
+
+    /// A layout with at least this many data slots in each buffer.
+    pub const fn new(slots: u32) -> Self {
+        Self { buffer_bytes: (HEADERS_BYTES + slots * PACK_BYTES).next_multiple_of(LINE_BYTES) }
+    }
+
+    /// The number of data slots in a buffer.
+    pub const fn slots(self) -> u32 {
+        (self.buffer_bytes - HEADERS_BYTES) / PACK_BYTES
+    }
+
+    /// The size of a workspace with this many channels.
+    pub const fn bytes(self, channels: u32) -> u32 {
+        self.state(channels)
+    }
+
+    /// The number of channels that fit in a workspace of this size.
+    pub const fn channels_in(self, bytes: u32) -> u32 {
+        (bytes - Self::CHANNELS) / self.channel_bytes()
+    }
+
+    /// The record of the fault that `rank` saw.
+    pub const fn record(rank: u32) -> u32 {
+        Self::RECORDS + rank * RECORD_BYTES
+    }
+
+    /// A channel's state word.
+    pub const fn state(self, channel: u32) -> u32 {
+        Self::CHANNELS + channel * self.channel_bytes()
+    }
+
+    /// The slot for the header from `rank`, in a channel's buffer 0.
+    pub const fn header(self, channel: u32, rank: u32) -> u32 {
+        self.state(channel) + LINE_BYTES + rank * PACK_BYTES
+    }
+
+    /// The first data slot of a channel's buffer 0.
+    pub const fn data(self, channel: u32) -> u32 {
+        self.header(channel, 0) + HEADERS_BYTES
+    }
+
+    /// From a slot of buffer 0 to the same slot of `buffer`.
+    pub const fn distance_to(self, buffer: u32) -> u64 {
+        buffer as u64 * self.buffer_bytes as u64
+    }
+
+    const fn channel_bytes(self) -> u32 {
+        LINE_BYTES + 2 * self.buffer_bytes
+    }
+}
+
+/// The offsets within a block's shared memory. Rounds alternate between two of each array.
+pub mod shared {
+    use super::{MAX_ROW_PACKS, WARP_SIZE};
+
+    /// The control warp's word to the block on which buffer to start with.
+    pub const GRANT: u32 = 0;
+    const MBARRIERS: u32 = 16;
+    const RUN_SUMS: u32 = 32;
+    const RUN_SUMS_BYTES: u32 = MAX_ROW_PACKS / WARP_SIZE * 4;
+    /// The size of it all.
+    pub const BYTES: u32 = RUN_SUMS + 2 * RUN_SUMS_BYTES;
+
+    /// The mbarrier that counts a round's run sums.
+    pub const fn mbarrier(round: u32) -> u32 {
+        MBARRIERS + round % 2 * 8
+    }
+
+    /// The sum of squares of one run of the round's row.
+    pub const fn run_sum(round: u32, run: u32) -> u32 {
+        RUN_SUMS + round % 2 * RUN_SUMS_BYTES + run * 4
+    }
+}
+
+/// The offsets within the host memory through which a rank's host and kernels talk while they run.
+/// Like a workspace, it starts as the sentinel in every word.
+pub mod host_page {
+    use super::{LINE_BYTES, RECORD_BYTES, RECORDS_BYTES};
+
+    /// The host overwrites this word to end every wait.
+    pub const ABORT: u32 = 0;
+    /// A kernel overwrites this word once it has copied the records here.
+    pub const REPORTED: u32 = LINE_BYTES;
+    const RECORDS: u32 = 2 * LINE_BYTES;
+    /// The size of it all.
+    pub const BYTES: u32 = RECORDS + RECORDS_BYTES;
+
+    /// The copy of the record of `rank`.
+    pub const fn record(rank: u32) -> u32 {
+        RECORDS + rank * RECORD_BYTES
+    }
+}
+
+const _: () = assert!(HEADERS_BYTES.is_multiple_of(LINE_BYTES), "data slots start on a line");

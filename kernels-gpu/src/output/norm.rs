@@ -1,0 +1,86 @@
+//! The residual add and RMSNorm.
+
+use core::array::from_fn;
+
+use super::{Output, row_sum};
+use crate::context::Context;
+use crate::element::Element;
+use crate::hardware::Thread;
+use crate::pack::Pack;
+use crate::protocol::Link;
+use crate::tile::Tile;
+
+/// Adds the residual to the sum and normalises each row.
+pub struct Norm;
+
+/// A thread's share of the tensors that the norm reads.
+pub struct Operands<const K: usize> {
+    residual_in: [Pack; K],
+    weight: Option<[Pack; K]>,
+}
+
+impl Output for Norm {
+    type Operands<const K: usize> = Operands<K>;
+
+    fn prepare<T: Thread>(cx: Context<T>) {
+        row_sum::prepare(cx);
+    }
+
+    fn join<T: Thread>(cx: Context<T>) {
+        row_sum::join(cx);
+    }
+
+    fn prefetch<T: Thread, const K: usize>(tile: Tile<T, K>) {
+        tile.prefetch(tile.cx.args.norm.residual_in);
+    }
+
+    fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, K>) -> Operands<K> {
+        let norm = &tile.cx.args.norm;
+        row_sum::expect(tile);
+        Operands {
+            residual_in: tile.load(norm.residual_in, E::IDENTITY),
+            // With more packs the poll needs the registers.
+            weight: (K <= 2).then(|| tile.load_row(norm.weight)),
+        }
+    }
+
+    fn finish<T: Thread, E: Element, const K: usize>(
+        link: &mut Link<T>,
+        tile: Tile<T, K>,
+        sum: [Pack; K],
+        operands: Operands<K>,
+    ) {
+        let Context { thread, args, .. } = tile.cx;
+        let norm = &args.norm;
+        let weight = operands.weight.unwrap_or_else(|| tile.load_row(norm.weight));
+        let residual = from_fn(|k| E::add(thread, sum[k], operands.residual_in[k]));
+        let squares = residual.map(|pack| sum_of_squares::<E>(thread, pack));
+
+        let is_good = row_sum::contribute(link, tile, squares);
+        if is_good {
+            tile.store(args.sum, residual);
+        }
+        let Some(total) = row_sum::total(tile).filter(|_| is_good) else {
+            tile.store(args.sum, [Pack::EMPTY; K]);
+            return tile.store(norm.normed, [Pack::EMPTY; K]);
+        };
+
+        let hidden = (args.tiling.row_packs * E::PER_PACK as u32) as f32;
+        let scale = 1.0 / thread.sqrt(total / hidden + norm.eps);
+        let normed = from_fn(|k| {
+            let (residual, weight) = (E::widen(thread, residual[k]), E::widen(thread, weight[k]));
+            E::round(thread, E::zip(residual, weight, |r, w| r * scale * (norm.weight_bias + w)))
+        });
+        tile.store(norm.normed, normed);
+    }
+}
+
+fn sum_of_squares<E: Element>(thread: impl Thread, pack: Pack) -> f32 {
+    let values = E::widen(thread, pack);
+    // Two chains, for half the latency.
+    let mut sums = [0.0; 2];
+    for i in 0..E::PER_PACK {
+        sums[i % 2] = thread.fma(values[i], values[i], sums[i % 2]);
+    }
+    sums[0] + sums[1]
+}

@@ -1,0 +1,40 @@
+//! The unit of every transfer.
+
+/// The size of a [`Pack`].
+pub const PACK_BYTES: u32 = 16;
+
+/// The word at which a slot rests while empty: a NaN in every element type, so that signed zeros
+/// and subnormals travel unchanged.
+pub const SENTINEL: u32 = u32::MAX;
+
+/// Sixteen bytes of a row: the widest access that a thread can make.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C, align(16))]
+pub struct Pack(pub [u32; 4]);
+
+impl Pack {
+    /// An empty slot. Also a pack of NaNs.
+    pub const EMPTY: Self = Self([SENTINEL; 4]);
+    /// All bits clear.
+    pub const ZERO: Self = Self([0; 4]);
+
+    /// Replaces any sentinel word with another NaN, so that a receiver cannot take it for absence.
+    pub fn sendable(self) -> Self {
+        Self(self.0.map(|word| word.min(SENTINEL - 1)))
+    }
+
+    /// Whether all of the pack has been written. Its words may land one at a time, in any order.
+    pub fn has_arrived(self) -> bool {
+        Self::all_arrived(&[self])
+    }
+
+    /// Whether every pack [has arrived](Self::has_arrived).
+    pub fn all_arrived<const N: usize>(packs: &[Self; N]) -> bool {
+        let mut greatest = 0;
+        for i in 0..N {
+            let [a, b, c, d] = packs[i].0;
+            greatest = a.max(b).max(c).max(d.max(greatest));
+        }
+        greatest != SENTINEL
+    }
+}

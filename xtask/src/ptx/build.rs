@@ -1,0 +1,61 @@
+//! `cargo xtask build-ptx`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use xshell::Shell;
+
+use super::{PTX_DIR, device_cargo, modules};
+
+/// The most PTX that the library may embed.
+const BUDGET_BYTES: usize = 6_000_000;
+
+/// Builds the device crate into the PTX modules that the library embeds.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Write nothing, and fail if the committed PTX is stale.
+    #[arg(long)]
+    check: bool,
+}
+
+impl Args {
+    pub fn run(self, shell: &Shell) -> Result<()> {
+        let built = modules::split(&compile(shell)?)?;
+        let bytes: usize = built.values().map(String::len).sum();
+        ensure!(bytes <= BUDGET_BYTES, "{bytes} bytes of PTX exceed the budget of {BUDGET_BYTES}");
+
+        if built != committed(shell)? {
+            ensure!(!self.check, "the PTX in {PTX_DIR} is stale: run `cargo xtask build-ptx`");
+            shell.remove_path(PTX_DIR)?;
+            for (name, text) in &built {
+                shell.write_file(format!("{PTX_DIR}/{name}.ptx"), text)?;
+            }
+        }
+        println!("{PTX_DIR} is up to date: {} modules, {} kB", built.len(), bytes / 1000);
+        Ok(())
+    }
+}
+
+fn compile(shell: &Shell) -> Result<String> {
+    // A new path each time, so that cargo cannot call the build fresh and emit nothing.
+    let scratch = shell.create_temp_dir()?;
+    let output = scratch.path().join("kernels.ptx");
+    device_cargo(shell, "rustc")
+        .args(["--crate-type", "staticlib", "--"])
+        .arg(format!("--emit=asm={}", output.display()))
+        .quiet()
+        .run()
+        .context("the device build failed; it needs `rustup component add rust-src`")?;
+    Ok(shell.read_file(output)?)
+}
+
+/// The modules in the tree, by name.
+pub(super) fn committed(shell: &Shell) -> Result<BTreeMap<String, String>> {
+    shell.create_dir(PTX_DIR)?;
+    let mut modules = BTreeMap::new();
+    for path in shell.read_dir(PTX_DIR)? {
+        let name = path.file_stem().context("a file without a name")?.to_string_lossy();
+        modules.insert(name.into_owned(), shell.read_file(&path)?);
+    }
+    Ok(modules)
+}

@@ -1,0 +1,41 @@
+//! The device build: from `kernels-gpu` to the committed PTX, and the checks on both.
+
+pub mod assemble;
+pub mod build;
+mod modules;
+
+use anyhow::Result;
+use xshell::{Cmd, Shell, cmd};
+
+/// Where the generated modules are committed.
+const PTX_DIR: &str = "host/ptx";
+
+const RUSTFLAGS: [&str; 6] = [
+    "-Ctarget-cpu=sm_90",
+    "-Ctarget-feature=+ptx83",
+    // A call, or an array indexed in a loop, would put values in local memory.
+    "-Cllvm-args=-inline-threshold=100000",
+    "-Cllvm-args=-unroll-threshold=100000",
+    // Loops over the ranks get their bounds only when the driver compiles them.
+    "-Cllvm-args=-unroll-runtime=false",
+    "-Cllvm-args=-unroll-max-upperbound=0",
+];
+
+/// A cargo command on the device crate, for the GPU.
+fn device_cargo<'a>(shell: &'a Shell, subcommand: &str) -> Cmd<'a> {
+    cmd!(shell, "cargo {subcommand} --package allfuse-kernels --profile device")
+        .args(["--target", "nvptx64-nvidia-cuda", "-Zbuild-std=core"])
+        // The PTX ABI and inline PTX are unstable. Only this build needs them.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"))
+}
+
+/// Runs clippy on the device crate as it is built for the GPU.
+#[derive(clap::Args)]
+pub struct ClippyArgs {}
+
+impl ClippyArgs {
+    pub fn run(self, shell: &Shell) -> Result<()> {
+        Ok(device_cargo(shell, "clippy").args(["--", "-D", "warnings"]).run()?)
+    }
+}

@@ -1,0 +1,65 @@
+//! Cuts rustc's one file of PTX into modules whose bytes depend on the source alone.
+
+use std::collections::BTreeMap;
+
+use allfuse_kernels::layout::MAX_BLOCK_THREADS;
+use anyhow::{Context, Result, ensure};
+use regex::Regex;
+
+const NOTICE: &str = "// @generated from kernels-gpu by `cargo xtask build-ptx`. Do not edit.\n";
+const ENTRY: &str = ".visible .entry ";
+
+/// Each module's text, by name.
+pub(super) fn split(ptx: &str) -> Result<BTreeMap<String, String>> {
+    let ptx = normalise(ptx)?;
+    for (text, meaning) in [(".func", "a call"), ("trap;", "a panic"), (".local", "local memory")] {
+        ensure!(!ptx.contains(text), "the kernels contain {meaning} (`{text}`)");
+    }
+    let mut parts = ptx.split(ENTRY);
+    let preamble = parts.next().unwrap_or_default();
+    let mut kernels: Vec<_> = parts.collect();
+    kernels.sort_unstable();
+
+    let mut modules = BTreeMap::new();
+    for kernel in kernels {
+        let (module, _) = kernel.split_once("__").context("a kernel's name has no module")?;
+        // Rust has no launch bounds. Without one, ptxas may use more registers than a block has.
+        let bounded = kernel.replacen("\n{\n", &format!("\n.maxntid {MAX_BLOCK_THREADS}\n{{\n"), 1);
+        let text = modules.entry(module.to_owned()).or_insert_with(|| [NOTICE, preamble].concat());
+        text.extend(["\n", ENTRY, &bounded]);
+    }
+    Ok(modules)
+}
+
+/// Drops comments and blank lines, and the labels' record of the order of compilation.
+fn normalise(ptx: &str) -> Result<String> {
+    let ptx = Regex::new(r"\$L__BB\d+_")?.replace_all(ptx, "$$L");
+    let code = ptx.lines().filter_map(|line| line.split("//").next()).map(str::trim_end);
+    Ok(code.filter(|line| !line.is_empty()).flat_map(|line| [line, "\n"]).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split;
+
+    fn ptx(kernels: [&str; 3]) -> String {
+        let entries = kernels.iter().enumerate().map(|(index, name)| {
+            format!("\t// .globl {name}\n.visible .entry {name}()\n{{\n$L__BB{index}_1:\n}}\n")
+        });
+        format!(".version 8.3\n\n{}", entries.collect::<String>())
+    }
+
+    #[test]
+    fn modules_do_not_depend_on_the_order_of_compilation() {
+        let modules = split(&ptx(["a__x", "b__x", "a__y"])).unwrap();
+        assert_eq!(modules, split(&ptx(["a__y", "a__x", "b__x"])).unwrap());
+        assert_eq!(modules["a"].matches(".maxntid 544").count(), 2);
+        assert!(modules["b"].contains(".version 8.3") && !modules["b"].contains("a__"));
+    }
+
+    #[test]
+    fn a_kernel_that_can_panic_is_refused() {
+        let error = split(&ptx(["a__x", "a__y", "a__z"]).replace("}", "trap;\n}")).unwrap_err();
+        assert!(error.to_string().contains("a panic"), "{error}");
+    }
+}
