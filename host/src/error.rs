@@ -1,5 +1,7 @@
 //! Everything that can go wrong, by cause.
 
+use crate::{DeviceAddress, Fault, Shape};
+
 /// The result of any fallible operation of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -7,6 +9,107 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The communicator cannot take this shape. Every rank says the same.
+    #[error("{shape} is not supported: {reason}")]
+    #[non_exhaustive]
+    UnsupportedShape {
+        /// The call's shape.
+        shape: Shape,
+        /// The limit that it breaks.
+        reason: String,
+    },
+
+    /// The call cannot be launched in the way it asks for.
+    #[error("no launch fits: {reason}")]
+    #[non_exhaustive]
+    UnsupportedPlan {
+        /// Why not.
+        reason: String,
+    },
+
+    /// A tensor's address is null.
+    #[error("the address of `{tensor}` is null")]
+    #[non_exhaustive]
+    NullAddress {
+        /// The tensor's name.
+        tensor: &'static str,
+    },
+
+    /// A tensor's address is not a multiple of 16.
+    #[error("the address of `{tensor}`, {address:#x}, is not aligned to 16 bytes")]
+    #[non_exhaustive]
+    Misaligned {
+        /// The tensor's name.
+        tensor: &'static str,
+        /// Its address.
+        address: DeviceAddress,
+    },
+
+    /// An output overlaps another tensor, other than by replacing an input exactly.
+    #[error(
+        "`{first}` and `{second}` overlap; an output may only be the very same tensor as `input` \
+         or `residual_in`"
+    )]
+    #[non_exhaustive]
+    Overlap {
+        /// One tensor's name.
+        first: &'static str,
+        /// The other's.
+        second: &'static str,
+    },
+
+    /// A tensor has the wrong number of elements.
+    #[error("`{tensor}` has {found} elements, not {expected}")]
+    #[non_exhaustive]
+    Length {
+        /// The tensor's name.
+        tensor: &'static str,
+        /// Its number of elements.
+        found: usize,
+        /// The number that it should have.
+        expected: usize,
+    },
+
+    /// A number of the call is out of range.
+    #[error("{name} is {value}; it must be {expected}")]
+    #[non_exhaustive]
+    InvalidNumber {
+        /// The number's name.
+        name: &'static str,
+        /// Its value.
+        value: f32,
+        /// Its range.
+        expected: &'static str,
+    },
+
+    /// A setting of the communicator is out of range.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    InvalidConfig {
+        /// The setting, its value and its range.
+        reason: String,
+    },
+
+    /// A stream or an event was used in a way that it does not allow.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    StreamMisuse {
+        /// What is not allowed.
+        reason: &'static str,
+    },
+
+    /// The communicator's kernels have given up.
+    #[error(transparent)]
+    Fault(Box<Fault>),
+
+    /// A kernel crashed on the CPU back end.
+    #[error("the emulated GPU failed: {cause}")]
+    #[non_exhaustive]
+    Emulation {
+        /// What it did.
+        cause: String,
+    },
+
     /// There is no device that can run the kernels.
     #[error("no usable GPU: {reason}")]
     #[non_exhaustive]

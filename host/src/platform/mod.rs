@@ -3,4 +3,125 @@
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+mod host_words;
 pub(crate) mod sharing;
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use host_words::HostWords;
+
+use crate::{Backend, DeviceAddress, RawStream, Result};
+
+/// One rank's device.
+pub(crate) trait Platform: Send + Sync {
+    fn backend(&self) -> Backend;
+    fn name(&self) -> &str;
+    fn sm_count(&self) -> u32;
+    /// Whether its SMs are set apart from those of other ranks on the same GPU.
+    fn has_own_sms(&self) -> bool;
+
+    /// The means to share memory with other ranks.
+    fn sharing(&self) -> Arc<dyn sharing::Sharing>;
+    /// Memory for this device alone.
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+    /// Host memory that running kernels can reach at the same address.
+    fn allocate_on_host(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+
+    fn create_queue(&self) -> Result<Arc<dyn Queue>>;
+    /// Waits for the work on all of the device's streams.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Loads these variants of a module, completely, so that no launch has to.
+    fn load(
+        &self,
+        module: &str,
+        variants: &[String],
+        world_size: u32,
+    ) -> Result<Vec<Box<dyn Kernel>>>;
+}
+
+/// An allocation, freed on drop.
+pub(crate) trait Memory: Send + Sync + Debug {
+    fn address(&self) -> DeviceAddress;
+}
+
+/// A stream of our own. Copies and fills wait for earlier work and return when they are done.
+pub(crate) trait Queue: Send + Sync {
+    fn raw(&self) -> RawStream;
+    fn synchronize(&self) -> Result<()>;
+
+    /// # Safety
+    /// That many bytes of the device's memory lie at `to`.
+    unsafe fn write(&self, to: DeviceAddress, bytes: &[u8]) -> Result<()>;
+    /// # Safety
+    /// That many bytes of the device's memory lie at `from`.
+    unsafe fn read(&self, from: DeviceAddress, bytes: &mut [u8]) -> Result<()>;
+    /// # Safety
+    /// That many aligned words of the device's memory lie at `to`.
+    unsafe fn fill(&self, to: DeviceAddress, word: u32, words: usize) -> Result<()>;
+
+    fn begin_capture(&self) -> Result<()>;
+    fn end_capture(&self) -> Result<Box<dyn Replay>>;
+    fn mark(&self) -> Result<Box<dyn Mark>>;
+}
+
+/// An instantiated graph.
+pub(crate) trait Replay: Send + Debug {
+    /// # Safety
+    /// As for each of its launches.
+    unsafe fn launch(&self, stream: RawStream) -> Result<()>;
+}
+
+/// A recorded event.
+pub(crate) trait Mark: Any + Send + Debug {
+    fn since(&self, earlier: &dyn Mark) -> Result<Duration>;
+}
+
+/// A loaded kernel.
+pub(crate) trait Kernel: Send + Sync {
+    /// How many clusters of this shape the device can hold at once.
+    fn resident_clusters(&self, cluster_size: u32, block_threads: u32) -> Result<u32>;
+
+    /// # Safety
+    /// `args` is this kernel's type of arguments and meets its demands, and `stream` is a live
+    /// stream of this device.
+    unsafe fn launch(
+        &self,
+        shape: LaunchShape,
+        args: &dyn Arguments,
+        stream: RawStream,
+    ) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LaunchShape {
+    pub clusters: u32,
+    pub cluster_size: u32,
+    pub block_threads: u32,
+    /// Whether the kernel may start as soon as the previous one releases it.
+    pub pdl: bool,
+}
+
+/// A kernel's one parameter.
+pub(crate) trait Arguments: Send + Sync {
+    fn to_shared(&self) -> Arc<dyn Arguments>;
+
+    fn as_ptr(&self) -> *const () {
+        std::ptr::from_ref(self).cast()
+    }
+}
+
+impl<T: Copy + Send + Sync + 'static> Arguments for T {
+    fn to_shared(&self) -> Arc<dyn Arguments> {
+        Arc::new(*self)
+    }
+}
+
+/// The earlier of two events, as the type of the later.
+fn same_kind<T: Mark>(earlier: &dyn Mark) -> Result<&T> {
+    let reason = "the events are from different back ends";
+    (earlier as &dyn Any).downcast_ref().ok_or(crate::Error::StreamMisuse { reason })
+}

@@ -37,6 +37,7 @@ fn threads_see_one_another() {
                     )
                     .unwrap();
                     let members = memory.window().multicast.and_then(multicast_members);
+                    let members = members.map(|(_, members)| members);
                     assert_eq!(
                         members.map(|members| members.len()),
                         (world_size > 1).then_some(world_size)

@@ -1,5 +1,107 @@
 //! The CPU back end: the same kernels, each GPU thread a coroutine.
 
+mod executor;
 mod sharing;
+mod stream;
 
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
 pub(crate) use sharing::{CpuSharing, multicast_members};
+
+use self::executor::{Entry, Launch};
+use self::stream::{Streams, Task};
+use super::sharing::Sharing;
+use super::{Arguments, Kernel, LaunchShape, Memory, Platform, Queue};
+use crate::{Backend, CpuOptions, DeviceAddress, Error, RawStream, Result};
+
+/// An emulated GPU.
+pub(crate) struct Cpu {
+    options: CpuOptions,
+    streams: Streams,
+}
+
+impl Cpu {
+    pub(crate) fn new(options: CpuOptions) -> Self {
+        Self { options, streams: Streams::default() }
+    }
+}
+
+impl Platform for Cpu {
+    fn backend(&self) -> Backend {
+        Backend::Cpu
+    }
+
+    fn name(&self) -> &str {
+        "GPU emulated on the CPU"
+    }
+
+    fn sm_count(&self) -> u32 {
+        self.options.sm_count
+    }
+
+    fn has_own_sms(&self) -> bool {
+        true
+    }
+
+    fn sharing(&self) -> Arc<dyn Sharing> {
+        Arc::new(CpuSharing::new(self.options.multicast))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        let memory = MmapOptions::new().len(bytes).map_anon();
+        Ok(Box::new(MmapRaw::from(memory.map_err(Error::system("allocating memory"))?)))
+    }
+
+    fn allocate_on_host(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        self.allocate(bytes)
+    }
+
+    fn create_queue(&self) -> Result<Arc<dyn Queue>> {
+        Ok(self.streams.create()?)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.streams.synchronize()
+    }
+
+    fn load(&self, module: &str, variants: &[String], _: u32) -> Result<Vec<Box<dyn Kernel>>> {
+        let kernel = |variant| {
+            let entry = allfuse_kernels::catalog::find(&format!("{module}__{variant}"));
+            let entry = entry.expect("a kernel of the catalog");
+            Box::new(Function { entry, sm_count: self.sm_count(), streams: self.streams.clone() })
+                as _
+        };
+        Ok(variants.iter().map(kernel).collect())
+    }
+}
+
+impl Memory for MmapRaw {
+    fn address(&self) -> DeviceAddress {
+        self.as_mut_ptr().expose_provenance() as DeviceAddress
+    }
+}
+
+struct Function {
+    entry: Entry,
+    sm_count: u32,
+    streams: Streams,
+}
+
+impl Kernel for Function {
+    fn resident_clusters(&self, cluster_size: u32, _: u32) -> Result<u32> {
+        Ok(self.sm_count / cluster_size)
+    }
+
+    unsafe fn launch(
+        &self,
+        shape: LaunchShape,
+        args: &dyn Arguments,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let launch = unsafe { Launch::new(self.entry, shape, args.to_shared()) };
+        self.streams.find(stream)?.submit(Task::Launch(launch));
+        Ok(())
+    }
+}

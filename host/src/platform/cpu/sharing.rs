@@ -31,11 +31,12 @@ impl CpuSharing {
     }
 }
 
-/// Where each member is mapped, given the start of an emulated multicast mapping.
+/// The start of the emulated multicast mapping around an address, and where each member is mapped.
 ///
 /// The mapping itself stays inaccessible, so anything but a multicast store to it faults.
-pub(crate) fn multicast_members(address: u64) -> Option<Vec<u64>> {
-    multicast_mappings().get(&address).cloned()
+pub(crate) fn multicast_members(address: u64) -> Option<(u64, Vec<u64>)> {
+    let mappings = multicast_mappings();
+    mappings.range(..=address).next_back().map(|(&start, members)| (start, members.clone()))
 }
 
 fn multicast_mappings() -> MutexGuard<'static, BTreeMap<u64, Vec<u64>>> {

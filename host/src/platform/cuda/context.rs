@@ -15,6 +15,7 @@ const MIN_COMPUTE_MAJOR: i32 = 9;
 const SM_GRANULE: u32 = 8;
 
 /// A context on a GPU that can run the kernels.
+#[derive(Debug)]
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
     pub(super) device: Device,
@@ -22,6 +23,7 @@ pub(crate) struct Context {
     ownership: Ownership,
 }
 
+#[derive(Debug)]
 enum Ownership {
     Borrowed,
     Primary,
@@ -107,6 +109,11 @@ impl Context {
         // SAFETY: `green` is live.
         unsafe { driver.cuCtxFromGreenCtx(&mut context.raw, green) }?;
         Ok(Arc::new(context))
+    }
+
+    /// Whether this is one of the parts that [`Self::split`] makes.
+    pub(super) fn is_share(&self) -> bool {
+        matches!(self.ownership, Ownership::Green { .. })
     }
 
     /// The number of SMs that this context may use.

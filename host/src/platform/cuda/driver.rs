@@ -119,6 +119,7 @@ pub(super) struct CUuuid {
 macro_rules! driver_functions {
     ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {
         /// The functions of an initialised driver.
+        #[derive(Debug)]
         pub(super) struct Driver {
             $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
         }
@@ -151,6 +152,7 @@ driver_functions! {
     fn cuCtxGetCurrent(context: *mut CUcontext);
     fn cuCtxGetDevice(device: *mut CUdevice);
     fn cuCtxPushCurrent(context: CUcontext);
+    fn cuCtxSynchronize();
     fn cuCtxPopCurrent(context: *mut CUcontext);
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     fn cuDevicePrimaryCtxRelease(device: CUdevice);

@@ -2,6 +2,141 @@
 
 mod context;
 mod driver;
+mod kernel;
+mod ptx;
 mod sharing;
+mod stream;
 
+use std::sync::Arc;
+
+use context::Context;
+use driver::*;
 pub(crate) use sharing::CudaSharing;
+
+use super::sharing::Sharing;
+use super::{Kernel, Memory, Platform, Queue};
+use crate::{Backend, DeviceAddress, Error, Result};
+
+/// A CUDA context as a rank's device.
+pub(crate) struct Cuda {
+    context: Arc<Context>,
+    name: String,
+    sm_count: u32,
+}
+
+impl Cuda {
+    pub(crate) fn primary(ordinal: usize) -> Result<Self> {
+        Self::new(Context::primary(ordinal)?)
+    }
+
+    /// # Safety
+    /// The current context must outlive the result.
+    pub(crate) unsafe fn current() -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { Context::current() }?)
+    }
+
+    /// Deals the ranks to the GPUs in equal runs, and splits each GPU that gets several.
+    pub(crate) fn for_ranks(world_size: usize) -> Result<Vec<Self>> {
+        let gpus = Context::gpu_count()?;
+        if gpus == 0 {
+            return Err(Error::UnsupportedDevice { reason: "this process sees none".into() });
+        }
+        let per_gpu = world_size.div_ceil(gpus);
+        let mut contexts = Vec::new();
+        for ordinal in 0..world_size.div_ceil(per_gpu) {
+            let gpu = Context::primary(ordinal)?;
+            contexts.extend(if per_gpu == 1 { vec![gpu] } else { gpu.split(per_gpu)? });
+        }
+        contexts.into_iter().take(world_size).map(Self::new).collect()
+    }
+
+    fn new(context: Arc<Context>) -> Result<Self> {
+        let name = context.device.name().map_err(failed("cuDeviceGetName"))?;
+        Ok(Self { name, sm_count: context.sm_count()?, context })
+    }
+
+    fn own(&self, address: DeviceAddress, on_host: bool) -> Box<dyn Memory> {
+        Box::new(Allocation { address, on_host, context: Arc::clone(&self.context) })
+    }
+}
+
+impl Platform for Cuda {
+    fn backend(&self) -> Backend {
+        Backend::Cuda
+    }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn sm_count(&self) -> u32 {
+        self.sm_count
+    }
+
+    fn has_own_sms(&self) -> bool {
+        self.context.is_share()
+    }
+
+    fn sharing(&self) -> Arc<dyn Sharing> {
+        Arc::new(CudaSharing::new(Arc::clone(&self.context)))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        // SAFETY: writes one address.
+        let allocate = |driver: &Driver| output(|out| unsafe { driver.cuMemAlloc(out, bytes) });
+        Ok(self.own(self.context.enter(allocate)?, false))
+    }
+
+    fn allocate_on_host(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: writes one pointer. With unified addressing it is the device's address too.
+        let pointer = self
+            .context
+            .enter(|driver| output(|out| unsafe { driver.cuMemHostAlloc(out, bytes, flags) }))?;
+        Ok(self.own(pointer.expose_provenance() as DeviceAddress, true))
+    }
+
+    fn create_queue(&self) -> Result<Arc<dyn Queue>> {
+        Ok(Arc::new(stream::Stream::new(&self.context)?))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: it has no arguments.
+        self.context.enter(|driver| unsafe { driver.cuCtxSynchronize() })
+    }
+
+    fn load(
+        &self,
+        module: &str,
+        variants: &[String],
+        world_size: u32,
+    ) -> Result<Vec<Box<dyn Kernel>>> {
+        kernel::load(&self.context, module, variants, world_size)
+    }
+}
+
+#[derive(Debug)]
+struct Allocation {
+    address: DeviceAddress,
+    on_host: bool,
+    context: Arc<Context>,
+}
+
+impl Memory for Allocation {
+    fn address(&self) -> DeviceAddress {
+        self.address
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: frees what was allocated, once.
+        log_failure(self.context.enter(|driver| unsafe {
+            match self.on_host {
+                true => driver.cuMemFreeHost(self.address as *mut _),
+                false => driver.cuMemFree(self.address),
+            }
+        }));
+    }
+}

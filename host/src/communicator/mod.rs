@@ -1,0 +1,144 @@
+//! One rank's end of a group.
+
+mod connect;
+mod engine;
+mod self_test;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use allfuse_kernels::pack::PACK_BYTES;
+
+use self::engine::Engine;
+use self::self_test::SelfTest;
+use crate::plan::Work;
+use crate::setup::SharedMemory;
+use crate::{Call, Config, Error, Monitor, Plan, RawStream, Result, Shape};
+
+/// The largest tensor: far above any GPU's memory, and small enough to count its tiles in 31 bits.
+const MAX_TENSOR_BYTES: u64 = 1 << 39;
+
+/// One rank's end of a group of ranks that reduce together.
+///
+/// All ranks must launch the same calls in the same order, and replay the same graphs in the same
+/// order. A rank runs one call at a time: launch on one stream, or order the streams yourself.
+/// Breaking these rules, like a missing rank, ends in a [`Fault`](crate::Fault).
+///
+/// Dropping a communicator aborts its unfinished calls and synchronises its context. It never waits
+/// for another rank.
+pub struct Communicator {
+    config: Config,
+    memory: SharedMemory,
+    self_test: SelfTest,
+    engine: Engine,
+    /// Labels each launch, so that ranks can tell if they are out of step. Unlike an epoch it
+    /// selects nothing, so a graph may replay it for ever.
+    next_call: AtomicU32,
+}
+
+impl Communicator {
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.engine.rank as usize
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.engine.world_size as usize
+    }
+
+    /// The device memory that this rank holds for the exchange, whatever the number of tokens.
+    pub fn workspace_bytes(&self) -> usize {
+        self.memory.window().stride as usize
+    }
+
+    /// Whether broadcasts use `multimem.st`, instead of a store to each peer.
+    pub fn uses_multicast(&self) -> bool {
+        self.memory.window().multicast.is_some()
+    }
+
+    /// Whether calls of this shape can be launched. Every rank gives the same answer.
+    pub fn supports(&self, shape: Shape) -> bool {
+        self.check_shape(shape).is_ok()
+    }
+
+    /// The plan that [`launch`](Self::launch) would use. It does not look at the call's addresses.
+    pub fn plan(&self, call: &Call) -> Result<Plan> {
+        self.check_shape(call.shape)?;
+        self.engine.limits.plan(Work::of(call), call.choice)
+    }
+
+    /// Every plan that the call could use. Their results are identical, bit for bit.
+    pub fn plans(&self, call: &Call) -> Result<Vec<Plan>> {
+        self.check_shape(call.shape)?;
+        Ok(self.engine.limits.plans(Work::of(call)).collect())
+    }
+
+    /// Queues a call on a stream. It does not allocate, load or wait, so it can be captured in a
+    /// CUDA graph.
+    ///
+    /// # Errors
+    /// A bad shape, address or number is refused before anything is launched, and the communicator
+    /// stays usable. After a [`Fault`](crate::Fault) every call is refused until a
+    /// [`reset`](Self::reset).
+    ///
+    /// # Safety
+    /// `stream` must be a live stream of this communicator's device. Each address must point to
+    /// that device's memory, as large as the shape says, which stays allocated until the call has
+    /// run. Meanwhile nothing else may write the call's tensors or read its outputs.
+    pub unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
+        self.status()?;
+        let plan = self.plan(call)?;
+        call.check()?;
+        // Relaxed: the counter guards no other data.
+        let number = self.next_call.fetch_add(1, Ordering::Relaxed);
+        let (window, timeout) = (self.memory.window(), self.config.timeout);
+        // SAFETY: the caller's promise, and the checks above.
+        let launched = unsafe { self.engine.launch(call, plan, number, window, timeout, stream) };
+        launched.inspect_err(|_| _ = self.next_call.fetch_sub(1, Ordering::Relaxed))
+    }
+
+    /// Reports a [`Fault`](crate::Fault) of any call that has run so far, without synchronising.
+    ///
+    /// Ask after the stream has been synchronised to know that its results are good.
+    pub fn status(&self) -> Result<()> {
+        self.engine.monitor.status()
+    }
+
+    /// A handle through which another thread can watch and abort this rank.
+    pub fn monitor(&self) -> Monitor {
+        self.engine.monitor.clone()
+    }
+
+    fn check_shape(&self, shape: Shape) -> Result<()> {
+        let Shape { tokens, hidden, dtype } = shape;
+        let reason = if !self.config.dtypes.contains(&dtype) {
+            format!("the communicator was not configured for {dtype}")
+        } else if !(1..=self.config.max_hidden).contains(&hidden) {
+            format!("the hidden size must be 1 to {}", self.config.max_hidden)
+        } else if !shape.row_bytes().is_multiple_of(PACK_BYTES as usize) {
+            let per_pack = PACK_BYTES as usize / dtype.bytes();
+            format!("the hidden size must be a multiple of {per_pack}, which is 16 bytes")
+        } else if tokens > Shape::MAX_TOKENS
+            || (tokens * shape.row_bytes()) as u64 > MAX_TENSOR_BYTES
+        {
+            format!("a call takes at most {} tokens and 512 GiB", Shape::MAX_TOKENS)
+        } else {
+            return Ok(());
+        };
+        Err(Error::UnsupportedShape { shape, reason })
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if let Err(error) = self.engine.stop() {
+            tracing::warn!(%error, "could not wait for the communicator's kernels");
+        }
+    }
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank(), self.world_size())
+    }
+}

@@ -1,0 +1,82 @@
+//! What a communicator is set up for.
+
+use std::time::Duration;
+
+use crate::plan::Module;
+use crate::{DType, Error, Result, Shape};
+
+/// The settings of a [`Communicator`](crate::Communicator). All ranks must use the same.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Config {
+    pub(crate) dtypes: Vec<DType>,
+    pub(crate) max_hidden: usize,
+    pub(crate) timeout: Duration,
+    pub(crate) setup_timeout: Duration,
+}
+
+impl Config {
+    /// The most ranks in a communicator.
+    pub const MAX_WORLD_SIZE: usize = allfuse_kernels::layout::MAX_WORLD as usize;
+
+    /// Settings for calls on one element type. Only its kernels are loaded.
+    pub fn new(dtype: DType) -> Self {
+        Self {
+            dtypes: vec![dtype],
+            max_hidden: Shape::MAX_HIDDEN,
+            timeout: Duration::from_secs(60),
+            setup_timeout: Duration::from_secs(60),
+        }
+    }
+
+    /// Also allows calls on this element type.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        if let Err(place) = self.dtypes.binary_search(&dtype) {
+            self.dtypes.insert(place, dtype);
+        }
+        self
+    }
+
+    /// Lowers the widest row from [`Shape::MAX_HIDDEN`]. Above 8 ranks, narrower rows let more
+    /// blocks work at once within the workspace's 64 MiB.
+    pub fn max_hidden(self, max_hidden: usize) -> Self {
+        Self { max_hidden, ..self }
+    }
+
+    /// Sets how long a kernel waits for another rank before it reports a
+    /// [`Fault`](crate::Fault). The default is 60 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Sets how long each step of set-up waits for another rank. The default is 60 s.
+    pub fn setup_timeout(self, setup_timeout: Duration) -> Self {
+        Self { setup_timeout, ..self }
+    }
+
+    /// The PTX modules that its calls can need.
+    pub(crate) fn modules(&self) -> impl Iterator<Item = Module> {
+        self.dtypes.iter().flat_map(|&dtype| [false, true].map(|fused| Module { dtype, fused }))
+    }
+
+    pub(crate) fn check(&self, world_size: usize) -> Result<()> {
+        check_world_size(world_size)?;
+        let reason = if !(1..=Shape::MAX_HIDDEN).contains(&self.max_hidden) {
+            format!("max_hidden is {}; it must be 1 to {}", self.max_hidden, Shape::MAX_HIDDEN)
+        } else if self.timeout.is_zero() || self.setup_timeout.is_zero() {
+            "a timeout is zero".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::InvalidConfig { reason })
+    }
+}
+
+pub(crate) fn check_world_size(world_size: usize) -> Result<()> {
+    let most = Config::MAX_WORLD_SIZE;
+    if !(1..=most).contains(&world_size) {
+        let reason = format!("the world size is {world_size}; it must be 1 to {most}");
+        return Err(Error::InvalidConfig { reason });
+    }
+    Ok(())
+}

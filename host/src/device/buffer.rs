@@ -1,0 +1,71 @@
+//! Typed device memory.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use super::Stream;
+use crate::platform::Memory;
+use crate::{DeviceAddress, Error, Result};
+
+/// Device memory that belongs to a stream. Copies and `Drop` wait for that stream's work.
+#[derive(Debug)]
+pub struct Buffer<T> {
+    memory: Box<dyn Memory>,
+    len: usize,
+    stream: Stream,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    pub(super) fn new(stream: &Stream, values: &[T]) -> Result<Self> {
+        let memory = stream.device.0.allocate(size_of_val(values).max(1))?;
+        let mut buffer =
+            Self { memory, len: values.len(), stream: stream.clone(), element: PhantomData };
+        buffer.write(values)?;
+        Ok(buffer)
+    }
+
+    /// The address of the first element, aligned to 256 bytes.
+    pub fn address(&self) -> DeviceAddress {
+        self.memory.address()
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Replaces all the elements.
+    pub fn write(&mut self, values: &[T]) -> Result<()> {
+        if values.len() != self.len {
+            return Err(Error::Length {
+                tensor: "values",
+                found: values.len(),
+                expected: self.len,
+            });
+        }
+        // SAFETY: the allocation is that long.
+        unsafe { self.stream.queue.write(self.address(), bytemuck::cast_slice(values)) }
+    }
+
+    /// Copies the elements to the host.
+    pub fn read(&self) -> Result<Vec<T>> {
+        let mut values = bytemuck::zeroed_vec(self.len);
+        // SAFETY: the allocation is that long.
+        unsafe { self.stream.queue.read(self.address(), bytemuck::cast_slice_mut(&mut values)) }?;
+        Ok(values)
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        // Queued work may still use the memory. A stream that fails here runs nothing any more.
+        let _ = self.stream.synchronize();
+    }
+}

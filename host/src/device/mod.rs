@@ -1,0 +1,139 @@
+//! Where a rank runs, and just enough of a runtime to use either back end without other bindings.
+
+mod buffer;
+mod stream;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use buffer::Buffer;
+pub use stream::{Event, Graph, RawStream, Stream};
+
+use crate::Result;
+use crate::platform::Platform;
+use crate::platform::cpu::Cpu;
+#[cfg(feature = "cuda")]
+use crate::platform::cuda;
+
+/// The kind of machine that runs the kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// NVIDIA GPUs. Needs the `cuda` feature.
+    Cuda,
+    /// An emulated GPU that runs the same kernel source, for tests. It is slow.
+    Cpu,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cuda => "cuda",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+/// A CUDA context, or an emulated GPU. Clones refer to the same one.
+///
+/// No function of this crate changes which context is current on the calling thread.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<dyn Platform>);
+
+impl Device {
+    /// An emulated GPU.
+    pub fn cpu(options: CpuOptions) -> Self {
+        Self(Arc::new(Cpu::new(options)))
+    }
+
+    /// The primary context of a GPU, which cudarc, candle and the CUDA runtime also use.
+    #[cfg(feature = "cuda")]
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Ok(Self(Arc::new(cuda::Cuda::primary(ordinal)?)))
+    }
+
+    /// The CUDA context that is current on this thread.
+    ///
+    /// # Safety
+    /// The context must outlive this device and everything made from it.
+    #[cfg(feature = "cuda")]
+    pub unsafe fn current_cuda() -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Ok(Self(Arc::new(unsafe { cuda::Cuda::current() }?)))
+    }
+
+    /// One device for each of `world_size` ranks in this process.
+    ///
+    /// With enough GPUs each rank gets its own. Otherwise ranks share GPUs, each in a green context
+    /// of at least 8 SMs: set `CUDA_DEVICE_MAX_CONNECTIONS=32` before the driver starts, or their
+    /// streams may queue behind one another.
+    pub fn for_ranks(backend: Backend, world_size: usize) -> Result<Vec<Self>> {
+        crate::config::check_world_size(world_size)?;
+        match backend {
+            Backend::Cpu => Ok((0..world_size).map(|_| Self::cpu(CpuOptions::new())).collect()),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda => {
+                let platforms = cuda::Cuda::for_ranks(world_size)?.into_iter();
+                Ok(platforms.map(|platform| Self(Arc::new(platform))).collect())
+            }
+            #[cfg(not(feature = "cuda"))]
+            Backend::Cuda => Err(crate::Error::UnsupportedDevice {
+                reason: "allfuse was built without its `cuda` feature".into(),
+            }),
+        }
+    }
+
+    /// The kind of this device.
+    pub fn backend(&self) -> Backend {
+        self.0.backend()
+    }
+
+    /// A new stream, independent of all others.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+}
+
+/// The device's name and its number of SMs.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {} SMs", self.0.name(), self.0.sm_count())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}
+
+/// The make of an emulated GPU.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CpuOptions {
+    pub(crate) sm_count: u32,
+    pub(crate) multicast: bool,
+}
+
+impl CpuOptions {
+    /// Eight SMs, with multicast.
+    pub fn new() -> Self {
+        Self { sm_count: 8, multicast: true }
+    }
+
+    /// Sets the number of SMs, each of which holds one block. Set-up needs at least 8.
+    pub fn sm_count(self, sm_count: u32) -> Self {
+        Self { sm_count, ..self }
+    }
+
+    /// Sets whether the device has multicast.
+    pub fn multicast(self, multicast: bool) -> Self {
+        Self { multicast, ..self }
+    }
+}
+
+impl Default for CpuOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,107 @@
+//! Streams, and the graphs and events made on them.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+use super::{Buffer, Device};
+use crate::Result;
+use crate::platform::{Mark, Queue, Replay};
+
+/// A stream's handle, as the driver's `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawStream(pub(crate) usize);
+
+impl RawStream {
+    /// Wraps a `CUstream` of any binding. Null and the driver's special handles keep their meaning.
+    pub fn new<T>(handle: *mut T) -> Self {
+        Self(handle.expose_provenance())
+    }
+
+    /// The handle, for another binding.
+    pub fn as_ptr(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+/// A queue of work that a device runs in order. Clones refer to the same queue.
+///
+/// A collective finishes only when every rank has launched it. A thread that drives several ranks
+/// must launch on all of them before it waits, copies or frees on any.
+#[derive(Clone)]
+pub struct Stream {
+    pub(crate) queue: Arc<dyn Queue>,
+    pub(crate) device: Device,
+}
+
+impl Stream {
+    pub(super) fn new(device: &Device) -> Result<Self> {
+        Ok(Self { queue: device.0.create_queue()?, device: device.clone() })
+    }
+
+    /// The handle to launch on. It is valid while this stream lives.
+    pub fn raw(&self) -> RawStream {
+        self.queue.raw()
+    }
+
+    /// Copies `values` into a new buffer that belongs to this stream.
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
+        Buffer::new(self, values)
+    }
+
+    /// Waits for everything launched so far.
+    ///
+    /// A call that gave up on a peer still finishes: ask
+    /// [`Communicator::status`](crate::Communicator::status) afterwards.
+    pub fn synchronize(&self) -> Result<()> {
+        self.queue.synchronize()
+    }
+
+    /// Records what `launches` puts on this stream as a graph, instead of running it.
+    pub fn capture(&self, launches: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        self.queue.begin_capture()?;
+        let launched = launches();
+        let replay = self.queue.end_capture();
+        launched?;
+        Ok(Graph(replay?))
+    }
+
+    /// Marks the moment at which the stream gets here.
+    pub fn record(&self) -> Result<Event> {
+        Ok(Event(self.queue.mark()?))
+    }
+}
+
+impl std::fmt::Debug for Stream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Stream({:p} on {})", self.raw().as_ptr(), self.device)
+    }
+}
+
+/// Captured launches that can be replayed.
+#[derive(Debug)]
+pub struct Graph(Box<dyn Replay>);
+
+impl Graph {
+    /// Queues the captured launches on a stream of the same device.
+    ///
+    /// # Safety
+    /// As for launching each of them now: their communicator and tensors must still be alive.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(stream.raw()) }
+    }
+}
+
+/// A moment in a stream's work.
+#[derive(Debug)]
+pub struct Event(Box<dyn Mark>);
+
+impl Event {
+    /// The device's time since an earlier event. The stream must have been synchronised since.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        self.0.since(&*earlier.0)
+    }
+}

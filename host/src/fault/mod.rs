@@ -1,0 +1,68 @@
+//! Why a collective gave up, and how the host finds out.
+
+mod call_info;
+mod monitor;
+
+pub use call_info::CallInfo;
+pub use monitor::Monitor;
+
+/// Why the kernels of a communicator gave up.
+///
+/// What they had not finished is NaN. Every later call is refused, or writes NaN if it is in a
+/// graph or was queued already, until all ranks [`reset`](crate::Communicator::reset).
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// A rank waited for longer than the [`timeout`](crate::Config::timeout).
+    #[error("rank {rank} timed out in {call}: {}", describe_missing(missing))]
+    #[non_exhaustive]
+    Timeout {
+        /// The lowest rank that timed out.
+        rank: usize,
+        /// The call that it was in.
+        call: CallInfo,
+        /// The ranks that did not take part.
+        missing: Vec<usize>,
+    },
+
+    /// Two ranks were in different calls.
+    #[error("ranks disagree: rank {rank} is in {call}, but rank {peer} is in {peer_call}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// One of the two.
+        rank: usize,
+        /// Its call.
+        call: CallInfo,
+        /// The other.
+        peer: usize,
+        /// Its call.
+        peer_call: CallInfo,
+    },
+
+    /// A rank ran two calls at once, from two streams or graphs.
+    #[error("rank {rank} started {call} while another call of the communicator was running")]
+    #[non_exhaustive]
+    Overlap {
+        /// That rank.
+        rank: usize,
+        /// The call that came second.
+        call: CallInfo,
+    },
+
+    /// A rank was [aborted](Monitor::abort), reset or dropped.
+    #[error("rank {rank} was aborted")]
+    #[non_exhaustive]
+    Aborted {
+        /// That rank.
+        rank: usize,
+    },
+}
+
+fn describe_missing(ranks: &[usize]) -> String {
+    let list = ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ");
+    match ranks {
+        [] => "every rank took part, but some data did not arrive".into(),
+        [_] => format!("{list} is missing"),
+        _ => format!("{list} are missing"),
+    }
+}

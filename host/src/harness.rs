@@ -1,0 +1,103 @@
+//! Kernels that stage benchmarks and tests of a collective.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use allfuse_kernels::hardware::WARP_SIZE;
+use allfuse_kernels::harness::{GateArgs, ProducerArgs};
+use allfuse_kernels::pack::PACK_BYTES;
+
+use crate::platform::{HostWords, Kernel, LaunchShape};
+use crate::{Device, DeviceAddress, Error, RawStream, Result, Stream};
+
+/// Holds a stream while the host queues work on every rank, so that launch skew is not timed.
+pub struct Gate {
+    kernel: Box<dyn Kernel>,
+    latch: HostWords,
+    device: Device,
+}
+
+impl Gate {
+    /// A gate that nobody opens opens by itself after this long.
+    pub const TIMEOUT: Duration = Duration::from_secs(10);
+
+    /// A gate for the streams of one device.
+    pub fn new(device: &Device) -> Result<Self> {
+        let latch = HostWords::new(&*device.0, size_of::<u32>() as u32)?;
+        Ok(Self { kernel: load(device, "gate")?, latch, device: device.clone() })
+    }
+
+    /// Closes the gate and makes the stream wait at it.
+    pub fn hold(&self, stream: &Stream) -> Result<()> {
+        self.latch.reset();
+        let timeout_ns = Self::TIMEOUT.as_nanos() as u64;
+        let args = GateArgs { latch: self.latch.address(), timeout_ns };
+        let shape =
+            LaunchShape { clusters: 1, cluster_size: 1, block_threads: WARP_SIZE, pdl: false };
+        // SAFETY: `Drop` keeps the latch until the kernel has ended. The stream is live.
+        unsafe { self.kernel.launch(shape, &args, stream.raw()) }
+    }
+
+    /// Lets the stream go on.
+    pub fn open(&self) {
+        // Relaxed: the latch guards no other data.
+        self.latch.at(0).store(0, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.open();
+        // A device that fails here runs nothing any more.
+        let _ = self.device.0.synchronize();
+    }
+}
+
+/// Stands for the kernel before a collective. It uses programmatic dependent launch, releases the
+/// next kernel at once, and only then writes its output.
+pub struct Producer {
+    kernel: Box<dyn Kernel>,
+    sm_count: u32,
+}
+
+impl Producer {
+    const BLOCK_THREADS: u32 = 256;
+
+    /// A producer for the streams of one device.
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self { kernel: load(device, "producer")?, sm_count: device.0.sm_count() })
+    }
+
+    /// Queues a kernel that waits for `delay` and then copies. With no bytes it only waits.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream of the device, and both ranges its memory, until the kernel
+    /// has run.
+    pub unsafe fn copy(
+        &self,
+        from: DeviceAddress,
+        to: DeviceAddress,
+        bytes: usize,
+        delay: Duration,
+        stream: RawStream,
+    ) -> Result<()> {
+        for (tensor, address) in [("from", from), ("to", to), ("the end", to + bytes as u64)] {
+            if !address.is_multiple_of(PACK_BYTES.into()) {
+                return Err(Error::Misaligned { tensor, address });
+            }
+        }
+        let packs = bytes as u64 / u64::from(PACK_BYTES);
+        let block_threads = if packs == 0 { WARP_SIZE } else { Self::BLOCK_THREADS };
+        let clusters = packs.div_ceil(block_threads.into()).clamp(1, self.sm_count.into()) as u32;
+        let delay_ns = delay.as_nanos().try_into().unwrap_or(u64::MAX);
+        let grid_threads = clusters * block_threads;
+        let args = ProducerArgs { from, to, packs, delay_ns, block_threads, grid_threads };
+        let shape = LaunchShape { clusters, cluster_size: 1, block_threads, pdl: true };
+        // SAFETY: the caller's promise.
+        unsafe { self.kernel.launch(shape, &args, stream) }
+    }
+}
+
+fn load(device: &Device, kernel: &str) -> Result<Box<dyn Kernel>> {
+    Ok(device.0.load("harness", &[kernel.into()], 1)?.remove(0))
+}

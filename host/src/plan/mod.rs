@@ -1,0 +1,222 @@
+//! The launch planner: which kernel runs a call, on how many threads.
+//!
+//! A plan depends only on the call and on limits that all ranks have agreed, so they all make the
+//! same one. No plan changes a result's bits.
+
+mod choice;
+mod limits;
+
+use std::fmt;
+
+use allfuse_kernels::args::Tiling;
+use allfuse_kernels::catalog::PACKS_PER_THREAD;
+use allfuse_kernels::hardware::WARP_SIZE;
+use allfuse_kernels::layout::{MAX_CLUSTER_SIZE, MAX_DATA_THREADS};
+use allfuse_kernels::pack::PACK_BYTES;
+pub(crate) use limits::{Limits, Residency};
+
+use crate::call::{Choice, Output};
+use crate::platform::LaunchShape;
+use crate::{Call, DType, Error, Result, Strategy};
+
+const MAX_WARPS: u32 = MAX_DATA_THREADS / WARP_SIZE;
+
+/// How a call is launched: its strategy and the shape of its grid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Plan {
+    pub(crate) variant: Variant,
+    /// The warps of a block that carry data.
+    warps: u32,
+    cluster_size: u32,
+    clusters: u32,
+}
+
+impl Plan {
+    /// The strategy, which is never [`Strategy::Auto`].
+    pub fn strategy(&self) -> Strategy {
+        self.variant.strategy
+    }
+
+    /// The number of blocks in the grid. All are resident at once.
+    pub fn blocks(&self) -> usize {
+        (self.clusters * self.cluster_size) as usize
+    }
+
+    /// The number of blocks that share a row.
+    pub fn cluster_size(&self) -> usize {
+        self.cluster_size as usize
+    }
+
+    /// The number of threads in a block, the control warp included.
+    pub fn threads_per_block(&self) -> usize {
+        block_threads(self.warps) as usize
+    }
+
+    /// The number of 16-byte packs that a thread carries at a time.
+    pub fn packs_per_thread(&self) -> usize {
+        self.variant.packs as usize
+    }
+
+    pub(crate) fn launch_shape(&self, pdl: bool) -> LaunchShape {
+        let Self { clusters, cluster_size, warps, .. } = *self;
+        LaunchShape { clusters, cluster_size, block_threads: block_threads(warps), pdl }
+    }
+
+    /// The plan in 31 bits, for a call's header.
+    pub(crate) fn to_bits(self) -> u32 {
+        let Self { variant, warps, cluster_size, clusters } = self;
+        variant.index() as u32 | warps << 4 | cluster_size << 9 | clusters << 13
+    }
+
+    pub(crate) fn from_bits(bits: u32) -> Option<Self> {
+        let variant = Variant::all().nth(bits as usize & 15)?;
+        Some(Self {
+            variant,
+            warps: bits >> 4 & 31,
+            cluster_size: bits >> 9 & 15,
+            clusters: bits >> 13,
+        })
+    }
+
+    fn tile_packs(&self) -> u32 {
+        self.warps * WARP_SIZE * self.variant.packs
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { variant: Variant { strategy, packs }, cluster_size, clusters, .. } = self;
+        let threads = self.threads_per_block();
+        write!(f, "{strategy} on {clusters}x{cluster_size} blocks of {threads} threads x{packs}")
+    }
+}
+
+fn block_threads(data_warps: u32) -> u32 {
+    (data_warps + 1) * WARP_SIZE
+}
+
+/// A kernel within its module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Variant {
+    strategy: Strategy,
+    packs: u32,
+}
+
+impl Variant {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        let strategies = [Strategy::OneShot, Strategy::TwoShot].into_iter();
+        strategies.flat_map(|strategy| PACKS_PER_THREAD.map(|packs| Self { strategy, packs }))
+    }
+
+    /// Its place in [`Self::all`].
+    pub(crate) fn index(self) -> usize {
+        usize::from(self.strategy == Strategy::TwoShot) * PACKS_PER_THREAD.len()
+            + self.packs.ilog2() as usize
+    }
+
+    /// Its name in the catalog.
+    pub(crate) fn name(self) -> String {
+        format!("{}_x{}", self.strategy.to_string().replace('-', "_"), self.packs)
+    }
+}
+
+/// A PTX module: the kernels for one element type and fusion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Module {
+    pub dtype: DType,
+    pub fused: bool,
+}
+
+impl Module {
+    /// Its name in the catalog.
+    pub(crate) fn name(self) -> String {
+        format!("{}_{}", self.dtype, if self.fused { "norm" } else { "sum" })
+    }
+}
+
+/// What planning needs to know of a call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Work {
+    pub module: Module,
+    tokens: u32,
+    row_packs: u32,
+}
+
+impl Work {
+    /// The call's shape is supported.
+    pub(crate) fn of(call: &Call) -> Self {
+        let tokens = call.shape.tokens as u32;
+        // With no rows only headers are exchanged, which the plain kernels can do.
+        let fused = matches!(call.output, Output::Norm(_)) && tokens > 0;
+        let row_packs = call.shape.row_bytes() as u32 / PACK_BYTES;
+        Self { module: Module { dtype: call.shape.dtype, fused }, tokens, row_packs }
+    }
+
+    /// How a plan for this work deals it to blocks.
+    pub(crate) fn tiling(&self, plan: Plan) -> Tiling {
+        let (rows, row_packs, last_row_packs) = if self.module.fused {
+            (self.tokens, self.row_packs, self.row_packs)
+        } else {
+            // Without a norm rows do not matter, so each tile is made one.
+            let tile = plan.tile_packs();
+            let rows = self.packs().div_ceil(tile.into()).max(1);
+            (rows as u32, tile, (self.packs() - (rows - 1) * u64::from(tile)) as u32)
+        };
+        let Plan { clusters, cluster_size, warps, .. } = plan;
+        let data_threads = warps * WARP_SIZE;
+        Tiling { rows, row_packs, last_row_packs, clusters, cluster_size, data_threads }
+    }
+
+    fn packs(&self) -> u64 {
+        u64::from(self.tokens) * u64::from(self.row_packs)
+    }
+
+    fn runs_per_row(&self) -> u32 {
+        self.row_packs.div_ceil(WARP_SIZE)
+    }
+}
+
+impl Limits {
+    /// The plan that a call runs with.
+    pub(crate) fn plan(&self, work: Work, choice: Choice) -> Result<Plan> {
+        let plan = match choice {
+            Choice::Strategy(strategy) => self.choose(work, strategy),
+            Choice::Plan(plan) => {
+                self.fit(work, plan.variant, plan.warps).filter(|&fit| fit == plan)
+            }
+        };
+        plan.ok_or_else(|| Error::UnsupportedPlan {
+            reason: match choice {
+                Choice::Strategy(_) => {
+                    "a row needs more blocks at once than every rank's GPU holds".into()
+                }
+                Choice::Plan(plan) => format!("{plan} was made for another call"),
+            },
+        })
+    }
+
+    /// Every plan that fits and wastes no whole warp.
+    pub(crate) fn plans(&self, work: Work) -> impl Iterator<Item = Plan> {
+        Variant::all().flat_map(move |variant| {
+            let warps = move |&warps: &u32| match work.module.fused {
+                true => {
+                    let row_warps = work.runs_per_row().div_ceil(variant.packs);
+                    let splits = (0..=MAX_CLUSTER_SIZE.ilog2()).map(|log| 1 << log);
+                    splits.map(|blocks| row_warps.div_ceil(blocks)).any(|even| even == warps)
+                }
+                false => warps.is_power_of_two(),
+            };
+            (1..=MAX_WARPS).filter(warps).filter_map(move |warps| self.fit(work, variant, warps))
+        })
+    }
+
+    /// The plan with this kernel and block size, if the workspace and the GPUs can hold it.
+    fn fit(&self, work: Work, variant: Variant, warps: u32) -> Option<Plan> {
+        let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1 };
+        if work.module.fused {
+            plan.cluster_size = work.row_packs.div_ceil(plan.tile_packs());
+        }
+        plan.clusters = self.most_clusters(work.module, plan).min(work.tiling(plan).rows);
+        (plan.clusters > 0).then_some(plan)
+    }
+}

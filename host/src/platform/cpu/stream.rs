@@ -1,0 +1,183 @@
+//! Streams, graphs and events: a host thread for each stream runs its tasks in order.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{copy_nonoverlapping, with_exposed_provenance_mut};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::executor::{Executor, Launch};
+use crate::platform::{Mark, Queue, Replay, same_kind};
+use crate::{DeviceAddress, Error, RawStream, Result};
+
+#[derive(Clone, Debug)]
+pub(super) enum Task {
+    Launch(Launch),
+    Mark(Arc<OnceLock<Instant>>),
+    /// Answers whether every kernel so far ran to its end.
+    Report(Sender<Result<(), String>>),
+}
+
+/// The streams of one device.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Streams(Arc<Mutex<Vec<Weak<Stream>>>>);
+
+impl Streams {
+    pub(super) fn create(&self) -> Result<Arc<Stream>> {
+        let (tasks, inbox) = channel();
+        let worker = std::thread::Builder::new().name("allfuse-cpu".into());
+        worker.spawn(|| work(inbox)).map_err(Error::system("starting a stream's thread"))?;
+        let stream = Arc::new(Stream { tasks, captured: Mutex::new(None), siblings: self.clone() });
+        let mut streams = self.0.lock();
+        streams.retain(|stream| stream.strong_count() > 0);
+        streams.push(Arc::downgrade(&stream));
+        Ok(stream)
+    }
+
+    pub(super) fn find(&self, raw: RawStream) -> Result<Arc<Stream>> {
+        let streams = self.0.lock();
+        let stream = streams.iter().find(|stream| stream.as_ptr().addr() == raw.0);
+        let reason = "the CPU back end takes only streams made by the same device";
+        stream.and_then(Weak::upgrade).ok_or(Error::StreamMisuse { reason })
+    }
+
+    pub(super) fn synchronize(&self) -> Result<()> {
+        let streams: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
+        streams.iter().map(|stream| stream.drain()).fold(Ok(()), Result::and)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Stream {
+    tasks: Sender<Task>,
+    captured: Mutex<Option<Vec<Task>>>,
+    siblings: Streams,
+}
+
+impl Stream {
+    pub(super) fn submit(&self, task: Task) {
+        match &mut *self.captured.lock() {
+            Some(captured) => captured.push(task),
+            None => self.tasks.send(task).expect("the worker outlives its stream"),
+        }
+    }
+
+    fn drain(&self) -> Result<()> {
+        let (report, answer) = channel();
+        self.tasks.send(Task::Report(report)).expect("the worker outlives its stream");
+        let outcome = answer.recv().expect("the worker answers every report");
+        outcome.map_err(|cause| Error::Emulation { cause })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // Once it is gone, nothing could wait for its kernels before freeing their memory.
+        let _ = self.drain();
+    }
+}
+
+/// As on a GPU, a crashed kernel fails everything after it.
+fn work(inbox: Receiver<Task>) {
+    let mut executor = Executor::default();
+    let mut outcome = Ok(());
+    for task in inbox {
+        match task {
+            Task::Launch(launch) if outcome.is_ok() => {
+                let run = catch_unwind(AssertUnwindSafe(|| executor.run(&launch)));
+                outcome = run.unwrap_or_else(|_| Err("a kernel panicked".into()));
+            }
+            Task::Launch(_) => {}
+            Task::Mark(moment) => _ = moment.set(Instant::now()),
+            Task::Report(answer) => _ = answer.send(outcome.clone()),
+        }
+    }
+}
+
+impl Queue for Stream {
+    fn raw(&self) -> RawStream {
+        RawStream(std::ptr::from_ref(self).addr())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        if self.captured.lock().is_some() {
+            return Err(Error::StreamMisuse {
+                reason: "a stream cannot be waited for in a capture",
+            });
+        }
+        self.drain()
+    }
+
+    unsafe fn write(&self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: the caller's promise.
+        unsafe { copy_nonoverlapping(bytes.as_ptr(), pointer(to), bytes.len()) };
+        Ok(())
+    }
+
+    unsafe fn read(&self, from: DeviceAddress, bytes: &mut [u8]) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: the caller's promise.
+        unsafe { copy_nonoverlapping(pointer(from), bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    unsafe fn fill(&self, to: DeviceAddress, word: u32, words: usize) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(pointer(to), words) }.fill(word);
+        Ok(())
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        let mut captured = self.captured.lock();
+        if captured.is_some() {
+            return Err(Error::StreamMisuse { reason: "the stream is being captured already" });
+        }
+        *captured = Some(Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Replay>> {
+        let tasks = self.captured.lock().take().unwrap_or_default();
+        Ok(Box::new(Graph { tasks, streams: self.siblings.clone() }))
+    }
+
+    fn mark(&self) -> Result<Box<dyn Mark>> {
+        let moment = Arc::default();
+        self.submit(Task::Mark(Arc::clone(&moment)));
+        Ok(Box::new(Event(moment)))
+    }
+}
+
+fn pointer<T>(address: DeviceAddress) -> *mut T {
+    with_exposed_provenance_mut(address as usize)
+}
+
+#[derive(Debug)]
+struct Graph {
+    tasks: Vec<Task>,
+    streams: Streams,
+}
+
+impl Replay for Graph {
+    unsafe fn launch(&self, stream: RawStream) -> Result<()> {
+        let stream = self.streams.find(stream)?;
+        self.tasks.iter().for_each(|task| stream.submit(task.clone()));
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+struct Event(Arc<OnceLock<Instant>>);
+
+impl Mark for Event {
+    fn since(&self, earlier: &dyn Mark) -> Result<Duration> {
+        let moments = self.0.get().zip(same_kind::<Self>(earlier)?.0.get());
+        let reason = "the stream has not reached the event yet";
+        let (later, earlier) = moments.ok_or(Error::StreamMisuse { reason })?;
+        Ok(later.saturating_duration_since(*earlier))
+    }
+}

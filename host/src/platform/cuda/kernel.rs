@@ -1,0 +1,125 @@
+//! Loading and launching kernels.
+
+use std::mem::ManuallyDrop;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::context::Context;
+use super::driver::*;
+use super::ptx;
+use crate::platform::{Arguments, Kernel, LaunchShape};
+use crate::{RawStream, Result};
+
+pub(super) fn load(
+    context: &Arc<Context>,
+    name: &str,
+    variants: &[String],
+    world_size: u32,
+) -> Result<Vec<Box<dyn Kernel>>> {
+    context.enter(|driver| {
+        let module = cust::module::Module::from_ptx(ptx::specialised(name, world_size), &[]);
+        let module = ManuallyDrop::new(module.map_err(failed("compiling the PTX"))?);
+        let module = Arc::new(Module { module, context: Arc::clone(context) });
+        let function = |variant| {
+            let function = module.module.get_function(format!("{name}__{variant}"));
+            let raw = function.map_err(failed("cuModuleGetFunction"))?.to_raw();
+            // A lazy load at the first launch would wait for kernels that are waiting for this one.
+            // SAFETY: the function's module is loaded.
+            unsafe { driver.cuFuncLoad(raw) }?;
+            Ok(Box::new(Function { raw, module: Arc::clone(&module) }) as _)
+        };
+        variants.iter().map(function).collect()
+    })
+}
+
+struct Module {
+    module: ManuallyDrop<cust::module::Module>,
+    context: Arc<Context>,
+}
+
+// SAFETY: the driver lets any thread use a module.
+unsafe impl Send for Module {}
+// SAFETY: it never changes once loaded.
+unsafe impl Sync for Module {}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        log_failure(self.context.enter(|_| {
+            // SAFETY: dropped only here, where its context is current.
+            unsafe { ManuallyDrop::drop(&mut self.module) };
+            Ok(())
+        }));
+    }
+}
+
+struct Function {
+    raw: CUfunction,
+    module: Arc<Module>,
+}
+
+// SAFETY: as for its module.
+unsafe impl Send for Function {}
+// SAFETY: as for its module.
+unsafe impl Sync for Function {}
+
+impl Kernel for Function {
+    fn resident_clusters(&self, cluster_size: u32, block_threads: u32) -> Result<u32> {
+        let context = &self.module.context;
+        let shape = LaunchShape { clusters: 1, cluster_size, block_threads, pdl: false };
+        let mut attributes = [cluster_attribute(cluster_size)];
+        let config = launch_config(shape, null_mut(), &mut attributes);
+        let clusters = context.enter(|driver| {
+            // SAFETY: the configuration and its attributes outlive the call.
+            output(|out| unsafe { driver.cuOccupancyMaxActiveClusters(out, self.raw, &config) })
+        })?;
+        Ok(clusters as u32)
+    }
+
+    unsafe fn launch(
+        &self,
+        shape: LaunchShape,
+        args: &dyn Arguments,
+        stream: RawStream,
+    ) -> Result<()> {
+        let pdl = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let mut attributes =
+            [attribute(pdl, [shape.pdl.into(), 0, 0]), cluster_attribute(shape.cluster_size)];
+        // A plain grid starts sooner than one of single-block clusters.
+        let used = if shape.cluster_size > 1 { 2 } else { 1 };
+        let config = launch_config(shape, stream.as_ptr().cast(), &mut attributes[..used]);
+        let mut parameters = [args.as_ptr().cast_mut().cast()];
+        // SAFETY: the caller's promise. The driver copies the configuration and the parameter.
+        self.module.context.enter(|driver| unsafe {
+            driver.cuLaunchKernelEx(&config, self.raw, parameters.as_mut_ptr(), null_mut())
+        })
+    }
+}
+
+fn cluster_attribute(cluster_size: u32) -> CUlaunchAttribute {
+    attribute(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [cluster_size, 1, 1])
+}
+
+fn attribute(id: u32, words: [u32; 3]) -> CUlaunchAttribute {
+    let mut value = [0; 16];
+    value[..3].copy_from_slice(&words);
+    CUlaunchAttribute { id, pad: 0, value }
+}
+
+fn launch_config(
+    shape: LaunchShape,
+    stream: CUstream,
+    attributes: &mut [CUlaunchAttribute],
+) -> CUlaunchConfig {
+    CUlaunchConfig {
+        gridDimX: shape.clusters * shape.cluster_size,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: shape.block_threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: 0,
+        hStream: stream,
+        numAttrs: attributes.len() as u32,
+        attrs: attributes.as_mut_ptr(),
+    }
+}

@@ -1,0 +1,139 @@
+//! Streams, graphs and events.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::context::Context;
+use super::driver::*;
+use crate::platform::{Mark, Queue, Replay, same_kind};
+use crate::{DeviceAddress, RawStream, Result};
+
+/// A driver handle that is destroyed on drop.
+#[derive(Debug)]
+pub(super) struct Owned<T> {
+    raw: *mut T,
+    destroy: unsafe fn(&Driver, *mut T) -> Result<()>,
+    context: Arc<Context>,
+}
+
+// SAFETY: the driver lets any thread use these handles.
+unsafe impl<T> Send for Owned<T> {}
+
+impl<T> Owned<T> {
+    fn new(
+        context: &Arc<Context>,
+        raw: *mut T,
+        destroy: unsafe fn(&Driver, *mut T) -> Result<()>,
+    ) -> Self {
+        Self { raw, destroy, context: Arc::clone(context) }
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours. The driver puts off the release until queued work is done.
+        log_failure(self.context.enter(|driver| unsafe { (self.destroy)(driver, self.raw) }));
+    }
+}
+
+pub(super) struct Stream(Owned<cust::sys::CUstream_st>);
+
+// SAFETY: the driver serialises calls on one stream.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self(Owned::new(context, context.create_stream()?, Driver::cuStreamDestroy)))
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&Driver, CUstream) -> Result<T>) -> Result<T> {
+        self.0.context.enter(|driver| work(driver, self.0.raw))
+    }
+}
+
+impl Queue for Stream {
+    fn raw(&self) -> RawStream {
+        RawStream::new(self.0.raw)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.with(|driver, stream| unsafe { driver.cuStreamSynchronize(stream) })
+    }
+
+    unsafe fn write(&self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
+        // Fails under capture, where the copy would outlive `bytes`. And a copy from pageable
+        // memory that waited inside the driver could hold up other threads' launches.
+        self.synchronize()?;
+        // SAFETY: the caller's promise; `bytes` outlives the copy.
+        self.with(|driver, stream| unsafe {
+            driver.cuMemcpyHtoDAsync(to, bytes.as_ptr().cast(), bytes.len(), stream)
+        })?;
+        self.synchronize()
+    }
+
+    unsafe fn read(&self, from: DeviceAddress, bytes: &mut [u8]) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: as in `write`.
+        self.with(|driver, stream| unsafe {
+            driver.cuMemcpyDtoHAsync(bytes.as_mut_ptr().cast(), from, bytes.len(), stream)
+        })?;
+        self.synchronize()
+    }
+
+    unsafe fn fill(&self, to: DeviceAddress, word: u32, words: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.with(|driver, stream| unsafe { driver.cuMemsetD32Async(to, word, words, stream) })?;
+        self.synchronize()
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        // SAFETY: the stream is live. Relaxed, so that other ranks' threads may go on meanwhile.
+        self.with(|driver, stream| unsafe {
+            driver.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED)
+        })
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Replay>> {
+        let context = &self.0.context;
+        // SAFETY: each handle is live, and owned as soon as it exists.
+        self.with(|driver, stream| unsafe {
+            let graph = output(|out| driver.cuStreamEndCapture(stream, out))?;
+            let graph = Owned::new(context, graph, Driver::cuGraphDestroy);
+            let executable = output(|out| driver.cuGraphInstantiateWithFlags(out, graph.raw, 0))?;
+            let executable = Owned::new(context, executable, Driver::cuGraphExecDestroy);
+            // The first launch would do this, while the peers' kernels are already waiting.
+            driver.cuGraphUpload(executable.raw, stream)?;
+            Ok(Box::new(executable) as _)
+        })
+    }
+
+    fn mark(&self) -> Result<Box<dyn Mark>> {
+        // SAFETY: each handle is live, and owned as soon as it exists.
+        self.with(|driver, stream| unsafe {
+            let event = output(|out| driver.cuEventCreate(out, 0))?;
+            let event = Owned::new(&self.0.context, event, Driver::cuEventDestroy);
+            driver.cuEventRecord(event.raw, stream)?;
+            Ok(Box::new(event) as _)
+        })
+    }
+}
+
+impl Replay for Owned<cust::sys::CUgraphExec_st> {
+    unsafe fn launch(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.context
+            .enter(|driver| unsafe { driver.cuGraphLaunch(self.raw, stream.as_ptr().cast()) })
+    }
+}
+
+impl Mark for Owned<cust::sys::CUevent_st> {
+    fn since(&self, earlier: &dyn Mark) -> Result<Duration> {
+        let earlier = same_kind::<Self>(earlier)?;
+        let milliseconds = self.context.enter(|driver| {
+            // SAFETY: both events are live.
+            output(|out| unsafe { driver.cuEventElapsedTime(out, earlier.raw, self.raw) })
+        })?;
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    }
+}
