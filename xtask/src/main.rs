@@ -1,5 +1,6 @@
 //! allfuse's development commands. Each is a module with an `Args` type that has a `run` method.
 
+mod folder;
 mod peer;
 mod ptx;
 

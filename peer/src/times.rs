@@ -1,0 +1,119 @@
+//! The grid, and each side's best time in its cells.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde::Deserialize;
+
+/// The cells to compare. The defaults are the whole grid.
+#[derive(clap::Args)]
+pub struct Grid {
+    /// Rank counts
+    #[arg(long, value_delimiter = ',', default_value = "2,4,8")]
+    #[arg(value_parser = PossibleValuesParser::new(["2", "4", "8"]).try_map(|n| n.parse::<usize>()))]
+    pub ranks: Vec<usize>,
+    /// Hidden sizes
+    #[arg(long, value_delimiter = ',', default_value = "4096,7168,8192")]
+    pub hidden: Vec<usize>,
+    /// Token counts
+    #[arg(long, value_delimiter = ',', default_value = "1,4,16,64,256,2048")]
+    tokens: Vec<usize>,
+    /// Short for --tokens 1,4,16
+    #[arg(long, conflicts_with = "tokens")]
+    decode: bool,
+    /// All-reduce with residual and RMSNorm, or alone
+    #[arg(long, value_delimiter = ',', default_value = "fused,plain")]
+    #[arg(value_parser = ["fused", "plain"])]
+    pub pattern: Vec<String>,
+}
+
+impl Grid {
+    pub fn tokens(&self) -> &[usize] {
+        if self.decode { &[1, 4, 16] } else { &self.tokens }
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = Cell> {
+        self.ranks.iter().flat_map(move |&ranks| {
+            self.hidden.iter().flat_map(move |&hidden| {
+                self.tokens().iter().map(move |&tokens| Cell { ranks, hidden, tokens })
+            })
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Cell {
+    pub ranks: usize,
+    pub hidden: usize,
+    pub tokens: usize,
+}
+
+/// A set of variants, of which the fastest counts.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Entrant {
+    /// Every variant, those without PDL too.
+    FlashInfer,
+    FlashInferWithoutPdl,
+    /// vLLM's kernels, which FlashInfer ships. They need registered inputs.
+    Vllm,
+    /// The automatic plan with PDL, at either release point.
+    Allfuse,
+    AllfuseWithoutPdl,
+}
+
+/// A row of either side's CSV.
+#[derive(Deserialize)]
+struct Row {
+    pattern: String,
+    ranks: usize,
+    hidden: usize,
+    tokens: usize,
+    pdl: String,
+    us: f64,
+    #[serde(default)]
+    kernel: String,
+    #[serde(default)]
+    status: String,
+    #[serde(default)]
+    auto: bool,
+}
+
+#[derive(Default)]
+pub struct Times(HashMap<(String, Cell, Entrant), f64>);
+
+impl Times {
+    /// The best time in microseconds.
+    pub fn get(&self, pattern: &str, cell: Cell, entrant: Entrant) -> Option<f64> {
+        self.0.get(&(pattern.to_owned(), cell, entrant)).copied()
+    }
+
+    pub fn add_allfuse(&mut self, csv: &str) -> Result<()> {
+        self.add(csv, |row| match row.pdl.as_str() {
+            _ if !row.auto => &[],
+            "off" => &[Entrant::AllfuseWithoutPdl],
+            _ => &[Entrant::Allfuse],
+        })
+    }
+
+    pub fn add_peer(&mut self, csv: &str) -> Result<()> {
+        self.add(csv, |row| match row.pdl.as_str() {
+            _ if row.status != "ok" => &[],
+            _ if row.kernel.starts_with("vllm") => &[Entrant::Vllm],
+            "off" => &[Entrant::FlashInfer, Entrant::FlashInferWithoutPdl],
+            _ => &[Entrant::FlashInfer],
+        })
+    }
+
+    fn add(&mut self, csv: &str, entrants: fn(&Row) -> &'static [Entrant]) -> Result<()> {
+        for row in csv::Reader::from_reader(csv.as_bytes()).deserialize() {
+            let row: Row = row?;
+            let cell = Cell { ranks: row.ranks, hidden: row.hidden, tokens: row.tokens };
+            for &entrant in entrants(&row) {
+                let best = self.0.entry((row.pattern.clone(), cell, entrant)).or_insert(row.us);
+                *best = best.min(row.us);
+            }
+        }
+        Ok(())
+    }
+}
