@@ -11,6 +11,24 @@ pub struct Outputs {
     pub normed: Option<Tensor>,
 }
 
+impl Outputs {
+    /// Those that were written.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.total.iter().chain(&self.normed)
+    }
+
+    /// Whether these have the same bits as `other`, but for the payloads of NaNs.
+    pub fn same_bits(&self, other: &Self) -> bool {
+        let same = |a: &Option<Tensor>, b: &Option<Tensor>| match (a, b) {
+            (Some(a), Some(b)) if a != b => {
+                a.len() == b.len() && (0..a.len()).all(|index| a.same_element(b, index))
+            }
+            _ => a.is_some() == b.is_some(),
+        };
+        same(&self.total, &other.total) && same(&self.normed, &other.normed)
+    }
+}
+
 /// The right outputs of a [`Problem`](crate::Problem).
 #[derive(Clone, Debug)]
 pub struct Expected {
@@ -62,10 +80,7 @@ impl Expected {
         if found == exact {
             return Ok(());
         }
-        let is_right = |index| {
-            found.bits(index) == exact.bits(index)
-                || found.value(index).is_nan() && exact.value(index).is_nan()
-        };
+        let is_right = |index| found.same_element(exact, index);
         self.compare(self.total_name(), found, is_right, |index| element(exact, index))
     }
 

@@ -81,6 +81,12 @@ impl Tensor {
     pub fn values(&self) -> impl Iterator<Item = f32> {
         (0..self.len()).map(|index| self.value(index))
     }
+
+    /// Whether an element has the same bits in both, or is a NaN in both.
+    pub(crate) fn same_element(&self, other: &Self, index: usize) -> bool {
+        self.bits(index) == other.bits(index)
+            || self.value(index).is_nan() && other.value(index).is_nan()
+    }
 }
 
 /// Short enough for a failed assertion.

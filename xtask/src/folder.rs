@@ -32,7 +32,8 @@ impl<'a> Folder<'a> {
     /// Builds these Cargo targets for the GPU, and adds each under its target's name.
     pub fn build(&self, targets: &str) -> Result<()> {
         let targets = targets.split(' ');
-        let build = cmd!(self.shell, "cargo build --release --features cuda {targets...}");
+        let build =
+            cmd!(self.shell, "cargo build --release --workspace --features cuda {targets...}");
         for line in build.arg("--message-format=json-render-diagnostics").read()?.lines() {
             let message: Value = serde_json::from_str(line)?;
             let name = message["target"]["name"].as_str();

@@ -1,5 +1,6 @@
 //! allfuse's development commands. Each is a module with an `Args` type that has a `run` method.
 
+mod bundle;
 mod folder;
 mod peer;
 mod ptx;
@@ -17,6 +18,7 @@ enum Command {
     BuildPtx(ptx::build::Args),
     CheckPtx(ptx::assemble::Args),
     ClippyDevice(ptx::ClippyArgs),
+    Bundle(bundle::Args),
     Peer(peer::Args),
 }
 
@@ -28,6 +30,7 @@ fn main() -> Result<()> {
         Command::BuildPtx(args) => args.run(&shell),
         Command::CheckPtx(args) => args.run(&shell),
         Command::ClippyDevice(args) => args.run(&shell),
+        Command::Bundle(args) => args.run(&shell),
         Command::Peer(args) => args.run(&shell),
     }
 }

@@ -24,7 +24,7 @@ impl Args {
         let harness = build_harness(shell)?;
         let folder = Folder::create(shell, "peer")?;
         folder.add_program(&harness)?;
-        folder.build("--package allfuse-cli --package allfuse-peer --bins")?;
+        folder.build("--bin allfuse --bin compare")?;
         println!("On the GPU machine, run {}", folder.path.join("compare").display());
         Ok(())
     }

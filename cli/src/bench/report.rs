@@ -1,0 +1,118 @@
+//! Prints the figures as they come, as a table or as CSV.
+
+use std::fmt::Display;
+
+use allfuse::{Plan, Shape};
+use anyhow::{Error, Result, ensure};
+use clap::ValueEnum;
+use indicatif::ProgressBar;
+
+use super::timing::Time;
+use super::{Args, Pattern, Pdl};
+use crate::console::{note, progress, say};
+
+/// A table shows this many columns, unless it lists every plan.
+const MAIN_COLUMNS: usize = 9;
+const MIN_WIDTH: usize = 8;
+
+pub struct Row {
+    pub ranks: usize,
+    pub shape: Shape,
+    pub pattern: Pattern,
+    pub pdl: Pdl,
+    pub plan: Plan,
+    /// Whether this is the plan of a call that leaves the choice to the library.
+    pub auto: bool,
+    pub time: Time,
+}
+
+impl Row {
+    /// Names and values. Bandwidths are in GB/s, as nccl-tests defines them.
+    fn columns(&self, producer: bool) -> [(&'static str, String); 17] {
+        let Self { ranks, shape, pattern, pdl, plan, auto, time } = *self;
+        let algbw = (shape.tokens * shape.hidden * shape.dtype.bytes()) as f64 / time.micros / 1e3;
+        let busbw = algbw * 2.0 * (ranks - 1) as f64 / ranks as f64;
+        [
+            ("ranks", ranks.to_string()),
+            ("hidden", shape.hidden.to_string()),
+            ("tokens", shape.tokens.to_string()),
+            ("pattern", name(pattern)),
+            ("strategy", plan.strategy().to_string()),
+            ("pdl", name(pdl)),
+            ("us", format!("{:.3}", time.micros)),
+            ("algbw_GBps", format!("{algbw:.3}")),
+            ("busbw_GBps", format!("{busbw:.3}")),
+            ("auto", auto.to_string()),
+            ("blocks", plan.blocks().to_string()),
+            ("cluster", plan.cluster_size().to_string()),
+            ("threads", plan.threads_per_block().to_string()),
+            ("packs", plan.packs_per_thread().to_string()),
+            ("replays", time.replays.to_string()),
+            ("dtype", shape.dtype.to_string()),
+            ("producer", producer.to_string()),
+        ]
+    }
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
+pub struct Report<'a> {
+    args: &'a Args,
+    bar: ProgressBar,
+    needs_header: bool,
+    wrong: usize,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(args: &'a Args, cells: usize) -> Self {
+        Self { args, bar: progress(cells as u64), needs_header: true, wrong: 0 }
+    }
+
+    /// Prints something that is not a figure. In a table, a new header follows.
+    pub fn remark(&mut self, line: impl Display) -> Result<()> {
+        if self.args.csv {
+            self.bar.suspend(|| note(line));
+            return Ok(());
+        }
+        self.needs_header = true;
+        self.bar.suspend(|| say(line))
+    }
+
+    pub fn add(&mut self, row: &Row) -> Result<()> {
+        let Args { csv, all_plans, producer, .. } = *self.args;
+        let columns = row.columns(producer);
+        let columns = if csv || all_plans { &columns } else { &columns[..MAIN_COLUMNS] };
+        let print = |header| {
+            let cells = columns.iter().map(|(name, value)| {
+                let width = if csv { 0 } else { name.len().max(MIN_WIDTH) };
+                format!("{:>width$}", if header { name } else { value.as_str() })
+            });
+            self.bar.suspend(|| say(cells.collect::<Vec<_>>().join(if csv { "," } else { " " })))
+        };
+        if self.needs_header {
+            print(true)?;
+        }
+        print(false)?;
+        self.needs_header = false;
+        Ok(())
+    }
+
+    /// A wrong result gets no figure. The other cases still run, and the command then fails.
+    pub fn add_wrong(&mut self, row: &Row, error: &Error) {
+        let Row { ranks, shape, pattern, pdl, plan, .. } = *row;
+        let case = format!("{ranks} ranks, {} {shape}, {plan}, PDL {}", name(pattern), name(pdl));
+        self.bar.suspend(|| note(format_args!("error: {case}: {error:#}")));
+        self.wrong += 1;
+    }
+
+    pub fn cell_done(&self) {
+        self.bar.inc(1);
+    }
+
+    pub fn finish(self) -> Result<()> {
+        ensure!(self.wrong == 0, "{} cases gave wrong results", self.wrong);
+        Ok(())
+    }
+}

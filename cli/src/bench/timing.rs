@@ -1,0 +1,96 @@
+//! Replays every rank's graph at once and takes the time.
+
+use std::time::Duration;
+
+use allfuse::Graph;
+use allfuse::harness::{Gate, Producer};
+use anyhow::Result;
+
+use crate::team::{Rank, Team, in_parallel};
+
+/// How much is run for one figure.
+#[derive(Clone, Copy)]
+pub struct Method {
+    /// Calls in a graph.
+    pub calls: usize,
+    warm_ups: usize,
+    replays: usize,
+}
+
+impl Method {
+    /// Just enough to exercise the method.
+    pub const EMULATED: Self = Self { calls: 2, warm_ups: 1, replays: 3 };
+
+    /// The method that FlashInfer is timed by too.
+    pub fn on_gpu(tokens: usize) -> Self {
+        let calls = match tokens {
+            ..=64 => 120,
+            65..=256 => 36,
+            _ => 6,
+        };
+        Self { calls, warm_ups: 2, replays: 7 }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Time {
+    /// Microseconds a call.
+    pub micros: f64,
+    /// How many replays that is the median of. With none, it is the best warm-up.
+    pub replays: usize,
+}
+
+/// A rank with the kernels that timing needs.
+pub struct Station<'a> {
+    pub rank: &'a Rank,
+    pub producer: Producer,
+    gate: Gate,
+}
+
+pub struct Rig<'a> {
+    pub team: &'a Team,
+    pub stations: Vec<Station<'a>>,
+}
+
+impl<'a> Rig<'a> {
+    pub fn new(team: &'a Team) -> Result<Self> {
+        let stations = in_parallel(&team.ranks, |rank| {
+            let device = &rank.device;
+            Ok(Station { rank, producer: Producer::new(device)?, gate: Gate::new(device)? })
+        })?;
+        Ok(Self { team, stations })
+    }
+
+    /// Times one graph per rank. Stops after the warm-ups if each is over `give_up` microseconds.
+    pub fn time(&self, graphs: &[Graph], method: Method, give_up: f64) -> Result<Time> {
+        let sorted_micros = |count| {
+            let micros = |time: Duration| time.as_secs_f64() * 1e6 / method.calls as f64;
+            let times = (0..count).map(|_| self.replay(graphs).map(micros));
+            let mut times = times.collect::<Result<Vec<_>>>()?;
+            times.sort_by(f64::total_cmp);
+            anyhow::Ok(times)
+        };
+        let warm = sorted_micros(method.warm_ups)?[0];
+        if warm > give_up {
+            return Ok(Time { micros: warm, replays: 0 });
+        }
+        let Method { replays, .. } = method;
+        Ok(Time { micros: sorted_micros(replays)?[replays / 2], replays })
+    }
+
+    /// The slowest rank's time. Gates hold the streams until all are queued, so that the time
+    /// which the host takes to get from rank to rank does not count.
+    fn replay(&self, graphs: &[Graph]) -> Result<Duration> {
+        let mut spans = Vec::with_capacity(graphs.len());
+        for (Station { rank, gate, .. }, graph) in self.stations.iter().zip(graphs) {
+            gate.hold(&rank.stream)?;
+            let start = rank.stream.record()?;
+            // SAFETY: the workload that captured the graph outlives this wait for it.
+            unsafe { graph.launch(&rank.stream) }?;
+            spans.push((start, rank.stream.record()?));
+        }
+        self.stations.iter().for_each(|station| station.gate.open());
+        self.team.finish()?;
+        spans.iter().try_fold(Duration::ZERO, |most, (start, end)| Ok(end.since(start)?.max(most)))
+    }
+}

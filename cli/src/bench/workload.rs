@@ -1,0 +1,161 @@
+//! The tensors of one cell of the grid, the graphs over them, and the check of their outputs.
+//!
+//! Long inputs repeat a block of random rows. The reference then solves one block, and every
+//! block of every rank's outputs must have the bits that passed it.
+
+use std::time::Duration;
+
+use allfuse::{Buffer, Call, DeviceAddress, Graph};
+use allfuse_reference::{Outputs, Problem};
+use anyhow::{Result, ensure};
+
+use super::timing::{Rig, Station};
+use crate::staged::{Staged, UNWRITTEN};
+use crate::team::in_parallel;
+
+/// Which blocks of the outputs are checked.
+#[derive(Clone, Copy)]
+pub enum Coverage {
+    Whole,
+    /// The last rows, written after every slot of the workspace has been reused.
+    Tail,
+}
+
+pub struct Workload<'a> {
+    /// Calls alternate between two, so that data left over from the last call is wrong.
+    problems: [Problem; 2],
+    shares: Vec<Share<'a>>,
+    verified: Vec<Outputs>,
+}
+
+/// One rank's tensors.
+struct Share<'a> {
+    station: &'a Station<'a>,
+    sets: [Staged; 2],
+    /// The input as the producer kernel writes it.
+    produced: Option<Buffer<u8>>,
+    /// One block each.
+    unwritten: Buffer<u8>,
+    window: Buffer<u8>,
+}
+
+impl<'a> Workload<'a> {
+    /// The rows in a block. It is prime, so that no lane meets the same row twice running.
+    pub const DISTINCT_ROWS: usize = 67;
+
+    pub fn new(rig: &'a Rig, problems: [Problem; 2], tokens: usize, produce: bool) -> Result<Self> {
+        let block = vec![UNWRITTEN; problems[0].inputs[0].bytes().len()];
+        let shares = in_parallel(&rig.stations, |station| {
+            let stream = &station.rank.stream;
+            let [first, second] =
+                problems.each_ref().map(|problem| Staged::repeated(station.rank, problem, tokens));
+            let sets = [first?, second?];
+            let produced = produce.then(|| stream.upload(&vec![UNWRITTEN; sets[0].input.len()]));
+            let (unwritten, window) = (stream.upload(&block)?, stream.upload(&block)?);
+            Ok(Share { station, sets, produced: produced.transpose()?, unwritten, window })
+        })?;
+        Ok(Self { problems, shares, verified: Vec::new() })
+    }
+
+    /// One of the calls, to plan with.
+    pub fn call(&self) -> Call {
+        self.shares[0].sets[0].call()
+    }
+
+    /// Wipes the outputs that will be checked, and captures each rank's graph.
+    pub fn capture(
+        &self,
+        calls: usize,
+        configure: impl Fn(Call) -> Call + Sync,
+        coverage: Coverage,
+    ) -> Result<Vec<Graph>> {
+        in_parallel(&self.shares, |share| {
+            share.wipe(coverage)?;
+            let mut sets = share.sets.iter().cycle().take(calls);
+            let launches = || sets.try_for_each(|set| share.launch(set, &configure));
+            Ok(share.station.rank.stream.capture(launches)?)
+        })
+    }
+
+    pub fn verify(&mut self, coverage: Coverage) -> Result<()> {
+        if self.verified.is_empty() {
+            let share = &self.shares[0];
+            let judge = |(set, problem): (&Staged, &Problem)| {
+                let outputs = share.read_block(set, 0)?;
+                problem.solve().check(&outputs)?;
+                Ok(outputs)
+            };
+            self.verified =
+                share.sets.iter().zip(&self.problems).map(judge).collect::<Result<_>>()?;
+        }
+        in_parallel(&self.shares, |share| share.compare(&self.verified, coverage)).map(drop)
+    }
+}
+
+impl Share<'_> {
+    fn launch(&self, set: &Staged, configure: impl Fn(Call) -> Call) -> allfuse::Result<()> {
+        let input = self.produced.as_ref().unwrap_or(&set.input);
+        if self.produced.is_some() {
+            self.copy(set.input.address(), input.address(), input.len())?;
+        }
+        let (rank, call) = (self.station.rank, configure(set.call_reading(input.address())));
+        // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
+        unsafe { rank.communicator.launch(&call, rank.stream.raw()) }
+    }
+
+    /// The byte offsets of the blocks to check. The last block may be short.
+    fn blocks(&self, coverage: Coverage) -> impl Iterator<Item = usize> {
+        let count = match coverage {
+            Coverage::Whole => usize::MAX,
+            Coverage::Tail => 2,
+        };
+        (0..self.sets[0].input.len()).step_by(self.window.len()).rev().take(count)
+    }
+
+    fn block_len(&self, offset: usize) -> usize {
+        self.window.len().min(self.sets[0].input.len() - offset)
+    }
+
+    fn wipe(&self, coverage: Coverage) -> Result<()> {
+        for output in self.sets.iter().flat_map(Staged::outputs) {
+            for offset in self.blocks(coverage) {
+                let block = output.address() + offset as u64;
+                self.copy(self.unwritten.address(), block, self.block_len(offset))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn compare(&self, verified: &[Outputs], coverage: Coverage) -> Result<()> {
+        for (set, verified) in self.sets.iter().zip(verified) {
+            for offset in self.blocks(coverage) {
+                let found = self.read_block(set, offset)?;
+                let mut pairs = found.tensors().zip(verified.tensors());
+                ensure!(
+                    pairs.all(|(found, verified)| verified.bytes().starts_with(found.bytes())),
+                    "rank {} has wrong bits in the block of rows from {}",
+                    self.station.rank.index(),
+                    offset / self.window.len() * Workload::DISTINCT_ROWS,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn read_block(&self, set: &Staged, offset: usize) -> Result<Outputs> {
+        let len = self.block_len(offset);
+        set.read_with(|output| {
+            self.copy(output.address() + offset as u64, self.window.address(), len)?;
+            let mut bytes = self.window.read()?;
+            bytes.truncate(len);
+            Ok(bytes)
+        })
+    }
+
+    /// Copies between this share's buffers.
+    fn copy(&self, from: DeviceAddress, to: DeviceAddress, bytes: usize) -> allfuse::Result<()> {
+        let Station { producer, rank, .. } = self.station;
+        // SAFETY: every caller stays within two different buffers, whose drop waits for the stream.
+        unsafe { producer.copy(from, to, bytes, Duration::ZERO, rank.stream.raw()) }
+    }
+}

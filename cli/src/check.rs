@@ -1,0 +1,177 @@
+//! `allfuse check`: varied calls against the reference.
+
+use std::fmt::{self, Display};
+use std::time::{Duration, Instant};
+
+use allfuse::{Backend, Call, Config, DType, Release, Strategy};
+use allfuse_reference::{Format, Problem};
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+
+use crate::console::{progress, say};
+use crate::options::{self, DeviceChoice, STRATEGIES};
+use crate::staged::Staged;
+use crate::team::{Rank, Team};
+
+/// Calls launched back to back, so that a fast rank can run ahead of a slow one.
+const BATCH: usize = 8;
+const MAX_HIDDEN: usize = 16_384;
+/// The most 16-byte packs in a call on a GPU.
+const GPU_PACKS: usize = 1 << 17;
+/// The emulator's time grows with packs times ranks squared, so that product is what is bounded.
+const CPU_WORK: usize = 1 << 16;
+
+/// Run varied calls against a reference. Exits with 0 only if every result is right.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The number of ranks
+    #[arg(long, value_name = "N", value_parser = options::world_size())]
+    ranks: usize,
+    /// The number of calls
+    #[arg(long, value_name = "K", default_value_t = 100)]
+    #[arg(value_parser = options::up_to(usize::MAX))]
+    iterations: usize,
+    /// How long a rank waits for another before it gives up
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = options::seconds)]
+    timeout: Duration,
+    /// Picks the calls and their values
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Where the kernels run
+    #[arg(long, value_enum, default_value_t)]
+    device: DeviceChoice,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let start = Instant::now();
+        say(self.device)?;
+        let team = Team::connect(self.device, self.ranks, &self.config())?;
+        say(&team)?;
+        self.check(&team)?;
+        say(format_args!(
+            "ok: all {} calls were right, in {:.1?}",
+            self.iterations,
+            start.elapsed()
+        ))
+    }
+
+    fn config(&self) -> Config {
+        let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
+        config.max_hidden(MAX_HIDDEN).timeout(self.timeout)
+    }
+
+    /// Checks the ranks that this process holds. Every process draws the same cases from the seed.
+    fn check(&self, team: &Team) -> Result<()> {
+        let world_size = team.communicator().world_size();
+        let most_packs = match self.device.backend() {
+            Backend::Cpu => CPU_WORK / world_size.pow(2),
+            _ => GPU_PACKS,
+        };
+        let mut rng = Rng::with_seed(self.seed);
+        let bar = progress(self.iterations as u64);
+        for first in (0..self.iterations).step_by(BATCH) {
+            let numbers = (first..self.iterations).take(BATCH);
+            let draw = |number| Case::draw(number, world_size, most_packs, &mut rng);
+            let cases: Vec<_> = numbers.map(draw).collect();
+            check_batch(team, &cases, first / BATCH % 2 == 1)?;
+            bar.inc(cases.len() as u64);
+        }
+        Ok(())
+    }
+}
+
+/// Launches the cases on every rank, directly or as a graph, then judges all the outputs.
+fn check_batch(team: &Team, cases: &[Case], as_graph: bool) -> Result<()> {
+    let stage = |rank| cases.iter().map(|case| Staged::new(rank, &case.problem)).collect();
+    let staged: Vec<Vec<_>> = team.ranks.iter().map(stage).collect::<Result<_>>()?;
+    let launch = |rank: &Rank, staged: &[Staged]| {
+        cases.iter().zip(staged).try_for_each(|(case, staged)| {
+            // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
+            unsafe { rank.communicator.launch(&case.configure(staged.call()), rank.stream.raw()) }
+        })
+    };
+    let mut ranks = team.ranks.iter().zip(&staged);
+    let mut graphs = Vec::new();
+    if as_graph {
+        for (rank, staged) in ranks {
+            graphs.push(rank.stream.capture(|| launch(rank, staged))?);
+        }
+        for (rank, graph) in team.ranks.iter().zip(&graphs) {
+            // SAFETY: as for the launches that it captured.
+            unsafe { graph.launch(&rank.stream) }?;
+        }
+    } else {
+        ranks.try_for_each(|(rank, staged)| launch(rank, staged))?;
+    }
+    team.finish()?;
+
+    for (index, case) in cases.iter().enumerate() {
+        let staged = staged.iter().map(|staged| &staged[index]);
+        let place = || format!("{case}{}", if as_graph { ", in a graph" } else { "" });
+        case.judge(team.ranks.iter().zip(staged)).with_context(place)?;
+    }
+    Ok(())
+}
+
+struct Case {
+    number: usize,
+    problem: Problem,
+    strategy: Strategy,
+    pdl: bool,
+    release: Release,
+}
+
+impl Case {
+    fn draw(number: usize, world_size: usize, most_packs: usize, rng: &mut Rng) -> Self {
+        let format = Format::ALL[rng.usize(..Format::ALL.len())];
+        let packs = any_magnitude(most_packs.min(MAX_HIDDEN / format.per_pack()), rng);
+        let tokens = if rng.u8(..16) == 0 { 0 } else { any_magnitude(most_packs / packs, rng) };
+        let hidden = packs * format.per_pack();
+        let mut problem = Problem::random(format, world_size, tokens, hidden, rng.u64(..));
+        problem.norm.take_if(|_| rng.u8(..4) == 0);
+        if let Some(norm) = &mut problem.norm {
+            norm.residual.take_if(|_| rng.u8(..4) == 0);
+            norm.eps = if rng.bool() { 1e-6 } else { norm.eps };
+            norm.weight_bias = rng.bool().into();
+        }
+        let strategy = STRATEGIES[rng.usize(..STRATEGIES.len())];
+        let release = if rng.bool() { Release::Early } else { Release::Late };
+        Self { number, problem, strategy, pdl: rng.u8(..4) != 0, release }
+    }
+
+    fn configure(&self, call: Call) -> Call {
+        call.strategy(self.strategy).pdl(self.pdl).release(self.release)
+    }
+
+    /// The first rank must match the reference, and the others the first.
+    fn judge<'a>(&self, ranks: impl Iterator<Item = (&'a Rank, &'a Staged)>) -> Result<()> {
+        let expected = self.problem.solve();
+        let mut first = None;
+        for (rank, staged) in ranks {
+            let (index, outputs) = (rank.index(), staged.read()?);
+            if first.as_ref() != Some(&outputs) {
+                expected.check(&outputs).with_context(|| format!("rank {index}"))?;
+                ensure!(first.is_none(), "rank {index}'s bits differ from another rank's");
+                first = Some(outputs);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { number, problem, strategy, pdl, release } = self;
+        let pattern = if problem.norm.is_some() { "fused" } else { "plain" };
+        let (format, tokens, hidden) = (problem.format(), problem.tokens(), problem.hidden);
+        write!(f, "call {number}: {pattern} {format} [{tokens}, {hidden}], {strategy}, ")?;
+        write!(f, "PDL {}, release {release:?}", if *pdl { "on" } else { "off" })
+    }
+}
+
+/// A number from 1 to `most`, as likely to have few digits as many.
+fn any_magnitude(most: usize, rng: &mut Rng) -> usize {
+    let bound = most >> rng.u32(..=most.ilog2());
+    rng.usize(1..=bound)
+}

@@ -1,0 +1,37 @@
+//! Printing that does not panic when nobody is listening.
+
+use std::fmt::{self, Display};
+use std::io::{self, ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish};
+
+/// The reader of standard output has gone, as `head` does once it has enough.
+#[derive(Debug)]
+pub struct Closed;
+
+impl Display for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output was closed")
+    }
+}
+
+impl std::error::Error for Closed {}
+
+/// Prints a line of results.
+pub fn say(line: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Closed.into()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// Prints a line on standard error, where a failure has nowhere to be reported.
+pub fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// A bar that shows only on a terminal, and goes away when dropped.
+pub fn progress(steps: u64) -> ProgressBar {
+    ProgressBar::new(steps).with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,71 @@
+//! The flags and values that several commands share.
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use allfuse::{Backend, Config, Strategy};
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+
+/// Where the kernels run.
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum DeviceChoice {
+    /// The GPU if this program was built with the `cuda` feature, otherwise the CPU
+    #[default]
+    Auto,
+    /// NVIDIA GPUs, which ranks share if there are too few
+    Cuda,
+    /// The same kernels on an emulated GPU
+    Cpu,
+}
+
+impl DeviceChoice {
+    /// The build decides, not the machine: a missing GPU is an error, never a slow success.
+    pub fn backend(self) -> Backend {
+        match self {
+            Self::Auto if cfg!(feature = "cuda") => Backend::Cuda,
+            Self::Cuda => Backend::Cuda,
+            Self::Auto | Self::Cpu => Backend::Cpu,
+        }
+    }
+}
+
+/// The back end, and why.
+impl Display for DeviceChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reason = match (self, self.backend()) {
+            (Self::Auto, Backend::Cpu) => "built without `--features cuda`",
+            (Self::Auto, _) => "built with `--features cuda`",
+            _ => "chosen with --device",
+        };
+        write!(f, "device: {} ({reason})", self.backend())
+    }
+}
+
+/// Parses one of `values` by the name that it displays.
+pub fn one_of<T>(values: &'static [T]) -> impl TypedValueParser<Value = T>
+where
+    T: Copy + Display + Send + Sync,
+{
+    PossibleValuesParser::new(values.iter().map(T::to_string)).map(|name| {
+        *values.iter().find(|value| value.to_string() == name).expect("clap checked the name")
+    })
+}
+
+pub const STRATEGIES: &[Strategy] = &[Strategy::Auto, Strategy::OneShot, Strategy::TwoShot];
+
+/// Parses a count from 1 to `most`.
+pub fn up_to(most: usize) -> RangedU64ValueParser<usize> {
+    (1..=most as u64).into()
+}
+
+pub fn world_size() -> RangedU64ValueParser<usize> {
+    up_to(Config::MAX_WORLD_SIZE)
+}
+
+pub fn seconds(text: &str) -> Result<Duration> {
+    let duration = Duration::try_from_secs_f64(text.parse()?)?;
+    ensure!(!duration.is_zero(), "it must be more than zero");
+    Ok(duration)
+}

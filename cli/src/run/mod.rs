@@ -1,0 +1,116 @@
+//! `allfuse run`: replays tensors dumped from a serving stack.
+
+mod input;
+mod output;
+
+use std::path::PathBuf;
+
+use allfuse::{Config, Plan, Shape, Strategy};
+use allfuse_reference::{Expected, Format, Outputs, Problem};
+use anyhow::{Context, Result, ensure};
+
+use self::output::Destination;
+use crate::console::{note, say};
+use crate::options::{DeviceChoice, STRATEGIES, one_of};
+use crate::staged::{Staged, dtype};
+use crate::team::Team;
+
+/// Replay tensors dumped from a serving stack, and print the error against a float64 reference.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A safetensors file with `input` [ranks, tokens, hidden] and optionally `weight` [hidden]
+    /// and `residual` [tokens, hidden], all f16, bf16 or f32. Other tensors are ignored
+    #[arg(value_name = "IN.safetensors")]
+    input: PathBuf,
+    /// Write every rank's results as [ranks, tokens, hidden]: `residual` and `normed`, or `sum`
+    /// if there is no weight
+    #[arg(long, value_name = "OUT.safetensors")]
+    out: Option<PathBuf>,
+    /// How the ranks exchange their data. It never changes the results
+    #[arg(long, default_value_t, value_parser = one_of(STRATEGIES))]
+    strategy: Strategy,
+    /// Added to the mean square [default: 1e-5]
+    #[arg(long, value_name = "E", allow_hyphen_values = true)]
+    eps: Option<f32>,
+    /// Added to each weight: 1 for Gemma [default: 0]
+    #[arg(long, value_name = "B", allow_hyphen_values = true)]
+    weight_bias: Option<f32>,
+    /// Where the kernels run
+    #[arg(long, value_enum, default_value_t)]
+    device: DeviceChoice,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let problem = self.problem()?;
+        let destination =
+            self.out.as_deref().map(|out| Destination::new(out, &self.input)).transpose()?;
+        let config = Config::new(dtype(problem.format())).max_hidden(problem.hidden);
+        let team = Team::connect(self.device, problem.inputs.len(), &config)?;
+        let (plan, outputs) = execute(&team, &problem, self.strategy)?;
+
+        let expected = problem.solve();
+        check_agreement(&expected, &outputs)?;
+        if let Some(destination) = &destination {
+            destination.write(&problem, expected.total_name(), &outputs)?;
+        }
+        let shape = Shape::new(problem.tokens(), problem.hidden, dtype(problem.format()));
+        say(format_args!("{}\n{team}\ncall: {shape}, {plan}", self.device))?;
+        report(&expected, &outputs[0], problem.format())?;
+        self.out.iter().try_for_each(|out| say(format_args!("wrote {}", out.display())))
+    }
+
+    /// The file's tensors with the flags' numbers.
+    fn problem(&self) -> Result<Problem> {
+        let path = self.input.display();
+        let mut problem = input::read(&self.input).with_context(|| path.to_string())?;
+        if let Some(norm) = &mut problem.norm {
+            norm.eps = self.eps.unwrap_or(norm.eps);
+            norm.weight_bias = self.weight_bias.unwrap_or(norm.weight_bias);
+        } else {
+            for (flag, value) in [("--eps", self.eps), ("--weight-bias", self.weight_bias)] {
+                ensure!(value.is_none(), "{flag} is for the norm, but {path} has no `weight`");
+            }
+        }
+        Ok(problem)
+    }
+}
+
+/// Makes the call on the ranks that this process holds, and returns their outputs.
+fn execute(team: &Team, problem: &Problem, strategy: Strategy) -> Result<(Plan, Vec<Outputs>)> {
+    let staged = team.ranks.iter().map(|rank| Staged::new(rank, problem));
+    let staged = staged.collect::<Result<Vec<_>>>()?;
+    let plan = team.communicator().plan(&staged[0].call().strategy(strategy))?;
+    for (rank, staged) in team.ranks.iter().zip(&staged) {
+        // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
+        unsafe { rank.communicator.launch(&staged.call().strategy(strategy), rank.stream.raw()) }?;
+    }
+    team.finish()?;
+    Ok((plan, staged.iter().map(Staged::read).collect::<Result<_>>()?))
+}
+
+/// What holds for any input at all: an exact sum, and the same bits on every rank.
+fn check_agreement(expected: &Expected, outputs: &[Outputs]) -> Result<()> {
+    outputs[0].total.iter().try_for_each(|total| expected.check_total(total))?;
+    for (rank, output) in outputs.iter().enumerate() {
+        ensure!(output.same_bits(&outputs[0]), "rank {rank}'s results differ from rank 0's");
+    }
+    Ok(())
+}
+
+fn report(expected: &Expected, outputs: &Outputs, format: Format) -> Result<()> {
+    say(format_args!("{}: exact, max error 0, the same on every rank", expected.total_name()))?;
+    let Some(normed) = &outputs.normed else { return Ok(()) };
+    let accuracy = expected.accuracy(normed);
+    say(format_args!(
+        "normed: max error {:.3} ulp ({:.3e}) against float64, the same on every rank",
+        accuracy.ulps, accuracy.absolute
+    ))?;
+    if let Err(mismatch) = expected.check(outputs) {
+        note(format_args!(
+            "warning: that is over the {} ulp promised for rows whose squares fit in f32: {mismatch}",
+            format.tolerance()
+        ));
+    }
+    Ok(())
+}

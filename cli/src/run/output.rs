@@ -1,0 +1,71 @@
+//! Writes the results, whole or not at all.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use allfuse_reference::{Outputs, Problem, Tensor};
+use anyhow::{Context, Result, ensure};
+use safetensors::tensor::TensorView;
+use tempfile::NamedTempFile;
+
+use super::input::file_type;
+
+/// A path that the results may replace.
+pub struct Destination(PathBuf);
+
+impl Destination {
+    /// Refuses a bad path before any work is done.
+    pub fn new(path: &Path, input: &Path) -> Result<Self> {
+        Self::resolve(path, input).with_context(|| cannot_write(path))
+    }
+
+    fn resolve(path: &Path, input: &Path) -> Result<Self> {
+        let mut destination = Self(path.to_owned());
+        if let Ok(existing) = fs::metadata(path) {
+            ensure!(existing.is_file(), "it exists and is not a regular file");
+            let is_input = input.is_file() && same_file::is_same_file(path, input)?;
+            ensure!(!is_input, "it is the input file");
+            // A link stays, and the file that it names is replaced.
+            destination.0 = path.canonicalize()?;
+        }
+        destination.draft()?;
+        Ok(destination)
+    }
+
+    /// A file beside the destination that vanishes unless it is renamed.
+    fn draft(&self) -> Result<NamedTempFile> {
+        let folder = self.0.parent().context("it names no file")?;
+        let as_umask_allows = Permissions::from_mode(0o666);
+        Ok(tempfile::Builder::new().permissions(as_umask_allows).tempfile_in(folder)?)
+    }
+
+    /// Writes every rank's outputs, stacked in rank order.
+    pub fn write(&self, problem: &Problem, total_name: &str, outputs: &[Outputs]) -> Result<()> {
+        let stack = |pick: fn(&Outputs) -> &Option<Tensor>| {
+            let ranks = outputs.iter().map(|outputs| pick(outputs).as_ref().map(Tensor::bytes));
+            ranks.collect::<Option<Vec<_>>>().map(|ranks| ranks.concat())
+        };
+        let stacks = [(total_name, stack(|o| &o.total)), ("normed", stack(|o| &o.normed))];
+        let shape = vec![outputs.len(), problem.tokens(), problem.hidden];
+        let mut views = Vec::new();
+        for (name, bytes) in stacks.iter().filter_map(|(name, bytes)| Some((name, bytes.as_ref()?)))
+        {
+            views.push((name, TensorView::new(file_type(problem.format()), shape.clone(), bytes)?));
+        }
+        self.replace(&safetensors::serialize(views, None)?).with_context(|| cannot_write(&self.0))
+    }
+
+    fn replace(&self, contents: &[u8]) -> Result<()> {
+        let mut draft = self.draft()?;
+        draft.write_all(contents)?;
+        draft.as_file().sync_all()?;
+        draft.persist(&self.0).map_err(|failed| failed.error)?;
+        Ok(())
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}

@@ -1,0 +1,88 @@
+//! The ranks that this process holds: all of a communicator's, or only some.
+
+use std::fmt::{self, Display};
+use std::panic::resume_unwind;
+use std::thread;
+
+use allfuse::{Call, Communicator, Config, Device, Shape, Stream};
+use anyhow::{Context, Result};
+
+use crate::options::DeviceChoice;
+
+pub struct Rank {
+    // First, so that it goes before the stream and the device that it works on.
+    pub communicator: Communicator,
+    pub stream: Stream,
+    pub device: Device,
+}
+
+impl Rank {
+    pub fn new(communicator: Communicator, device: Device) -> Result<Self> {
+        Ok(Self { communicator, stream: device.stream()?, device })
+    }
+
+    pub fn index(&self) -> usize {
+        self.communicator.rank()
+    }
+}
+
+/// At least one rank, in rank order.
+pub struct Team {
+    pub ranks: Vec<Rank>,
+}
+
+impl Team {
+    /// Every rank of a new communicator.
+    pub fn connect(choice: DeviceChoice, world_size: usize, config: &Config) -> Result<Self> {
+        let devices = Device::for_ranks(choice.backend(), world_size)
+            .context("cannot use the GPU (`--device cpu` runs on an emulated one)")?;
+        let ranks = Communicator::connect_all(config, &devices)?.into_iter().zip(devices);
+        let ranks = ranks.map(|(communicator, device)| Rank::new(communicator, device));
+        Ok(Self { ranks: ranks.collect::<Result<_>>()? })
+    }
+
+    /// Any rank's communicator, for the questions that all answer alike.
+    pub fn communicator(&self) -> &Communicator {
+        &self.ranks[0].communicator
+    }
+
+    /// Says why rows of this width and type cannot be used, if they cannot.
+    pub fn check_rows(&self, shape: Shape) -> Result<()> {
+        let empty = Call::all_reduce(Shape::new(0, shape.hidden, shape.dtype), 0, 0);
+        Ok(self.communicator().plan(&empty).map(drop)?)
+    }
+
+    /// Waits for everything launched, and reports a call that gave up.
+    pub fn finish(&self) -> Result<()> {
+        self.ranks.iter().try_for_each(|rank| rank.stream.synchronize())?;
+        Ok(self.ranks.iter().try_for_each(|rank| rank.communicator.status())?)
+    }
+}
+
+impl Display for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let communicator = self.communicator();
+        write!(
+            f,
+            "ranks: {}, each on {}; {}; {:.1} MiB of workspace a rank",
+            communicator.world_size(),
+            self.ranks[0].device,
+            if communicator.uses_multicast() { "multicast" } else { "unicast" },
+            communicator.workspace_bytes() as f64 / f64::from(1 << 20),
+        )
+    }
+}
+
+/// Does each rank's share of some host work on a thread of its own.
+pub fn in_parallel<T: Send, R: Send>(
+    shares: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = shares.into_iter().map(|share| scope.spawn(|| work(share))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|p| resume_unwind(p)))
+            .collect()
+    })
+}

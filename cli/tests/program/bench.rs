@@ -1,0 +1,75 @@
+//! `allfuse bench`. These tests are of what it prints, never of how fast anything is.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::support::Folder;
+
+type Row = HashMap<String, String>;
+
+fn rows(device: &str, flags: &str) -> Vec<Row> {
+    let [csv, remarks] = Folder::new().succeeds(&format!("bench --csv --device {device} {flags}"));
+    assert!(remarks.contains(&format!("device: {device}")), "{remarks}");
+    assert!(csv.starts_with("ranks,hidden,tokens,pattern,strategy,pdl,us,"), "{csv}");
+    let mut lines = csv.lines().map(|line| line.split(',').map(String::from));
+    let header = lines.next().unwrap();
+    lines.map(|values| header.clone().zip(values).collect()).collect()
+}
+
+fn distinct(rows: &[Row], columns: &[&str]) -> usize {
+    let key = |row: &Row| columns.iter().map(|&name| row[name].clone()).collect::<Vec<_>>();
+    rows.iter().map(key).collect::<HashSet<_>>().len()
+}
+
+pub fn prints_a_row_for_each_case(device: &str) {
+    let rows = rows(device, "--ranks 2 --hidden 16 --tokens 1,140");
+    assert_eq!((rows.len(), distinct(&rows, &["tokens", "pattern", "pdl"])), (12, 12));
+    for row in &rows {
+        let number = |name: &str| row[name].parse::<f64>().unwrap();
+        let gigabytes_a_second = number("tokens") * 32.0 / number("us") / 1e3;
+        assert!((number("algbw_GBps") - gigabytes_a_second).abs() < 0.01, "{row:?}");
+        assert_eq!(row["busbw_GBps"], row["algbw_GBps"], "they are equal at 2 ranks");
+        assert_eq!(row["auto"], "true");
+    }
+}
+
+#[test]
+fn the_grid_is_covered() {
+    prints_a_row_for_each_case("cpu");
+}
+
+#[test]
+fn strategies_can_be_forced_behind_a_producer() {
+    let flags = "--ranks 1,3 --hidden 64 --tokens 2 --dtype f32 --pdl early --producer";
+    let rows = rows("cpu", &format!("{flags} --strategy one-shot,two-shot"));
+    assert_eq!((rows.len(), distinct(&rows, &["ranks", "pattern", "strategy"])), (8, 8));
+}
+
+#[test]
+fn all_plans_lists_each_once_and_marks_the_automatic_one() {
+    let flags = "--ranks 2 --hidden 1024 --tokens 2 --pattern fused --pdl late --all-plans";
+    let rows = rows("cpu", flags);
+    assert!(rows.len() > 2);
+    assert_eq!(distinct(&rows, &["strategy", "blocks", "cluster", "threads", "packs"]), rows.len());
+    assert_eq!(rows.iter().filter(|row| row["auto"] == "true").count(), 1);
+}
+
+#[test]
+fn the_table_says_that_emulated_times_mean_nothing() {
+    let [said, _] = Folder::new().succeeds("bench --device cpu --ranks 2 --pdl off");
+    assert!(said.contains("emulator") && said.contains("busbw_GBps"), "{said}");
+}
+
+#[test]
+fn bad_grids_are_refused() {
+    for (flags, words) in [
+        ("--ranks 2,0", &["--ranks"][..]),
+        ("--hidden 64,7", &["7", "16"]),
+        ("--hidden 65544", &["--hidden", "65536"]),
+        ("--tokens 0", &["--tokens"]),
+        ("--tokens 1,,2", &["--tokens"]),
+        ("--tokens 2000000000", &["1 GiB"]),
+        ("--pdl on", &["off, late, early"]),
+    ] {
+        Folder::new().refuses(&format!("bench --device cpu {flags}"), words);
+    }
+}

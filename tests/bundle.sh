@@ -1,0 +1,27 @@
+#!/bin/sh
+# The entry point of the folder that `cargo xtask bundle` makes.
+#
+#   run [FILTER...]           the GPU tests, or those whose names contain a FILTER
+#   run memcheck [FILTER...]  every kernel on one rank, or those tests, under compute-sanitizer
+#
+# `racecheck`, `synccheck` and `initcheck` work like `memcheck`. The sanitizer may run kernels one
+# at a time, and then a test of several ranks ends in a timeout fault.
+here=$(cd "$(dirname "$0")" && pwd)
+export CUDA_DEVICE_MAX_CONNECTIONS=32 ALLFUSE_PROGRAM="$here/allfuse"
+
+case ${1:-} in
+memcheck | racecheck | synccheck | initcheck)
+    tool=$1
+    shift
+    export ALLFUSE_TEST_TIMEOUT="${ALLFUSE_TEST_TIMEOUT:-10}"
+    # Set-up tries transports that the driver may refuse, which is no error of ours.
+    exec compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
+        "$here/suite" --test-threads 1 --skip ::cpu "${@:-bare_tensors_on_one_rank}"
+    ;;
+esac
+
+status=0
+for tests in suite program; do
+    "$here/$tests" --test-threads 1 --skip ::cpu "${@:-gpu}" || status=1
+done
+exit $status

@@ -1,0 +1,32 @@
+//! Outputs written over inputs.
+
+use allfuse_reference::Format;
+
+use crate::rig::Place::{Nowhere, OverInput, OverResidual, Own};
+use crate::rig::{Job, Machine, Mode, STRATEGIES};
+
+everywhere!(outputs_may_replace_inputs);
+
+fn outputs_may_replace_inputs(machine: &Machine) {
+    // Enough rows that a block reads one while it writes another.
+    let (tokens, hidden) = machine.size((19, 40), (300, 520));
+    let places = [
+        (OverResidual, Own),
+        (OverResidual, OverInput),
+        (OverInput, OverResidual),
+        (OverInput, Own),
+        (Own, OverInput),
+        (Nowhere, OverResidual),
+    ];
+    machine.for_each_world(|group| {
+        for strategy in STRATEGIES {
+            let job = group.job(Format::Bf16, tokens, hidden, 0).using(strategy);
+            let apart = group.run(&job);
+            let jobs = places.map(|(total, normed)| Job { total, normed, ..job.clone() });
+            for (job, outputs) in jobs.iter().zip(group.run_all(Mode::Eager, &jobs)) {
+                assert_eq!(outputs.normed, apart.normed, "{job:?}");
+            }
+            group.run(&Job { total: OverInput, ..job.plain() });
+        }
+    });
+}

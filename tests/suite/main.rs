@@ -1,0 +1,41 @@
+//! One black-box suite for both back ends, on the public API and an independent reference.
+//!
+//! A test is a function of a [`Machine`](rig::Machine). `everywhere!` runs it on an emulated GPU
+//! with and without multicast, and on a real one, so `-- ::gpu` or `-- ::cpu` selects a back end.
+
+/// Declares the tests `NAME::cpu_multicast`, `NAME::cpu_unicast` and `NAME::gpu` for each function.
+macro_rules! everywhere {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            use crate::rig::Machine;
+
+            #[test]
+            fn cpu_multicast() {
+                super::$name(&Machine::cpu(true));
+            }
+
+            #[test]
+            fn cpu_unicast() {
+                super::$name(&Machine::cpu(false));
+            }
+
+            #[test]
+            #[cfg_attr(not(feature = "cuda"), ignore = "needs a GPU and `--features cuda`")]
+            fn gpu() {
+                super::$name(&Machine::gpu());
+            }
+        }
+    )*};
+}
+
+mod aliasing;
+mod numerics;
+mod ordering;
+mod plans;
+mod properties;
+mod refusals;
+mod rig;
+mod sample;
+mod sentinels;
+mod shapes;
+mod worlds;

@@ -1,0 +1,141 @@
+//! Calls in sequence: stale slots, late ranks, overlapping kernels and replayed graphs.
+
+use std::thread;
+use std::time::Duration;
+
+use allfuse::{Release, Strategy};
+use allfuse_reference::Format::{self, Bf16, F32};
+
+use crate::rig::{Job, Machine, Mode, Place, Role, STRATEGIES, Staged};
+
+everywhere!(
+    old_data_never_passes_for_new,
+    no_tensor_is_touched_before_the_previous_kernel_ends,
+    a_kernel_released_early_still_sees_the_outputs,
+    each_call_sees_the_residual_of_the_last,
+    graphs_replay_on_new_inputs_between_eager_calls,
+    each_rank_can_have_its_own_thread,
+);
+
+const LATE: Duration = Duration::from_millis(1);
+
+fn old_data_never_passes_for_new(machine: &Machine) {
+    machine.for_each_world(|group| {
+        let sequence = |vary: bool| {
+            let tokens = [128, 1, 1, 128, 3, 64, 1, 128].into_iter().enumerate();
+            let jobs = tokens.map(|(step, tokens)| {
+                let turn = if vary { step } else { 0 };
+                let hidden = machine.size([16, 40, 8], [1024, 2056, 8])[turn % 3];
+                let job = group.job(Format::ALL[turn / 2 % 3], tokens, hidden, step);
+                let job = Job { straggler: Some((step % group.size(), LATE)), ..job };
+                if turn % 4 == 3 { job.plain() } else { job }
+            });
+            jobs.collect::<Vec<_>>()
+        };
+        for (strategy, mode) in STRATEGIES.into_iter().zip(Mode::ALL) {
+            let steady: Vec<_> = sequence(false).iter().map(|job| job.using(strategy)).collect();
+            group.run_all(mode, &steady);
+        }
+        let mixed = sequence(true).into_iter().zip(STRATEGIES.into_iter().cycle());
+        group.run_all(Mode::Eager, &mixed.map(|(job, s)| job.using(s)).collect::<Vec<_>>());
+    });
+}
+
+/// The previous kernel lets ours start at once, and only much later writes one of its tensors. An
+/// input read too soon is NaN, and an output written too soon is overwritten with NaN.
+fn no_tensor_is_touched_before_the_previous_kernel_ends(machine: &Machine) {
+    machine.with_group(2, |group| {
+        for (strategy, mode) in STRATEGIES.into_iter().flat_map(|s| Mode::ALL.map(|m| (s, m))) {
+            let job = group.job(Bf16, 3, 1024, 0).using(strategy);
+            let without_pdl = group.run(&Job { pdl: false, ..job.clone() });
+            let source = Staged::new(group, &job);
+            for role in [Role::Input, Role::Residual, Role::Weight, Role::Total, Role::Normed] {
+                let mut staged = Staged::new(group, &job);
+                staged.poison(role);
+                group.perform(mode, 1, |rank, _| {
+                    let [from, to] = [&source, &staged].map(|set| set.address(rank.index, role));
+                    rank.copy_late(from, to, staged.bytes(role), LATE)?;
+                    staged.launch(rank)
+                });
+                assert_eq!(staged.verify(), without_pdl, "{role:?}, {strategy}, {mode:?}");
+            }
+        }
+    });
+}
+
+fn a_kernel_released_early_still_sees_the_outputs(machine: &Machine) {
+    machine.with_group(2, |group| {
+        for release in [Release::Early, Release::Late] {
+            for mode in Mode::ALL {
+                let job = group.job(F32, 3, 512, 0).plain();
+                let job = Job { release, straggler: Some((1, LATE)), ..job };
+                let [staged, copy] = [(); 2].map(|()| Staged::new(group, &job));
+                group.perform(mode, 1, |rank, _| {
+                    let role = Role::Total;
+                    let [from, to] = [&staged, &copy].map(|set| set.address(rank.index, role));
+                    staged.launch(rank)?;
+                    rank.copy_late(from, to, staged.bytes(role), Duration::ZERO)
+                });
+                copy.verify();
+            }
+        }
+    });
+}
+
+/// As in a model, whose residual is updated in place by every layer.
+fn each_call_sees_the_residual_of_the_last(machine: &Machine) {
+    let layers = machine.size(6, 200);
+    machine.for_each_world(|group| {
+        for (mode, strategy) in Mode::ALL.into_iter().flat_map(|m| STRATEGIES.map(|s| (m, s))) {
+            let job = Job { total: Place::OverResidual, strategy, ..group.job(F32, 2, 136, 0) };
+            let staged = Staged::new(group, &job);
+            group.perform(mode, layers, |rank, _| staged.launch(rank));
+            let last = (1..layers).fold(job, |job, _| {
+                let residual = job.problem.solve().total;
+                job.with_norm(|norm| norm.residual = Some(residual))
+            });
+            for rank in 0..group.size() {
+                last.problem.solve().check(&staged.read(rank)).unwrap();
+            }
+        }
+    });
+}
+
+/// Graphs of odd and even length leave the buffers' turn at every phase.
+fn graphs_replay_on_new_inputs_between_eager_calls(machine: &Machine) {
+    machine.with_group(2, |group| {
+        let job = |call: usize, seed| {
+            let strategy = [Strategy::OneShot, Strategy::TwoShot, Strategy::Auto][call % 3];
+            group.job(Bf16, 1 + call % 2, 64, seed).using(strategy)
+        };
+        let mut staged = [0, 1, 2, 3, 4].map(|call| Staged::new(group, &job(call, 0)));
+        let graphs = [1, 2, 4].map(|calls| {
+            let launches = |rank: &_| staged[..calls].iter().try_for_each(|call| call.launch(rank));
+            (calls, group.capture(launches))
+        });
+        for replay in 0..1000 {
+            let (calls, graphs) = &graphs[replay % 3];
+            let eager = (replay % 5 < 2).then_some(4);
+            let used = || (0..*calls).chain(eager);
+            used().for_each(|call| staged[call].reload(job(call, replay * 5 + call).problem));
+            group.replay(graphs);
+            eager.into_iter().for_each(|call| group.on_each(|rank| staged[call].launch(rank)));
+            group.finish();
+            used().for_each(|call| drop(staged[call].verify()));
+        }
+    });
+}
+
+fn each_rank_can_have_its_own_thread(machine: &Machine) {
+    machine.with_group(4, |group| {
+        let jobs = (0..12).map(|call| group.job(Bf16, call, 264, call).using(STRATEGIES[call % 2]));
+        let staged: Vec<_> = jobs.map(|job| Staged::new(group, &job)).collect();
+        thread::scope(|scope| {
+            for rank in &group.ranks {
+                scope.spawn(|| staged.iter().try_for_each(|call| call.launch(rank)).unwrap());
+            }
+        });
+        group.finish();
+        staged.iter().for_each(|call| drop(call.verify()));
+    });
+}

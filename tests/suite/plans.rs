@@ -1,0 +1,85 @@
+//! Launch shapes: each is offered only where it fits, and none changes a bit.
+
+use allfuse::{Call, RmsNorm, Shape, Strategy};
+use allfuse_reference::Format::{self, Bf16, F32};
+
+use crate::rig::{Group, Job, Machine, STRATEGIES, Staged, dtype};
+
+everywhere!(
+    every_plan_has_the_same_bits,
+    bare_tensors_on_one_rank,
+    bare_tensors_on_two_ranks,
+    every_hidden_size_has_a_plan_that_covers_it,
+);
+
+fn run_every_plan(group: &Group, job: &Job) {
+    let (automatic, plans) = (group.run(job), group.plans(job));
+    for strategy in STRATEGIES {
+        assert!(plans.iter().any(|plan| plan.strategy() == strategy), "{job:?}: no {strategy}");
+    }
+    for plan in plans {
+        let job = Job { plan: Some(plan), ..job.clone() };
+        assert_eq!(group.run(&job), automatic, "{job:?}");
+    }
+}
+
+fn every_plan_has_the_same_bits(machine: &Machine) {
+    machine.for_each_world(|group| {
+        let (tokens, hidden) = machine.size((3, 1048 / group.size() / 4 * 4), (21, 4100));
+        let job = group.job(F32, tokens, hidden, 0);
+        run_every_plan(group, &job);
+        run_every_plan(group, &job.plain());
+    });
+}
+
+/// Runs every kernel on tensors that fill their allocations, where a memory checker sees overruns.
+fn bare_tensors(group: &Group) {
+    for format in Format::ALL {
+        for (tokens, packs) in [(9, 1), (2, 259)] {
+            let job = group.job(format, tokens, packs * format.per_pack(), 0);
+            let job = Job { guarded: false, ..job };
+            run_every_plan(group, &job);
+            run_every_plan(group, &job.plain());
+        }
+    }
+}
+
+/// One rank waits for no other, so this runs even under a tool that serialises kernels.
+fn bare_tensors_on_one_rank(machine: &Machine) {
+    machine.with_group(1, bare_tensors);
+}
+
+fn bare_tensors_on_two_ranks(machine: &Machine) {
+    machine.with_group(2, bare_tensors);
+}
+
+fn every_hidden_size_has_a_plan_that_covers_it(machine: &Machine) {
+    machine.for_each_world(|group| {
+        let communicator = group.communicator();
+        for (format, most) in [(Bf16, 16_384), (F32, 1024)] {
+            let step = format.per_pack();
+            let widest = (1..=8).map(|eighths| eighths * Shape::MAX_HIDDEN / 8);
+            for hidden in (step..=most).step_by(step).chain(widest) {
+                let shape = Shape::new(1 + hidden / step % 300, hidden, dtype(format));
+                assert!(communicator.supports(shape), "{shape}");
+                // Nothing is launched, so the addresses need only lie apart.
+                let call = Call::fused(shape, 1 << 40, RmsNorm::new(2 << 40, 3 << 40));
+                for strategy in [Strategy::Auto, Strategy::OneShot, Strategy::TwoShot] {
+                    let plan = communicator.plan(&call.strategy(strategy)).unwrap();
+                    let (cluster, threads) = (plan.cluster_size(), plan.threads_per_block());
+                    let reach = (cluster * threads * plan.packs_per_thread()) as usize * step;
+                    let fits = cluster <= 8 && threads <= 1024 && plan.blocks() % cluster == 0;
+                    assert!(fits && reach >= hidden, "{shape}: {plan}");
+                    assert!([Strategy::Auto, plan.strategy()].contains(&strategy), "{plan}");
+                }
+            }
+        }
+        let staged = Staged::new(group, &group.job(Bf16, 4, 4096, 0));
+        let plan = communicator.plan(&staged.call(0)).unwrap();
+        group.on_each(|rank| {
+            assert_eq!(rank.communicator.plan(&staged.call(rank.index))?, plan);
+            assert!(rank.communicator.plans(&staged.call(rank.index))?.contains(&plan));
+            Ok(())
+        });
+    });
+}

@@ -1,0 +1,136 @@
+//! All the ranks of a communicator, driven from one thread.
+//!
+//! Allocating, freeing or waiting while only some ranks have launched a call would stall them. So
+//! tensors are staged first, and each step here covers every rank.
+
+use std::time::Duration;
+
+use allfuse::harness::Producer;
+use allfuse::{Call, Communicator, Config, Device, DeviceAddress, Graph, Plan, Result, Stream};
+use allfuse_reference::{Format, Outputs, Problem};
+
+use super::{Job, Staged};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Eager,
+    Graph,
+}
+
+impl Mode {
+    pub const ALL: [Self; 2] = [Self::Eager, Self::Graph];
+}
+
+pub struct Rank {
+    pub index: usize,
+    pub communicator: Communicator,
+    pub stream: Stream,
+    producer: Producer,
+}
+
+impl Rank {
+    pub fn launch(&self, call: &Call) -> Result<()> {
+        // SAFETY: tests pass staged tensors, whose drop waits for the stream, or expect a refusal.
+        unsafe { self.communicator.launch(call, self.stream.raw()) }
+    }
+
+    /// Queues a kernel that lets the next one start at once, and copies only after `delay`.
+    pub fn copy_late(
+        &self,
+        from: DeviceAddress,
+        to: DeviceAddress,
+        bytes: usize,
+        delay: Duration,
+    ) -> Result<()> {
+        // SAFETY: tests pass buffers of this stream that are at least that long.
+        unsafe { self.producer.copy(from, to, bytes, delay, self.stream.raw()) }
+    }
+
+    /// Makes this rank late for its next call.
+    pub fn delay(&self, delay: Duration) -> Result<()> {
+        self.copy_late(0, 0, 0, delay)
+    }
+}
+
+pub struct Group {
+    pub ranks: Vec<Rank>,
+}
+
+impl Group {
+    pub fn connect(devices: &[Device], config: &Config) -> Self {
+        let communicators = Communicator::connect_all(config, devices).unwrap();
+        let rank = |(communicator, device): (Communicator, &Device)| Rank {
+            index: communicator.rank(),
+            communicator,
+            stream: device.stream().unwrap(),
+            producer: Producer::new(device).unwrap(),
+        };
+        Self { ranks: communicators.into_iter().zip(devices).map(rank).collect() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// Any rank's, for the questions that all answer alike.
+    pub fn communicator(&self) -> &Communicator {
+        &self.ranks[0].communicator
+    }
+
+    /// A fused job on random values, which differ for each seed and shape.
+    pub fn job(&self, format: Format, tokens: usize, hidden: usize, seed: usize) -> Job {
+        let seed = (seed << 40 ^ tokens << 20 ^ hidden) as u64;
+        Job::new(Problem::random(format, self.size(), tokens, hidden, seed))
+    }
+
+    pub fn plans(&self, job: &Job) -> Vec<Plan> {
+        self.communicator().plans(&Staged::new(self, job).call(0)).unwrap()
+    }
+
+    /// Runs a job and holds every rank's outputs to the contract.
+    pub fn run(&self, job: &Job) -> Outputs {
+        self.run_all(Mode::Eager, std::slice::from_ref(job)).remove(0)
+    }
+
+    /// The same for jobs launched back to back.
+    pub fn run_all(&self, mode: Mode, jobs: &[Job]) -> Vec<Outputs> {
+        let staged: Vec<_> = jobs.iter().map(|job| Staged::new(self, job)).collect();
+        self.perform(mode, staged.len(), |rank, step| staged[step].launch(rank));
+        staged.iter().map(Staged::verify).collect()
+    }
+
+    /// Queues some steps on every rank and waits for them.
+    pub fn perform(&self, mode: Mode, steps: usize, queue: impl Fn(&Rank, usize) -> Result<()>) {
+        let graphs = (mode == Mode::Graph)
+            .then(|| self.capture(|rank| (0..steps).try_for_each(|step| queue(rank, step))));
+        match &graphs {
+            Some(graphs) => self.replay(graphs),
+            // Step by step, so that no rank's queue fills up before its peers have begun.
+            None => (0..steps).for_each(|step| self.on_each(|rank| queue(rank, step))),
+        }
+        self.finish();
+    }
+
+    pub fn on_each(&self, queue: impl Fn(&Rank) -> Result<()>) {
+        self.ranks.iter().try_for_each(queue).unwrap();
+    }
+
+    pub fn capture(&self, queue: impl Fn(&Rank) -> Result<()>) -> Vec<Graph> {
+        self.ranks.iter().map(|rank| rank.stream.capture(|| queue(rank)).unwrap()).collect()
+    }
+
+    pub fn replay(&self, graphs: &[Graph]) {
+        // SAFETY: tests keep the staged tensors for as long as the graphs.
+        self.on_each(|rank| unsafe { graphs[rank.index].launch(&rank.stream) });
+    }
+
+    /// Waits for every rank. None may have given up.
+    pub fn finish(&self) {
+        self.on_each(|rank| rank.stream.synchronize());
+        for rank in &self.ranks {
+            if let Err(fault) = rank.communicator.status() {
+                panic!("rank {} of {}: {fault}", rank.index, self.size());
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The back end under test, and the communicators that have been set up on it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::env;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use allfuse::{Backend, Config, CpuOptions, DType, Device};
+
+use super::Group;
+
+/// The world sizes that most tests cover. Their groups are kept, because set-up is slow on a GPU.
+const WORLDS: [usize; 5] = [1, 2, 3, 4, 8];
+
+pub struct Machine {
+    /// None for the GPU.
+    emulated: Option<CpuOptions>,
+    groups: RefCell<BTreeMap<usize, Group>>,
+}
+
+impl Machine {
+    const fn new(emulated: Option<CpuOptions>) -> Self {
+        Self { emulated, groups: RefCell::new(BTreeMap::new()) }
+    }
+
+    pub fn cpu(multicast: bool) -> Self {
+        Self::new(Some(CpuOptions::new().multicast(multicast)))
+    }
+
+    /// Waits for the GPU. Ranks need all their SMs to make progress, so tests take turns.
+    pub fn gpu() -> MutexGuard<'static, Self> {
+        static GPU: Mutex<Machine> = Mutex::new(Machine::new(None));
+        let queues = "CUDA_DEVICE_MAX_CONNECTIONS";
+        assert!(env::var_os(queues).is_some(), "ranks that share a GPU need {queues}=32");
+        // A test that failed took its group with it, so the rest are sound.
+        GPU.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Chooses between a size that the emulator can afford and one that keeps a GPU busy.
+    pub fn size<T>(&self, cpu: T, gpu: T) -> T {
+        if self.emulated.is_some() { cpu } else { gpu }
+    }
+
+    pub fn devices(&self, world_size: usize) -> Vec<Device> {
+        match &self.emulated {
+            Some(options) => (0..world_size).map(|_| Device::cpu(options.clone())).collect(),
+            None => Device::for_ranks(Backend::Cuda, world_size).unwrap(),
+        }
+    }
+
+    /// A new group. Its calls give up soon, unless `ALLFUSE_TEST_TIMEOUT` allows more seconds.
+    pub fn connect(&self, world_size: usize, config: Config) -> Group {
+        let chosen = env::var("ALLFUSE_TEST_TIMEOUT").ok().map(|text| text.parse().unwrap());
+        let timeout = Duration::from_secs(chosen.unwrap_or(self.size(60, 2)));
+        Group::connect(&self.devices(world_size), &config.timeout(timeout))
+    }
+
+    /// Lends a group for every element type and hidden size, which earlier tests may have used.
+    pub fn with_group<T>(&self, world_size: usize, test: impl FnOnce(&Group) -> T) -> T {
+        let kept = self.groups.borrow_mut().remove(&world_size);
+        let group = kept.unwrap_or_else(|| {
+            let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
+            self.connect(world_size, config)
+        });
+        let result = test(&group);
+        if WORLDS.contains(&world_size) {
+            self.groups.borrow_mut().insert(world_size, group);
+        }
+        result
+    }
+
+    pub fn for_each_world(&self, test: impl Fn(&Group)) {
+        WORLDS.into_iter().for_each(|world_size| self.with_group(world_size, &test));
+    }
+}

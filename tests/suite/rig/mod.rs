@@ -1,0 +1,25 @@
+//! What the tests stand on. Everything here panics on failure.
+
+mod group;
+mod job;
+mod machine;
+mod staged;
+
+use allfuse::{DType, Strategy};
+use allfuse_reference::Format;
+
+pub use group::{Group, Mode};
+pub use job::{Job, Place};
+pub use machine::Machine;
+pub use staged::{Role, Staged};
+
+/// The strategies that a call can force.
+pub const STRATEGIES: [Strategy; 2] = [Strategy::OneShot, Strategy::TwoShot];
+
+pub fn dtype(format: Format) -> DType {
+    match format {
+        Format::F16 => DType::F16,
+        Format::Bf16 => DType::Bf16,
+        Format::F32 => DType::F32,
+    }
+}

@@ -1,0 +1,79 @@
+//! Every kind of world size.
+
+use allfuse::{Config, DType};
+use allfuse_reference::Format::{Bf16, F32};
+use allfuse_reference::Tensor;
+
+use crate::rig::{Group, Job, Machine, Mode, STRATEGIES};
+
+everywhere!(every_rank_is_counted_once, odd_worlds_work);
+
+/// Rank r sends 2^r, so the sum has a bit for each rank.
+fn count_ranks(group: &Group, mode: Mode, tokens: usize) {
+    let powers: Vec<_> = (0..group.size()).map(|rank| (1 << rank) as f32).collect();
+    let all = Tensor::from_values(F32, vec![((1 << group.size()) - 1) as f32; tokens * 36]);
+    let plain = Job::of_constants(F32, tokens, 36, &powers);
+    for job in [plain.clone().with_unit_norm(), plain] {
+        for outputs in group.run_all(mode, &STRATEGIES.map(|strategy| job.using(strategy))) {
+            assert_eq!(outputs.total.unwrap(), all, "{job:?}");
+        }
+    }
+}
+
+fn every_rank_is_counted_once(machine: &Machine) {
+    machine.for_each_world(|group| {
+        for tokens in [1, 16, 17] {
+            Mode::ALL.into_iter().for_each(|mode| count_ranks(group, mode, tokens));
+        }
+    });
+}
+
+/// With fewer rows or packs than ranks, some ranks have nothing to sum.
+fn odd_worlds_work(machine: &Machine) {
+    for world_size in [1, 3, 5, 6, 7] {
+        let group = machine.connect(world_size, Config::new(DType::F32).max_hidden(1024));
+        for tokens in [1, world_size - 1, world_size + 1] {
+            count_ranks(&group, Mode::Eager, tokens);
+            for hidden in [4, 260] {
+                let job = group.job(F32, tokens, hidden, 0);
+                group.run_all(Mode::Eager, &STRATEGIES.map(|strategy| job.using(strategy)));
+            }
+        }
+    }
+}
+
+/// Racks of GPUs, which only the emulator has here.
+fn rack(world_size: usize) {
+    for multicast in [true, false] {
+        let config = Config::new(DType::Bf16).max_hidden(1024);
+        let group = Machine::cpu(multicast).connect(world_size, config);
+        group.on_each(|rank| {
+            assert_eq!(rank.communicator.uses_multicast(), multicast);
+            assert_eq!(rank.communicator.world_size(), world_size);
+            Ok(())
+        });
+        for (strategy, mode) in STRATEGIES.into_iter().zip(Mode::ALL) {
+            // A row with more packs than there are ranks, then several with fewer.
+            let jobs = [group.job(Bf16, 1, 600, 0), group.job(Bf16, 3, 16, 1)];
+            let jobs = [jobs[0].clone(), jobs[1].clone().plain(), jobs[1].clone()];
+            group.run_all(mode, &jobs.map(|job| Job { strategy, ..job }));
+        }
+    }
+}
+
+mod racks_work {
+    #[test]
+    fn cpu_16_ranks() {
+        super::rack(16);
+    }
+
+    #[test]
+    fn cpu_64_ranks() {
+        super::rack(64);
+    }
+
+    #[test]
+    fn cpu_72_ranks() {
+        super::rack(72);
+    }
+}
