@@ -2,13 +2,33 @@
 //!
 //! Set-up needs a rank, a world size and an all-gather of a few hundred bytes: a [`Bootstrap`].
 //! It is not used again once the communicator exists.
+//!
+//! | Ranks are | Use |
+//! |---|---|
+//! | threads of one process | [`Threads`] |
+//! | processes of one host | [`Rendezvous`] |
+//! | processes of an MPI job, on any hosts | `from_mpi`, with the feature `mpi` |
+//! | already connected, by NCCL or a channel of yours | [`from_fn`], [`from_blocking_fn`] |
 
+mod closure;
+mod link;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod rendezvous;
 pub(crate) mod socket;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 use std::time::Duration;
 
+pub use closure::{from_blocking_fn, from_fn};
+#[cfg(feature = "mpi")]
+pub use mpi::from_mpi;
+pub use rendezvous::Rendezvous;
 pub use threads::Threads;
+
+use crate::{Error, Result};
 
 /// Whatever a bootstrap fails with.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -31,6 +51,14 @@ pub trait Bootstrap {
     /// Fail once `timeout` has passed, naming the missing ranks if you know them: set-up waits for
     /// its peers nowhere else, so this is what keeps it from hanging.
     fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError>;
+}
+
+pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
+    if rank >= world_size {
+        let cause = format!("rank {rank} is not below the world size, {world_size}").into();
+        return Err(Error::Bootstrap { step: "starting", cause });
+    }
+    Ok(())
 }
 
 /// Says which ranks a wait of `timeout` did not hear from.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::bootstrap::{Bootstrap, BoxError};
+use crate::bootstrap::{Bootstrap, BoxError, check_rank};
 use crate::platform::sharing::{Identity, Sharing};
 use crate::{Error, Result};
 
@@ -38,11 +38,7 @@ impl<'a> Group<'a> {
         bootstrap: &'a mut dyn Bootstrap,
         timeout: Duration,
     ) -> Result<Self> {
-        let (rank, world_size) = (bootstrap.rank(), bootstrap.world_size());
-        if rank >= world_size {
-            let cause = format!("rank {rank} is not below the world size, {world_size}").into();
-            return Err(Error::Bootstrap { step: "starting", cause });
-        }
+        check_rank(bootstrap.rank(), bootstrap.world_size())?;
         let mut group = Self { bootstrap, timeout };
         let versions = group.exchange("meeting the other ranks", Ok(version.to_owned()))?;
         unanimous("the version of allfuse", versions)?;
