@@ -1,4 +1,4 @@
-//! Unix sockets between the processes of one user. Nothing here waits.
+//! Unix sockets between the processes of one user. Nothing here waits for a peer.
 //!
 //! Names are in Linux's abstract namespace: they vanish with their process, however it ends, so
 //! there is never a file to clean up or a stale one to trip over. That namespace has no
@@ -7,12 +7,15 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
-use rustix::process::geteuid;
+use rustix::process::{Uid, geteuid};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// A name outlives its listener for a moment if the process is exiting or starting a child.
+const NAME_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A named socket that admits this user's processes only.
 #[derive(Debug)]
@@ -21,7 +24,13 @@ pub(crate) struct Listener(OwnedFd);
 impl Listener {
     pub(crate) fn bind(name: &str) -> io::Result<Self> {
         let socket = new_socket()?;
-        net::bind(&socket, &address(name)?)?;
+        let (address, start) = (address(name)?, Instant::now());
+        while let Err(error) = net::bind(&socket, &address) {
+            if error != Errno::ADDRINUSE || start.elapsed() > NAME_PATIENCE {
+                return Err(error.into());
+            }
+            std::thread::sleep(NAME_PATIENCE / 100);
+        }
         // The kernel lowers this to the longest queue that it allows.
         net::listen(&socket, i32::MAX)?;
         Ok(Self(socket))
@@ -31,7 +40,7 @@ impl Listener {
     pub(crate) fn accept(&self) -> io::Result<Option<UnixStream>> {
         loop {
             match net::accept_with(&self.0, FLAGS) {
-                Ok(connection) => match same_user(connection) {
+                Ok(connection) => match owned_by(geteuid(), connection) {
                     Ok(connection) => return Ok(Some(connection)),
                     Err(error) => tracing::warn!(%error, "refused a connection"),
                 },
@@ -39,6 +48,13 @@ impl Listener {
                 Err(error) => return Err(error.into()),
             }
         }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // Closing is not enough to refuse callers while a child holds a copy of the descriptor.
+        let _ = net::shutdown(&self.0, net::Shutdown::Both);
     }
 }
 
@@ -52,7 +68,7 @@ impl AsFd for Listener {
 pub(crate) fn connect(name: &str) -> io::Result<UnixStream> {
     let socket = new_socket()?;
     net::connect(&socket, &address(name)?)?;
-    same_user(socket)
+    owned_by(geteuid(), socket)
 }
 
 fn new_socket() -> io::Result<OwnedFd> {
@@ -65,11 +81,24 @@ fn address(name: &str) -> io::Result<SocketAddrUnix> {
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 
-fn same_user(connection: OwnedFd) -> io::Result<UnixStream> {
+fn owned_by(expected: Uid, connection: OwnedFd) -> io::Result<UnixStream> {
     let user = sockopt::socket_peercred(&connection)?.uid;
-    if user != geteuid() {
+    if user != expected {
         let reason = format!("the other end belongs to another user, {}", user.as_raw());
         return Err(io::Error::new(ErrorKind::PermissionDenied, reason));
     }
     Ok(connection.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_users_socket_is_refused() {
+        let (ours, _theirs) = UnixStream::pair().unwrap();
+        let someone_else = Uid::from_raw(geteuid().as_raw() + 1);
+        let error = owned_by(someone_else, ours.into()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+    }
 }

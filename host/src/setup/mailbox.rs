@@ -70,7 +70,7 @@ impl Mailbox {
 }
 
 impl Address {
-    pub(super) fn name(self) -> String {
+    fn name(self) -> String {
         format!("mailbox/{:032x}", self.number)
     }
 
@@ -114,4 +114,32 @@ fn read_letter(connection: &UnixStream) -> Option<(Label, OwnedFd)> {
         _ => None,
     })?;
     (received.bytes == size_of::<Label>()).then_some((label, descriptor))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn only_expected_senders_with_the_password_are_heard() {
+        let (mailbox, file) = (Mailbox::open().unwrap(), std::fs::File::open("/dev/null").unwrap());
+        let address = mailbox.address();
+        let _strays = [&b""[..], b"x", &[0; 32], &[0xff; 5000]].map(|bytes| {
+            let mut stray = socket::connect(&address.name()).unwrap();
+            stray.write_all(bytes).unwrap();
+            stray
+        });
+        Address { password: 0, ..address }.post(1, 0, file.as_fd()).unwrap();
+        for sender in [5, 2, 2] {
+            address.post(sender, 0, file.as_fd()).unwrap();
+        }
+        let error = mailbox.collect([1, 2].into()).unwrap_err().to_string();
+        assert!(error.starts_with("rank 1's descriptor did not arrive"), "{error}");
+
+        address.post(1, 0, file.as_fd()).unwrap();
+        assert_eq!(mailbox.collect([1].into()).unwrap()[0].0, 1);
+    }
 }

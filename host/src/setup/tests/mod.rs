@@ -1,0 +1,22 @@
+//! Set-up on the CPU platform, with faults planted in it.
+
+mod machine;
+mod processes;
+mod rank;
+mod threads;
+
+use std::fmt::Debug;
+
+/// What all ranks have, since they must all have the same.
+#[track_caller]
+fn unanimous<T: PartialEq + Debug>(mut outcomes: Vec<T>) -> T {
+    assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "{outcomes:#?}");
+    outcomes.swap_remove(0)
+}
+
+#[track_caller]
+fn assert_says(message: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(message.contains(phrase), "{phrase:?} is not in {message:?}");
+    }
+}
