@@ -2,6 +2,7 @@
 
 mod bundle;
 mod folder;
+mod check_driver;
 mod peer;
 mod ptx;
 
@@ -19,6 +20,7 @@ enum Command {
     CheckPtx(ptx::assemble::Args),
     ClippyDevice(ptx::ClippyArgs),
     Bundle(bundle::Args),
+    CheckDriver(check_driver::Args),
     Peer(peer::Args),
 }
 
@@ -31,6 +33,7 @@ fn main() -> Result<()> {
         Command::CheckPtx(args) => args.run(&shell),
         Command::ClippyDevice(args) => args.run(&shell),
         Command::Bundle(args) => args.run(&shell),
+        Command::CheckDriver(args) => args.run(&shell),
         Command::Peer(args) => args.run(&shell),
     }
 }
