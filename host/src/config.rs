@@ -3,9 +3,13 @@
 use std::time::Duration;
 
 use crate::plan::Module;
-use crate::{DType, Error, Result, Shape};
+use crate::setup::Policy;
+use crate::{Broadcast, DType, Error, HandleKind, Result, Shape};
 
-/// The settings of a [`Communicator`](crate::Communicator). All ranks must use the same.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The settings of a [`Communicator`](crate::Communicator). Set-up fails unless all ranks have
+/// the same, timeouts aside.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Config {
@@ -13,6 +17,7 @@ pub struct Config {
     pub(crate) max_hidden: usize,
     pub(crate) timeout: Duration,
     pub(crate) setup_timeout: Duration,
+    pub(crate) policy: Policy,
 }
 
 impl Config {
@@ -24,8 +29,9 @@ impl Config {
         Self {
             dtypes: vec![dtype],
             max_hidden: Shape::MAX_HIDDEN,
-            timeout: Duration::from_secs(60),
-            setup_timeout: Duration::from_secs(60),
+            timeout: DEFAULT_TIMEOUT,
+            setup_timeout: DEFAULT_TIMEOUT,
+            policy: Policy::default(),
         }
     }
 
@@ -59,8 +65,25 @@ impl Config {
         self.dtypes.iter().flat_map(|&dtype| [false, true].map(|fused| Module { dtype, fused }))
     }
 
-    pub(crate) fn check(&self, world_size: usize) -> Result<()> {
-        check_world_size(world_size)?;
+    /// Demands one kind of handle, which forbids the others. By default threads of one process
+    /// share memory directly, and processes try fabric handles, then file descriptors.
+    pub fn handles(mut self, kind: HandleKind) -> Self {
+        self.policy.handles = Some(kind);
+        self
+    }
+
+    /// Demands one broadcast, which forbids the other. By default multicast is used if it works.
+    pub fn broadcast(mut self, broadcast: Broadcast) -> Self {
+        self.policy.broadcast = Some(broadcast);
+        self
+    }
+
+    /// How long to wait for the others even if this configuration is wrong, to tell them so.
+    pub(crate) fn meeting_timeout(&self) -> Duration {
+        if self.setup_timeout.is_zero() { DEFAULT_TIMEOUT } else { self.setup_timeout }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
         let reason = if !(1..=Shape::MAX_HIDDEN).contains(&self.max_hidden) {
             format!("max_hidden is {}; it must be 1 to {}", self.max_hidden, Shape::MAX_HIDDEN)
         } else if self.timeout.is_zero() || self.setup_timeout.is_zero() {

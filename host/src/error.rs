@@ -102,6 +102,10 @@ pub enum Error {
     #[error(transparent)]
     Fault(Box<Fault>),
 
+    /// The communicator has no workspace at the moment.
+    #[error("the communicator is suspended: resume it first")]
+    Suspended,
+
     /// A kernel crashed on the CPU back end.
     #[error("the emulated GPU failed: {cause}")]
     #[non_exhaustive]

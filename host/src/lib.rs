@@ -10,6 +10,7 @@ mod fault;
 pub mod harness;
 mod plan;
 mod platform;
+mod probe;
 mod setup;
 mod shape;
 
@@ -21,5 +22,6 @@ pub use device::{Backend, Buffer, CpuOptions, Device, Event, Graph, RawStream, S
 pub use error::{Error, Result};
 pub use fault::{CallInfo, Fault, Monitor};
 pub use plan::Plan;
+pub use probe::CudaDriver;
 pub use setup::{Broadcast, HandleKind, Transport};
 pub use shape::{DType, DeviceAddress, Shape};

@@ -7,7 +7,7 @@ use super::engine::Engine;
 use super::self_test::SelfTest;
 use crate::bootstrap::Threads;
 use crate::config::check_world_size;
-use crate::setup::{Group, Policy, SharedMemory};
+use crate::setup::{Group, SharedMemory};
 use crate::{Bootstrap, Config, Device, Error, Result};
 
 impl Communicator {
@@ -20,8 +20,13 @@ impl Communicator {
         device: &Device,
         bootstrap: &mut dyn Bootstrap,
     ) -> Result<Self> {
-        config.check(bootstrap.world_size())?;
-        let group = &mut Group::new(bootstrap, config.setup_timeout)?;
+        check_world_size(bootstrap.world_size())?;
+        let met = Group::new(bootstrap, config.meeting_timeout()).and_then(|mut group| {
+            group.confirm("checking its settings", config.check()).map(|()| group)
+        });
+        // The others have been told. This rank's own mistake is the better error for it.
+        config.check()?;
+        let group = &mut met?;
         let dtypes = format!("{:?}", config.dtypes);
         group.agree(&[("the element types", &dtypes), ("max_hidden", &config.max_hidden)])?;
 
@@ -31,7 +36,7 @@ impl Communicator {
             device.0.sharing(),
             group,
             engine.limits.workspace_bytes(),
-            Policy::default(),
+            config.policy,
             &|window| engine.initialise(window),
             &|window| self_test.run(&engine, window),
         )?;
@@ -58,14 +63,14 @@ impl Communicator {
     /// Revives the communicator and its graphs after a [`Fault`](crate::Fault). Every rank must
     /// call this, and launch nothing meanwhile.
     ///
-    /// Calls that are still queued are aborted.
+    /// Calls that are still queued are aborted. A suspended communicator is revived by
+    /// [`resume`](Self::resume) instead.
     pub fn reset(&mut self, bootstrap: &mut dyn Bootstrap) -> Result<()> {
         let stopped = self.engine.stop();
-        let group = &mut self.regroup(bootstrap)?;
+        let group = &mut Group::new(bootstrap, self.config.setup_timeout)?;
+        self.memory.confirm_places(group)?;
         // Once this exchange is over, no rank has a kernel that could write to another.
-        let numbers =
-            group.exchange("stopping its kernels", stopped.map(|()| *self.next_call.get_mut()))?;
-        *self.next_call.get_mut() = numbers.into_iter().max().unwrap_or(0);
+        self.renumber_calls(group, "stopping its kernels", self.check_awake().and(stopped))?;
         let cleared = self.engine.initialise(self.memory.window());
         // Some workspace may still hold old packs, so nothing may be launched.
         group
@@ -73,20 +78,50 @@ impl Communicator {
             .inspect_err(|_| self.engine.monitor.abort())
     }
 
-    /// Meets the same ranks again.
-    fn regroup<'a>(&self, bootstrap: &'a mut dyn Bootstrap) -> Result<Group<'a>> {
-        let (found, own) =
-            ((bootstrap.rank(), bootstrap.world_size()), (self.rank(), self.world_size()));
-        let mut group = Group::new(bootstrap, self.config.setup_timeout)?;
-        let same = if found == own {
-            Ok(())
-        } else {
-            let ((rank, of), (own_rank, own_of)) = (found, own);
-            let reason =
-                format!("the bootstrap is rank {rank} of {of}, not {own_rank} of {own_of}");
-            Err(Error::InvalidConfig { reason })
-        };
-        group.confirm("checking its bootstrap", same)?;
-        Ok(group)
+    /// Waits for this rank's calls, then releases its workspace and multicast object but keeps
+    /// their addresses. The memory is free once every rank has done so.
+    ///
+    /// Until [`resume`](Self::resume), calls are refused and graphs must not be replayed.
+    /// Suspending again does nothing.
+    pub fn suspend(&mut self) -> Result<()> {
+        if !self.is_suspended() {
+            self.engine.stream.device.0.synchronize()?;
+            self.memory.suspend();
+        }
+        Ok(())
+    }
+
+    /// Puts a new workspace at the old addresses, so that graphs captured before
+    /// [`suspend`](Self::suspend) can be replayed again. Every rank must call this, with any
+    /// bootstrap that gives it the same rank.
+    ///
+    /// It does nothing unless the communicator is suspended.
+    ///
+    /// # Errors
+    /// As for [`connect`](Self::connect), except that multicast cannot be given up: the graphs use
+    /// it. The communicator then stays suspended, and this can be tried again.
+    pub fn resume(&mut self, bootstrap: &mut dyn Bootstrap) -> Result<()> {
+        if !self.is_suspended() {
+            return Ok(());
+        }
+        let group = &mut Group::new(bootstrap, self.config.setup_timeout)?;
+        self.renumber_calls(group, "resuming", Ok(()))?;
+        let Self { memory, engine, self_test, .. } = self;
+        memory.resume(group, &|window| engine.initialise(window), &|window| {
+            self_test.run(engine, window)
+        })
+    }
+
+    /// Once all ranks are `ready`, gives their next calls one number, which none has used.
+    fn renumber_calls(
+        &mut self,
+        group: &mut Group,
+        step: &'static str,
+        ready: Result<()>,
+    ) -> Result<()> {
+        let next_call = self.next_call.get_mut();
+        *next_call =
+            group.exchange(step, ready.map(|()| *next_call))?.into_iter().fold(0, u32::max);
+        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use self::engine::Engine;
 use self::self_test::SelfTest;
 use crate::plan::Work;
 use crate::setup::SharedMemory;
-use crate::{Call, Config, Error, Monitor, Plan, RawStream, Result, Shape};
+use crate::{Call, Config, Error, Monitor, Plan, RawStream, Result, Shape, Transport};
 
 /// The largest tensor: far above any GPU's memory, and small enough to count its tiles in 31 bits.
 const MAX_TENSOR_BYTES: u64 = 1 << 39;
@@ -56,6 +56,16 @@ impl Communicator {
         self.memory.window().multicast.is_some()
     }
 
+    /// How the ranks reach one another, and which better ways set-up tried in vain.
+    pub fn transport(&self) -> &Transport {
+        self.memory.transport()
+    }
+
+    /// Whether it is between [`suspend`](Self::suspend) and [`resume`](Self::resume).
+    pub fn is_suspended(&self) -> bool {
+        self.memory.is_suspended()
+    }
+
     /// Whether calls of this shape can be launched. Every rank gives the same answer.
     pub fn supports(&self, shape: Shape) -> bool {
         self.check_shape(shape).is_ok()
@@ -86,6 +96,7 @@ impl Communicator {
     /// that device's memory, as large as the shape says, which stays allocated until the call has
     /// run. Meanwhile nothing else may write the call's tensors or read its outputs.
     pub unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
+        self.check_awake()?;
         self.status()?;
         let plan = self.plan(call)?;
         call.check()?;
@@ -107,6 +118,10 @@ impl Communicator {
     /// A handle through which another thread can watch and abort this rank.
     pub fn monitor(&self) -> Monitor {
         self.engine.monitor.clone()
+    }
+
+    fn check_awake(&self) -> Result<()> {
+        if self.is_suspended() { Err(Error::Suspended) } else { Ok(()) }
     }
 
     fn check_shape(&self, shape: Shape) -> Result<()> {

@@ -24,7 +24,8 @@ pub(super) struct SelfTest {
 impl SelfTest {
     pub(super) fn new(config: &Config, engine: &Engine) -> Result<Self> {
         let words = engine.stream.upload(&vec![0; engine.world_size as usize * LINE_WORDS])?;
-        let timeout = config.setup_timeout.min(LONGEST);
+        // A rank whose test fails at once waits for the others' to time out, so as to fall back.
+        let timeout = (config.setup_timeout / 2).min(LONGEST);
         Ok(Self { words: Mutex::new(words), dtype: config.dtypes[0], timeout })
     }
 

@@ -86,6 +86,22 @@ impl SharedMemory {
         self.backing.is_none()
     }
 
+    /// Fails on every rank unless all have the place in `group` that they had at first.
+    pub(crate) fn confirm_places(&self, group: &mut Group) -> Result<()> {
+        let (Addresses { rank, world_size, .. }, found) =
+            (&self.addresses, (group.rank(), group.world_size()));
+        let same = if found == (*rank, *world_size) {
+            Ok(())
+        } else {
+            let reason = format!(
+                "the bootstrap is rank {} of {}, not {rank} of {world_size}",
+                found.0, found.1
+            );
+            Err(Error::InvalidConfig { reason })
+        };
+        group.confirm("checking its bootstrap", same)
+    }
+
     /// Releases the memory and the multicast object. No kernel of this rank may still use them.
     pub(crate) fn suspend(&mut self) {
         self.backing = None;
@@ -100,8 +116,8 @@ impl SharedMemory {
     ) -> Result<()> {
         let _span = tracing::info_span!("resume", rank = group.rank()).entered();
         self.suspend();
+        self.confirm_places(group)?;
         let addresses = &self.addresses;
-        group.confirm("resuming", addresses.check_place(group))?;
         let policy = Policy { broadcast: Some(self.transport.broadcast), ..self.policy };
         agree(group, policy, addresses.stride)?;
         let ranks = group.identities(&*addresses.sharing)?;
@@ -158,19 +174,6 @@ impl Addresses {
         let multicast = self.multicast.as_ref().filter(|_| broadcast == Broadcast::Multicast);
         let (base, stride) = (self.unicast.get(), self.stride as u64);
         Window { base, stride, multicast: multicast.map(Held::get) }
-    }
-
-    fn check_place(&self, group: &Group) -> Result<()> {
-        let Self { rank, world_size, .. } = *self;
-        if (group.rank(), group.world_size()) != (rank, world_size) {
-            let reason = format!(
-                "it was rank {rank} of {world_size}, and the new bootstrap makes it rank {} of {}",
-                group.rank(),
-                group.world_size()
-            );
-            return Err(Error::Unavailable { reason });
-        }
-        Ok(())
     }
 
     /// Tries the transports in order of preference until one passes the self-test on all ranks.

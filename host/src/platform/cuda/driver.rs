@@ -233,7 +233,7 @@ impl Driver {
 }
 
 /// The newest CUDA version that the driver supports, as 1000 * major + 10 * minor.
-pub(super) fn version() -> c_int {
+pub(crate) fn version() -> c_int {
     let mut version = 0;
     // SAFETY: writes one integer, and fails only for a null pointer.
     unsafe { cuDriverGetVersion(&mut version) };

@@ -9,7 +9,8 @@ mod stream;
 
 use std::sync::Arc;
 
-use context::Context;
+pub(crate) use context::Context;
+pub(crate) use driver::version;
 use driver::*;
 pub(crate) use sharing::CudaSharing;
 

@@ -76,7 +76,7 @@ impl Rank {
     fn self_test(&self, window: Window, rank: usize, world_size: usize) -> Result<()> {
         self.machine.step("self-test")?;
         let bases = match window.multicast {
-            Some(address) => multicast_members(address).expect("multicast is mapped"),
+            Some(address) => multicast_members(address).expect("multicast is mapped").1,
             None => (0..world_size).map(|peer| base_of(window, peer)).collect(),
         };
         for (peer, base) in bases.into_iter().enumerate() {

@@ -248,7 +248,7 @@ fn resume_restores_the_window_or_fails_by_name() {
         assert!(memory.is_suspended() && rank.machine.take_log().is_empty());
 
         let alone = rank.resume(&mut memory, &mut Threads::group(1)[0]);
-        assert_says(&failure(alone), &[&format!("was rank {index} of 3"), "rank 0 of 1"]);
+        assert_says(&failure(alone), &[&format!("is rank 0 of 1, not {index} of 3")]);
 
         // Graphs have the multicast address baked in, so unicast is no way out now.
         let mut group = Group::new(member, PATIENT).unwrap();

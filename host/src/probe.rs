@@ -1,0 +1,34 @@
+//! What is installed on this machine.
+
+use crate::Result;
+
+/// A CUDA driver that has started and is new enough.
+///
+/// Whether a transport works is known only by trying it: demand it in a [`Config`](crate::Config)
+/// and connect.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CudaDriver {
+    /// The newest CUDA version that it supports, as major and minor.
+    pub version: (u32, u32),
+    /// The number of GPUs that this process sees, usable or not.
+    pub gpus: usize,
+}
+
+impl CudaDriver {
+    /// Starts the driver, or says why it cannot be used.
+    #[cfg(feature = "cuda")]
+    pub fn probe() -> Result<Self> {
+        use crate::platform::cuda::{Context, version};
+
+        let (gpus, version) = (Context::gpu_count()?, version() as u32);
+        Ok(Self { version: (version / 1000, version % 1000 / 10), gpus })
+    }
+
+    /// Starts the driver, or says why it cannot be used.
+    #[cfg(not(feature = "cuda"))]
+    pub fn probe() -> Result<Self> {
+        let reason = "allfuse was built without its `cuda` feature".into();
+        Err(crate::Error::UnsupportedDevice { reason })
+    }
+}
