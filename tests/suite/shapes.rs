@@ -89,7 +89,7 @@ fn the_workspace_is_at_most_64_mib(machine: &Machine) {
     machine.for_each_world(|group| {
         let communicator = group.communicator();
         assert!(communicator.workspace_bytes() <= 64 << 20);
-        assert!(communicator.supports(Shape::new(Shape::MAX_TOKENS, 8192, DType::Bf16)));
+        assert!(communicator.supports(Shape::new(1 << 24, 8192, DType::Bf16)));
     });
 }
 
