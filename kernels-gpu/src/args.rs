@@ -42,8 +42,27 @@ pub struct Group {
     pub rank: u32,
     /// The number of ranks.
     pub world_size: u32,
+    /// Divides by the number of ranks.
+    pub per_rank: Divisor,
     /// What lies where in a workspace.
     pub layout: Layout,
+}
+
+/// Division as one multiplication, which the driver's compiler would not work out for itself.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Divisor(u32);
+
+impl Divisor {
+    /// Divides by `divisor`, which is not zero.
+    pub const fn new(divisor: u32) -> Self {
+        Self((1u32 << 31).div_ceil(divisor))
+    }
+
+    /// Exact while the dividend times the divisor is below 2^31.
+    pub const fn divide(self, dividend: u32) -> u32 {
+        (((2 * dividend) as u64 * self.0 as u64) >> 32) as u32
+    }
 }
 
 /// Rows are dealt to clusters in turn, and a row is cut into a tile for each block of the cluster.

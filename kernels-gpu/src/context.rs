@@ -11,6 +11,9 @@ pub struct Context<'a, T> {
     pub(crate) args: &'a Args,
     pub(crate) world_size: u32,
     pub(crate) warp: u32,
+    /// The offset of the block's channel. A block talks only to the blocks of the same index on
+    /// the other ranks.
+    pub(crate) channel: u32,
 }
 
 impl<'a, T: Thread> Context<'a, T> {
@@ -18,7 +21,9 @@ impl<'a, T: Thread> Context<'a, T> {
     /// As for [`all_reduce`](crate::kernel::all_reduce).
     pub(crate) unsafe fn new(thread: T, args: &'a Args) -> Self {
         let world_size = thread.world_size(args.group.world_size);
-        Self { thread, args, world_size, warp: thread.warp_idx() }
+        let warp = thread.uniform(thread.thread_idx() / WARP_SIZE);
+        let channel = thread.uniform(args.group.layout.channel(thread.block_idx()));
+        Self { thread, args, world_size, warp, channel }
     }
 
     pub(crate) fn rank(self) -> u32 {
@@ -31,11 +36,6 @@ impl<'a, T: Thread> Context<'a, T> {
 
     pub(crate) fn is_control_warp(self) -> bool {
         self.warp * WARP_SIZE >= self.args.tiling.data_threads
-    }
-
-    /// A block talks only to the blocks of the same index on the other ranks, through one channel.
-    pub(crate) fn channel(self) -> u32 {
-        self.thread.block_idx()
     }
 
     /// An offset in the workspace of `rank`.
@@ -56,6 +56,12 @@ impl<'a, T: Thread> Context<'a, T> {
     /// An offset on the host's page.
     pub(crate) fn on_host(self, offset: u32) -> Address {
         self.args.group.host_page + u64::from(offset)
+    }
+
+    /// The quotient and remainder of a small number by the world size.
+    pub(crate) fn deal(self, number: u32) -> (u32, u32) {
+        let quotient = self.args.group.per_rank.divide(number);
+        (quotient, number - quotient * self.world_size)
     }
 
     /// Visits the first rank of each batch of `size`. The first batch stands outside the loop, so

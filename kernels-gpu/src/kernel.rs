@@ -6,7 +6,7 @@ use crate::element::Element;
 use crate::hardware::Thread;
 use crate::output::Output;
 use crate::pack::Pack;
-use crate::protocol::{Control, Link, Strategy};
+use crate::protocol::{Control, Link, Strategy, WIDTH};
 use crate::tile::Tile;
 
 /// Sums a tensor of `E` over all ranks by strategy `S`, and hands it to `O`. Each thread carries
@@ -41,9 +41,11 @@ fn carry<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(mut tile
         }
         let own = own.map(Pack::sendable);
         S::send(&link, tile, own);
-        // These loads cost nothing here, while the packs are on their way.
-        let operands = O::load::<T, E, K>(tile);
+        // These loads cost nothing while the packs are on their way, if the registers can be spared.
+        let has_room = S::polls(K as u32, tile.cx.world_size) <= WIDTH as u32;
+        let operands = has_room.then(|| O::load::<T, E, K>(tile));
         let sum = S::receive::<T, E, K>(&mut link, tile, own);
+        let operands = operands.unwrap_or_else(|| O::load::<T, E, K>(tile));
         O::finish::<T, E, K>(&mut link, tile, sum, operands);
 
         if tile.is_last() {
@@ -57,26 +59,27 @@ fn carry<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(mut tile
 fn supervise<T: Thread, O: Output, const K: usize>(mut tile: Tile<T, K>) {
     let cx = tile.cx;
     let mut control = Control::new(cx);
-    loop {
+    let verdicts_due = loop {
         await_inputs(cx);
-        if tile.round == 0 {
-            control.claim();
-        }
-        control.greet(tile.round);
-        if tile.round == 0 {
-            O::join(cx);
+        if (tile.round == 0 && !control.claim()) || !control.shake_hands() {
+            break tile.rounds_after() + 1;
         }
         if !tile.is_last() && cx.lane() == 0 {
             tile.next().prefetch(cx.args.input);
             O::prefetch(tile.next());
         }
-        control.vouch();
-
-        if tile.is_last() {
-            return control.release();
+        if !control.vouch() {
+            break tile.rounds_after();
         }
+        if tile.is_last() {
+            control.release();
+            return O::join(cx);
+        }
+        control.publish_clears();
         tile = tile.next();
-    }
+    };
+    control.give_up(verdicts_due);
+    O::join(cx);
 }
 
 /// Nothing in global memory is touched before this: the previous kernel may still be writing.

@@ -41,6 +41,8 @@ impl Layout {
     pub const ALARM: u32 = 0;
     /// The block that clears this word reports the rank's fault.
     pub const REPORTER: u32 = LINE_BYTES;
+    /// Within a channel, buffer 0's first data slot.
+    pub const DATA: u32 = LINE_BYTES + HEADERS_BYTES;
     const RECORDS: u32 = 2 * LINE_BYTES;
     const CHANNELS: u32 = (Self::RECORDS + RECORDS_BYTES).next_multiple_of(LINE_BYTES);
 
@@ -56,7 +58,7 @@ impl Layout {
 
     /// The size of a workspace with this many channels.
     pub const fn bytes(self, channels: u32) -> u32 {
-        self.state(channels)
+        self.channel(channels)
     }
 
     /// The number of channels that fit in a workspace of this size.
@@ -69,19 +71,14 @@ impl Layout {
         Self::RECORDS + rank * RECORD_BYTES
     }
 
-    /// A channel's state word.
-    pub const fn state(self, channel: u32) -> u32 {
-        Self::CHANNELS + channel * self.channel_bytes()
+    /// The start of a block's channel, which is its state word.
+    pub const fn channel(self, block: u32) -> u32 {
+        Self::CHANNELS + block * self.channel_bytes()
     }
 
-    /// The slot for the header from `rank`, in a channel's buffer 0.
-    pub const fn header(self, channel: u32, rank: u32) -> u32 {
-        self.state(channel) + LINE_BYTES + rank * PACK_BYTES
-    }
-
-    /// The first data slot of a channel's buffer 0.
-    pub const fn data(self, channel: u32) -> u32 {
-        self.header(channel, 0) + HEADERS_BYTES
+    /// Within a channel, buffer 0's slot for the header from `rank`.
+    pub const fn header(rank: u32) -> u32 {
+        LINE_BYTES + rank * PACK_BYTES
     }
 
     /// From a slot of buffer 0 to the same slot of `buffer`.

@@ -25,16 +25,12 @@ impl Pack {
 
     /// Whether all of the pack has been written. Its words may land one at a time, in any order.
     pub fn has_arrived(self) -> bool {
-        Self::all_arrived(&[self])
+        let [a, b, c, d] = self.0;
+        a.max(b).max(c.max(d)) != SENTINEL
     }
 
     /// Whether every pack [has arrived](Self::has_arrived).
     pub fn all_arrived<const N: usize>(packs: &[Self; N]) -> bool {
-        let mut greatest = 0;
-        for i in 0..N {
-            let [a, b, c, d] = packs[i].0;
-            greatest = a.max(b).max(c).max(d.max(greatest));
-        }
-        greatest != SENTINEL
+        (0..N).fold(true, |all, i| all & packs[i].has_arrived())
     }
 }

@@ -31,6 +31,11 @@ impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
         self.next().row >= self.cx.args.tiling.rows
     }
 
+    pub(crate) fn rounds_after(self) -> u32 {
+        let tiling = &self.cx.args.tiling;
+        (tiling.rows - 1 - self.row) / tiling.clusters.max(1)
+    }
+
     /// The block's tile in the next round. There is none after the last.
     pub(crate) fn next(self) -> Self {
         let row = self.row + self.cx.args.tiling.clusters;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfuse_kernels::args::{self, Args, NormArgs};
+use allfuse_kernels::args::{self, Args, Divisor, NormArgs};
 use allfuse_kernels::pack::SENTINEL;
 
 use crate::call::Output;
@@ -100,6 +100,7 @@ impl Engine {
                 stride: window.stride as u32,
                 rank: self.rank,
                 world_size: self.world_size,
+                per_rank: Divisor::new(self.world_size),
                 layout: self.limits.layout,
             },
             tiling: work.tiling(plan),

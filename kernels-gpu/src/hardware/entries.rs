@@ -8,7 +8,7 @@ macro_rules! entry {
             #[unsafe(export_name = $name)]
             unsafe extern "ptx-kernel" fn entry(args: $args) {
                 // SAFETY: the host launches it as the kernel's documentation demands.
-                unsafe { $kernel(Ptx, &args) }
+                unsafe { $kernel(Ptx::new(), &args) }
             }
         };
     };

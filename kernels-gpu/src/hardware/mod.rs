@@ -56,9 +56,6 @@ pub trait Thread: Copy {
 
     /// The thread's index in its block.
     fn thread_idx(self) -> u32;
-    /// The warp's index in its block, in a form that the assembler knows its lanes to share. The
-    /// whole warp takes part.
-    fn warp_idx(self) -> u32;
     /// The block's index in the grid.
     fn block_idx(self) -> u32;
     /// The cluster's index in the grid.
@@ -67,6 +64,9 @@ pub trait Thread: Copy {
     fn block_in_cluster(self) -> u32;
     /// Returns `world_size`, as a constant where the loader made it one: see [`WORLD_SIZE_MARK`].
     fn world_size(self, world_size: u32) -> u32;
+    /// Returns `value`, which is the same in every lane, and has the assembler know that and compute
+    /// it just once. The whole warp takes part.
+    fn uniform(self, value: u32) -> u32;
     /// Returns `value`, hiding from the compiler how it came about.
     fn opaque(self, value: u64) -> u64;
 

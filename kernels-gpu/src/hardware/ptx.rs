@@ -2,15 +2,22 @@
 
 use core::arch::{asm, global_asm};
 
-use super::{Address, SharedOffset, Target, Thread, WARP_SIZE};
+use super::{Address, SharedOffset, Target, Thread};
 use crate::layout::shared;
 use crate::pack::Pack;
 
-global_asm!(".shared .align 16 .b8 allfuse_shared[{bytes}];", bytes = const shared::BYTES);
+global_asm!(
+    // The loops worth unrolling already are; unrolling the others costs registers.
+    ".pragma \"nounroll\";",
+    ".shared .align 16 .b8 allfuse_shared[{bytes}];",
+    bytes = const shared::BYTES,
+);
 
 /// A thread of the GPU.
 #[derive(Clone, Copy)]
-pub(super) struct Ptx;
+pub(super) struct Ptx {
+    shared_memory: u32,
+}
 
 /// An instruction without effects, whose first operand is its 32-bit result.
 macro_rules! compute {
@@ -61,14 +68,29 @@ macro_rules! store_pack {
     }};
 }
 
-fn shared_address(offset: SharedOffset) -> u32 {
-    let base: u32 = compute!("mov.u32 {}, allfuse_shared;");
-    base + offset
+impl Ptx {
+    /// The whole warp takes part.
+    pub(super) fn new() -> Self {
+        let shared_memory = compute!("mov.u32 {}, allfuse_shared;");
+        Self { shared_memory: first_lanes(shared_memory) }
+    }
+
+    fn shared(self, offset: SharedOffset) -> u32 {
+        self.shared_memory + offset
+    }
+
+    /// The address of the same place in another block of the cluster.
+    fn shared_in(self, block: u32, offset: SharedOffset) -> u32 {
+        compute!("mapa.shared::cluster.u32 {}, {}, {};", reg32 self.shared(offset), reg32 block)
+    }
 }
 
-/// The address of the same place in another block of the cluster.
-fn cluster_address(block: u32, offset: SharedOffset) -> u32 {
-    compute!("mapa.shared::cluster.u32 {}, {}, {};", reg32 shared_address(offset), reg32 block)
+/// Lane 0's value. The assembler keeps the result of a shuffle in a register, where it would read
+/// a special register again, slowly, at every use.
+fn first_lanes(value: u32) -> u32 {
+    let first;
+    effect!("shfl.sync.idx.b32 {}, {}, 0, 31, -1;", out(reg32) first, in(reg32) value);
+    first
 }
 
 impl Thread for Ptx {
@@ -77,13 +99,6 @@ impl Thread for Ptx {
 
     fn thread_idx(self) -> u32 {
         compute!("mov.u32 {}, %tid.x;")
-    }
-
-    fn warp_idx(self) -> u32 {
-        let own = self.thread_idx() / WARP_SIZE;
-        let index;
-        effect!("shfl.sync.idx.b32 {}, {}, 0, 31, -1;", out(reg32) index, in(reg32) own);
-        index
     }
 
     fn block_idx(self) -> u32 {
@@ -99,9 +114,11 @@ impl Thread for Ptx {
     }
 
     fn world_size(self, world_size: u32) -> u32 {
-        let world_size: u32 = compute!("mov.u32 {}, /*world*/ {};", reg32 world_size);
-        // Spares every division by it a check for zero.
-        world_size.max(1)
+        compute!("mov.u32 {}, /*world*/ {};", reg32 world_size)
+    }
+
+    fn uniform(self, value: u32) -> u32 {
+        first_lanes(value)
     }
 
     fn opaque(self, value: u64) -> u64 {
@@ -235,7 +252,7 @@ impl Thread for Ptx {
 
     fn load_shared(self, from: SharedOffset) -> u32 {
         let word;
-        effect!("ld.shared.b32 {}, [{}];", out(reg32) word, in(reg32) shared_address(from));
+        effect!("ld.shared.b32 {}, [{}];", out(reg32) word, in(reg32) self.shared(from));
         word
     }
 
@@ -243,36 +260,36 @@ impl Thread for Ptx {
         let (a, b, c, d);
         effect!(
             "ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];",
-            out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) shared_address(from)
+            out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) self.shared(from)
         );
         Pack([a, b, c, d])
     }
 
     fn store_shared(self, to: SharedOffset, word: u32) {
-        effect!("st.shared.b32 [{}], {};", in(reg32) shared_address(to), in(reg32) word);
+        effect!("st.shared.b32 [{}], {};", in(reg32) self.shared(to), in(reg32) word);
     }
 
     fn init_mbarrier(self, mbarrier: SharedOffset) {
         // The fence pairs with `cluster_wait` in the blocks that will store here.
         effect!(
             "mbarrier.init.shared.b64 [{}], 1; fence.mbarrier_init.release.cluster;",
-            in(reg32) shared_address(mbarrier)
+            in(reg32) self.shared(mbarrier)
         );
     }
 
     fn expect_bytes(self, mbarrier: SharedOffset, bytes: u32) {
         effect!(
             "mbarrier.arrive.expect_tx.shared.b64 _, [{}], {};",
-            in(reg32) shared_address(mbarrier), in(reg32) bytes
+            in(reg32) self.shared(mbarrier), in(reg32) bytes
         );
     }
 
     fn store_async(self, block: u32, to: SharedOffset, word: u32, mbarrier: SharedOffset) {
         effect!(
             "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [{}], {}, [{}];",
-            in(reg32) cluster_address(block, to),
+            in(reg32) self.shared_in(block, to),
             in(reg32) word,
-            in(reg32) cluster_address(block, mbarrier)
+            in(reg32) self.shared_in(block, mbarrier)
         );
     }
 
@@ -284,7 +301,7 @@ impl Thread for Ptx {
                 "{{ .reg .pred p;",
                 "mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [{1}], {2};",
                 "selp.u32 {0}, 1, 0, p; }}",
-                out(reg32) ended, in(reg32) shared_address(mbarrier), in(reg32) parity
+                out(reg32) ended, in(reg32) self.shared(mbarrier), in(reg32) parity
             );
         }
     }

@@ -57,10 +57,8 @@ impl Output for Norm {
         let squares = residual.map(|pack| sum_of_squares::<E>(thread, pack));
 
         let is_good = row_sum::contribute(link, tile, squares);
-        if is_good {
-            tile.store(args.sum, residual);
-        }
-        let Some(total) = row_sum::total(tile).filter(|_| is_good) else {
+        tile.store(if is_good { args.sum } else { 0 }, residual);
+        let Some(total) = row_sum::total(tile, is_good) else {
             tile.store(args.sum, [Pack::EMPTY; K]);
             return tile.store(norm.normed, [Pack::EMPTY; K]);
         };

@@ -91,11 +91,11 @@ pub(super) fn contribute<T: Thread, const K: usize>(
     is_good
 }
 
-/// The data warps: the row's total, unless another block's verdict was bad.
+/// The data warps: the row's total, unless this block's verdict or another's was bad.
 ///
 /// The wait has no deadline of its own: every block of the cluster is running, and contributes once
 /// its bounded waits have ended.
-pub(super) fn total<T: Thread, const K: usize>(tile: Tile<T, K>) -> Option<f32> {
+pub(super) fn total<T: Thread, const K: usize>(tile: Tile<T, K>, is_good: bool) -> Option<f32> {
     let cx = tile.cx;
     if is_cluster(cx) {
         cx.thread.wait_mbarrier(shared::mbarrier(tile.round), tile.round / 2 % 2);
@@ -112,7 +112,7 @@ pub(super) fn total<T: Thread, const K: usize>(tile: Tile<T, K>) -> Option<f32> 
         run += GROUP;
         sum += four(run) + four(run + 4);
     }
-    Some(butterfly(cx.thread, sum, [2, 1])).filter(|&total| total != POISON)
+    Some(butterfly(cx.thread, sum, [2, 1])).filter(|&total| is_good & (total != POISON))
 }
 
 /// Adds across the lanes that differ in these bits. All get the same bits, as addition commutes.

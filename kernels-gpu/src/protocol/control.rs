@@ -7,8 +7,8 @@
 use super::fault::{self, Cause, Finding};
 use super::patience::Patience;
 use crate::context::Context;
-use crate::hardware::{Address, Target, Thread};
-use crate::layout::shared;
+use crate::hardware::{Address, Target, Thread, WARP_SIZE};
+use crate::layout::{Layout, shared};
 use crate::pack::Pack;
 
 /// A channel's state word, and what the control warp tells its block about it.
@@ -42,24 +42,22 @@ impl Grant {
     }
 }
 
-/// The control warp's hold on its channel. Every lane has the same.
+/// The control warp's hold on its channel.
 pub(crate) struct Control<'a, T> {
     cx: Context<'a, T>,
     grant: Grant,
     buffer: u32,
-    /// Whether the block has given up.
-    broken: bool,
-    /// Whether it was the first of its rank to do so.
-    reports: bool,
+    /// The peer whose header this lane missed or disagreed with.
+    suspect: u32,
 }
 
 impl<'a, T: Thread> Control<'a, T> {
     pub(crate) fn new(cx: Context<'a, T>) -> Self {
-        Self { cx, grant: Grant(0), buffer: 0, broken: false, reports: false }
+        Self { cx, grant: Grant(0), buffer: 0, suspect: Finding::NOBODY }
     }
 
     /// Takes the channel, and tells the block which buffer is next and whether it may be used.
-    pub(crate) fn claim(&mut self) {
+    pub(crate) fn claim(&mut self) -> bool {
         let cx = self.cx;
         if cx.lane() == 0 {
             // SAFETY: the state word of this block's channel.
@@ -70,96 +68,104 @@ impl<'a, T: Thread> Control<'a, T> {
         }
         self.grant = Grant::receive(cx);
         self.buffer = self.grant.buffer();
+        self.grant.is_good()
     }
 
-    /// Sends the header to every peer.
-    pub(crate) fn greet(&self, round: u32) {
+    /// Exchanges headers with every peer, a peer to each lane. Returns whether all are equal.
+    pub(crate) fn shake_hands(&mut self) -> bool {
         let cx = self.cx;
-        if round > 0 && !self.broken {
-            // Releases the block's clears, seen through the last verdict's barrier, to each peer's
-            // acquiring load of this header. Between calls the kernel boundary does that.
-            cx.thread.fence_sys();
-        }
         cx.for_ranks_of_lane(|peer| {
             // SAFETY: this rank's header slot on the peer.
             unsafe { cx.thread.store_relaxed_sys(self.slot(peer, cx.rank()), cx.args.header) };
         });
-    }
-
-    /// Checks every peer's header, then meets the data warps for the round's verdict.
-    pub(crate) fn vouch(&mut self) {
-        let cx = self.cx;
-        let mut finding = Finding::of(self.grant.refusal());
-        let mut all_is_well = self.grant.is_good();
         cx.for_ranks_of_lane(|peer| {
-            if all_is_well {
-                let header = self.take_header(peer);
-                all_is_well = header == cx.args.header;
-                finding = Finding::about(peer, header);
+            if !self.take_header(peer) {
+                self.suspect = peer;
             }
         });
-        // Before the barrier, because the data warps may be waiting for packs that will never come.
-        let lanes = cx.thread.ballot(!all_is_well);
-        if lanes != 0 {
-            self.give_up(lanes.trailing_zeros(), finding);
-        }
-        if cx.thread.block_any(self.broken) {
-            self.give_up(0, Finding::of(Cause::Timeout));
-        }
-        self.buffer ^= 1;
+        cx.thread.ballot(self.suspect != Finding::NOBODY) == 0
     }
 
-    /// Frees the channel for the next call, or else reports why there will be none.
+    /// Meets the data warps for the round's verdict, and returns it.
+    pub(crate) fn vouch(&mut self) -> bool {
+        self.buffer ^= 1;
+        !self.cx.thread.block_any(false)
+    }
+
+    /// Before another round: releases the block's clears, seen through the verdict's barrier, to
+    /// each peer's acquiring load of the next header. Between calls the kernel boundary does that.
+    pub(crate) fn publish_clears(&self) {
+        self.cx.thread.fence_sys();
+    }
+
+    /// Frees the channel for the next call.
     pub(crate) fn release(self) {
-        let cx = self.cx;
-        if self.reports {
-            fault::report(cx);
-        } else if !self.broken && cx.lane() == 0 {
+        if self.cx.lane() == 0 {
+            let state = !Grant::BUFFER | self.buffer;
             // SAFETY: the state word of this block's channel.
             // Relaxed: see `claim`.
-            unsafe { cx.thread.store_word_relaxed_sys(self.state(), !Grant::BUFFER | self.buffer) };
+            unsafe { self.cx.thread.store_word_relaxed_sys(self.state(), state) };
         }
     }
 
-    /// Waits for a peer's header and clears its slot. Where none is due, this rank's stands in.
-    fn take_header(&self, peer: u32) -> Pack {
+    /// Raises the alarm, which also ends the data warps' waits, and spoils the remaining verdicts.
+    pub(crate) fn give_up(self, verdicts: u32) {
+        let cx = self.cx;
+        let accusers = cx.thread.ballot(self.suspect != Finding::NOBODY);
+        let speaks = cx.lane() == accusers.trailing_zeros() % WARP_SIZE;
+        let reports = cx.thread.ballot(speaks && fault::raise(cx, self.finding())) != 0;
+        for _ in 0..verdicts {
+            cx.thread.block_any(true);
+        }
+        if reports {
+            fault::report(cx);
+        }
+    }
+
+    /// Waits for a peer's header, if one is due, and clears its slot if it equals this rank's.
+    fn take_header(&self, peer: u32) -> bool {
         let cx = self.cx;
         let slot = self.slot(cx.rank(), peer);
         let mut header = cx.args.header;
         let mut patience = Patience::new(cx);
         loop {
             // SAFETY: a header slot of this rank.
-            // Acquire: pairs with the peer's fence. The verdict's barrier passes it to the block.
+            // Acquire: pairs with `publish_clears`. The verdict's barrier passes it to the block.
             header = unsafe { cx.thread.load_acquire_sys(slot, header) };
+            if header == cx.args.header {
+                // SAFETY: the same slot.
+                unsafe { cx.thread.store_relaxed_sys(slot, Pack::EMPTY) };
+                return true;
+            }
             if header.has_arrived() || !patience.lasts() {
-                break;
+                return false;
             }
         }
-        // SAFETY: the same slot.
-        unsafe { cx.thread.store_relaxed_sys(slot, Pack::EMPTY) };
-        header
     }
 
-    /// Raises the alarm with the finding of one lane, unless the block has given up already.
-    fn give_up(&mut self, lane: u32, finding: Finding) {
-        if !self.broken {
-            self.broken = true;
-            let is_first = self.cx.lane() == lane && fault::raise(self.cx, finding);
-            self.reports = self.cx.thread.ballot(is_first) != 0;
+    fn finding(&self) -> Finding {
+        let cx = self.cx;
+        if !self.grant.is_good() {
+            return Finding::of(self.grant.refusal());
         }
+        // SAFETY: a header slot of this rank, or none. Relaxed: it is only reported.
+        let header =
+            unsafe { cx.thread.load_relaxed_sys(self.slot(cx.rank(), self.suspect), Pack::EMPTY) };
+        let disagrees = header.has_arrived() && header != cx.args.header;
+        let cause = if disagrees { Cause::Mismatch } else { Cause::Timeout };
+        Finding { cause, peer: self.suspect, header }
     }
 
     fn state(&self) -> Address {
-        self.cx.local(self.cx.args.group.layout.state(self.cx.channel()))
+        self.cx.local(self.cx.channel)
     }
 
-    /// The slot on `receiver` for the header from `sender`, if they shake hands.
+    /// The slot on `receiver` for the header from `sender`, if they are two ranks.
     fn slot(&self, receiver: u32, sender: u32) -> Target {
         let cx = self.cx;
         let layout = cx.args.group.layout;
         let are_peers = receiver != sender && receiver.max(sender) < cx.world_size;
-        let slot = cx.remote(receiver, layout.header(cx.channel(), sender));
-        let is_open = self.grant.is_good() & !self.broken;
-        Target::when(are_peers & is_open, slot + layout.distance_to(self.buffer))
+        let slot = cx.remote(receiver, cx.channel + Layout::header(sender.min(cx.world_size)));
+        Target::when(are_peers, slot + layout.distance_to(self.buffer))
     }
 }

@@ -49,12 +49,6 @@ impl Finding {
     pub(super) const fn of(cause: Cause) -> Self {
         Self { cause, peer: Self::NOBODY, header: Pack::ZERO }
     }
-
-    /// What it means that the wait for a peer's header ended with these bits, unlike ours.
-    pub(super) fn about(peer: u32, header: Pack) -> Self {
-        let cause = if header.has_arrived() { Cause::Mismatch } else { Cause::Timeout };
-        Self { cause, peer, header }
-    }
 }
 
 /// A finding and the header of the call it was made in, as three Lamport slots.
@@ -122,7 +116,7 @@ pub(super) fn raise<T: Thread>(cx: Context<T>, mut finding: Finding) -> bool {
         finding.cause = Cause::Alarm;
     }
     let record = Record::new(cx.args.header, finding);
-    for rank in 0..cx.args.group.world_size {
+    for rank in 0..cx.world_size {
         // SAFETY: this rank's record and the alarm, in that rank's workspace.
         // Relaxed: the roll call waits for each word of a record.
         unsafe {

@@ -11,10 +11,11 @@ use super::patience::Patience;
 use crate::context::Context;
 use crate::element::Element;
 use crate::hardware::{Address, Target, Thread};
+use crate::layout::Layout;
 use crate::pack::Pack;
 
 /// The most accesses that a thread has in flight for one step, and so the registers it spends.
-const WIDTH: usize = 8;
+pub(crate) const WIDTH: usize = 8;
 
 /// The slots of the current round.
 pub struct Link<'a, T> {
@@ -132,9 +133,11 @@ impl<'a, T: Thread> Link<'a, T> {
     ) -> [Pack; K] {
         let cx = self.cx;
         let mut sums = [E::widen(cx.thread, E::IDENTITY); K];
-        cx.for_batches_of_ranks((WIDTH / K) as u32, |first| {
+        // Sums that outlive a batch take two registers for each word, which leaves fewer to poll with.
+        let batch = if K == 4 && cx.world_size > 2 { 1 } else { (WIDTH / K) as u32 };
+        cx.for_batches_of_ranks(batch, |first| {
             let rank = |i: usize| first + (i / K) as u32;
-            let exists = |i: usize| rank(i) < cx.world_size;
+            let exists = |i: usize| ((i / K) as u32) < batch && rank(i) < cx.world_size;
             let slots = from_fn(|i| {
                 let slot = slot_of(rank(i), i % K);
                 Slot { used: slot.used & exists(i), ..slot }
@@ -152,7 +155,7 @@ impl<'a, T: Thread> Link<'a, T> {
 
     fn target(&self, workspace: Address, distance: u64, slot: Slot) -> Target {
         let layout = self.cx.args.group.layout;
-        let start = workspace + u64::from(layout.data(self.cx.channel()) + slot.start);
+        let start = workspace + u64::from(self.cx.channel + Layout::DATA + slot.start);
         // Keeps one address in registers, instead of one for each rank and step.
         let start = self.cx.thread.opaque(start + layout.distance_to(self.buffer));
         Target::when(slot.used & !self.broken, start + distance + u64::from(slot.step))

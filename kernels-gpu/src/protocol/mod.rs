@@ -12,7 +12,7 @@ mod patience;
 mod two_shot;
 
 pub(crate) use control::Control;
-pub(crate) use link::Link;
+pub(crate) use link::{Link, WIDTH};
 pub use one_shot::OneShot;
 pub use two_shot::TwoShot;
 
@@ -25,6 +25,9 @@ use crate::tile::Tile;
 pub trait Strategy {
     /// The number of slots that a tile with room for `capacity` packs needs.
     fn slots(capacity: u32, world_size: u32) -> u32;
+
+    /// The number of packs that a thread polls for one step of adding.
+    fn polls(packs_per_thread: u32, world_size: u32) -> u32;
 
     /// Sends this thread's packs, which are [sendable](Pack::sendable). It never waits.
     fn send<T: Thread, const K: usize>(link: &Link<T>, tile: Tile<T, K>, own: [Pack; K]);

@@ -19,6 +19,10 @@ impl Strategy for OneShot {
         world_size * capacity
     }
 
+    fn polls(packs_per_thread: u32, world_size: u32) -> u32 {
+        packs_per_thread * world_size
+    }
+
     fn send<T: Thread, const K: usize>(link: &Link<T>, tile: Tile<T, K>, own: [Pack; K]) {
         let slots = from_fn(|k| {
             let slot = slot(tile, 0, k);

@@ -23,12 +23,16 @@ impl Strategy for TwoShot {
         capacity + capacity.next_multiple_of(world_size * LINE_PACKS)
     }
 
+    fn polls(_: u32, world_size: u32) -> u32 {
+        world_size
+    }
+
     fn send<T: Thread, const K: usize>(link: &Link<T>, tile: Tile<T, K>, own: [Pack; K]) {
-        let world_size = tile.cx.world_size;
+        let cx = tile.cx;
         for k in 0..K {
-            let line = tile.position(k) / LINE_PACKS;
-            let owner = (first_owner(tile) + line) % world_size;
-            let addend = addend_slot(tile, line / world_size, tile.cx.rank(), 0);
+            let (line, turn) = cx.deal(tile.position(k) / LINE_PACKS);
+            let owner = wrap(first_owner(tile) + turn, cx.world_size);
+            let addend = addend_slot(tile, line, cx.rank(), 0);
             link.send(owner, Slot { used: tile.holds(k), ..addend }, own[k]);
         }
     }
@@ -48,7 +52,7 @@ impl Strategy for TwoShot {
 /// Adds the packs that this rank owns, a pack to each thread, and broadcasts the sums.
 fn reduce_own_slice<T: Thread, E: Element, const K: usize>(link: &mut Link<T>, tile: Tile<T, K>) {
     let cx = tile.cx;
-    let first_line = (cx.rank() + cx.world_size - first_owner(tile)) % cx.world_size;
+    let first_line = wrap(cx.rank() + cx.world_size - first_owner(tile), cx.world_size);
     let mut line = cx.thread.thread_idx() / LINE_PACKS;
     loop {
         let position = (first_line + line * cx.world_size) * LINE_PACKS + cx.lane() % LINE_PACKS;
@@ -65,7 +69,12 @@ fn reduce_own_slice<T: Thread, E: Element, const K: usize>(link: &mut Link<T>, t
 
 /// The owner of the tile's first line. Each block goes on dealing where the one before it stopped.
 fn first_owner<T: Thread, const K: usize>(tile: Tile<T, K>) -> u32 {
-    tile.cx.channel() * (tile.capacity() / LINE_PACKS) % tile.cx.world_size
+    tile.cx.deal(tile.cx.thread.block_idx() * (tile.capacity() / LINE_PACKS)).1
+}
+
+/// The remainder of a number below twice the world size.
+fn wrap(rank: u32, world_size: u32) -> u32 {
+    rank.min(rank.wrapping_sub(world_size))
 }
 
 /// This lane's slot in a line of the slice, for the source rank `varying + constant`.

@@ -23,8 +23,9 @@ pub(super) fn split(ptx: &str) -> Result<BTreeMap<String, String>> {
     let mut modules = BTreeMap::new();
     for kernel in kernels {
         let (module, _) = kernel.split_once("__").context("a kernel's name has no module")?;
-        // Rust has no launch bounds. Without one, ptxas may use more registers than a block has.
-        let bounded = kernel.replacen("\n{\n", &format!("\n.maxntid {MAX_BLOCK_THREADS}\n{{\n"), 1);
+        // Rust has no launch bounds. Without them ptxas takes too many registers, or spills early.
+        let bounds = format!("\n.maxntid {MAX_BLOCK_THREADS}\n.minnctapersm 1\n{{\n");
+        let bounded = kernel.replacen("\n{\n", &bounds, 1);
         let text = modules.entry(module.to_owned()).or_insert_with(|| [NOTICE, preamble].concat());
         text.extend(["\n", ENTRY, &bounded]);
     }

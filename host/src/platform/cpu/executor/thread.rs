@@ -124,10 +124,6 @@ impl Thread for Emulated {
         self.place().thread_idx
     }
 
-    fn warp_idx(self) -> u32 {
-        self.thread_idx() / WARP_SIZE
-    }
-
     fn block_idx(self) -> u32 {
         self.cluster_idx() * self.place().cluster.blocks.len() as u32 + self.block_in_cluster()
     }
@@ -142,6 +138,10 @@ impl Thread for Emulated {
 
     fn world_size(self, world_size: u32) -> u32 {
         world_size
+    }
+
+    fn uniform(self, value: u32) -> u32 {
+        value
     }
 
     fn opaque(self, value: u64) -> u64 {
