@@ -1,8 +1,8 @@
 //! allfuse's development commands. Each is a module with an `Args` type that has a `run` method.
 
 mod bundle;
-mod folder;
 mod check_driver;
+mod folder;
 mod peer;
 mod ptx;
 

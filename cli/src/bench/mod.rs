@@ -172,10 +172,12 @@ impl Args {
                 let time = time.with_context(|| plan.to_string())?;
                 let row = Row { ranks, shape, pattern, pdl, plan, auto: plan == automatic, time };
                 match workload.verify(coverage) {
-                    Ok(()) => report.add(&row)?,
+                    Ok(()) => {
+                        best = best.min(time.micros);
+                        report.add(&row)?;
+                    }
                     Err(error) => report.add_wrong(&row, &error),
                 }
-                best = best.min(time.micros);
             }
         }
         Ok(())

@@ -27,6 +27,7 @@ impl Destination {
             ensure!(existing.is_file(), "it exists and is not a regular file");
             let is_input = input.is_file() && same_file::is_same_file(path, input)?;
             ensure!(!is_input, "it is the input file");
+            ensure!(!existing.permissions().readonly(), "it is read-only");
             // A link stays, and the file that it names is replaced.
             destination.0 = path.canonicalize()?;
         }
@@ -37,8 +38,11 @@ impl Destination {
     /// A file beside the destination that vanishes unless it is renamed.
     fn draft(&self) -> Result<NamedTempFile> {
         let folder = self.0.parent().context("it names no file")?;
-        let as_umask_allows = Permissions::from_mode(0o666);
-        Ok(tempfile::Builder::new().permissions(as_umask_allows).tempfile_in(folder)?)
+        // A private file stays private. A new one is as open as the umask allows.
+        let permissions = fs::metadata(&self.0).map(|existing| existing.permissions());
+        let permissions = permissions.unwrap_or(Permissions::from_mode(0o666));
+        let draft = tempfile::Builder::new().permissions(permissions).tempfile_in(folder);
+        draft.context("no file can be made in its folder")
     }
 
     /// Writes every rank's outputs, stacked in rank order.

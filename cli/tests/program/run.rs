@@ -1,6 +1,7 @@
 //! `allfuse run` on files that it can use.
 
-use std::os::unix::fs::symlink;
+use std::fs::Permissions;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::{fs, io};
 
 use allfuse_reference::{Format, Tensor};
@@ -90,12 +91,14 @@ fn nans_pass_through_and_overflowing_squares_get_a_warning() {
 }
 
 #[test]
-fn an_old_output_is_replaced_through_its_link() {
+fn an_old_output_is_replaced_through_its_link_and_stays_private() {
     let folder = Folder::with_input(SAMPLE);
     fs::write(folder.path("old"), "old").unwrap();
+    fs::set_permissions(folder.path("old"), Permissions::from_mode(0o600)).unwrap();
     symlink("old", folder.path("out")).unwrap();
     folder.succeeds("run in --out out --device cpu");
     assert!(folder.path("out").is_symlink());
+    assert_eq!(fs::metadata(folder.path("old")).unwrap().permissions().mode() & 0o777, 0o600);
     assert!(SafeTensors::deserialize(&folder.read("old")).is_ok());
 }
 

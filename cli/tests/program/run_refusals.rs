@@ -1,7 +1,7 @@
 //! `allfuse run` on files and flags that it cannot use.
 
-use std::fs;
-use std::os::unix::fs::symlink;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use safetensors::Dtype::{self, BF16, F32, F64, I32};
 
@@ -82,7 +82,10 @@ fn a_bad_destination() {
     let folder = Folder::with_input(SAMPLE);
     symlink("in", folder.path("link")).unwrap();
     fs::create_dir(folder.path("folder")).unwrap();
+    fs::write(folder.path("kept"), "").unwrap();
+    fs::set_permissions(folder.path("kept"), Permissions::from_mode(0o444)).unwrap();
     for (out, cause) in [
+        ("kept", "read-only"),
         ("in", "is the input file"),
         ("./link", "is the input file"),
         ("folder", "not a regular file"),
