@@ -1,17 +1,20 @@
 //! `allfuse check`: varied calls against the reference.
 
 use std::fmt::{self, Display};
+use std::hash::{DefaultHasher, Hasher};
 use std::time::{Duration, Instant};
 
-use allfuse::{Backend, Call, Config, DType, Release, Strategy};
+use allfuse::{Backend, Bootstrap, Call, Config, DType, Release, Strategy};
 use allfuse_reference::{Format, Problem};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
+use indicatif::ProgressBar;
 
 use crate::console::{progress, say};
 use crate::options::{self, DeviceChoice, STRATEGIES};
 use crate::staged::Staged;
 use crate::team::{Rank, Team};
+use crate::{mpi, processes};
 
 /// Calls launched back to back, so that a fast rank can run ahead of a slow one.
 const BATCH: usize = 8;
@@ -24,9 +27,12 @@ const CPU_WORK: usize = 1 << 16;
 /// Run varied calls against a reference. Exits with 0 only if every result is right.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The number of ranks
-    #[arg(long, value_name = "N", value_parser = options::world_size())]
-    ranks: usize,
+    /// The number of ranks. Under `mpirun` each process is one, and this may be left out
+    #[arg(long, value_name = "N", value_parser = options::world_size(), required = !mpi::is_launched())]
+    ranks: Option<usize>,
+    /// Give each rank a process of its own
+    #[arg(long)]
+    processes: bool,
     /// The number of calls
     #[arg(long, value_name = "K", default_value_t = 100)]
     #[arg(value_parser = options::up_to(usize::MAX))]
@@ -45,15 +51,53 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         let start = Instant::now();
+        let passed = || {
+            say(format_args!(
+                "ok: all {} calls were right, in {:.1?}",
+                self.iterations,
+                start.elapsed()
+            ))
+        };
+        let Some(world_size) = self.ranks.filter(|_| !mpi::is_launched()) else {
+            return mpi::run(|bootstrap, local_rank| {
+                let (world_size, speaks) = (bootstrap.world_size(), bootstrap.rank() == 0);
+                ensure!(!self.processes, "--processes is not for mpirun, which starts them itself");
+                let ranks = self.ranks.unwrap_or(world_size);
+                ensure!(ranks == world_size, "--ranks is {ranks}, but mpirun started {world_size}");
+                speaks.then(|| say(self.device)).transpose()?;
+                self.check_one_rank(bootstrap, local_rank)?;
+                if speaks { passed() } else { Ok(()) }
+            });
+        };
         say(self.device)?;
-        let team = Team::connect(self.device, self.ranks, &self.config())?;
-        say(&team)?;
-        self.check(&team)?;
-        say(format_args!(
-            "ok: all {} calls were right, in {:.1?}",
-            self.iterations,
-            start.elapsed()
-        ))
+        if self.processes {
+            // SAFETY: no thread has been started and no device opened.
+            unsafe {
+                processes::run(world_size, self.timeout, |bootstrap, rank| {
+                    self.check_one_rank(bootstrap, rank)
+                })
+            }?;
+        } else {
+            let team = Team::connect(self.device, world_size, &self.config())?;
+            say(&team)?;
+            self.check(&team)?;
+        }
+        passed()
+    }
+
+    /// Succeeds only if the other ranks' processes do, with the same bits.
+    fn check_one_rank(&self, bootstrap: &mut dyn Bootstrap, local_rank: usize) -> Result<()> {
+        let team = Team::join(self.device, local_rank, &self.config(), bootstrap)?;
+        if bootstrap.rank() == 0 {
+            say(&team)?;
+        }
+        let digest = self.check(&team)?.to_le_bytes();
+        let digests =
+            bootstrap.all_gather(&digest, self.timeout).map_err(anyhow::Error::from_boxed)?;
+        match digests.chunks(digest.len()).position(|other| other != &digests[..digest.len()]) {
+            Some(rank) => bail!("rank {rank}'s bits differ from rank 0's"),
+            None => Ok(()),
+        }
     }
 
     fn config(&self) -> Config {
@@ -62,27 +106,35 @@ impl Args {
     }
 
     /// Checks the ranks that this process holds. Every process draws the same cases from the seed.
-    fn check(&self, team: &Team) -> Result<()> {
+    /// Returns a digest of their outputs.
+    fn check(&self, team: &Team) -> Result<u64> {
         let world_size = team.communicator().world_size();
         let most_packs = match self.device.backend() {
             Backend::Cpu => CPU_WORK / world_size.pow(2),
             _ => GPU_PACKS,
         };
         let mut rng = Rng::with_seed(self.seed);
-        let bar = progress(self.iterations as u64);
+        let mut digest = DefaultHasher::new();
+        let speaks = team.ranks[0].index() == 0;
+        let bar = if speaks { progress(self.iterations as u64) } else { ProgressBar::hidden() };
         for first in (0..self.iterations).step_by(BATCH) {
             let numbers = (first..self.iterations).take(BATCH);
             let draw = |number| Case::draw(number, world_size, most_packs, &mut rng);
             let cases: Vec<_> = numbers.map(draw).collect();
-            check_batch(team, &cases, first / BATCH % 2 == 1)?;
+            check_batch(team, &cases, first / BATCH % 2 == 1, &mut digest)?;
             bar.inc(cases.len() as u64);
         }
-        Ok(())
+        Ok(digest.finish())
     }
 }
 
 /// Launches the cases on every rank, directly or as a graph, then judges all the outputs.
-fn check_batch(team: &Team, cases: &[Case], as_graph: bool) -> Result<()> {
+fn check_batch(
+    team: &Team,
+    cases: &[Case],
+    as_graph: bool,
+    digest: &mut impl Hasher,
+) -> Result<()> {
     let stage = |rank| cases.iter().map(|case| Staged::new(rank, &case.problem)).collect();
     let staged: Vec<Vec<_>> = team.ranks.iter().map(stage).collect::<Result<_>>()?;
     let launch = |rank: &Rank, staged: &[Staged]| {
@@ -109,7 +161,7 @@ fn check_batch(team: &Team, cases: &[Case], as_graph: bool) -> Result<()> {
     for (index, case) in cases.iter().enumerate() {
         let staged = staged.iter().map(|staged| &staged[index]);
         let place = || format!("{case}{}", if as_graph { ", in a graph" } else { "" });
-        case.judge(team.ranks.iter().zip(staged)).with_context(place)?;
+        case.judge(team.ranks.iter().zip(staged), digest).with_context(place)?;
     }
     Ok(())
 }
@@ -145,7 +197,11 @@ impl Case {
     }
 
     /// The first rank must match the reference, and the others the first.
-    fn judge<'a>(&self, ranks: impl Iterator<Item = (&'a Rank, &'a Staged)>) -> Result<()> {
+    fn judge<'a>(
+        &self,
+        ranks: impl Iterator<Item = (&'a Rank, &'a Staged)>,
+        digest: &mut impl Hasher,
+    ) -> Result<()> {
         let expected = self.problem.solve();
         let mut first = None;
         for (rank, staged) in ranks {
@@ -153,6 +209,7 @@ impl Case {
             if first.as_ref() != Some(&outputs) {
                 expected.check(&outputs).with_context(|| format!("rank {index}"))?;
                 ensure!(first.is_none(), "rank {index}'s bits differ from another rank's");
+                outputs.tensors().for_each(|tensor| digest.write(tensor.bytes()));
                 first = Some(outputs);
             }
         }

@@ -3,7 +3,10 @@
 mod bench;
 mod check;
 mod console;
+mod doctor;
+mod mpi;
 mod options;
+mod processes;
 mod run;
 mod staged;
 mod team;
@@ -23,6 +26,7 @@ enum Command {
     Run(run::Args),
     Check(check::Args),
     Bench(bench::Args),
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +39,7 @@ fn main() -> ExitCode {
         Command::Run(args) => args.run(),
         Command::Check(args) => args.run(),
         Command::Bench(args) => args.run(),
+        Command::Doctor(args) => args.run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -4,10 +4,14 @@ use std::fmt::{self, Display};
 use std::panic::resume_unwind;
 use std::thread;
 
-use allfuse::{Call, Communicator, Config, Device, Shape, Stream};
+use allfuse::{
+    Backend, Bootstrap, Call, Communicator, Config, CpuOptions, CudaDriver, Device, Shape, Stream,
+};
 use anyhow::{Context, Result};
 
 use crate::options::DeviceChoice;
+
+const NO_GPU: &str = "cannot use the GPU (`--device cpu` runs on an emulated one)";
 
 pub struct Rank {
     // First, so that it goes before the stream and the device that it works on.
@@ -34,11 +38,27 @@ pub struct Team {
 impl Team {
     /// Every rank of a new communicator.
     pub fn connect(choice: DeviceChoice, world_size: usize, config: &Config) -> Result<Self> {
-        let devices = Device::for_ranks(choice.backend(), world_size)
-            .context("cannot use the GPU (`--device cpu` runs on an emulated one)")?;
+        let devices = Device::for_ranks(choice.backend(), world_size).context(NO_GPU)?;
         let ranks = Communicator::connect_all(config, &devices)?.into_iter().zip(devices);
         let ranks = ranks.map(|(communicator, device)| Rank::new(communicator, device));
         Ok(Self { ranks: ranks.collect::<Result<_>>()? })
+    }
+
+    /// One rank of a new communicator. The ranks of a host take its GPUs in turn.
+    pub fn join(
+        choice: DeviceChoice,
+        local_rank: usize,
+        config: &Config,
+        bootstrap: &mut dyn Bootstrap,
+    ) -> Result<Self> {
+        let device = match choice.backend() {
+            Backend::Cpu => Device::cpu(CpuOptions::new()),
+            _ => CudaDriver::probe()
+                .and_then(|driver| gpu(local_rank % driver.gpus.max(1)))
+                .context(NO_GPU)?,
+        };
+        let communicator = Communicator::connect(config, &device, bootstrap)?;
+        Ok(Self { ranks: vec![Rank::new(communicator, device)?] })
     }
 
     /// Any rank's communicator, for the questions that all answer alike.
@@ -67,10 +87,21 @@ impl Display for Team {
             "ranks: {}, each on {}; {}; {:.1} MiB of workspace a rank",
             communicator.world_size(),
             self.ranks[0].device,
-            if communicator.uses_multicast() { "multicast" } else { "unicast" },
+            communicator.transport(),
             communicator.workspace_bytes() as f64 / f64::from(1 << 20),
         )
     }
+}
+
+/// The primary context of a GPU that [`CudaDriver::probe`] has counted.
+#[cfg(feature = "cuda")]
+pub fn gpu(ordinal: usize) -> allfuse::Result<Device> {
+    Device::cuda(ordinal)
+}
+
+#[cfg(not(feature = "cuda"))]
+pub fn gpu(_ordinal: usize) -> allfuse::Result<Device> {
+    unreachable!("a build without CUDA counts no GPUs")
 }
 
 /// Does each rank's share of some host work on a thread of its own.

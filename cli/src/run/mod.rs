@@ -4,16 +4,21 @@ mod input;
 mod output;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use allfuse::{Config, Plan, Shape, Strategy};
-use allfuse_reference::{Expected, Format, Outputs, Problem};
+use allfuse::{Bootstrap, Config, Strategy};
+use allfuse_reference::{Expected, Format, Outputs, Problem, Tensor};
 use anyhow::{Context, Result, ensure};
 
 use self::output::Destination;
 use crate::console::{note, say};
 use crate::options::{DeviceChoice, STRATEGIES, one_of};
+use crate::processes;
 use crate::staged::{Staged, dtype};
 use crate::team::Team;
+
+/// How long a rank's process may stay stopped.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Replay tensors dumped from a serving stack, and print the error against a float64 reference.
 #[derive(clap::Args)]
@@ -35,6 +40,9 @@ pub struct Args {
     /// Added to each weight: 1 for Gemma [default: 0]
     #[arg(long, value_name = "B", allow_hyphen_values = true)]
     weight_bias: Option<f32>,
+    /// Give each rank a process of its own
+    #[arg(long)]
+    processes: bool,
     /// Where the kernels run
     #[arg(long, value_enum, default_value_t)]
     device: DeviceChoice,
@@ -46,18 +54,45 @@ impl Args {
         let destination =
             self.out.as_deref().map(|out| Destination::new(out, &self.input)).transpose()?;
         let config = Config::new(dtype(problem.format())).max_hidden(problem.hidden);
-        let team = Team::connect(self.device, problem.inputs.len(), &config)?;
-        let (plan, outputs) = execute(&team, &problem, self.strategy)?;
+        let (how, outputs) = if self.processes {
+            self.execute_in_processes(&problem, &config)?
+        } else {
+            let team = Team::connect(self.device, problem.inputs.len(), &config)?;
+            execute(&team, &problem, self.strategy)?
+        };
 
         let expected = problem.solve();
         check_agreement(&expected, &outputs)?;
         if let Some(destination) = &destination {
             destination.write(&problem, expected.total_name(), &outputs)?;
         }
-        let shape = Shape::new(problem.tokens(), problem.hidden, dtype(problem.format()));
-        say(format_args!("{}\n{team}\ncall: {shape}, {plan}", self.device))?;
+        say(format_args!("{}\n{how}", self.device))?;
         report(&expected, &outputs[0], problem.format())?;
         self.out.iter().try_for_each(|out| say(format_args!("wrote {}", out.display())))
+    }
+
+    /// As [`execute`], with a process for each rank.
+    fn execute_in_processes(
+        &self,
+        problem: &Problem,
+        config: &Config,
+    ) -> Result<(String, Vec<Outputs>)> {
+        let one_rank = |bootstrap: &mut dyn Bootstrap, rank| {
+            let team = Team::join(self.device, rank, config, bootstrap)?;
+            let (how, outputs) = execute(&team, problem, self.strategy)?;
+            let bytes =
+                |tensor: &Option<Tensor>| tensor.as_ref().map(|tensor| tensor.bytes().to_vec());
+            Ok((how, [&outputs[0].total, &outputs[0].normed].map(bytes)))
+        };
+        // SAFETY: no thread has been started and no device opened.
+        let ranks = unsafe { processes::run(problem.inputs.len(), PATIENCE, one_rank) }?;
+        let how = ranks[0].0.clone();
+        let tensor = |bytes| Tensor::from_bytes(problem.format(), bytes);
+        let outputs = ranks.into_iter().map(|(_, [total, normed])| Outputs {
+            total: total.map(tensor),
+            normed: normed.map(tensor),
+        });
+        Ok((how, outputs.collect()))
     }
 
     /// The file's tensors with the flags' numbers.
@@ -76,8 +111,8 @@ impl Args {
     }
 }
 
-/// Makes the call on the ranks that this process holds, and returns their outputs.
-fn execute(team: &Team, problem: &Problem, strategy: Strategy) -> Result<(Plan, Vec<Outputs>)> {
+/// Makes the call on the ranks that this process holds. Says how, and returns their outputs.
+fn execute(team: &Team, problem: &Problem, strategy: Strategy) -> Result<(String, Vec<Outputs>)> {
     let staged = team.ranks.iter().map(|rank| Staged::new(rank, problem));
     let staged = staged.collect::<Result<Vec<_>>>()?;
     let plan = team.communicator().plan(&staged[0].call().strategy(strategy))?;
@@ -86,7 +121,8 @@ fn execute(team: &Team, problem: &Problem, strategy: Strategy) -> Result<(Plan, 
         unsafe { rank.communicator.launch(&staged.call().strategy(strategy), rank.stream.raw()) }?;
     }
     team.finish()?;
-    Ok((plan, staged.iter().map(Staged::read).collect::<Result<_>>()?))
+    let how = format!("{team}\ncall: {}, {plan}", staged[0].shape);
+    Ok((how, staged.iter().map(Staged::read).collect::<Result<_>>()?))
 }
 
 /// What holds for any input at all: an exact sum, and the same bits on every rank.

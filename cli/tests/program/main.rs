@@ -2,6 +2,8 @@
 
 mod bench;
 mod check;
+mod doctor;
+mod processes;
 mod run;
 mod run_refusals;
 mod support;
@@ -13,4 +15,7 @@ fn gpu() {
     run::replay_the_sample("cuda", "auto");
     check::passes("cuda", 8);
     bench::prints_a_row_for_each_case("cuda");
+    doctor::tries_every_transport_on_the_gpu();
+    processes::results_are_exact("cuda", &[2, 4]);
+    processes::a_lost_rank_is_named("cuda");
 }

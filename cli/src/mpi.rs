@@ -1,0 +1,46 @@
+//! Being one rank of a job that `mpirun` started.
+
+use std::env;
+
+use allfuse::Bootstrap;
+use anyhow::Result;
+
+/// Whether a launcher started this process: Open MPI's, or one that speaks PMI or PMIx.
+///
+/// A build without MPI is indifferent to a launcher that started only one process.
+pub fn is_launched() -> bool {
+    let sizes = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].map(env::var_os);
+    if cfg!(feature = "mpi") {
+        sizes.iter().any(Option::is_some) || env::var_os("PMIX_RANK").is_some()
+    } else {
+        sizes.iter().flatten().any(|size| size != "1")
+    }
+}
+
+/// Gives `work` the job's bootstrap and this rank's number on its host. A failure ends the job.
+#[cfg(feature = "mpi")]
+pub fn run(work: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>) -> Result<()> {
+    use anyhow::Context;
+    use mpi::traits::Communicator;
+
+    // The back ends have threads of their own, which never call MPI.
+    let (universe, _) =
+        mpi::initialize_with_threading(mpi::Threading::Funneled).context("cannot start MPI")?;
+    let world = universe.world();
+    let local_rank = world.split_shared(world.rank()).rank() as usize;
+    if let Err(error) = work(&mut allfuse::bootstrap::from_mpi(&world), local_rank) {
+        crate::console::note(format_args!(
+            "error: in the process of rank {}: {error:#}",
+            world.rank()
+        ));
+        // Finalising would wait for the other ranks, which may be waiting for this one.
+        world.abort(1);
+    }
+    Ok(())
+}
+
+/// Refuses, since each process would pass on its own and prove nothing about the job.
+#[cfg(not(feature = "mpi"))]
+pub fn run(_work: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>) -> Result<()> {
+    anyhow::bail!("an MPI launcher started this program, but it was built without `--features mpi`")
+}

@@ -1,0 +1,181 @@
+//! `--processes`: a child process for each rank, watched so that none is waited for in vain or
+//! left behind.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::mem::ManuallyDrop;
+use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use allfuse::bootstrap::{Bootstrap, Rendezvous};
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, getppid, kill_process, set_parent_process_death_signal,
+    waitpid,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::CLOSED_PIPE;
+use crate::console::{Closed, say};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Runs `work` in a new process for each rank, and returns the results in rank order.
+///
+/// The first failure ends all ranks. So does a rank that stays stopped for `patience`.
+///
+/// # Safety
+/// This process must have only one thread, and must not have started the CUDA driver.
+pub unsafe fn run<T: Serialize + DeserializeOwned>(
+    world_size: usize,
+    patience: Duration,
+    work: impl Fn(&mut dyn Bootstrap, usize) -> Result<T>,
+) -> Result<Vec<T>> {
+    // A parent that ignores this signal would have the kernel discard our children's exits.
+    // SAFETY: installs no handler.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    let name = format!("allfuse-{}-{}", std::process::id(), fastrand::u64(..));
+    let start = |rank| {
+        // Kept until the process exits, so that its report is there before its peers miss it.
+        let join = || Rendezvous::join(&name, rank, world_size).map(ManuallyDrop::new);
+        // SAFETY: the caller's promise.
+        unsafe { Child::fork(rank, || work(&mut *join()?, rank)) }
+    };
+    let mut children = (0..world_size).map(start).collect::<Result<Vec<_>>>()?;
+    let pids: Vec<_> = children.iter().map(|child| child.pid.to_string()).collect();
+    say(format_args!("processes, by rank: {}", pids.join(" ")))?;
+    while children.iter().any(|child| child.state != State::Exited(0)) {
+        std::thread::sleep(POLL_INTERVAL);
+        children.iter_mut().try_for_each(Child::poll)?;
+        if children.iter().any(|child| child.has_failed(patience)) {
+            return Err(blame(&children));
+        }
+    }
+    children.iter().map(|child| child.read()?.map_err(anyhow::Error::msg)).collect()
+}
+
+/// A rank that was killed or stopped is the cause of whatever the others report.
+fn blame(children: &[Child]) -> anyhow::Error {
+    let mut reports = BTreeMap::new();
+    for child in children {
+        let (rank, pid) = (child.rank, child.pid);
+        match child.state {
+            State::Killed(signal) => {
+                return anyhow!("rank {rank} (process {pid}) was killed by signal {signal}");
+            }
+            State::Stopped(_) => {
+                return anyhow!("rank {rank} (process {pid}) is stopped, and timed out");
+            }
+            State::Exited(CLOSED_PIPE) => return Closed.into(),
+            State::Exited(_) | State::Running => {}
+        }
+        let report = match (child.read::<()>(), child.state) {
+            (Ok(Err(report)), _) => report,
+            (_, State::Exited(code @ 1..)) => format!("it exited with status {code}"),
+            _ => continue,
+        };
+        reports.entry(report).or_insert(rank);
+    }
+    let reports =
+        reports.iter().map(|(report, rank)| format!("in the process of rank {rank}: {report}"));
+    anyhow!(reports.collect::<Vec<_>>().join("\n"))
+}
+
+/// A rank's process. Dropping it kills it.
+struct Child {
+    rank: usize,
+    pid: Pid,
+    state: State,
+    /// Where it leaves its result, or its error.
+    report: File,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Running,
+    /// For how long. Counted in polls, so that stopping the whole job with Ctrl-Z does no harm.
+    Stopped(Duration),
+    Exited(u8),
+    Killed(i32),
+}
+
+impl Child {
+    /// # Safety
+    /// As for [`run`].
+    unsafe fn fork<T: Serialize>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<Self> {
+        let (parent, mut report) =
+            (getpid(), File::from(memfd_create("report", MemfdFlags::CLOEXEC)?));
+        // SAFETY: with no other thread, the child's copy of this process is consistent.
+        let pid = unsafe { libc::fork() };
+        if pid < 0 {
+            return Err(io::Error::last_os_error()).context(format!("cannot start rank {rank}"));
+        }
+        if let Some(pid) = Pid::from_raw(pid) {
+            return Ok(Self { rank, pid, state: State::Running, report });
+        }
+        let serve = || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            ensure!(getppid() == Some(parent), "the parent has already gone");
+            work()
+        };
+        // Unwinding further would run the parent's destructors, which kill the other ranks.
+        let outcome =
+            catch_unwind(AssertUnwindSafe(serve)).unwrap_or_else(|_| Err(anyhow!("it panicked")));
+        let code = match &outcome {
+            Ok(_) => 0,
+            Err(error) if error.is::<Closed>() => CLOSED_PIPE,
+            Err(_) => 1,
+        };
+        let bytes = postcard::to_allocvec(&outcome.map_err(|error| format!("{error:#}")));
+        let reported = bytes.is_ok_and(|bytes| report.write_all(&bytes).is_ok());
+        std::process::exit(if reported { code.into() } else { 1 })
+    }
+
+    fn poll(&mut self) -> Result<()> {
+        if !self.is_alive() {
+            return Ok(());
+        }
+        let changes = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+        self.state = match (waitpid(Some(self.pid), changes)?, self.state) {
+            (None, State::Stopped(time)) => State::Stopped(time + POLL_INTERVAL),
+            (None, state) => state,
+            (Some((_, status)), _) => match (status.exit_status(), status.terminating_signal()) {
+                (Some(code), _) => State::Exited(code as u8),
+                (_, Some(signal)) => State::Killed(signal),
+                _ if status.stopped() => State::Stopped(Duration::ZERO),
+                _ => State::Running,
+            },
+        };
+        Ok(())
+    }
+
+    fn is_alive(&self) -> bool {
+        matches!(self.state, State::Running | State::Stopped(_))
+    }
+
+    fn has_failed(&self, patience: Duration) -> bool {
+        match self.state {
+            State::Running | State::Exited(0) => false,
+            State::Stopped(time) => time > patience,
+            State::Exited(_) | State::Killed(_) => true,
+        }
+    }
+
+    fn read<T: DeserializeOwned>(&self) -> Result<Result<T, String>> {
+        let mut bytes = vec![0; self.report.metadata()?.len() as usize];
+        self.report.read_exact_at(&mut bytes, 0)?;
+        Ok(postcard::from_bytes(&bytes)?)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if self.is_alive() && kill_process(self.pid, Signal::KILL).is_ok() {
+            let _ = waitpid(Some(self.pid), WaitOptions::empty());
+        }
+    }
+}
