@@ -29,6 +29,7 @@ macro_rules! everywhere {
 }
 
 mod aliasing;
+mod deployment;
 mod numerics;
 mod ordering;
 mod plans;

@@ -12,6 +12,7 @@ pub fn results_are_exact(device: &str, world_sizes: &[usize]) {
     for ranks in world_sizes {
         let check = format!("check --processes --ranks {ranks} --iterations 16 --device {device}");
         let [said, _] = Folder::new().succeeds(&check);
+        println!("{said}");
         assert!(
             said.contains(&format!("ranks: {ranks},")) && said.contains("all 16 calls"),
             "{said}"
