@@ -48,13 +48,17 @@ fn resume(group: &mut Group) {
     together(communicators, |communicator, member| communicator.resume(member).unwrap());
 }
 
-/// Fabric handles and multicast depend on the machine; the rest must work on any.
+/// Fabric handles and multicast depend on the machine; the rest must work on any. On GPUs that
+/// should have them, `ALLFUSE_TEST_REQUIRE=multicast,fabric` makes their absence a failure.
 fn a_demanded_transport_works_or_is_refused(machine: &Machine) {
+    let required =
+        machine.size(None, std::env::var("ALLFUSE_TEST_REQUIRE").ok()).unwrap_or_default();
     for world_size in [1, 2] {
         let devices = machine.devices(world_size);
+        let may_lack = |feature| world_size == 1 || !required.contains(feature);
         for (config, demand, is_optional) in [
-            (config().handles(HandleKind::Fabric), "fabric handles", true),
-            (config().broadcast(Broadcast::Multicast), "multicast", true),
+            (config().handles(HandleKind::Fabric), "fabric handles", may_lack("fabric")),
+            (config().broadcast(Broadcast::Multicast), "multicast", may_lack("multicast")),
             (config().handles(HandleKind::Descriptor), "file descriptors", false),
             (config().broadcast(Broadcast::Unicast), "unicast", false),
         ] {
