@@ -67,7 +67,7 @@ fn every_hidden_size_has_a_plan_that_covers_it(machine: &Machine) {
                 for strategy in [Strategy::Auto, Strategy::OneShot, Strategy::TwoShot] {
                     let plan = communicator.plan(&call.strategy(strategy)).unwrap();
                     let (cluster, threads) = (plan.cluster_size(), plan.threads_per_block());
-                    let reach = (cluster * threads * plan.packs_per_thread()) as usize * step;
+                    let reach = cluster * threads * plan.packs_per_thread() * step;
                     let fits = cluster <= 8 && threads <= 1024 && plan.blocks() % cluster == 0;
                     assert!(fits && reach >= hidden, "{shape}: {plan}");
                     assert!([Strategy::Auto, plan.strategy()].contains(&strategy), "{plan}");
