@@ -19,6 +19,7 @@ fn check<S: Strategy>(cases: u32, values: S, test: impl Fn(S::Value)) {
         cases,
         rng_seed: RngSeed::Fixed(1),
         // After a fault, each attempt waits out a timeout and sets up a new group.
+        max_shrink_iters: 16,
         max_shrink_time: 5_000,
         failure_persistence: None,
         ..Config::default()

@@ -102,6 +102,10 @@ pub(crate) struct LaunchShape {
     pub cluster_size: u32,
     pub block_threads: u32,
     /// Whether the kernel may start as soon as the previous one releases it.
+    #[cfg_attr(
+        not(feature = "cuda"),
+        allow(dead_code, reason = "the emulator never overlaps kernels")
+    )]
     pub pdl: bool,
 }
 
