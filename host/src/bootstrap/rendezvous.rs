@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use super::link::{End, Hello, Link, Message};
 use super::socket::{self, Listener};
 use super::{Bootstrap, BoxError, check_rank, no_answer};
+use crate::config::check_world_size;
 use crate::{Error, Result};
 
 /// How often to look for a rank that has not started yet.
@@ -48,8 +49,9 @@ impl Rendezvous {
     /// The name is any text that no other group of this user is meeting under at the same time.
     ///
     /// # Errors
-    /// If `rank` is not below `world_size`, or another process holds that place.
+    /// If `rank` or `world_size` is out of range, or another process holds that place.
     pub fn join(name: &str, rank: usize, world_size: usize) -> Result<Self> {
+        check_world_size(world_size)?;
         check_rank(rank, world_size)?;
         let listener = Listener::bind(&socket_name(name, rank)).map_err(|error| {
             let cause = match error.kind() {

@@ -188,6 +188,9 @@ impl Addresses {
     ) -> Result<(Backing, Transport)> {
         let mut broadcasts = policy.broadcasts(self.world_size);
         broadcasts.retain(|&way| way == Broadcast::Unicast || self.multicast.is_some());
+        if broadcasts.is_empty() {
+            return Err(declined.give_up());
+        }
         for kind in policy.handle_kinds(ranks) {
             let mapped = kind.spans(ranks).and_then(|()| self.map_all(group, kind));
             let Some(mut backing) = declined.note(kind, mapped)? else { continue };
