@@ -9,7 +9,7 @@ use std::sync::Arc;
 use memmap2::{MmapOptions, MmapRaw};
 pub(crate) use sharing::{CpuSharing, multicast_members};
 
-use self::executor::{Entry, Launch};
+use self::executor::{Launch, Program};
 use self::stream::{Streams, Task};
 use super::sharing::Sharing;
 use super::{Arguments, Kernel, LaunchShape, Memory, Platform, Queue};
@@ -67,10 +67,10 @@ impl Platform for Cpu {
 
     fn load(&self, module: &str, variants: &[String], _: u32) -> Result<Vec<Box<dyn Kernel>>> {
         let kernel = |variant| {
-            let entry = allfuse_kernels::catalog::find(&format!("{module}__{variant}"));
-            let entry = entry.expect("a kernel of the catalog");
-            Box::new(Function { entry, sm_count: self.sm_count(), streams: self.streams.clone() })
-                as _
+            let program = Program::find(&format!("{module}__{variant}"));
+            let program = program.expect("a kernel of the catalog");
+            let (sm_count, streams) = (self.sm_count(), self.streams.clone());
+            Box::new(Function { program, sm_count, streams }) as _
         };
         Ok(variants.iter().map(kernel).collect())
     }
@@ -83,7 +83,7 @@ impl Memory for MmapRaw {
 }
 
 struct Function {
-    entry: Entry,
+    program: Program,
     sm_count: u32,
     streams: Streams,
 }
@@ -100,7 +100,7 @@ impl Kernel for Function {
         stream: RawStream,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        let launch = unsafe { Launch::new(self.entry, shape, args.to_shared()) };
+        let launch = unsafe { Launch::new(self.program.clone(), shape, args.to_shared()) };
         self.streams.find(stream)?.submit(Task::Launch(launch));
         Ok(())
     }

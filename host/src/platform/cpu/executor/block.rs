@@ -1,12 +1,12 @@
-//! The state that the threads of a warp, a block, a cluster and a grid share.
+//! The state that the threads of a warp, a block and a cluster share.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 use std::ptr::NonNull;
-use std::rc::Rc;
 
-use allfuse_kernels::hardware::{Address, WARP_SIZE};
+use allfuse_kernels::hardware::WARP_SIZE;
 use allfuse_kernels::layout::shared;
 
+use super::machine::AsyncStore;
 use crate::platform::LaunchShape;
 
 /// What shared memory holds before a kernel writes it: a NaN, but not the sentinel.
@@ -16,7 +16,7 @@ const UNINITIALISED: u32 = 0x7FDE_ADBF;
 #[derive(Clone, Copy)]
 pub(super) enum Wait {
     Nothing,
-    /// A poll of global memory or of the clock failed.
+    /// For something outside the cluster, which only the machine knows about.
     Poll,
     /// For a counter of the thread's cluster to differ from a value.
     Change(NonNull<Cell<u32>>, u32),
@@ -31,41 +31,27 @@ impl Wait {
             Self::Change(counter, old) => unsafe { counter.as_ref() }.get() != old,
         }
     }
-
-    pub(super) fn is_poll(self) -> bool {
-        matches!(self, Self::Poll)
-    }
 }
 
-#[derive(Default)]
-pub(super) struct Grid {
-    progress: Cell<bool>,
-    /// Where the multicast window starts, and where each member's does.
-    pub multicast: OnceCell<(Address, Vec<Address>)>,
-}
-
-impl Grid {
-    pub(super) fn note_progress(&self) {
-        self.progress.set(true);
-    }
-
-    pub(super) fn take_progress(&self) -> bool {
-        self.progress.take()
-    }
-}
-
-pub(super) struct Cluster {
-    pub grid: Rc<Grid>,
+pub(super) struct Cluster<M> {
+    pub machine: M,
     pub index: u32,
     pub barrier: Barrier,
     pub blocks: Vec<Block>,
 }
 
-impl Cluster {
-    pub(super) fn new(grid: &Rc<Grid>, index: u32, shape: LaunchShape) -> Self {
+impl<M> Cluster<M> {
+    pub(super) fn new(machine: M, index: u32, shape: LaunchShape) -> Self {
         let barrier = Barrier::new(shape.cluster_size * shape.block_threads);
         let blocks = (0..shape.cluster_size).map(|_| Block::new(shape.block_threads)).collect();
-        Self { grid: Rc::clone(grid), index, barrier, blocks }
+        Self { machine, index, barrier, blocks }
+    }
+
+    pub(super) fn deliver(&self, store: AsyncStore) {
+        let block = &self.blocks[store.block as usize];
+        assert!(block.exited.get() < block.barrier.threads, "a store to a block that has exited");
+        block.word(store.to).set(store.word);
+        block.mbarrier(store.mbarrier).complete(4);
     }
 }
 
@@ -102,10 +88,20 @@ pub(super) struct Warp {
     pub values: [[Cell<u32>; WARP_SIZE as usize]; 2],
 }
 
+/// The instructions at which threads meet. All that meet must have come by the same one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Meeting {
+    #[default]
+    Sync,
+    Vote,
+    Shuffle,
+}
+
 /// A meeting of a fixed number of threads that also combines their votes.
 pub(super) struct Barrier {
     pub threads: u32,
     arrived: Cell<u32>,
+    meeting: Cell<Meeting>,
     votes: Cell<u32>,
     pub generation: Cell<u32>,
     /// The union of the last generation's votes.
@@ -115,11 +111,13 @@ pub(super) struct Barrier {
 impl Barrier {
     fn new(threads: u32) -> Self {
         let [arrived, votes, generation, result] = Default::default();
-        Self { threads, arrived, votes, generation, result }
+        Self { threads, arrived, meeting: Cell::default(), votes, generation, result }
     }
 
     /// Returns the generation that the thread has joined.
-    pub(super) fn arrive(&self, vote: u32) -> u32 {
+    pub(super) fn arrive(&self, meeting: Meeting, vote: u32) -> u32 {
+        let others = self.meeting.replace(meeting);
+        assert!(others == meeting || self.arrived.get() == 0, "a {meeting:?} met a {others:?}");
         let generation = self.generation.get();
         self.votes.update(|votes| votes | vote);
         self.arrived.update(|arrived| arrived + 1);

@@ -1,6 +1,9 @@
-//! Runs one launch at a time, with all its threads as coroutines of the calling host thread.
+//! Runs a launch with all its threads as coroutines of the calling host thread.
 
 mod block;
+mod machine;
+mod native;
+mod running;
 mod stacks;
 mod thread;
 
@@ -8,24 +11,35 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfuse_kernels::catalog;
 use allfuse_kernels::hardware::WARP_SIZE;
-use corosensei::{Coroutine, CoroutineResult};
 
-use self::block::{Cluster, Grid, Wait};
-use self::stacks::{Stack, Stacks};
-use self::thread::{Emulated, Place};
+use self::native::Grid;
+use self::running::{Entry, Running, Thread};
+use self::stacks::Stacks;
 use crate::platform::{Arguments, LaunchShape};
 
 /// The longest sleep while every thread waits for another rank, which may need this core.
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 const FIRST_NAP: Duration = Duration::from_micros(10);
 
-pub(super) type Entry = allfuse_kernels::catalog::Entry<Emulated>;
+/// A kernel of the catalog.
+#[derive(Clone)]
+pub(super) struct Program {
+    name: Arc<str>,
+    entry: Entry<Rc<Grid>>,
+}
+
+impl Program {
+    pub(super) fn find(name: &str) -> Option<Self> {
+        Some(Self { name: name.into(), entry: catalog::find(name)? })
+    }
+}
 
 /// A kernel with valid arguments.
 #[derive(Clone)]
 pub(super) struct Launch {
-    entry: Entry,
+    program: Program,
     shape: LaunchShape,
     args: Arc<dyn Arguments>,
 }
@@ -33,17 +47,22 @@ pub(super) struct Launch {
 impl Launch {
     /// # Safety
     /// The arguments must be valid for the kernel whenever the launch runs.
-    pub(super) unsafe fn new(entry: Entry, shape: LaunchShape, args: Arc<dyn Arguments>) -> Self {
-        Self { entry, shape, args }
+    pub(super) unsafe fn new(
+        program: Program,
+        shape: LaunchShape,
+        args: Arc<dyn Arguments>,
+    ) -> Self {
+        Self { program, shape, args }
     }
 }
 
 impl std::fmt::Debug for Launch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.shape.fmt(f)
+        write!(f, "{} on {:?}", self.program.name, self.shape)
     }
 }
 
+/// Runs one launch at a time, as quickly as it can.
 #[derive(Default)]
 pub(super) struct Executor {
     stacks: Stacks,
@@ -52,26 +71,21 @@ pub(super) struct Executor {
 impl Executor {
     /// Runs a launch to its end. Every block is resident, as the planner has verified.
     pub(super) fn run(&mut self, launch: &Launch) -> Result<(), String> {
-        let LaunchShape { clusters, cluster_size, block_threads, .. } = launch.shape;
-        let stacks = self.stacks.take((clusters * cluster_size * block_threads) as usize);
-        let mut stacks = stacks.map_err(|error| format!("no memory for the threads: {error}"))?;
-
         let grid = Rc::new(Grid::default());
-        let mut threads = Vec::new();
-        for cluster_idx in 0..clusters {
-            let cluster = Rc::new(Cluster::new(&grid, cluster_idx, launch.shape));
-            for (index, stack) in (0..cluster_size * block_threads).zip(&mut stacks) {
-                let (block, thread_idx) = (index / block_threads, index % block_threads);
-                threads.push(Running::start(launch, stack, Rc::clone(&cluster), block, thread_idx));
-            }
-        }
+        let kernel = (launch.program.entry, launch.shape, &launch.args);
+        // SAFETY: `Launch::new` vouches for the arguments.
+        let start = |index| unsafe { Running::start(grid.clone(), kernel, index, &self.stacks) };
+        let clusters: Result<Vec<_>, _> = (0..launch.shape.clusters).map(start).collect();
+        let mut clusters = clusters.map_err(|error| format!("no memory for threads: {error}"))?;
 
         let mut nap = FIRST_NAP;
-        while threads.iter().any(|thread| thread.wait.is_some()) {
+        while !clusters.iter().all(Running::has_ended) {
             let mut polled = false;
-            // A warp at a time, because its lanes mostly wait for one another.
-            for warp in threads.chunks_mut(WARP_SIZE as usize) {
-                polled |= run_warp(warp, &grid);
+            for cluster in &mut clusters {
+                // A warp at a time, because its lanes mostly wait for one another.
+                for warp in cluster.threads.chunks_mut(WARP_SIZE as usize) {
+                    polled |= run_warp(warp, &grid);
+                }
             }
             if grid.take_progress() {
                 nap = FIRST_NAP;
@@ -79,7 +93,7 @@ impl Executor {
                 std::thread::sleep(nap);
                 nap = LONGEST_NAP.min(2 * nap);
             } else {
-                return Err("every thread of a kernel waits at a barrier".into());
+                return Err(format!("every thread of {launch:?} waits at a barrier"));
             }
         }
         Ok(())
@@ -87,54 +101,22 @@ impl Executor {
 }
 
 /// Runs a warp until none of its lanes gets further. Returns whether any is polling.
-fn run_warp(warp: &mut [Running], grid: &Grid) -> bool {
+fn run_warp(warp: &mut [Thread], grid: &Grid) -> bool {
     let mut polls = true;
     loop {
         let mut resumed = false;
         for lane in warp.iter_mut() {
-            if lane.wait.is_some_and(|wait| wait.is_over() || (polls && wait.is_poll())) {
-                lane.resume(grid);
+            if lane.can_go_on() || (polls && lane.is_polling()) {
+                lane.resume();
                 resumed = true;
+                if !lane.is_polling() {
+                    grid.note_progress();
+                }
             }
         }
         if !resumed {
-            return warp.iter().any(|lane| lane.wait.is_some_and(Wait::is_poll));
+            return warp.iter().any(Thread::is_polling);
         }
         polls = false;
-    }
-}
-
-struct Running {
-    coroutine: Coroutine<(), Wait, (), Stack>,
-    /// `None` once it has exited.
-    wait: Option<Wait>,
-}
-
-impl Running {
-    fn start(
-        launch: &Launch,
-        stack: Stack,
-        cluster: Rc<Cluster>,
-        block: u32,
-        thread_idx: u32,
-    ) -> Self {
-        let (entry, args) = (launch.entry, launch.args.as_ref().as_ptr());
-        let coroutine = Coroutine::with_stack(stack, move |yielder, ()| {
-            let place = Place::new(yielder, &cluster, block, thread_idx);
-            // SAFETY: `place` and the launch outlive the kernel, and `Launch::new` vouches for it.
-            unsafe { entry(Emulated::new(&place), args) };
-            place.exit();
-        });
-        Self { coroutine, wait: Some(Wait::Nothing) }
-    }
-
-    fn resume(&mut self, grid: &Grid) {
-        self.wait = match self.coroutine.resume(()) {
-            CoroutineResult::Yield(wait) => Some(wait),
-            CoroutineResult::Return(()) => None,
-        };
-        if !self.wait.is_some_and(Wait::is_poll) {
-            grid.note_progress();
-        }
     }
 }

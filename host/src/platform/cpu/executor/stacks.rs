@@ -1,5 +1,6 @@
 //! The coroutines' stacks.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use corosensei::stack::StackPointer;
@@ -8,29 +9,31 @@ use memmap2::{MmapOptions, MmapRaw};
 /// Many times what a kernel needs even unoptimised; untouched pages cost nothing. The odd cache
 /// lines keep the stacks' tops out of one cache set.
 const STACK_BYTES: usize = 256 * 1024 + 9 * 64;
+/// With a mapping and a guard page each, 72 ranks would exceed the system's limit on mappings.
+const STACKS_PER_MAPPING: usize = 512;
 
-/// One mapping for all. With a guard page each, 72 ranks would exceed the system's limit on the
-/// number of mappings.
-#[derive(Default)]
-pub(super) struct Stacks(Option<Rc<MmapRaw>>);
+/// The stacks that are not in use. Clones refer to the same ones.
+#[derive(Clone, Default)]
+pub(super) struct Stacks(Rc<RefCell<Vec<Stack>>>);
 
 impl Stacks {
-    pub(super) fn take(&mut self, count: usize) -> std::io::Result<impl Iterator<Item = Stack>> {
-        let bytes = count * STACK_BYTES;
-        let memory = match self.0.take() {
-            Some(memory) if memory.len() >= bytes && Rc::strong_count(&memory) == 1 => memory,
-            _ => {
-                Rc::new(MmapOptions::new().len(bytes).stack().no_reserve_swap().map_anon()?.into())
-            }
-        };
-        let memory = &*self.0.insert(memory);
-        Ok((0..count).map(|index| {
-            let limit = memory.as_mut_ptr().expose_provenance() + index * STACK_BYTES;
-            Stack {
-                limit: StackPointer::new(limit).expect("a mapping"),
-                _memory: Rc::clone(memory),
-            }
-        }))
+    pub(super) fn take(&self) -> std::io::Result<Stack> {
+        let mut free = self.0.borrow_mut();
+        if free.is_empty() {
+            let bytes = STACKS_PER_MAPPING * STACK_BYTES;
+            let memory = MmapOptions::new().len(bytes).stack().no_reserve_swap().map_anon()?;
+            let memory = Rc::new(MmapRaw::from(memory));
+            free.extend((0..STACKS_PER_MAPPING).map(|index| {
+                let limit = memory.as_mut_ptr().expose_provenance() + index * STACK_BYTES;
+                let limit = StackPointer::new(limit).expect("a mapping");
+                Stack { limit, _memory: Rc::clone(&memory) }
+            }));
+        }
+        Ok(free.pop().expect("filled above"))
+    }
+
+    pub(super) fn give_back(&self, stack: Stack) {
+        self.0.borrow_mut().push(stack);
     }
 }
 

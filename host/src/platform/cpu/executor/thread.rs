@@ -2,23 +2,21 @@
 
 use std::array::from_fn;
 use std::cell::Cell;
+use std::marker::PhantomData;
 use std::ptr::NonNull;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU32, Ordering, fence};
-use std::time::Instant;
 
 use allfuse_kernels::hardware::{Address, SharedOffset, Target, Thread, WARP_SIZE};
 use allfuse_kernels::pack::Pack;
 use corosensei::Yielder;
 use half::{bf16, f16};
 
-use super::block::{Barrier, Block, Cluster, Wait, Warp};
-use crate::platform::cpu::multicast_members;
+use super::block::{Barrier, Block, Cluster, Meeting, Wait, Warp};
+use super::machine::{AsyncStore, Machine, Order, Request, Span};
 
 /// What one thread knows about itself. It lives on that thread's stack.
-pub(super) struct Place<'a> {
+pub(super) struct Place<'a, M> {
     yielder: &'a Yielder<(), Wait>,
-    cluster: &'a Cluster,
+    pub cluster: &'a Cluster<M>,
     block: &'a Block,
     warp: &'a Warp,
     block_in_cluster: u32,
@@ -27,10 +25,10 @@ pub(super) struct Place<'a> {
     arrived: Cell<Option<u32>>,
 }
 
-impl<'a> Place<'a> {
+impl<'a, M> Place<'a, M> {
     pub(super) fn new(
         yielder: &'a Yielder<(), Wait>,
-        cluster: &'a Cluster,
+        cluster: &'a Cluster<M>,
         block_in_cluster: u32,
         thread_idx: u32,
     ) -> Self {
@@ -51,74 +49,69 @@ impl<'a> Place<'a> {
         self.block.exited.update(|exited| exited + 1);
     }
 
+    pub(super) fn suspend(&self, wait: Wait) {
+        self.yielder.suspend(wait);
+    }
+
     fn lane(&self) -> u32 {
         self.thread_idx % WARP_SIZE
     }
 
     fn wait_for_change(&self, counter: &Cell<u32>, old: u32) {
         if counter.get() == old {
-            self.yielder.suspend(Wait::Change(counter.into(), old));
+            self.suspend(Wait::Change(counter.into(), old));
         }
     }
 
-    fn meet(&self, barrier: &Barrier, vote: u32) -> u32 {
-        self.wait_for_change(&barrier.generation, barrier.arrive(vote));
+    fn meet(&self, barrier: &Barrier, meeting: Meeting, vote: u32) -> u32 {
+        self.wait_for_change(&barrier.generation, barrier.arrive(meeting, vote));
         barrier.result.get()
     }
 }
 
 /// A thread of an emulated GPU.
-#[derive(Clone, Copy)]
-pub(in crate::platform::cpu) struct Emulated(NonNull<()>);
+pub(super) struct Emulated<M>(NonNull<()>, PhantomData<M>);
 
-impl Emulated {
+impl<M> Clone for Emulated<M> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<M> Copy for Emulated<M> {}
+
+impl<M: Machine> Emulated<M> {
     /// # Safety
     /// `place` must outlive every copy of the result.
-    pub(super) unsafe fn new(place: &Place) -> Self {
-        Self(NonNull::from(place).cast())
+    pub(super) unsafe fn new(place: &Place<M>) -> Self {
+        Self(NonNull::from(place).cast(), PhantomData)
     }
 
-    fn place(&self) -> &Place<'_> {
+    fn place(&self) -> &Place<'_, M> {
         // SAFETY: see `new`.
         unsafe { self.0.cast().as_ref() }
     }
 
-    /// # Safety
-    /// As for the methods of [`Thread`].
-    unsafe fn load_pack(from: Target, otherwise: Pack, ordering: Ordering) -> Pack {
-        if !from.enabled {
-            return otherwise;
-        }
-        // SAFETY: the caller's promise.
-        let words = unsafe { words::<4>(from.address) };
-        Pack(from_fn(|i| words[i].load(ordering)))
+    #[inline(always)]
+    fn request(self, request: Request) -> Pack {
+        // SAFETY: an address comes only from an unsafe method below, whose caller vouches for it.
+        unsafe { M::perform(self.place(), request) }
     }
 
-    /// # Safety
-    /// As for the methods of [`Thread`].
-    unsafe fn store_pack(self, to: Target, pack: Pack) {
+    fn load_pack(self, from: Target, otherwise: Pack, order: Order) -> Pack {
+        let request = Request::Load(Span::pack(from.address), order);
+        if from.enabled { self.request(request) } else { otherwise }
+    }
+
+    fn store_pack(self, to: Target, pack: Pack, order: Order) {
         if to.enabled {
-            // SAFETY: the caller's promise.
-            let words = unsafe { words::<4>(to.address) };
-            (0..4).for_each(|i| words[i].store(pack.0[i], Ordering::Relaxed));
-            self.place().cluster.grid.note_progress();
+            self.request(Request::Store(Span::pack(to.address), pack, order));
         }
     }
 }
 
-/// # Safety
-/// The memory must be live while the result is used.
-unsafe fn words<'a, const N: usize>(address: Address) -> &'a [AtomicU32; N] {
-    assert!(address.is_multiple_of(4 * N as u64), "a misaligned access at {address:#x}");
-    // SAFETY: the caller's promise. While kernels run, all accesses to their memory are atomic.
-    unsafe { &*std::ptr::with_exposed_provenance(address as usize) }
-}
-
-// Each ordering below is the one that the method's name promises; the kernels say what it pairs
-// with. Weak accesses are relaxed atomics, so that a racing kernel is not undefined behaviour.
-impl Thread for Emulated {
-    /// A failed poll may cost a sleep, so look at the clock often.
-    const POLLS_PER_CHECK: u32 = 4;
+impl<M: Machine> Thread for Emulated<M> {
+    const POLLS_PER_CHECK: u32 = M::POLLS_PER_CHECK;
 
     fn thread_idx(self) -> u32 {
         self.place().thread_idx
@@ -149,109 +142,95 @@ impl Thread for Emulated {
     }
 
     fn now_ns(self) -> u64 {
-        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        START.elapsed().as_nanos() as u64
+        bytemuck::cast::<_, [u64; 2]>(self.request(Request::Clock).0)[0]
     }
 
     fn spin(self) {
-        self.place().yielder.suspend(Wait::Poll);
+        self.request(Request::Spin);
     }
 
-    // A stream runs one launch at a time, which dependent launch always permits.
-    fn wait_for_previous_grid(self) {}
+    fn wait_for_previous_grid(self) {
+        self.request(Request::WaitForPreviousGrid);
+    }
 
-    fn release_next_grid(self) {}
+    fn release_next_grid(self) {
+        self.request(Request::ReleaseNextGrid);
+    }
 
     unsafe fn load(self, from: Target, otherwise: Pack) -> Pack {
-        // SAFETY: the caller's promise.
-        unsafe { Self::load_pack(from, otherwise, Ordering::Relaxed) }
+        self.load_pack(from, otherwise, Order::Weak)
     }
 
     unsafe fn load_streaming(self, from: Target, otherwise: Pack) -> Pack {
-        // SAFETY: the caller's promise.
-        unsafe { Self::load_pack(from, otherwise, Ordering::Relaxed) }
+        self.load_pack(from, otherwise, Order::Weak)
     }
 
     unsafe fn store_streaming(self, to: Target, pack: Pack) {
-        // SAFETY: the caller's promise.
-        unsafe { self.store_pack(to, pack) }
+        self.store_pack(to, pack, Order::Weak);
     }
 
-    unsafe fn prefetch(self, _: Address, _: u32) {}
+    unsafe fn prefetch(self, from: Address, bytes: u32) {
+        self.request(Request::Prefetch(Span { address: from, words: bytes as usize / 4 }));
+    }
 
     unsafe fn load_relaxed_sys(self, from: Target, otherwise: Pack) -> Pack {
-        // SAFETY: the caller's promise.
-        unsafe { Self::load_pack(from, otherwise, Ordering::Relaxed) }
+        self.load_pack(from, otherwise, Order::Relaxed)
     }
 
     unsafe fn load_acquire_sys(self, from: Target, otherwise: Pack) -> Pack {
-        // SAFETY: the caller's promise.
-        unsafe { Self::load_pack(from, otherwise, Ordering::Acquire) }
+        self.load_pack(from, otherwise, Order::Acquire)
     }
 
     unsafe fn store_relaxed_sys(self, to: Target, pack: Pack) {
-        // SAFETY: the caller's promise.
-        unsafe { self.store_pack(to, pack) }
+        self.store_pack(to, pack, Order::Relaxed);
     }
 
     unsafe fn multicast_relaxed_sys(self, to: Target, pack: Pack) {
-        if !to.enabled {
-            return;
-        }
-        let window = || multicast_members(to.address).expect("a multicast address");
-        let (start, members) = self.place().cluster.grid.multicast.get_or_init(window);
-        for member in members {
-            // SAFETY: the same offset is valid in every member.
-            unsafe { self.store_pack(Target::at(member + (to.address - start)), pack) };
+        if to.enabled {
+            self.request(Request::Multicast(to.address, pack));
         }
     }
 
     unsafe fn load_word_relaxed_sys(self, from: Address) -> u32 {
-        // SAFETY: the caller's promise.
-        let [word] = unsafe { words(from) };
-        word.load(Ordering::Relaxed)
+        self.request(Request::Load(Span::word(from), Order::Relaxed)).0[0]
     }
 
-    unsafe fn store_word_relaxed_sys(self, to: Address, value: u32) {
-        // SAFETY: the caller's promise.
-        let [word] = unsafe { words(to) };
-        word.store(value, Ordering::Relaxed);
+    unsafe fn store_word_relaxed_sys(self, to: Address, word: u32) {
+        self.request(Request::Store(Span::word(to), Pack([word; 4]), Order::Relaxed));
     }
 
     unsafe fn fetch_and_relaxed_sys(self, at: Address, mask: u32) -> u32 {
-        // SAFETY: the caller's promise.
-        let [word] = unsafe { words(at) };
-        word.fetch_and(mask, Ordering::Relaxed)
+        self.request(Request::FetchAnd(at, mask)).0[0]
     }
 
     fn fence_sys(self) {
-        fence(Ordering::AcqRel);
+        self.request(Request::Fence);
     }
 
     fn shuffle_xor(self, value: u32, mask: u32) -> u32 {
         let place = self.place();
         let values = &place.warp.values[place.warp.barrier.generation.get() as usize % 2];
         values[place.lane() as usize].set(value);
-        place.meet(&place.warp.barrier, 0);
+        place.meet(&place.warp.barrier, Meeting::Shuffle, 0);
         values[(place.lane() ^ mask) as usize].get()
     }
 
     fn ballot(self, vote: bool) -> u32 {
         let place = self.place();
-        place.meet(&place.warp.barrier, u32::from(vote) << place.lane())
+        place.meet(&place.warp.barrier, Meeting::Vote, u32::from(vote) << place.lane())
     }
 
     fn block_any(self, vote: bool) -> bool {
-        self.place().meet(&self.place().block.barrier, vote.into()) != 0
+        self.place().meet(&self.place().block.barrier, Meeting::Vote, vote.into()) != 0
     }
 
     fn block_sync(self) {
-        self.block_any(false);
+        self.place().meet(&self.place().block.barrier, Meeting::Sync, 0);
     }
 
     fn cluster_arrive_relaxed(self) {
         let place = self.place();
-        let earlier = place.arrived.replace(Some(place.cluster.barrier.arrive(0)));
+        let earlier = place.arrived.replace(Some(place.cluster.barrier.arrive(Meeting::Sync, 0)));
         assert!(earlier.is_none(), "two arrivals at a cluster barrier without a wait");
     }
 
@@ -282,10 +261,7 @@ impl Thread for Emulated {
     }
 
     fn store_async(self, block: u32, to: SharedOffset, word: u32, mbarrier: SharedOffset) {
-        let block = &self.place().cluster.blocks[block as usize];
-        assert!(block.exited.get() < block.barrier.threads, "a store to a block that has exited");
-        block.word(to).set(word);
-        block.mbarrier(mbarrier).complete(4);
+        self.request(Request::StoreAsync(AsyncStore { block, to, word, mbarrier }));
     }
 
     fn wait_mbarrier(self, mbarrier: SharedOffset, parity: u32) {

@@ -1,0 +1,79 @@
+//! What lies outside a cluster: global memory, the clock and the neighbouring launches.
+
+use allfuse_kernels::hardware::{Address, SharedOffset};
+use allfuse_kernels::pack::Pack;
+
+use super::thread::Place;
+
+/// Answers the threads' requests. Everything else of the emulation is the same on every machine.
+pub(super) trait Machine: Sized + 'static {
+    /// How many failed polls are worth one look at the clock.
+    const POLLS_PER_CHECK: u32;
+
+    /// Returns the words that were read, if any, at the front of a pack.
+    ///
+    /// # Safety
+    /// As for the method of `Thread` that makes the request.
+    unsafe fn perform(place: &Place<Self>, request: Request) -> Pack;
+}
+
+/// Every strong access is at system scope.
+#[derive(Clone, Copy, Debug)]
+#[allow(dead_code, reason = "only the tests' machine reads every field")]
+pub(super) enum Request {
+    Load(Span, Order),
+    Store(Span, Pack, Order),
+    Multicast(Address, Pack),
+    FetchAnd(Address, u32),
+    Prefetch(Span),
+    Fence,
+    StoreAsync(AsyncStore),
+    Clock,
+    Spin,
+    WaitForPreviousGrid,
+    ReleaseNextGrid,
+}
+
+/// Adjacent words of global memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Span {
+    pub address: Address,
+    pub words: usize,
+}
+
+impl Span {
+    pub(super) const fn word(address: Address) -> Self {
+        Self { address, words: 1 }
+    }
+
+    pub(super) const fn pack(address: Address) -> Self {
+        Self { address, words: 4 }
+    }
+
+    pub(super) fn check_alignment(self) {
+        let Self { address, words } = self;
+        assert!(address.is_multiple_of(4 * words as u64), "a misaligned access at {address:#x}");
+    }
+}
+
+/// The PTX memory model's qualifiers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Order {
+    Weak,
+    Relaxed,
+    Acquire,
+}
+
+/// A word on its way to a block of the same cluster.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct AsyncStore {
+    pub block: u32,
+    pub to: SharedOffset,
+    pub word: u32,
+    pub mbarrier: SharedOffset,
+}
+
+/// The answer to [`Request::Clock`].
+pub(super) fn time(ns: u64) -> Pack {
+    Pack(bytemuck::cast([ns, 0]))
+}

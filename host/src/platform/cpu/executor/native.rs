@@ -1,0 +1,85 @@
+//! The ordinary machine: the host's own memory and clock, and one launch at a time.
+
+use std::array::from_fn;
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering, fence};
+use std::time::Instant;
+
+use allfuse_kernels::hardware::Address;
+use allfuse_kernels::pack::Pack;
+
+use super::block::Wait;
+use super::machine::{Machine, Order, Request, Span, time};
+use super::thread::Place;
+use crate::platform::cpu::multicast_members;
+
+/// What the threads of a launch share.
+#[derive(Default)]
+pub(super) struct Grid {
+    progress: Cell<bool>,
+    /// Where the multicast window starts, and where each member's does.
+    multicast: OnceCell<(Address, Vec<Address>)>,
+}
+
+impl Grid {
+    pub(super) fn note_progress(&self) {
+        self.progress.set(true);
+    }
+
+    pub(super) fn take_progress(&self) -> bool {
+        self.progress.take()
+    }
+
+    fn store(&self, words: &[AtomicU32], pack: Pack) {
+        (0..words.len()).for_each(|i| words[i].store(pack.0[i], Ordering::Relaxed));
+        self.note_progress();
+    }
+}
+
+// Each ordering below is the one that was requested; the kernels say what it pairs with. Weak
+// accesses are relaxed atomics, so that a racing kernel is not undefined behaviour.
+impl Machine for Rc<Grid> {
+    /// A failed poll may cost a sleep, so look at the clock often.
+    const POLLS_PER_CHECK: u32 = 4;
+
+    // Every caller's request is of one kind, so the match folds away.
+    #[inline(always)]
+    unsafe fn perform(place: &Place<Self>, request: Request) -> Pack {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let grid = &place.cluster.machine;
+        let words = |span: Span| {
+            span.check_alignment();
+            let start = std::ptr::with_exposed_provenance::<AtomicU32>(span.address as usize);
+            // SAFETY: the caller's promise. While kernels run, every access to it is atomic.
+            unsafe { std::slice::from_raw_parts(start, span.words) }
+        };
+        match request {
+            Request::Load(from, order) => {
+                let words = words(from);
+                let order =
+                    if order == Order::Acquire { Ordering::Acquire } else { Ordering::Relaxed };
+                return Pack(from_fn(|i| words.get(i).map_or(0, |word| word.load(order))));
+            }
+            Request::FetchAnd(at, mask) => {
+                return Pack([words(Span::word(at))[0].fetch_and(mask, Ordering::Relaxed); 4]);
+            }
+            Request::Clock => return time(START.elapsed().as_nanos() as u64),
+            Request::Store(to, pack, _) => grid.store(words(to), pack),
+            Request::Multicast(to, pack) => {
+                let window = || multicast_members(to).expect("a multicast address");
+                let (start, members) = grid.multicast.get_or_init(window);
+                for member in members {
+                    grid.store(words(Span::pack(member + (to - start))), pack);
+                }
+            }
+            Request::Fence => fence(Ordering::AcqRel),
+            Request::StoreAsync(store) => place.cluster.deliver(store),
+            Request::Spin => place.suspend(Wait::Poll),
+            // A stream runs one launch at a time, which dependent launch always permits.
+            Request::WaitForPreviousGrid | Request::ReleaseNextGrid | Request::Prefetch(_) => {}
+        }
+        Pack::ZERO
+    }
+}
