@@ -1,8 +1,9 @@
 #!/bin/sh
 # The entry point of the folder that `cargo xtask bundle` makes.
 #
-#   run [FILTER...]           the GPU tests, or those whose names contain a FILTER
-#   run memcheck [FILTER...]  every kernel on one rank, or those tests, under compute-sanitizer
+#   run [FILTER...]            the GPU tests, or those whose names contain a FILTER
+#   run --ignored ten_million  the soak, which takes a minute
+#   run memcheck [FILTER...]   every kernel on one rank, or those tests, under compute-sanitizer
 #
 # `racecheck`, `synccheck` and `initcheck` work like `memcheck`. The sanitizer may run kernels one
 # at a time, and then a test of several ranks ends in a timeout fault.

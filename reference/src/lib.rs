@@ -6,6 +6,7 @@
 mod expected;
 mod format;
 mod problem;
+mod spoiled;
 mod tensor;
 
 pub use expected::{Accuracy, Expected, Mismatch, Outputs};

@@ -30,6 +30,7 @@ macro_rules! everywhere {
 
 mod aliasing;
 mod deployment;
+mod faults;
 mod numerics;
 mod ordering;
 mod plans;
@@ -39,4 +40,5 @@ mod rig;
 mod sample;
 mod sentinels;
 mod shapes;
+mod soak;
 mod worlds;

@@ -8,7 +8,7 @@ mod staged;
 use allfuse::{DType, Strategy};
 use allfuse_reference::Format;
 
-pub use group::{Group, Mode};
+pub use group::{Group, Mode, Rank};
 pub use job::{Job, Place};
 pub use machine::Machine;
 pub use staged::{Role, Staged};
