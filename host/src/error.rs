@@ -70,6 +70,14 @@ pub enum Error {
         expected: usize,
     },
 
+    /// A tensor belongs to another stream than the call's, which would not order its uses.
+    #[error("`{tensor}` belongs to another stream than the one that the call is launched on")]
+    #[non_exhaustive]
+    OtherStream {
+        /// The tensor's name.
+        tensor: &'static str,
+    },
+
     /// A number of the call is out of range.
     #[error("{name} is {value}; it must be {expected}")]
     #[non_exhaustive]

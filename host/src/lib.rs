@@ -1,4 +1,56 @@
 //! Fused tensor-parallel all-reduce + residual + RMSNorm for NVIDIA GPUs.
+//!
+//! Under tensor parallelism every transformer layer sums its ranks' partial outputs, adds the
+//! residual and normalises. allfuse does the three in one kernel, which gives up at a deadline if a
+//! rank is missing, and whose results do not depend on the batch.
+//!
+//! # A first call
+//!
+//! Two ranks on emulated GPUs. For real ones, enable the feature `cuda` and say [`Backend::Cuda`].
+//!
+//! ```
+//! use allfuse::{Backend, Communicator, Config, DType, Device, typed::AllReduce};
+//!
+//! # fn main() -> allfuse::Result<()> {
+//! let devices = Device::for_ranks(Backend::Cpu, 2)?;
+//! let mut ranks = Vec::new();
+//! for communicator in Communicator::connect_all(&Config::new(DType::F32), &devices)? {
+//!     let stream = communicator.device().stream()?;
+//!     let x = stream.upload(&[1.5_f32; 4 * 64])?; // This rank's part of 4 tokens.
+//!     let residual = stream.upload(&[1.0_f32; 4 * 64])?;
+//!     let weight = stream.upload(&[0.5_f32; 64])?;
+//!     ranks.push((communicator, stream, x, residual, weight));
+//! }
+//! for (communicator, stream, x, residual, weight) in &mut ranks {
+//!     let call = AllReduce::rms_norm_in_place(x, weight).residual(residual).eps(1e-6);
+//!     call.launch(communicator, stream)?;
+//! }
+//! for (communicator, _, x, residual, _) in &ranks {
+//!     let (normed, residual) = (x.read()?, residual.read()?);
+//!     communicator.status()?; // Says which rank was missing, if one was.
+//!     assert_eq!(residual[0], 1.5 + 1.5 + 1.0);
+//!     assert!((normed[0] - 0.5).abs() < 1e-6);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Where to go next
+//!
+//! | To | See |
+//! |---|---|
+//! | connect ranks that are processes, or over your own channel | [`Communicator::connect`], [`bootstrap`] |
+//! | call on typed tensors, without `unsafe` | [`typed`] |
+//! | call on the addresses and streams of cudarc, candle or any binding | [`Call`], [`Communicator::launch`] |
+//! | know the arithmetic | [`RmsNorm`] |
+//! | notice a missing rank, and recover | [`Fault`], [`Monitor`], [`Communicator::reset`] |
+//!
+//! # Features
+//!
+//! | Feature | Adds | Needs |
+//! |---|---|---|
+//! | `cuda` | NVIDIA GPUs of compute capability 9.0 or more | `libcuda` to link against; no `nvcc` |
+//! | `mpi` | set-up over an MPI communicator | an MPI library and libclang |
 
 pub mod bootstrap;
 mod call;
@@ -13,6 +65,7 @@ mod platform;
 mod probe;
 mod setup;
 mod shape;
+pub mod typed;
 
 pub use bootstrap::Bootstrap;
 pub use call::{Call, Release, RmsNorm, Strategy};
@@ -21,6 +74,7 @@ pub use config::Config;
 pub use device::{Backend, Buffer, CpuOptions, Device, Event, Graph, RawStream, Stream};
 pub use error::{Error, Result};
 pub use fault::{CallInfo, Fault, Monitor};
+pub use half::{bf16, f16};
 pub use plan::Plan;
 pub use probe::CudaDriver;
 pub use setup::{Broadcast, HandleKind, Transport};

@@ -41,4 +41,5 @@ mod sample;
 mod sentinels;
 mod shapes;
 mod soak;
+mod typed;
 mod worlds;

@@ -12,7 +12,7 @@ use self::engine::Engine;
 use self::self_test::SelfTest;
 use crate::plan::Work;
 use crate::setup::SharedMemory;
-use crate::{Call, Config, Error, Monitor, Plan, RawStream, Result, Shape, Transport};
+use crate::{Call, Config, Device, Error, Monitor, Plan, RawStream, Result, Shape, Transport};
 
 /// The largest tensor: far above any GPU's memory, and small enough to count its tiles in 31 bits.
 const MAX_TENSOR_BYTES: u64 = 1 << 39;
@@ -44,6 +44,11 @@ impl Communicator {
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
         self.engine.world_size as usize
+    }
+
+    /// The device that this rank runs on.
+    pub fn device(&self) -> &Device {
+        &self.engine.stream.device
     }
 
     /// The device memory that this rank holds for the exchange, whatever the number of tokens.
@@ -124,7 +129,7 @@ impl Communicator {
         if self.is_suspended() { Err(Error::Suspended) } else { Ok(()) }
     }
 
-    fn check_shape(&self, shape: Shape) -> Result<()> {
+    pub(crate) fn check_shape(&self, shape: Shape) -> Result<()> {
         let Shape { tokens, hidden, dtype } = shape;
         let reason = if !self.config.dtypes.contains(&dtype) {
             format!("the communicator was not configured for {dtype}")

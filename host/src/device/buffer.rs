@@ -1,6 +1,7 @@
 //! Typed device memory.
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 
@@ -11,7 +12,7 @@ use crate::{DeviceAddress, Error, Result};
 /// Device memory that belongs to a stream. Copies and `Drop` wait for that stream's work.
 #[derive(Debug)]
 pub struct Buffer<T> {
-    memory: Box<dyn Memory>,
+    memory: ManuallyDrop<Box<dyn Memory>>,
     len: usize,
     stream: Stream,
     element: PhantomData<T>,
@@ -19,7 +20,7 @@ pub struct Buffer<T> {
 
 impl<T: Pod> Buffer<T> {
     pub(super) fn new(stream: &Stream, values: &[T]) -> Result<Self> {
-        let memory = stream.device.0.allocate(size_of_val(values).max(1))?;
+        let memory = ManuallyDrop::new(stream.device.0.allocate(size_of_val(values).max(1))?);
         let mut buffer =
             Self { memory, len: values.len(), stream: stream.clone(), element: PhantomData };
         buffer.write(values)?;
@@ -29,6 +30,11 @@ impl<T: Pod> Buffer<T> {
     /// The address of the first element, aligned to 256 bytes.
     pub fn address(&self) -> DeviceAddress {
         self.memory.address()
+    }
+
+    /// The stream that it belongs to.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
     }
 
     /// The number of elements.
@@ -65,7 +71,10 @@ impl<T: Pod> Buffer<T> {
 
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
-        // Queued work may still use the memory. A stream that fails here runs nothing any more.
-        let _ = self.stream.synchronize();
+        // Queued work may still use the memory. If it cannot be waited for, as in a capture, leak.
+        if self.stream.synchronize().is_ok() {
+            // SAFETY: dropped only here.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
+        }
     }
 }

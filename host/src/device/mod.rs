@@ -92,7 +92,27 @@ impl Device {
     pub fn stream(&self) -> Result<Stream> {
         Stream::new(self)
     }
+
+    /// A stream of another binding, for [`typed`](crate::typed) calls. Dropping it leaves the
+    /// stream alive.
+    ///
+    /// # Safety
+    /// `raw` must be a stream of this device that outlives the result, its clones and its buffers.
+    /// If it is CUDA's per-thread stream, all of those must stay on this thread.
+    pub unsafe fn borrow_stream(&self, raw: RawStream) -> Result<Stream> {
+        // SAFETY: the caller's promise.
+        Ok(Stream { queue: unsafe { self.0.borrow_queue(raw) }?, device: self.clone() })
+    }
 }
+
+/// A device equals only its clones.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
 
 /// The device's name and its number of SMs.
 impl fmt::Display for Device {

@@ -74,6 +74,14 @@ impl Stream {
     }
 }
 
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.device == other.device && self.raw() == other.raw()
+    }
+}
+
+impl Eq for Stream {}
+
 impl std::fmt::Debug for Stream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Stream({:p} on {})", self.raw().as_ptr(), self.device)

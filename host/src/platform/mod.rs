@@ -31,6 +31,9 @@ pub(crate) trait Platform: Send + Sync {
     fn allocate_on_host(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
+    /// # Safety
+    /// `raw` is a stream of this device that outlives the result.
+    unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Arc<dyn Queue>>;
     /// Waits for the work on all of the device's streams.
     fn synchronize(&self) -> Result<()>;
 

@@ -61,6 +61,10 @@ impl Platform for Cpu {
         Ok(self.streams.create()?)
     }
 
+    unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Arc<dyn Queue>> {
+        Ok(self.streams.find(raw)?)
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.streams.synchronize()
     }

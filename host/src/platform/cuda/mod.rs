@@ -16,7 +16,7 @@ pub(crate) use sharing::CudaSharing;
 
 use super::sharing::Sharing;
 use super::{Kernel, Memory, Platform, Queue};
-use crate::{Backend, DeviceAddress, Error, Result};
+use crate::{Backend, DeviceAddress, Error, RawStream, Result};
 
 /// A CUDA context as a rank's device.
 pub(crate) struct Cuda {
@@ -100,6 +100,11 @@ impl Platform for Cuda {
 
     fn create_queue(&self) -> Result<Arc<dyn Queue>> {
         Ok(Arc::new(stream::Stream::new(&self.context)?))
+    }
+
+    unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Arc<dyn Queue>> {
+        // SAFETY: the caller's promise.
+        Ok(Arc::new(unsafe { stream::Stream::borrow(&self.context, raw) }))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -46,6 +46,12 @@ impl Stream {
         Ok(Self(Owned::new(context, context.create_stream()?, Driver::cuStreamDestroy)))
     }
 
+    /// # Safety
+    /// `raw` is a stream of this context that outlives the result.
+    pub(super) unsafe fn borrow(context: &Arc<Context>, raw: RawStream) -> Self {
+        Self(Owned::new(context, raw.as_ptr().cast(), |_, _| Ok(())))
+    }
+
     fn with<T>(&self, work: impl FnOnce(&Driver, CUstream) -> Result<T>) -> Result<T> {
         self.0.context.enter(|driver| work(driver, self.0.raw))
     }

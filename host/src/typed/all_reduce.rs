@@ -1,0 +1,96 @@
+//! The plain call, and what all calls share.
+
+use super::operands::Operands;
+use super::{DeviceSlice, Element};
+use crate::{Call, Communicator, DeviceAddress, Error, Release, Result, Strategy, Stream};
+
+/// One all-reduce on tensors of `T`, with a `Fusion` that says what becomes of the sum.
+///
+/// It borrows its tensors until it is launched. From then on their stream orders their uses.
+#[must_use = "nothing happens until it is launched"]
+pub struct AllReduce<'a, T, Fusion> {
+    input: &'a dyn DeviceSlice<T>,
+    hidden: usize,
+    tokens: Option<usize>,
+    strategy: Strategy,
+    pdl: bool,
+    release: Release,
+    pub(super) fusion: Fusion,
+}
+
+/// No fusion: the sum is the output.
+pub struct Sum<'a, T>(&'a dyn DeviceSlice<T>);
+
+impl<'a, T: Element> AllReduce<'a, T, Sum<'a, T>> {
+    /// Writes the sum of every rank's `input`, which is rows of `hidden` elements, to `sum`.
+    pub fn sum(
+        input: &'a impl DeviceSlice<T>,
+        hidden: usize,
+        sum: &'a mut impl DeviceSlice<T>,
+    ) -> Self {
+        Self::new(input, hidden, Sum(sum))
+    }
+
+    /// As [`sum`](Self::sum), with the result written over the input.
+    pub fn sum_in_place(tensor: &'a mut impl DeviceSlice<T>, hidden: usize) -> Self {
+        Self::new(tensor, hidden, Sum(tensor))
+    }
+
+    /// Queues the call on the stream that its tensors belong to.
+    ///
+    /// # Errors
+    /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
+    pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
+        self.launch_as(communicator, stream, |operands, input| {
+            Ok(Call::all_reduce(operands.shape, input, operands.rows("sum", self.fusion.0)?))
+        })
+    }
+}
+
+impl<'a, T: Element, Fusion> AllReduce<'a, T, Fusion> {
+    pub(super) fn new(input: &'a dyn DeviceSlice<T>, hidden: usize, fusion: Fusion) -> Self {
+        let (strategy, release) = Default::default();
+        Self { input, hidden, tokens: None, strategy, pdl: true, release, fusion }
+    }
+
+    /// Uses only the first `tokens` rows, of tensors that were allocated for the largest batch.
+    pub fn tokens(self, tokens: usize) -> Self {
+        Self { tokens: Some(tokens), ..self }
+    }
+
+    /// As [`Call::strategy`].
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy, ..self }
+    }
+
+    /// As [`Call::pdl`].
+    pub fn pdl(self, on: bool) -> Self {
+        Self { pdl: on, ..self }
+    }
+
+    /// As [`Call::release`].
+    pub fn release(self, release: Release) -> Self {
+        Self { release, ..self }
+    }
+
+    /// `describe` must take every address from its [`Operands`], and write only to tensors that
+    /// were borrowed mutably.
+    pub(super) fn launch_as(
+        &self,
+        communicator: &Communicator,
+        stream: &Stream,
+        describe: impl FnOnce(&Operands, DeviceAddress) -> Result<Call>,
+    ) -> Result<()> {
+        if stream.device != *communicator.device() {
+            let reason = "the stream was not made by the communicator's device";
+            return Err(Error::StreamMisuse { reason });
+        }
+        let operands = Operands::new(self.input, self.hidden, self.tokens, stream);
+        communicator.check_shape(operands.shape)?;
+        let call = describe(&operands, operands.rows("input", self.input)?)?;
+        let call = call.strategy(self.strategy).pdl(self.pdl).release(self.release);
+        // SAFETY: the stream is live and this device's. Every tensor is long enough and belongs
+        // to it, so by `DeviceSlice`'s contract it outlasts the call and nothing races with it.
+        unsafe { communicator.launch(&call, stream.raw()) }
+    }
+}

@@ -1,0 +1,66 @@
+//! Calls without `unsafe`, on typed tensors: [`Buffer`](crate::Buffer)s, or yours through
+//! [`DeviceSlice`].
+//!
+//! ```
+//! # use allfuse::{Buffer, bf16, typed::AllReduce};
+//! # fn layer(mut x: Buffer<bf16>, weight: Buffer<bf16>, mut residual: Buffer<bf16>,
+//! #     f32_weight: Buffer<f32>, mut integers: Buffer<i32>) {
+//! let call = AllReduce::rms_norm_in_place(&mut x, &weight).residual(&mut residual).eps(1e-6);
+//! # }
+//! ```
+//!
+//! A tensor of the wrong length is an [`Error::Length`](crate::Error::Length), and one of another
+//! stream an [`Error::OtherStream`](crate::Error::OtherStream). Both name the tensor, and nothing
+//! is launched.
+//!
+//! # Mistakes that do not compile
+//!
+//! Mixed element types:
+//! ```compile_fail,E0277
+//! # use allfuse::{Buffer, bf16, typed::AllReduce};
+//! # fn layer(mut x: Buffer<bf16>, weight: Buffer<bf16>, mut residual: Buffer<bf16>,
+//! #     f32_weight: Buffer<f32>, mut integers: Buffer<i32>) {
+//! let call = AllReduce::rms_norm_in_place(&mut x, &f32_weight);
+//! # }
+//! ```
+//! A type that has no kernels:
+//! ```compile_fail,E0277
+//! # use allfuse::{Buffer, bf16, typed::AllReduce};
+//! # fn layer(mut x: Buffer<bf16>, weight: Buffer<bf16>, mut residual: Buffer<bf16>,
+//! #     f32_weight: Buffer<f32>, mut integers: Buffer<i32>) {
+//! let call = AllReduce::sum_in_place(&mut integers, 4096);
+//! # }
+//! ```
+//! An output that is also an input, other than through the in-place forms:
+//! ```compile_fail,E0502
+//! # use allfuse::{Buffer, bf16, typed::AllReduce};
+//! # fn layer(mut x: Buffer<bf16>, weight: Buffer<bf16>, mut residual: Buffer<bf16>,
+//! #     f32_weight: Buffer<f32>, mut integers: Buffer<i32>) {
+//! let call = AllReduce::rms_norm(&x, &weight, &mut x);
+//! # }
+//! ```
+//! One tensor as two outputs:
+//! ```compile_fail,E0499
+//! # use allfuse::{Buffer, bf16, typed::AllReduce};
+//! # fn layer(mut x: Buffer<bf16>, weight: Buffer<bf16>, mut residual: Buffer<bf16>,
+//! #     f32_weight: Buffer<f32>, mut integers: Buffer<i32>) {
+//! let call = AllReduce::rms_norm_in_place(&mut x, &weight).residual(&mut x);
+//! # }
+//! ```
+//! A residual without a norm:
+//! ```compile_fail,E0599
+//! # use allfuse::{Buffer, bf16, typed::AllReduce};
+//! # fn layer(mut x: Buffer<bf16>, weight: Buffer<bf16>, mut residual: Buffer<bf16>,
+//! #     f32_weight: Buffer<f32>, mut integers: Buffer<i32>) {
+//! let call = AllReduce::sum_in_place(&mut x, 4096).residual(&mut residual);
+//! # }
+//! ```
+
+mod all_reduce;
+mod norm;
+mod operands;
+mod slice;
+
+pub use all_reduce::{AllReduce, Sum};
+pub use norm::Norm;
+pub use slice::{DeviceSlice, Element};
