@@ -1,6 +1,6 @@
 //! Every kind of world size.
 
-use allfuse::{Config, DType};
+use allfuse::{Broadcast, Config, DType};
 use allfuse_reference::Format::{Bf16, F32};
 use allfuse_reference::Tensor;
 
@@ -48,7 +48,7 @@ fn rack(world_size: usize) {
         let config = Config::new(DType::Bf16).max_hidden(1024);
         let group = Machine::cpu(multicast).connect(world_size, config);
         group.on_each(|rank| {
-            assert_eq!(rank.communicator.uses_multicast(), multicast);
+            assert_eq!(rank.communicator.transport().broadcast == Broadcast::Multicast, multicast);
             assert_eq!(rank.communicator.world_size(), world_size);
             Ok(())
         });

@@ -56,11 +56,6 @@ impl Communicator {
         self.memory.window().stride as usize
     }
 
-    /// Whether broadcasts use `multimem.st`, instead of a store to each peer.
-    pub fn uses_multicast(&self) -> bool {
-        self.memory.window().multicast.is_some()
-    }
-
     /// How the ranks reach one another, and which better ways set-up tried in vain.
     pub fn transport(&self) -> &Transport {
         self.memory.transport()
