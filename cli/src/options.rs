@@ -53,7 +53,8 @@ where
     })
 }
 
-pub const STRATEGIES: &[Strategy] = &[Strategy::Auto, Strategy::OneShot, Strategy::TwoShot];
+pub const STRATEGIES: &[Strategy] =
+    &[Strategy::Auto, Strategy::OneShot, Strategy::TwoShot, Strategy::Pull];
 
 /// Parses a count from 1 to `most`.
 pub fn up_to(most: usize) -> RangedU64ValueParser<usize> {

@@ -20,6 +20,9 @@ pub struct Args {
     pub sum: Address,
     /// Ignored without a norm.
     pub norm: NormArgs,
+    /// Where the input lies from the start of every rank's workspace, or 0 if peers cannot read it.
+    /// Only for the pulling strategies.
+    pub registered: u32,
     /// Whether to release the next kernel at the start instead of the end.
     pub release_early: bool,
 }

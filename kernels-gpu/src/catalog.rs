@@ -2,25 +2,25 @@
 
 use crate::hardware::Thread;
 
-/// The numbers of packs per thread that the all-reduce kernels come in.
-pub const PACKS_PER_THREAD: [u32; 3] = [1, 2, 4];
-
 /// Expands `$each!(name, argument type, function)` for every kernel.
 macro_rules! for_each_kernel {
     ($each:ident) => {
-        for_each_kernel!($each, "f16", F16);
-        for_each_kernel!($each, "bf16", Bf16);
-        for_each_kernel!($each, "f32", F32);
+        for_each_kernel!($each, "f16", F16, [1 2]);
+        for_each_kernel!($each, "bf16", Bf16, [1 2]);
+        // Only f32 has rows too wide for a cluster at two packs a thread.
+        for_each_kernel!($each, "f32", F32, [1 2 4]);
         $each!("harness__gate", $crate::harness::GateArgs, $crate::harness::gate);
         $each!("harness__producer", $crate::harness::ProducerArgs, $crate::harness::producer);
     };
-    ($each:ident, $name:expr, $element:ident) => {
-        for_each_kernel!($each, concat!($name, "_sum"), $element, Sum);
-        for_each_kernel!($each, concat!($name, "_norm"), $element, Norm);
+    ($each:ident, $name:expr, $element:ident, $packs:tt) => {
+        for_each_kernel!($each, concat!($name, "_sum"), $element, Sum, $packs);
+        for_each_kernel!($each, concat!($name, "_norm"), $element, Norm, $packs);
     };
-    ($each:ident, $name:expr, $element:ident, $output:ident) => {
-        for_each_kernel!($each, concat!($name, "__one_shot"), $element, $output, OneShot, [1 2 4]);
-        for_each_kernel!($each, concat!($name, "__two_shot"), $element, $output, TwoShot, [1 2 4]);
+    ($each:ident, $name:expr, $element:ident, $output:ident, $packs:tt) => {
+        for_each_kernel!($each, concat!($name, "__one_shot"), $element, $output, OneShot, $packs);
+        for_each_kernel!($each, concat!($name, "__two_shot"), $element, $output, TwoShot, $packs);
+        for_each_kernel!($each, concat!($name, "__pull_one"), $element, $output, PullOneStage, [4]);
+        for_each_kernel!($each, concat!($name, "__pull_two"), $element, $output, PullTwoStage, [4]);
     };
     ($each:ident, $name:expr, $element:ident, $output:ident, $strategy:ident, [$($packs:literal)*]) => {$(
         $each!(

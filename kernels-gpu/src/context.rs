@@ -14,6 +14,7 @@ pub struct Context<'a, T> {
     /// The offset of the block's channel. A block talks only to the blocks of the same index on
     /// the other ranks.
     pub(crate) channel: u32,
+    cluster: u32,
 }
 
 impl<'a, T: Thread> Context<'a, T> {
@@ -23,7 +24,14 @@ impl<'a, T: Thread> Context<'a, T> {
         let world_size = thread.world_size(args.group.world_size);
         let warp = thread.uniform(thread.thread_idx() / WARP_SIZE);
         let channel = thread.uniform(args.group.layout.channel(thread.block_idx()));
-        Self { thread, args, world_size, warp, channel }
+        Self {
+            thread,
+            args,
+            world_size,
+            warp,
+            channel,
+            cluster: thread.uniform(thread.cluster_idx()),
+        }
     }
 
     pub(crate) fn rank(self) -> u32 {
@@ -36,6 +44,22 @@ impl<'a, T: Thread> Context<'a, T> {
 
     pub(crate) fn is_control_warp(self) -> bool {
         self.warp * WARP_SIZE >= self.args.tiling.data_threads
+    }
+
+    /// Whether the peers can read this rank's input where it lies.
+    pub(crate) fn is_registered(self) -> bool {
+        self.args.registered != 0
+    }
+
+    /// The row of the block's tile in a round.
+    pub(crate) fn row(self, round: u32) -> u32 {
+        round.wrapping_mul(self.args.tiling.clusters).wrapping_add(self.cluster)
+    }
+
+    /// Whether the block has a tile in a round. Rounds just before the first wrap around, and so
+    /// do their rows.
+    pub(crate) fn has_tile(self, round: u32) -> bool {
+        self.row(round) < self.args.tiling.rows
     }
 
     /// An offset in the workspace of `rank`.

@@ -23,72 +23,75 @@ pub unsafe fn all_reduce<T: Thread, E: Element, S: Strategy, O: Output, const K:
     let cx = unsafe { Context::new(thread, args) };
     O::prepare(cx);
     if cx.is_control_warp() {
-        supervise::<T, O, K>(Tile::first(cx));
+        supervise::<T, S, O, K>(cx);
+        O::join(cx);
     } else {
-        carry::<T, E, S, O, K>(Tile::first(cx));
+        carry::<T, E, S, O, K>(cx);
     }
     thread.release_next_grid();
 }
 
 /// The data warps: send each tile, receive its sum and write the outputs.
-fn carry<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(mut tile: Tile<T, K>) {
-    let mut link = Link::new(tile.cx);
-    loop {
-        await_inputs(tile.cx);
-        let own = tile.load(tile.cx.args.input, Pack::ZERO);
-        if tile.round == 0 {
+fn carry<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
+    let mut link = Link::new(cx);
+    let lead = S::lead(cx);
+    for round in rounds::<T, S>(cx) {
+        // No tensor is touched before this. Only the first round waits, but inside the loop it has
+        // the compilers hoist the address arithmetic to where that overlaps the previous kernel.
+        cx.thread.wait_for_previous_grid();
+        let ahead = if lead == 0 { Tile::new(cx, round) } else { Tile::new_or_empty(cx, round) };
+        let is_sent = lead == 0 || (ahead.len != 0 && !cx.is_registered());
+        let own = if is_sent { ahead.load(cx.args.input, Pack::ZERO) } else { [Pack::ZERO; K] };
+        if round == 0 {
             link.open();
         }
-        let own = own.map(Pack::sendable);
-        S::send(&link, tile, own);
+        S::send::<T, E, K>(&link, ahead, own);
+        if round < lead {
+            link.verdict();
+            continue;
+        }
+
+        let tile = Tile::new(cx, round - lead);
         // These loads cost nothing while the packs are on their way, if the registers can be spared.
-        let has_room = S::polls(K as u32, tile.cx.world_size) <= WIDTH as u32;
+        let has_room = S::fetches(K as u32, cx.world_size) <= WIDTH as u32;
         let operands = has_room.then(|| O::load::<T, E, K>(tile));
         let sum = S::receive::<T, E, K>(&mut link, tile, own);
         let operands = operands.unwrap_or_else(|| O::load::<T, E, K>(tile));
         O::finish::<T, E, K>(&mut link, tile, sum, operands);
-
-        if tile.is_last() {
-            return;
-        }
-        tile = tile.next();
     }
 }
 
 /// The control warp: vouch for each round, and look ahead to the next.
-fn supervise<T: Thread, O: Output, const K: usize>(mut tile: Tile<T, K>) {
-    let cx = tile.cx;
+fn supervise<T: Thread, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
     let mut control = Control::new(cx);
-    let verdicts_due = loop {
-        await_inputs(cx);
-        if (tile.round == 0 && !control.claim()) || !control.shake_hands() {
-            break tile.rounds_after() + 1;
+    let mut rounds = rounds::<T, S>(cx);
+    let verdict_is_due = loop {
+        let Some(round) = rounds.next() else {
+            if control.close(S::PEERS_READ_TO_THE_END) {
+                return;
+            }
+            break false;
+        };
+        cx.thread.wait_for_previous_grid();
+        if round == 0 && !control.open() {
+            break true;
         }
-        if !tile.is_last() && cx.lane() == 0 {
-            tile.next().prefetch(cx.args.input);
-            O::prefetch(tile.next());
+        if cx.lane() == 0 && cx.has_tile(round + 1) | (S::lead(cx) != 0) {
+            Tile::<T, K>::new_or_empty(cx, round + 1).prefetch(cx.args.input);
+            O::prefetch(Tile::<T, K>::new_or_empty(cx, (round + 1).wrapping_sub(S::lead(cx))));
+        }
+        if S::shakes_hands(cx, round) && !control.shake_hands(round != 0) {
+            break true;
         }
         if !control.vouch() {
-            break tile.rounds_after();
+            break false;
         }
-        if tile.is_last() {
-            control.release();
-            return O::join(cx);
-        }
-        control.publish_clears();
-        tile = tile.next();
     };
-    control.give_up(verdicts_due);
-    O::join(cx);
+    control.give_up(u32::from(verdict_is_due) + rounds.count() as u32);
 }
 
-/// Nothing in global memory is touched before this: the previous kernel may still be writing.
-///
-/// Only the first round waits. Standing inside the loops, it has the compilers hoist the address
-/// arithmetic in front of it, where that overlaps the previous kernel.
-fn await_inputs<T: Thread>(cx: Context<T>) {
-    cx.thread.wait_for_previous_grid();
-    if cx.args.release_early {
-        cx.thread.release_next_grid();
-    }
+/// The numbers of the block's rounds, of which there is at least one.
+fn rounds<T: Thread, S: Strategy>(cx: Context<T>) -> impl Iterator<Item = u32> {
+    let lead = S::lead(cx);
+    (0..).take_while(move |&round| round <= lead || cx.has_tile(round - lead))
 }

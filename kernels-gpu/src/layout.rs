@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! workspace = alarm, reporter, a fault record per rank, then a channel per block
-//! channel   = state, buffer 0, buffer 1
+//! channel   = tickets, turn, buffer 0, buffer 1, a ring of addends, a ring of sums
 //! buffer    = a header slot per rank, then the data slots
 //! ```
 //!
@@ -10,6 +10,7 @@
 
 use crate::hardware::WARP_SIZE;
 use crate::pack::PACK_BYTES;
+use crate::protocol::ring_packs;
 
 /// The most ranks.
 pub const MAX_WORLD: u32 = 72;
@@ -19,6 +20,10 @@ pub const MAX_CLUSTER_SIZE: u32 = 8;
 pub const MAX_DATA_THREADS: u32 = 512;
 /// The most threads of a block: those, and the control warp.
 pub const MAX_BLOCK_THREADS: u32 = MAX_DATA_THREADS + WARP_SIZE;
+/// The most packs in a tile.
+pub const MAX_TILE_PACKS: u32 = 4 * MAX_DATA_THREADS;
+/// The number of tiles that a ring holds.
+pub const RING_DEPTH: u32 = 4;
 /// The most packs in a row: 65,536 f32.
 pub const MAX_ROW_PACKS: u32 = 16_384;
 
@@ -34,21 +39,28 @@ const HEADERS_BYTES: u32 = MAX_WORLD * PACK_BYTES;
 #[repr(C)]
 pub struct Layout {
     buffer_bytes: u32,
+    channel_bytes: u32,
 }
 
 impl Layout {
     /// Any rank overwrites this word to stop this one.
     pub const ALARM: u32 = 0;
-    /// The block that clears this word reports the rank's fault.
+    /// The first block to count on this word reports the rank's fault.
     pub const REPORTER: u32 = LINE_BYTES;
+    /// Within a channel, the counter of tickets.
+    pub const TICKETS: u32 = 0;
+    /// Within a channel, the word that says whose turn it is.
+    pub const TURN: u32 = LINE_BYTES / 2;
     /// Within a channel, buffer 0's first data slot.
     pub const DATA: u32 = LINE_BYTES + HEADERS_BYTES;
     const RECORDS: u32 = 2 * LINE_BYTES;
     const CHANNELS: u32 = (Self::RECORDS + RECORDS_BYTES).next_multiple_of(LINE_BYTES);
 
     /// A layout with at least this many data slots in each buffer.
-    pub const fn new(slots: u32) -> Self {
-        Self { buffer_bytes: (HEADERS_BYTES + slots * PACK_BYTES).next_multiple_of(LINE_BYTES) }
+    pub const fn new(slots: u32, world_size: u32) -> Self {
+        let buffer_bytes = (HEADERS_BYTES + slots * PACK_BYTES).next_multiple_of(LINE_BYTES);
+        let rings = Self { buffer_bytes, channel_bytes: 0 }.rings();
+        Self { buffer_bytes, channel_bytes: rings + ring_packs(world_size) * PACK_BYTES }
     }
 
     /// The number of data slots in a buffer.
@@ -63,7 +75,7 @@ impl Layout {
 
     /// The number of channels that fit in a workspace of this size.
     pub const fn channels_in(self, bytes: u32) -> u32 {
-        (bytes - Self::CHANNELS) / self.channel_bytes()
+        (bytes - Self::CHANNELS) / self.channel_bytes
     }
 
     /// The record of the fault that `rank` saw.
@@ -71,9 +83,9 @@ impl Layout {
         Self::RECORDS + rank * RECORD_BYTES
     }
 
-    /// The start of a block's channel, which is its state word.
+    /// The start of a block's channel.
     pub const fn channel(self, block: u32) -> u32 {
-        Self::CHANNELS + block * self.channel_bytes()
+        Self::CHANNELS + block * self.channel_bytes
     }
 
     /// Within a channel, buffer 0's slot for the header from `rank`.
@@ -86,7 +98,8 @@ impl Layout {
         buffer as u64 * self.buffer_bytes as u64
     }
 
-    const fn channel_bytes(self) -> u32 {
+    /// Within a channel, the start of the rings.
+    pub const fn rings(self) -> u32 {
         LINE_BYTES + 2 * self.buffer_bytes
     }
 }
@@ -95,8 +108,8 @@ impl Layout {
 pub mod shared {
     use super::{MAX_ROW_PACKS, WARP_SIZE};
 
-    /// The control warp's word to the block on which buffer to start with.
-    pub const GRANT: u32 = 0;
+    /// The block's ticket for its channel.
+    pub const TICKET: u32 = 0;
     const MBARRIERS: u32 = 16;
     const RUN_SUMS: u32 = 32;
     const RUN_SUMS_BYTES: u32 = MAX_ROW_PACKS / WARP_SIZE * 4;

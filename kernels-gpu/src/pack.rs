@@ -1,5 +1,7 @@
 //! The unit of every transfer.
 
+use crate::hardware::Thread;
+
 /// The size of a [`Pack`].
 pub const PACK_BYTES: u32 = 16;
 
@@ -21,6 +23,11 @@ impl Pack {
     /// Replaces any sentinel word with another NaN, so that a receiver cannot take it for absence.
     pub fn sendable(self) -> Self {
         Self(self.0.map(|word| word.min(SENTINEL - 1)))
+    }
+
+    /// The same pack, of which the compiler remembers nothing.
+    pub(crate) fn opaque(self, thread: impl Thread) -> Self {
+        Self(self.0.map(|word| thread.opaque(word.into()) as u32))
     }
 
     /// Whether all of the pack has been written. Its words may land one at a time, in any order.

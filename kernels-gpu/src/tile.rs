@@ -13,9 +13,9 @@ pub(crate) const RUN_BYTES: u32 = WARP_SIZE * PACK_BYTES;
 #[derive(Clone, Copy)]
 pub struct Tile<'a, T, const K: usize> {
     pub(crate) cx: Context<'a, T>,
-    /// The number of tiles that the block has finished before this one.
+    /// The number of tiles that the block works on before this one.
     pub(crate) round: u32,
-    row: u32,
+    pub(crate) row: u32,
     /// The number of packs that lie within the tensors.
     pub(crate) len: u32,
     /// Where this thread's first pack lies in a tensor.
@@ -23,32 +23,20 @@ pub struct Tile<'a, T, const K: usize> {
 }
 
 impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
-    pub(crate) fn first(cx: Context<'a, T>) -> Self {
-        Self { cx, round: 0, row: cx.thread.cluster_idx(), len: 0, offset: 0 }.located()
-    }
-
-    pub(crate) fn is_last(self) -> bool {
-        self.next().row >= self.cx.args.tiling.rows
-    }
-
-    pub(crate) fn rounds_after(self) -> u32 {
-        let tiling = &self.cx.args.tiling;
-        (tiling.rows - 1 - self.row) / tiling.clusters.max(1)
-    }
-
-    /// The block's tile in the next round. There is none after the last.
-    pub(crate) fn next(self) -> Self {
-        let row = self.row + self.cx.args.tiling.clusters;
-        Self { round: self.round + 1, row, ..self }.located()
-    }
-
-    fn located(self) -> Self {
-        let tiling = &self.cx.args.tiling;
-        let is_last = self.row + 1 == tiling.rows;
+    /// The block's tile of a round in which it has one.
+    pub(crate) fn new(cx: Context<'a, T>, round: u32) -> Self {
+        let tiling = &cx.args.tiling;
+        let tile = Self { cx, round, row: cx.row(round), len: 0, offset: 0 };
+        let is_last = tile.row.wrapping_add(1) == tiling.rows;
         let row_packs = if is_last { tiling.last_row_packs } else { tiling.row_packs };
-        let len = row_packs.saturating_sub(self.column()).min(self.capacity());
-        let offset = self.row_offset() + self.offset_in_row(self.position(0));
-        Self { len, offset: self.cx.thread.opaque(offset), ..self }
+        let len = row_packs.saturating_sub(tile.column()).min(tile.capacity());
+        Self { len, offset: cx.thread.opaque(tile.offset_of(tile.position(0))), ..tile }
+    }
+
+    /// The block's tile of any round: an empty one before the first and after the last.
+    pub(crate) fn new_or_empty(cx: Context<'a, T>, round: u32) -> Self {
+        let tile = Self::new(cx, round);
+        Self { len: if cx.has_tile(round) { tile.len } else { 0 }, ..tile }
     }
 
     /// The number of packs that the block has room for.
@@ -101,15 +89,17 @@ impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
 
     /// Starts fetching the whole tile of a tensor of the arguments, if there is one.
     pub(crate) fn prefetch(self, tensor: Address) {
-        let start = tensor + self.row_offset() + self.offset_in_row(0);
+        let start = tensor + self.offset_of(0);
         if tensor != 0 && self.len != 0 {
             // SAFETY: the packs lie within the tensor.
             unsafe { self.cx.thread.prefetch(start, self.len * PACK_BYTES) };
         }
     }
 
-    fn row_offset(self) -> u64 {
-        u64::from(self.row) * u64::from(self.cx.args.tiling.row_packs * PACK_BYTES)
+    /// Where a position of the tile lies in a tensor.
+    pub(crate) fn offset_of(self, position: u32) -> u64 {
+        let row_bytes = self.cx.args.tiling.row_packs * PACK_BYTES;
+        u64::from(self.row) * u64::from(row_bytes) + self.offset_in_row(position)
     }
 
     fn offset_in_row(self, position: u32) -> u64 {

@@ -18,15 +18,15 @@ everywhere!(
 );
 
 /// Runs a job with each strategy, which must agree.
-fn run_both(group: &Group, job: &Job) -> Outputs {
-    let [one, two] = STRATEGIES.map(|strategy| group.run(&job.using(strategy)));
-    assert!(one.same_bits(&two), "{job:?}: the strategies differ");
+fn run_each(group: &Group, job: &Job) -> Outputs {
+    let [one, two, pull] = STRATEGIES.map(|strategy| group.run(&job.using(strategy)));
+    assert!(one.same_bits(&two) && one.same_bits(&pull), "{job:?}: the strategies differ");
     one
 }
 
 /// Every element of the job's sum or residual must have the bits of `value`.
 fn assert_total(machine: &Machine, job: &Job, value: f32) {
-    let outputs = machine.with_group(job.problem.inputs.len(), |group| run_both(group, job));
+    let outputs = machine.with_group(job.problem.inputs.len(), |group| run_each(group, job));
     let total = outputs.total.unwrap();
     assert_eq!(total, Tensor::from_values(total.format(), vec![value; total.len()]), "{job:?}");
 }
@@ -85,7 +85,7 @@ fn squares_are_taken_in_f32(machine: &Machine) {
     let mut job = Job::of_constants(F16, 1, 4096, &[0.0; 2]).with_unit_norm();
     let spike = (0..4096).map(|at| if at == 77 { 300.0 } else { 0.0 });
     job.problem.inputs[1] = Tensor::from_values(F16, spike);
-    let normed = machine.with_group(2, |group| run_both(group, &job)).normed.unwrap();
+    let normed = machine.with_group(2, |group| run_each(group, &job)).normed.unwrap();
     assert_eq!(normed.value(77), 64.0);
 }
 
@@ -96,7 +96,7 @@ fn eps_and_weight_bias_are_honoured(machine: &Machine) {
             for (eps, bias, value) in [(0.0, 0.0, 1.0), (7.0, 0.0, 0.75), (7.0, 1.0, 1.5)] {
                 let job = with_residual(format, &[1.0, 1.0], 1.0)
                     .with_norm(|norm| (norm.eps, norm.weight_bias) = (eps, bias));
-                let normed = run_both(group, &job).normed.unwrap();
+                let normed = run_each(group, &job).normed.unwrap();
                 assert!(normed.values().all(|found| found == value), "{job:?}: {normed:?}");
             }
         }
@@ -111,7 +111,7 @@ fn a_row_that_is_not_finite_spoils_no_other(machine: &Machine) {
             let mut values: Vec<_> = job.problem.inputs[1].values().collect();
             (values[5], values[2 * hidden - 1]) = (f32::NAN, f32::NEG_INFINITY);
             job.problem.inputs[1] = Tensor::from_values(format, values);
-            let normed = run_both(group, &job).normed.unwrap();
+            let normed = run_each(group, &job).normed.unwrap();
             assert!(normed.values().take(hidden).all(f32::is_nan));
             assert!(normed.values().skip(2 * hidden).all(f32::is_finite));
         }
@@ -124,7 +124,7 @@ fn a_row_has_the_same_bits_anywhere_in_any_batch(machine: &Machine) {
     let row_bytes = hidden * F32.bytes();
     machine.with_group(2, |group| {
         let seven = group.job(F32, 7, hidden, 0);
-        let alone = run_both(group, &seven).normed.unwrap();
+        let alone = run_each(group, &seven).normed.unwrap();
         for tokens in [1, 7, 255, 256, 2048] {
             // The seven rows over and over, starting with the fourth.
             let deal = |rows: &Tensor| {

@@ -64,7 +64,9 @@ fn every_hidden_size_has_a_plan_that_covers_it(machine: &Machine) {
                 assert!(communicator.supports(shape), "{shape}");
                 // Nothing is launched, so the addresses need only lie apart.
                 let call = Call::fused(shape, 1 << 40, RmsNorm::new(2 << 40, 3 << 40));
-                for strategy in [Strategy::Auto, Strategy::OneShot, Strategy::TwoShot] {
+                for strategy in
+                    [Strategy::Auto, Strategy::OneShot, Strategy::TwoShot, Strategy::Pull]
+                {
                     let plan = communicator.plan(&call.strategy(strategy)).unwrap();
                     let (cluster, threads) = (plan.cluster_size(), plan.threads_per_block());
                     let reach = cluster * threads * plan.packs_per_thread() * step;

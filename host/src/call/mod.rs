@@ -87,8 +87,11 @@ pub enum Strategy {
     Auto,
     /// Every rank sends everything to every rank: one hop, the most bytes.
     OneShot,
-    /// Every rank sums a slice and broadcasts it: two hops, the fewest bytes.
+    /// Every rank sums a slice and broadcasts it: two hops, fewer bytes.
     TwoShot,
+    /// Ranks read from one another after a handshake: the fewest stores, for long inputs. It reads
+    /// a registered input where it lies, and copies any other first.
+    Pull,
 }
 
 impl fmt::Display for Strategy {
@@ -97,6 +100,7 @@ impl fmt::Display for Strategy {
             Self::Auto => "auto",
             Self::OneShot => "one-shot",
             Self::TwoShot => "two-shot",
+            Self::Pull => "pull",
         })
     }
 }

@@ -31,9 +31,9 @@ impl Engine {
         let neighbours = group.ranks_on_my_device(&*platform.sharing())?;
         let sharers = if platform.has_own_sms() { 1 } else { neighbours as u32 };
 
-        let variants: Vec<_> = Variant::all().map(Variant::name).collect();
         let (mut modules, mut residency) = (Vec::new(), Vec::new());
         for module in config.modules() {
+            let variants: Vec<_> = Variant::of(module).map(Variant::name).collect();
             let kernels = platform.load(&module.name(), &variants, world_size);
             let kernels = group.confirm("loading its kernels", kernels)?;
             let mine = Residency::query(module, &kernels, sharers);
@@ -107,6 +107,7 @@ impl Engine {
             input: call.input,
             sum,
             norm,
+            registered: 0,
             release_early: call.release == Release::Early,
         };
         let (_, kernels) = self

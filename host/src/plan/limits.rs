@@ -1,21 +1,15 @@
 //! What every rank's GPU and workspace can hold.
 
-use allfuse_kernels::catalog::PACKS_PER_THREAD;
-use allfuse_kernels::hardware::WARP_SIZE;
-use allfuse_kernels::layout::{Layout, MAX_CLUSTER_SIZE, MAX_DATA_THREADS};
+use allfuse_kernels::layout::{Layout, MAX_CLUSTER_SIZE, MAX_TILE_PACKS};
 use allfuse_kernels::pack::PACK_BYTES;
-use allfuse_kernels::protocol::{OneShot, Strategy as _, TwoShot};
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_WARPS, Module, Plan, Work, block_threads};
+use super::{MAX_WARPS, Module, Path, Plan, Work, block_threads};
 use crate::platform::Kernel;
 use crate::{Config, Error, Result, Strategy};
 
 /// Leaves room below 64 MiB for rounding to the driver's granularity.
-const WORKSPACE_BUDGET: u32 = 60 << 20;
-/// Enough for one-shot on any tile that is worth it.
-const MIN_SLOTS: u32 = 8192;
-const MAX_PACKS: u32 = PACKS_PER_THREAD[PACKS_PER_THREAD.len() - 1];
+const WORKSPACE_BUDGET: u32 = 62 << 20;
 
 /// How many clusters of each size are resident at once, for each kernel of a module.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,12 +64,12 @@ impl Limits {
     ) -> Self {
         let element_bytes = config.dtypes.iter().map(|dtype| dtype.bytes()).max().unwrap_or(0);
         let widest_row = ((config.max_hidden * element_bytes) as u32).div_ceil(PACK_BYTES);
+        // Whole warps, at any number of packs per thread.
         let its_tile =
-            widest_row.div_ceil(MAX_CLUSTER_SIZE).next_multiple_of(MAX_PACKS * WARP_SIZE);
-        let slots = OneShot::slots(its_tile, world_size)
-            .max(TwoShot::slots(MAX_PACKS * MAX_DATA_THREADS, world_size))
-            .max(MIN_SLOTS);
-        let layout = Layout::new(slots);
+            widest_row.div_ceil(MAX_CLUSTER_SIZE).next_multiple_of(MAX_TILE_PACKS / MAX_WARPS);
+        let slots = Path::OneShot.slots(its_tile, world_size);
+        let layout =
+            Layout::new(slots.max(Path::TwoShot.slots(MAX_TILE_PACKS, world_size)), world_size);
         let most_blocks = residency.iter().map(|(_, table)| table.most_blocks()).max().unwrap_or(0);
         let channels = layout.channels_in(WORKSPACE_BUDGET).min(most_blocks);
         Self { layout, world_size, sm_count, channels, residency }
@@ -86,8 +80,8 @@ impl Limits {
         for module in config.modules() {
             let row_packs =
                 ((config.max_hidden * module.dtype.bytes()) as u32).div_ceil(PACK_BYTES);
-            let work = Work { module, tokens: 1, row_packs };
-            if [Strategy::OneShot, Strategy::TwoShot]
+            let work = Work { module, tokens: 1, row_packs, overwrites_registered: false };
+            if [Strategy::OneShot, Strategy::TwoShot, Strategy::Pull]
                 .iter()
                 .any(|&by| self.choose(work, by).is_none())
             {
@@ -107,13 +101,10 @@ impl Limits {
 
     /// The most clusters like the plan's that can run at once: none if its tile does not fit.
     pub(super) fn most_clusters(&self, module: Module, plan: Plan) -> u32 {
-        let slots = match plan.strategy() {
-            Strategy::TwoShot => TwoShot::slots(plan.tile_packs(), self.world_size),
-            _ => OneShot::slots(plan.tile_packs(), self.world_size),
-        };
+        let slots = plan.variant.path().slots(plan.tile_packs(), self.world_size);
         let resident = || {
             let (_, table) = self.residency.iter().find(|(loaded, _)| *loaded == module)?;
-            let by_size = table.0[plan.variant.index()].get(plan.warps as usize - 1)?;
+            let by_size = table.0.get(plan.variant.index())?.get(plan.warps as usize - 1)?;
             by_size.get(plan.cluster_size as usize - 1)
         };
         match resident() {

@@ -5,15 +5,16 @@
 
 mod choice;
 mod limits;
+mod variant;
 
 use std::fmt;
 
 use allfuse_kernels::args::Tiling;
-use allfuse_kernels::catalog::PACKS_PER_THREAD;
 use allfuse_kernels::hardware::WARP_SIZE;
 use allfuse_kernels::layout::{MAX_CLUSTER_SIZE, MAX_DATA_THREADS};
 use allfuse_kernels::pack::PACK_BYTES;
 pub(crate) use limits::{Limits, Residency};
+pub(crate) use variant::{Path, Variant};
 
 use crate::call::{Choice, Output};
 use crate::platform::LaunchShape;
@@ -32,9 +33,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub(crate) const BITS: u32 = 21;
+
     /// The strategy, which is never [`Strategy::Auto`].
     pub fn strategy(&self) -> Strategy {
-        self.variant.strategy
+        self.variant.path().strategy()
     }
 
     /// The number of blocks in the grid. All are resident at once.
@@ -54,7 +57,7 @@ impl Plan {
 
     /// The number of 16-byte packs that a thread carries at a time.
     pub fn packs_per_thread(&self) -> usize {
-        self.variant.packs as usize
+        self.variant.packs() as usize
     }
 
     pub(crate) fn launch_shape(&self, pdl: bool) -> LaunchShape {
@@ -62,62 +65,47 @@ impl Plan {
         LaunchShape { clusters, cluster_size, block_threads: block_threads(warps), pdl }
     }
 
-    /// The plan in 31 bits, for a call's header.
+    /// The plan in [`Self::BITS`] bits, for a call's header.
     pub(crate) fn to_bits(self) -> u32 {
         let Self { variant, warps, cluster_size, clusters } = self;
-        variant.index() as u32 | warps << 4 | cluster_size << 9 | clusters << 13
+        variant.index() as u32 | warps << 3 | cluster_size << 8 | clusters << 12
     }
 
     pub(crate) fn from_bits(bits: u32) -> Option<Self> {
-        let variant = Variant::all().nth(bits as usize & 15)?;
+        let field = |first: u32, end: u32| bits % (1 << end) >> first;
+        let variant = Variant::from_index(field(0, 3) as usize)?;
         Some(Self {
             variant,
-            warps: bits >> 4 & 31,
-            cluster_size: bits >> 9 & 15,
-            clusters: bits >> 13,
+            warps: field(3, 8),
+            cluster_size: field(8, 12),
+            clusters: field(12, Self::BITS),
         })
     }
 
     fn tile_packs(&self) -> u32 {
-        self.warps * WARP_SIZE * self.variant.packs
+        self.warps * WARP_SIZE * self.variant.packs()
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { variant: Variant { strategy, packs }, cluster_size, clusters, .. } = self;
-        let threads = self.threads_per_block();
-        write!(f, "{strategy} on {clusters}x{cluster_size} blocks of {threads} threads x{packs}")
+        let Self { variant, cluster_size, clusters, .. } = self;
+        let (threads, packs) = (self.threads_per_block(), variant.packs());
+        let stages = match variant.path() {
+            Path::PullOneStage => "one-stage ",
+            Path::PullTwoStage => "two-stage ",
+            Path::OneShot | Path::TwoShot => "",
+        };
+        let strategy = self.strategy();
+        write!(
+            f,
+            "{stages}{strategy} on {clusters}x{cluster_size} blocks of {threads} threads x{packs}"
+        )
     }
 }
 
 fn block_threads(data_warps: u32) -> u32 {
     (data_warps + 1) * WARP_SIZE
-}
-
-/// A kernel within its module.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Variant {
-    strategy: Strategy,
-    packs: u32,
-}
-
-impl Variant {
-    pub(crate) fn all() -> impl Iterator<Item = Self> {
-        let strategies = [Strategy::OneShot, Strategy::TwoShot].into_iter();
-        strategies.flat_map(|strategy| PACKS_PER_THREAD.map(|packs| Self { strategy, packs }))
-    }
-
-    /// Its place in [`Self::all`].
-    pub(crate) fn index(self) -> usize {
-        usize::from(self.strategy == Strategy::TwoShot) * PACKS_PER_THREAD.len()
-            + self.packs.ilog2() as usize
-    }
-
-    /// Its name in the catalog.
-    pub(crate) fn name(self) -> String {
-        format!("{}_x{}", self.strategy.to_string().replace('-', "_"), self.packs)
-    }
 }
 
 /// A PTX module: the kernels for one element type and fusion.
@@ -140,6 +128,8 @@ pub(crate) struct Work {
     pub module: Module,
     tokens: u32,
     row_packs: u32,
+    /// Whether an output replaces a registered input, which one-stage peers would still be reading.
+    pub overwrites_registered: bool,
 }
 
 impl Work {
@@ -149,7 +139,12 @@ impl Work {
         // With no rows only headers are exchanged, which the plain kernels can do.
         let fused = matches!(call.output, Output::Norm(_)) && tokens > 0;
         let row_packs = call.shape.row_bytes() as u32 / PACK_BYTES;
-        Self { module: Module { dtype: call.shape.dtype, fused }, tokens, row_packs }
+        Self {
+            module: Module { dtype: call.shape.dtype, fused },
+            tokens,
+            row_packs,
+            overwrites_registered: false,
+        }
     }
 
     /// How a plan for this work deals it to blocks.
@@ -197,10 +192,10 @@ impl Limits {
 
     /// Every plan that fits and wastes no whole warp.
     pub(crate) fn plans(&self, work: Work) -> impl Iterator<Item = Plan> {
-        Variant::all().flat_map(move |variant| {
+        Variant::of(work.module).flat_map(move |variant| {
             let warps = move |&warps: &u32| match work.module.fused {
                 true => {
-                    let row_warps = work.runs_per_row().div_ceil(variant.packs);
+                    let row_warps = work.runs_per_row().div_ceil(variant.packs());
                     let splits = (0..=MAX_CLUSTER_SIZE.ilog2()).map(|log| 1 << log);
                     splits.map(|blocks| row_warps.div_ceil(blocks)).any(|even| even == warps)
                 }
@@ -212,6 +207,9 @@ impl Limits {
 
     /// The plan with this kernel and block size, if the workspace and the GPUs can hold it.
     fn fit(&self, work: Work, variant: Variant, warps: u32) -> Option<Plan> {
+        if work.overwrites_registered && variant.path() == Path::PullOneStage {
+            return None;
+        }
         let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1 };
         if work.module.fused {
             plan.cluster_size = work.row_packs.div_ceil(plan.tile_packs());

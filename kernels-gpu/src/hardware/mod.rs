@@ -100,8 +100,10 @@ pub trait Thread: Copy {
     unsafe fn load_word_relaxed_sys(self, from: Address) -> u32;
     /// A relaxed store of one word, at system scope.
     unsafe fn store_word_relaxed_sys(self, to: Address, word: u32);
-    /// Atomically clears the bits not in `mask` and returns the old word. Relaxed, at system scope.
-    unsafe fn fetch_and_relaxed_sys(self, at: Address, mask: u32) -> u32;
+    /// A releasing store of one word, at the scope of this GPU.
+    unsafe fn store_word_release_gpu(self, to: Address, word: u32);
+    /// Atomically adds, wrapping, and returns the old word. Relaxed, at system scope.
+    unsafe fn fetch_add_relaxed_sys(self, at: Address, addend: u32) -> u32;
     /// An acquire and release fence at system scope.
     fn fence_sys(self);
 

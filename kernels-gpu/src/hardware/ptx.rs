@@ -194,13 +194,18 @@ impl Thread for Ptx {
         unsafe { asm!("st.relaxed.sys.global.b32 [{}], {};", in(reg64) to, in(reg32) word) };
     }
 
-    unsafe fn fetch_and_relaxed_sys(self, at: Address, mask: u32) -> u32 {
+    unsafe fn store_word_release_gpu(self, to: Address, word: u32) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { asm!("st.release.gpu.global.b32 [{}], {};", in(reg64) to, in(reg32) word) };
+    }
+
+    unsafe fn fetch_add_relaxed_sys(self, at: Address, addend: u32) -> u32 {
         let old;
         // SAFETY: the caller vouches for the address.
         unsafe {
             asm!(
-                "atom.relaxed.sys.global.and.b32 {}, [{}], {};",
-                out(reg32) old, in(reg64) at, in(reg32) mask,
+                "atom.relaxed.sys.global.add.u32 {}, [{}], {};",
+                out(reg32) old, in(reg64) at, in(reg32) addend,
             )
         };
         old

@@ -66,7 +66,9 @@ impl Output for Norm {
         let hidden = (args.tiling.row_packs * E::PER_PACK as u32) as f32;
         let scale = 1.0 / thread.sqrt(total / hidden + norm.eps);
         let normed = from_fn(|k| {
-            let (residual, weight) = (E::widen(thread, residual[k]), E::widen(thread, weight[k]));
+            // Widening again is cheaper than holding twice the registers since the squares.
+            let residual = if K == 1 { residual[k] } else { residual[k].opaque(thread) };
+            let (residual, weight) = (E::widen(thread, residual), E::widen(thread, weight[k]));
             E::round(thread, E::zip(residual, weight, |r, w| r * scale * (norm.weight_bias + w)))
         });
         tile.store(norm.normed, normed);

@@ -23,7 +23,7 @@ fn is_cluster<T: Thread>(cx: Context<T>) -> bool {
     cx.args.tiling.cluster_size > 1
 }
 
-/// Every thread: readies shared memory. The channel's claim orders this before its use.
+/// Every thread: readies shared memory. The barrier of the block's turn orders this before its use.
 pub(super) fn prepare<T: Thread>(cx: Context<T>) {
     let padding = runs(cx) + cx.lane();
     if cx.is_control_warp() {

@@ -2,78 +2,49 @@
 //!
 //! The handshake is an exchange of headers, through Lamport slots of their own. It does two jobs
 //! off the data's path. Equal headers show that the peers' packs belong to this call. And a peer's
-//! header says that it has cleared the round before, whose buffer the next round will fill.
+//! header says that all it did in earlier rounds is visible, such as clearing the buffer that the
+//! next round will fill.
 
 use super::fault::{self, Cause, Finding};
 use super::patience::Patience;
+use super::turn::Turn;
 use crate::context::Context;
-use crate::hardware::{Address, Target, Thread, WARP_SIZE};
-use crate::layout::{Layout, shared};
+use crate::hardware::{Target, Thread, WARP_SIZE};
+use crate::layout::Layout;
 use crate::pack::Pack;
-
-/// A channel's state word, and what the control warp tells its block about it.
-#[derive(Clone, Copy)]
-pub(super) struct Grant(u32);
-
-impl Grant {
-    /// Which buffer the next round uses. This bit is the whole epoch, so nothing can overflow.
-    const BUFFER: u32 = 1;
-    /// Set unless a block holds the channel.
-    const FREE: u32 = 2;
-    /// Always set in the state word; cleared in a grant if the alarm was raised.
-    const CALM: u32 = 4;
-
-    /// Waits for the word that [`Control::claim`] leaves in shared memory.
-    pub(super) fn receive<T: Thread>(cx: Context<T>) -> Self {
-        cx.thread.block_sync();
-        Self(cx.thread.load_shared(shared::GRANT))
-    }
-
-    pub(super) fn buffer(self) -> u32 {
-        self.0 & Self::BUFFER
-    }
-
-    pub(super) fn is_good(self) -> bool {
-        !self.0 & (Self::FREE | Self::CALM) == 0
-    }
-
-    fn refusal(self) -> Cause {
-        if self.0 & Self::CALM == 0 { Cause::Alarm } else { Cause::Overlap }
-    }
-}
 
 /// The control warp's hold on its channel.
 pub(crate) struct Control<'a, T> {
     cx: Context<'a, T>,
-    grant: Grant,
-    buffer: u32,
+    turn: Turn,
     /// The peer whose header this lane missed or disagreed with.
     suspect: u32,
 }
 
 impl<'a, T: Thread> Control<'a, T> {
+    /// Queues for the channel.
     pub(crate) fn new(cx: Context<'a, T>) -> Self {
-        Self { cx, grant: Grant(0), buffer: 0, suspect: Finding::NOBODY }
+        if cx.lane() == 0 {
+            Turn::draw_ticket(cx);
+        }
+        Self { cx, turn: Turn::default(), suspect: Finding::NOBODY }
     }
 
-    /// Takes the channel, and tells the block which buffer is next and whether it may be used.
-    pub(crate) fn claim(&mut self) -> bool {
-        let cx = self.cx;
-        if cx.lane() == 0 {
-            // SAFETY: the state word of this block's channel.
-            // Relaxed: the grid dependency orders this after the previous call's release.
-            let state = unsafe { cx.thread.fetch_and_relaxed_sys(self.state(), !Grant::FREE) };
-            let alarm = if fault::alarm_is_raised(cx) { Grant::CALM } else { 0 };
-            cx.thread.store_shared(shared::GRANT, state & !alarm);
-        }
-        self.grant = Grant::receive(cx);
-        self.buffer = self.grant.buffer();
-        self.grant.is_good()
+    /// Returns whether the channel is this block's and no rank has given up.
+    pub(crate) fn open(&mut self) -> bool {
+        let is_alarmed = fault::alarm_is_raised(self.cx);
+        self.turn = Turn::read(self.cx);
+        self.turn.has_come & (self.cx.thread.ballot(is_alarmed) == 0)
     }
 
     /// Exchanges headers with every peer, a peer to each lane. Returns whether all are equal.
-    pub(crate) fn shake_hands(&mut self) -> bool {
+    pub(crate) fn shake_hands(&mut self, follows_verdict: bool) -> bool {
         let cx = self.cx;
+        if follows_verdict {
+            // Releases the block's accesses, seen through the verdict's barrier, to each peer's
+            // acquiring load of this header. Between calls the kernel boundary does that.
+            cx.thread.fence_sys();
+        }
         cx.for_ranks_of_lane(|peer| {
             // SAFETY: this rank's header slot on the peer.
             unsafe { cx.thread.store_relaxed_sys(self.slot(peer, cx.rank()), cx.args.header) };
@@ -83,29 +54,30 @@ impl<'a, T: Thread> Control<'a, T> {
                 self.suspect = peer;
             }
         });
-        cx.thread.ballot(self.suspect != Finding::NOBODY) == 0
+        let all_agree = cx.thread.ballot(self.suspect != Finding::NOBODY) == 0;
+        self.turn.buffer ^= u32::from(all_agree);
+        all_agree
     }
 
     /// Meets the data warps for the round's verdict, and returns it.
-    pub(crate) fn vouch(&mut self) -> bool {
-        self.buffer ^= 1;
+    pub(crate) fn vouch(&self) -> bool {
         !self.cx.thread.block_any(false)
     }
 
-    /// Before another round: releases the block's clears, seen through the verdict's barrier, to
-    /// each peer's acquiring load of the next header. Between calls the kernel boundary does that.
-    pub(crate) fn publish_clears(&self) {
-        self.cx.thread.fence_sys();
-    }
-
-    /// Frees the channel for the next call.
-    pub(crate) fn release(self) {
-        if self.cx.lane() == 0 {
-            let state = !Grant::BUFFER | self.buffer;
-            // SAFETY: the state word of this block's channel.
-            // Relaxed: see `claim`.
-            unsafe { self.cx.thread.store_word_relaxed_sys(self.state(), state) };
+    /// Frees the channel for the next call, after waiting for the peers' last verdicts if asked.
+    pub(crate) fn close(&mut self, awaits_peers: bool) -> bool {
+        let cx = self.cx;
+        if awaits_peers && !self.shake_hands(true) {
+            return false;
         }
+        // A rank that gave up on this one went on to overwrite its input, perhaps while it was read.
+        if cx.is_registered() && cx.thread.ballot(fault::alarm_is_raised(cx)) != 0 {
+            return false;
+        }
+        if cx.lane() == 0 {
+            self.turn.pass(cx);
+        }
+        true
     }
 
     /// Raises the alarm, which also ends the data warps' waits, and spoils the remaining verdicts.
@@ -113,7 +85,7 @@ impl<'a, T: Thread> Control<'a, T> {
         let cx = self.cx;
         let accusers = cx.thread.ballot(self.suspect != Finding::NOBODY);
         let speaks = cx.lane() == accusers.trailing_zeros() % WARP_SIZE;
-        let reports = cx.thread.ballot(speaks && fault::raise(cx, self.finding())) != 0;
+        let reports = speaks && fault::raise(cx, self.finding());
         for _ in 0..verdicts {
             cx.thread.block_any(true);
         }
@@ -130,7 +102,7 @@ impl<'a, T: Thread> Control<'a, T> {
         let mut patience = Patience::new(cx);
         loop {
             // SAFETY: a header slot of this rank.
-            // Acquire: pairs with `publish_clears`. The verdict's barrier passes it to the block.
+            // Acquire: pairs with the fence in `shake_hands`. The verdict's barrier passes it to the block.
             header = unsafe { cx.thread.load_acquire_sys(slot, header) };
             if header == cx.args.header {
                 // SAFETY: the same slot.
@@ -145,8 +117,8 @@ impl<'a, T: Thread> Control<'a, T> {
 
     fn finding(&self) -> Finding {
         let cx = self.cx;
-        if !self.grant.is_good() {
-            return Finding::of(self.grant.refusal());
+        if !self.turn.has_come {
+            return Finding::of(Cause::Overlap);
         }
         // SAFETY: a header slot of this rank, or none. Relaxed: it is only reported.
         let header =
@@ -156,16 +128,12 @@ impl<'a, T: Thread> Control<'a, T> {
         Finding { cause, peer: self.suspect, header }
     }
 
-    fn state(&self) -> Address {
-        self.cx.local(self.cx.channel)
-    }
-
     /// The slot on `receiver` for the header from `sender`, if they are two ranks.
     fn slot(&self, receiver: u32, sender: u32) -> Target {
         let cx = self.cx;
         let layout = cx.args.group.layout;
         let are_peers = receiver != sender && receiver.max(sender) < cx.world_size;
         let slot = cx.remote(receiver, cx.channel + Layout::header(sender.min(cx.world_size)));
-        Target::when(are_peers, slot + layout.distance_to(self.buffer))
+        Target::when(are_peers, slot + layout.distance_to(self.turn.buffer))
     }
 }

@@ -8,7 +8,7 @@
 use core::array::from_fn;
 
 use crate::context::Context;
-use crate::hardware::{Address, Target, Thread, WARP_SIZE};
+use crate::hardware::{Address, Target, Thread};
 use crate::layout::{Layout, host_page};
 use crate::pack::{PACK_BYTES, Pack, SENTINEL};
 
@@ -103,20 +103,20 @@ pub(super) fn host_aborted<T: Thread>(cx: Context<T>) -> bool {
     unsafe { cx.thread.load_word_relaxed_sys(cx.on_host(host_page::ABORT)) != SENTINEL }
 }
 
-/// Stops every rank. Returns whether this thread is the first of its rank, whose warp must `report`.
+/// Stops every rank. Returns whether this thread is the first of its rank, which must `report`.
 pub(super) fn raise<T: Thread>(cx: Context<T>, mut finding: Finding) -> bool {
     // SAFETY: a word of this rank's workspace. Relaxed: it only elects one thread.
-    if unsafe { cx.thread.fetch_and_relaxed_sys(cx.local(Layout::REPORTER), 0) } == 0 {
+    if unsafe { cx.thread.fetch_add_relaxed_sys(cx.local(Layout::REPORTER), 1) } != SENTINEL {
         return false;
     }
-    // A wait does not say why it ended.
+    // A wait does not say why it ended, nor a missed turn whether an earlier call gave up.
     if finding.cause == Cause::Timeout && host_aborted(cx) {
         finding.cause = Cause::Abort;
-    } else if finding.cause == Cause::Timeout && alarm_is_raised(cx) {
+    } else if finding.cause != Cause::Mismatch && alarm_is_raised(cx) {
         finding.cause = Cause::Alarm;
     }
     let record = Record::new(cx.args.header, finding);
-    for rank in 0..cx.world_size {
+    for rank in 0..cx.args.group.world_size {
         // SAFETY: this rank's record and the alarm, in that rank's workspace.
         // Relaxed: the roll call waits for each word of a record.
         unsafe {
@@ -127,29 +127,25 @@ pub(super) fn raise<T: Thread>(cx: Context<T>, mut finding: Finding) -> bool {
     true
 }
 
-/// Calls the roll and hands the records to the host. The whole control warp takes part.
+/// Calls the roll and hands the records to the host.
 pub(super) fn report<T: Thread>(cx: Context<T>) {
     let thread = cx.thread;
-    let deadline_ns = thread.now_ns() + ROLL_CALL_NS.min(cx.args.group.timeout_ns);
-    let mut rank = cx.lane();
-    while rank < cx.world_size {
+    let start_ns = thread.now_ns();
+    let roll_call_ns = ROLL_CALL_NS.min(cx.args.group.timeout_ns);
+    for rank in 0..cx.args.group.world_size {
         let record = loop {
             // SAFETY: a record of this rank's workspace.
             let record = unsafe { Record::load(thread, cx.local(Layout::record(rank))) };
-            if record.has_arrived() || thread.now_ns() >= deadline_ns {
+            if record.has_arrived() || thread.now_ns().wrapping_sub(start_ns) >= roll_call_ns {
                 break record;
             }
             thread.spin();
         };
         // SAFETY: a record of the host's page.
         unsafe { record.store(thread, cx.on_host(host_page::record(rank))) };
-        rank += WARP_SIZE;
     }
-    // Releases each lane's records to the host's acquiring load of the word below. The ballot
-    // holds that word back until every lane has passed its fence.
+    // Releases the records to the host's acquiring load of the word below.
     thread.fence_sys();
-    if thread.ballot(true) != 0 && cx.lane() == 0 {
-        // SAFETY: a word of the host's page.
-        unsafe { thread.store_word_relaxed_sys(cx.on_host(host_page::REPORTED), 0) };
-    }
+    // SAFETY: a word of the host's page.
+    unsafe { thread.store_word_relaxed_sys(cx.on_host(host_page::REPORTED), 0) };
 }

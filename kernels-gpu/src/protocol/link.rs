@@ -6,16 +6,14 @@
 
 use core::array::from_fn;
 
-use super::control::Grant;
 use super::patience::Patience;
+use super::reduce::{Addend, WIDTH, for_addends, reduce};
+use super::turn::Turn;
 use crate::context::Context;
 use crate::element::Element;
 use crate::hardware::{Address, Target, Thread};
 use crate::layout::Layout;
 use crate::pack::Pack;
-
-/// The most accesses that a thread has in flight for one step, and so the registers it spends.
-pub(crate) const WIDTH: usize = 8;
 
 /// The slots of the current round.
 pub struct Link<'a, T> {
@@ -27,7 +25,7 @@ pub struct Link<'a, T> {
 
 /// A data slot of the current buffer, if it is in use.
 ///
-/// Strategies keep `start + step` within their [`slots`](super::Strategy::slots).
+/// Strategies keep `start + step` within the number of slots that they ask for.
 #[derive(Clone, Copy)]
 pub(super) struct Slot {
     pub used: bool,
@@ -42,10 +40,10 @@ impl<'a, T: Thread> Link<'a, T> {
         Self { cx, buffer: 0, broken: true }
     }
 
-    /// Waits for the control warp to claim the channel.
+    /// Finds out whether the channel is this block's.
     pub(crate) fn open(&mut self) {
-        let grant = Grant::receive(self.cx);
-        (self.buffer, self.broken) = (grant.buffer(), !grant.is_good());
+        let turn = Turn::read(self.cx);
+        (self.buffer, self.broken) = (turn.buffer, !turn.has_come);
     }
 
     /// Ends the round with the whole block. Returns whether what it received can be trusted.
@@ -53,6 +51,10 @@ impl<'a, T: Thread> Link<'a, T> {
         self.broken = self.cx.thread.block_any(self.broken);
         self.buffer ^= 1;
         !self.broken
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.broken
     }
 
     /// Whether a broadcast reaches this rank too, whatever `to_self` says.
@@ -83,10 +85,10 @@ impl<'a, T: Thread> Link<'a, T> {
             }
             return;
         }
-        cx.for_batches_of_ranks((WIDTH / K) as u32, |first| {
+        for_addends::<T, K>(cx, |receivers| {
             for i in 0..WIDTH {
-                let (rank, k) = (first + (i / K) as u32, i % K);
-                if rank < cx.world_size {
+                let Addend { rank, k, exists } = receivers[i];
+                if exists {
                     let used = slots[k].used & (to_self || rank != cx.rank());
                     self.send(rank, Slot { used, ..slots[k] }, packs[k]);
                 }
@@ -94,9 +96,8 @@ impl<'a, T: Thread> Link<'a, T> {
         });
     }
 
-    /// Waits for a pack in each used slot and clears the slot. The other `packs` stay as they are,
-    /// and must be sendable.
-    pub(super) fn take<const N: usize>(
+    /// Waits for a pack in each used slot. The other `packs` stay as they are, and must be sendable.
+    pub(super) fn poll<const N: usize>(
         &mut self,
         slots: [Slot; N],
         mut packs: [Pack; N],
@@ -110,47 +111,40 @@ impl<'a, T: Thread> Link<'a, T> {
                 packs[i] = unsafe { cx.thread.load_relaxed_sys(slots[i], packs[i]) };
             }
             if Pack::all_arrived(&packs) {
-                break;
+                return packs;
             }
             if !patience.lasts() {
                 self.broken = true;
-                break;
+                return packs;
             }
         }
-        for i in 0..N {
-            // SAFETY: the slot lies in this rank's buffer.
-            unsafe { cx.thread.store_relaxed_sys(slots[i], Pack::EMPTY) };
-        }
-        packs
     }
 
-    /// Takes `K` packs from every rank and adds them in f32, ranks ascending. Where `slot_of(rank,
-    /// k)` is unused, `own[k]` stands in.
-    pub(super) fn reduce<E: Element, const K: usize>(
+    /// Puts the sentinel back in slots that have been polled.
+    pub(super) fn clear<const N: usize>(&self, slots: [Slot; N]) {
+        for i in 0..N {
+            let slot = self.target(self.cx.local(0), 0, slots[i]);
+            // SAFETY: the slot lies in this rank's buffer.
+            unsafe { self.cx.thread.store_relaxed_sys(slot, Pack::EMPTY) };
+        }
+    }
+
+    /// Polls `K` packs from every rank and adds them. Where `slot_of(rank, k)` is unused, `own[k]`
+    /// stands in.
+    pub(super) fn poll_sums<E: Element, const K: usize>(
         &mut self,
         slot_of: impl Fn(u32, usize) -> Slot,
         own: [Pack; K],
     ) -> [Pack; K] {
-        let cx = self.cx;
-        let mut sums = [E::widen(cx.thread, E::IDENTITY); K];
-        // Sums that outlive a batch take two registers for each word, which leaves fewer to poll with.
-        let batch = if K == 4 && cx.world_size > 2 { 1 } else { (WIDTH / K) as u32 };
-        cx.for_batches_of_ranks(batch, |first| {
-            let rank = |i: usize| first + (i / K) as u32;
-            let exists = |i: usize| ((i / K) as u32) < batch && rank(i) < cx.world_size;
-            let slots = from_fn(|i| {
-                let slot = slot_of(rank(i), i % K);
-                Slot { used: slot.used & exists(i), ..slot }
-            });
-            let stand_ins = from_fn(|i| if exists(i) { own[i % K] } else { Pack::ZERO });
-            let packs = self.take::<WIDTH>(slots, stand_ins);
-            for i in 0..WIDTH {
-                if exists(i) {
-                    sums[i % K] = E::zip(sums[i % K], E::widen(cx.thread, packs[i]), |a, b| a + b);
-                }
-            }
-        });
-        sums.map(|sum| E::round(cx.thread, sum))
+        reduce::<T, E, K>(self.cx, |addends| {
+            let stand_ins = from_fn(|i| if addends[i].exists { own[i % K] } else { Pack::ZERO });
+            self.poll(slots_of(addends, &slot_of), stand_ins)
+        })
+    }
+
+    /// Clears the slots of [`Self::poll_sums`].
+    pub(super) fn clear_addends<const K: usize>(&self, slot_of: impl Fn(u32, usize) -> Slot) {
+        for_addends::<T, K>(self.cx, |addends| self.clear(slots_of(addends, &slot_of)));
     }
 
     fn target(&self, workspace: Address, distance: u64, slot: Slot) -> Target {
@@ -160,4 +154,11 @@ impl<'a, T: Thread> Link<'a, T> {
         let start = self.cx.thread.opaque(start + layout.distance_to(self.buffer));
         Target::when(slot.used & !self.broken, start + distance + u64::from(slot.step))
     }
+}
+
+fn slots_of(addends: [Addend; WIDTH], slot_of: impl Fn(u32, usize) -> Slot) -> [Slot; WIDTH] {
+    from_fn(|i| {
+        let slot = slot_of(addends[i].rank, addends[i].k);
+        Slot { used: slot.used & addends[i].exists, ..slot }
+    })
 }

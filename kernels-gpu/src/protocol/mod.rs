@@ -1,21 +1,28 @@
-//! How ranks exchange packs: the Lamport protocol, its two strategies, and its safeguards.
+//! How ranks exchange packs: the strategies, and the safeguards that they share.
 //!
-//! A block works in rounds, a tile in each. Its data warps push packs into the peers' slots and poll
-//! their own through a `Link`. Meanwhile its control warp checks that the peers are making the same
-//! call. All then meet at one barrier, which gives the round's verdict.
+//! A block works in rounds. Its data warps move a tile in each, while its control warp checks that
+//! the peers are making the same call. All then meet at one barrier, which gives the verdict.
 
 mod control;
 pub mod fault;
 mod link;
 mod one_shot;
 mod patience;
+mod pull;
+mod reduce;
+mod slices;
+mod turn;
 mod two_shot;
 
 pub(crate) use control::Control;
-pub(crate) use link::{Link, WIDTH};
+pub(crate) use link::Link;
 pub use one_shot::OneShot;
+pub(crate) use pull::ring_packs;
+pub use pull::{PullOneStage, PullTwoStage};
+pub(crate) use reduce::WIDTH;
 pub use two_shot::TwoShot;
 
+use crate::context::Context;
 use crate::element::Element;
 use crate::hardware::Thread;
 use crate::pack::Pack;
@@ -23,16 +30,32 @@ use crate::tile::Tile;
 
 /// A way to turn every rank's tile into their sum, added in rank order and rounded once.
 pub trait Strategy {
-    /// The number of slots that a tile with room for `capacity` packs needs.
-    fn slots(capacity: u32, world_size: u32) -> u32;
+    /// Whether peers may be reading this rank's addends until their last verdict, so that the call
+    /// must end with one more handshake.
+    const PEERS_READ_TO_THE_END: bool = false;
 
-    /// The number of packs that a thread polls for one step of adding.
-    fn polls(packs_per_thread: u32, world_size: u32) -> u32;
+    /// The number of packs that a thread fetches for one step of [`Self::receive`].
+    fn fetches(packs_per_thread: u32, world_size: u32) -> u32;
 
-    /// Sends this thread's packs, which are [sendable](Pack::sendable). It never waits.
-    fn send<T: Thread, const K: usize>(link: &Link<T>, tile: Tile<T, K>, own: [Pack; K]);
+    /// The number of rounds from sending a tile to receiving its sum.
+    fn lead<T: Thread>(_: Context<T>) -> u32 {
+        0
+    }
 
-    /// Waits for the sums of those packs. They mean nothing until the round's verdict is good.
+    /// Whether a round needs a handshake. One comes no later than the first sum.
+    fn shakes_hands<T: Thread>(_: Context<T>, _round: u32) -> bool {
+        true
+    }
+
+    /// Sends this thread's packs of the round's tile, which is empty after the last. It never waits.
+    fn send<T: Thread, E: Element, const K: usize>(
+        link: &Link<T>,
+        tile: Tile<T, K>,
+        own: [Pack; K],
+    );
+
+    /// Gets the sums of a tile, which mean nothing until the round's verdict is good. `own` is what
+    /// this round sent.
     fn receive<T: Thread, E: Element, const K: usize>(
         link: &mut Link<T>,
         tile: Tile<T, K>,

@@ -14,21 +14,28 @@ use crate::tile::{RUN_BYTES, Tile};
 /// The strategy with the least latency.
 pub struct OneShot;
 
-impl Strategy for OneShot {
-    fn slots(capacity: u32, world_size: u32) -> u32 {
+impl OneShot {
+    /// The number of slots that a tile with room for `capacity` packs needs.
+    pub const fn slots(capacity: u32, world_size: u32) -> u32 {
         world_size * capacity
     }
+}
 
-    fn polls(packs_per_thread: u32, world_size: u32) -> u32 {
+impl Strategy for OneShot {
+    fn fetches(packs_per_thread: u32, world_size: u32) -> u32 {
         packs_per_thread * world_size
     }
 
-    fn send<T: Thread, const K: usize>(link: &Link<T>, tile: Tile<T, K>, own: [Pack; K]) {
+    fn send<T: Thread, E: Element, const K: usize>(
+        link: &Link<T>,
+        tile: Tile<T, K>,
+        own: [Pack; K],
+    ) {
         let slots = from_fn(|k| {
             let slot = slot(tile, 0, k);
             Slot { start: slot.start + tile.cx.rank() * RUN_BYTES, ..slot }
         });
-        link.broadcast(slots, own, false);
+        link.broadcast(slots, own.map(Pack::sendable), false);
     }
 
     fn receive<T: Thread, E: Element, const K: usize>(
@@ -42,7 +49,9 @@ impl Strategy for OneShot {
             let slot = slot(tile, source, k);
             Slot { used: slot.used & (source != unpolled), ..slot }
         };
-        link.reduce::<E, K>(slot_of, own)
+        let sums = link.poll_sums::<E, K>(slot_of, own.map(Pack::sendable));
+        link.clear_addends::<K>(slot_of);
+        sums
     }
 }
 

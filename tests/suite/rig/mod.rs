@@ -14,7 +14,7 @@ pub use machine::Machine;
 pub use staged::{Role, Staged};
 
 /// The strategies that a call can force.
-pub const STRATEGIES: [Strategy; 2] = [Strategy::OneShot, Strategy::TwoShot];
+pub const STRATEGIES: [Strategy; 3] = [Strategy::OneShot, Strategy::TwoShot, Strategy::Pull];
 
 pub fn dtype(format: Format) -> DType {
     match format {

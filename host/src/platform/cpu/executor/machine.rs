@@ -24,7 +24,7 @@ pub(super) enum Request {
     Load(Span, Order),
     Store(Span, Pack, Order),
     Multicast(Address, Pack),
-    FetchAnd(Address, u32),
+    FetchAdd(Address, u32),
     Prefetch(Span),
     Fence,
     StoreAsync(AsyncStore),

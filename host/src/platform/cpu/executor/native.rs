@@ -62,8 +62,8 @@ impl Machine for Rc<Grid> {
                     if order == Order::Acquire { Ordering::Acquire } else { Ordering::Relaxed };
                 return Pack(from_fn(|i| words.get(i).map_or(0, |word| word.load(order))));
             }
-            Request::FetchAnd(at, mask) => {
-                return Pack([words(Span::word(at))[0].fetch_and(mask, Ordering::Relaxed); 4]);
+            Request::FetchAdd(at, addend) => {
+                return Pack([words(Span::word(at))[0].fetch_add(addend, Ordering::Relaxed); 4]);
             }
             Request::Clock => return time(START.elapsed().as_nanos() as u64),
             Request::Store(to, pack, _) => grid.store(words(to), pack),

@@ -199,8 +199,13 @@ impl<M: Machine> Thread for Emulated<M> {
         self.request(Request::Store(Span::word(to), Pack([word; 4]), Order::Relaxed));
     }
 
-    unsafe fn fetch_and_relaxed_sys(self, at: Address, mask: u32) -> u32 {
-        self.request(Request::FetchAnd(at, mask)).0[0]
+    unsafe fn store_word_release_gpu(self, to: Address, word: u32) {
+        self.request(Request::Fence);
+        self.request(Request::Store(Span::word(to), Pack([word; 4]), Order::Relaxed));
+    }
+
+    unsafe fn fetch_add_relaxed_sys(self, at: Address, addend: u32) -> u32 {
+        self.request(Request::FetchAdd(at, addend)).0[0]
     }
 
     fn fence_sys(self) {

@@ -1,0 +1,86 @@
+//! The kernels that a plan can choose from.
+
+use allfuse_kernels::layout::MAX_TILE_PACKS;
+use allfuse_kernels::protocol::{OneShot, TwoShot};
+
+use super::Module;
+use crate::{DType, Strategy};
+
+/// The way that packs travel in a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Path {
+    OneShot,
+    TwoShot,
+    PullOneStage,
+    PullTwoStage,
+}
+
+impl Path {
+    pub(crate) fn strategy(self) -> Strategy {
+        match self {
+            Self::OneShot => Strategy::OneShot,
+            Self::TwoShot => Strategy::TwoShot,
+            Self::PullOneStage | Self::PullTwoStage => Strategy::Pull,
+        }
+    }
+
+    /// The Lamport slots that a tile needs. The rings for pulling fit any tile.
+    pub(super) fn slots(self, tile_packs: u32, world_size: u32) -> u32 {
+        debug_assert!(tile_packs <= MAX_TILE_PACKS);
+        match self {
+            Self::OneShot => OneShot::slots(tile_packs, world_size),
+            Self::TwoShot => TwoShot::slots(tile_packs, world_size),
+            Self::PullOneStage | Self::PullTwoStage => 0,
+        }
+    }
+}
+
+/// A kernel within its module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Variant(u8);
+
+impl Variant {
+    /// Each path and its packs per thread. Only f32 has the last two.
+    const ALL: [(Path, u32); 8] = [
+        (Path::OneShot, 1),
+        (Path::OneShot, 2),
+        (Path::TwoShot, 1),
+        (Path::TwoShot, 2),
+        (Path::PullOneStage, 4),
+        (Path::PullTwoStage, 4),
+        (Path::OneShot, 4),
+        (Path::TwoShot, 4),
+    ];
+
+    /// The kernels of a module, in the order of their indices.
+    pub(crate) fn of(module: Module) -> impl Iterator<Item = Self> + Clone {
+        (0..if module.dtype == DType::F32 { 8 } else { 6 }).map(Self)
+    }
+
+    pub(crate) fn from_index(index: usize) -> Option<Self> {
+        (index < Self::ALL.len()).then_some(Self(index as u8))
+    }
+
+    pub(crate) fn index(self) -> usize {
+        self.0.into()
+    }
+
+    pub(crate) fn path(self) -> Path {
+        Self::ALL[self.index()].0
+    }
+
+    pub(crate) fn packs(self) -> u32 {
+        Self::ALL[self.index()].1
+    }
+
+    /// Its name in the catalog.
+    pub(crate) fn name(self) -> String {
+        let path = match self.path() {
+            Path::OneShot => "one_shot",
+            Path::TwoShot => "two_shot",
+            Path::PullOneStage => "pull_one",
+            Path::PullTwoStage => "pull_two",
+        };
+        format!("{path}_x{}", self.packs())
+    }
+}

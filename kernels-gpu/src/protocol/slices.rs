@@ -1,0 +1,49 @@
+//! Which rank adds which packs of a tile, in the strategies that share the adding out.
+//!
+//! A tile is dealt to the ranks a cache line at a time, and a rank's lines are its *slice*.
+
+use crate::hardware::Thread;
+use crate::tile::Tile;
+
+/// The number of packs in a cache line.
+pub(super) const LINE_PACKS: u32 = 8;
+
+/// The number of packs in the longest slice.
+pub(crate) const fn slice_capacity(tile_capacity: u32, world_size: u32) -> u32 {
+    tile_capacity.div_ceil(world_size * LINE_PACKS) * LINE_PACKS
+}
+
+/// The rank that adds this thread's `k`th pack, and the pack's line in that rank's slice.
+pub(super) fn locate<T: Thread, const K: usize>(tile: Tile<T, K>, k: usize) -> (u32, u32) {
+    let (line, turn) = tile.cx.deal(tile.position(k) / LINE_PACKS);
+    (wrap(first_owner(tile) + turn, tile.cx.world_size), line)
+}
+
+/// Deals this rank's slice to the data threads, a pack to each. Visits this thread's packs, with
+/// their line in the slice and their position in the tile.
+pub(super) fn for_own<T: Thread, const K: usize>(
+    tile: Tile<T, K>,
+    mut visit: impl FnMut(u32, u32),
+) {
+    let cx = tile.cx;
+    let turn = wrap(cx.rank() + cx.world_size - first_owner(tile), cx.world_size);
+    let mut line = cx.thread.thread_idx() / LINE_PACKS;
+    loop {
+        let position = (line * cx.world_size + turn) * LINE_PACKS + cx.lane() % LINE_PACKS;
+        if position >= tile.len {
+            return;
+        }
+        visit(line, position);
+        line += cx.args.tiling.data_threads / LINE_PACKS;
+    }
+}
+
+/// The owner of the tile's first line. Each block goes on dealing where the one before it stopped.
+fn first_owner<T: Thread, const K: usize>(tile: Tile<T, K>) -> u32 {
+    tile.cx.deal(tile.cx.thread.block_idx() * (tile.capacity() / LINE_PACKS)).1
+}
+
+/// The remainder of a number below twice the world size.
+fn wrap(rank: u32, world_size: u32) -> u32 {
+    rank.min(rank.wrapping_sub(world_size))
+}

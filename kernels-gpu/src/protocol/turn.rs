@@ -1,0 +1,56 @@
+//! Whose turn it is on a channel, and which of its two buffers comes next.
+//!
+//! A ticket lock that never waits. The kernels of one stream draw their tickets in order, since each
+//! draws before it releases the next, and each finds its turn come. A kernel that does not has
+//! overlapped another call, or follows one that gave up: it must not touch the channel.
+
+use crate::context::Context;
+use crate::hardware::Thread;
+use crate::layout::{Layout, shared};
+
+/// The lowest bit of the turn word is the next buffer: the whole epoch, so nothing can overflow.
+const BUFFER: u32 = 1;
+/// Tickets count in the other bits, and may wrap.
+const TICKET_STEP: u32 = 2;
+
+/// A block's claim to its channel.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Turn {
+    ticket: u32,
+    pub has_come: bool,
+    pub buffer: u32,
+}
+
+impl Turn {
+    /// One thread of the block. This alone may precede the wait for the previous kernel, which has
+    /// no more use for the counter.
+    pub(super) fn draw_ticket<T: Thread>(cx: Context<T>) {
+        let tickets = cx.local(cx.channel + Layout::TICKETS);
+        // SAFETY: a word of this block's channel. Relaxed: it guards no other data.
+        let ticket = unsafe { cx.thread.fetch_add_relaxed_sys(tickets, TICKET_STEP) };
+        cx.thread.store_shared(shared::TICKET, ticket);
+    }
+
+    /// Every thread of the block.
+    pub(super) fn read<T: Thread>(cx: Context<T>) -> Self {
+        // SAFETY: a word of this block's channel.
+        // Relaxed: the grid dependency orders it after `pass`. A kernel of another stream has only
+        // its accesses' dependence on this value, which is enough on the hardware: slots are read
+        // from the L2 cache, where `pass` has put the clears.
+        let turn = unsafe { cx.thread.load_word_relaxed_sys(cx.local(cx.channel + Layout::TURN)) };
+        cx.thread.block_sync();
+        let ticket = cx.thread.load_shared(shared::TICKET);
+        if cx.args.release_early {
+            cx.thread.release_next_grid();
+        }
+        Self { ticket, has_come: turn | BUFFER == ticket, buffer: turn & BUFFER }
+    }
+
+    /// One thread of the block, after its last verdict: hands the channel to the next ticket.
+    pub(super) fn pass<T: Thread>(self, cx: Context<T>) {
+        let turn = self.ticket.wrapping_add(TICKET_STEP) & !BUFFER | self.buffer;
+        // SAFETY: a word of this block's channel.
+        // Release: completes the block's clears before a kernel of another stream can `read` this.
+        unsafe { cx.thread.store_word_release_gpu(cx.local(cx.channel + Layout::TURN), turn) };
+    }
+}
