@@ -22,13 +22,13 @@ fn many_rounds_on_two_ranks(machine: &Machine) {
 fn many_rounds(machine: &Machine, world_size: usize) {
     let group = machine.connect(world_size, Config::new(DType::Bf16));
     // Only planned, with rows enough to fill any grid.
-    let long = Call::fused(Shape::new(1 << 16, 520, DType::Bf16), 0, RmsNorm::new(0, 0));
+    let long = Call::fused(Shape::new(1 << 16, 1032, DType::Bf16), 0, RmsNorm::new(0, 0));
     let plans = group.communicator().plans(&long).unwrap();
     for (strategy, clustered) in STRATEGIES.into_iter().flat_map(|s| [(s, false), (s, true)]) {
         let suits =
             |plan: &&Plan| plan.strategy() == strategy && (plan.cluster_size() > 1) == clustered;
         let plan = *plans.iter().find(suits).unwrap();
-        let job = group.job(Bf16, 3 * plan.blocks() / plan.cluster_size(), 520, 0);
+        let job = group.job(Bf16, 3 * plan.blocks() / plan.cluster_size(), 1032, 0);
         group.run(&Job { plan: Some(plan), guarded: false, ..job });
     }
 }
