@@ -1,10 +1,13 @@
 //! What a communicator is set up for.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
+
+use allfuse_kernels::stages::Stages;
 
 use crate::plan::Module;
 use crate::setup::Policy;
-use crate::{Broadcast, DType, Error, HandleKind, Result, Shape};
+use crate::{Broadcast, DType, Error, HandleKind, Pattern, Result, Shape};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -14,6 +17,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 #[must_use]
 pub struct Config {
     pub(crate) dtypes: Vec<DType>,
+    /// The modules that were asked for by their patterns.
+    pub(crate) staged: BTreeSet<Module>,
     pub(crate) max_hidden: usize,
     pub(crate) timeout: Duration,
     pub(crate) setup_timeout: Duration,
@@ -28,6 +33,7 @@ impl Config {
     pub fn new(dtype: DType) -> Self {
         Self {
             dtypes: vec![dtype],
+            staged: BTreeSet::new(),
             max_hidden: Shape::MAX_HIDDEN,
             timeout: DEFAULT_TIMEOUT,
             setup_timeout: DEFAULT_TIMEOUT,
@@ -41,6 +47,15 @@ impl Config {
             self.dtypes.insert(place, dtype);
         }
         self
+    }
+
+    /// Also allows calls of this pattern on this element type. Set-up compiles kernels for each such
+    /// pair. [`Pattern::all_reduce`] and [`Pattern::fused`] come with every element type.
+    pub fn pattern(mut self, dtype: DType, pattern: Pattern) -> Self {
+        if pattern.is_staged() {
+            self.staged.insert(Module { dtype, pattern });
+        }
+        self.dtype(dtype)
     }
 
     /// Lowers the widest row from [`Shape::MAX_HIDDEN`]. Above 8 ranks, narrower rows let more
@@ -62,7 +77,9 @@ impl Config {
 
     /// The PTX modules that its calls can need.
     pub(crate) fn modules(&self) -> impl Iterator<Item = Module> {
-        self.dtypes.iter().flat_map(|&dtype| [false, true].map(|fused| Module { dtype, fused }))
+        let basic = [Pattern::all_reduce(), Pattern::fused()];
+        let of_dtype = move |&dtype| basic.map(|pattern| Module { dtype, pattern });
+        self.dtypes.iter().flat_map(of_dtype).chain(self.staged.iter().copied())
     }
 
     /// Demands one kind of handle, which forbids the others. By default threads of one process
@@ -88,6 +105,8 @@ impl Config {
             format!("max_hidden is {}; it must be 1 to {}", self.max_hidden, Shape::MAX_HIDDEN)
         } else if self.timeout.is_zero() || self.setup_timeout.is_zero() {
             "a timeout is zero".into()
+        } else if self.modules().any(|m| m.dtype == DType::F32 && m.pattern.0.has(Stages::NVFP4)) {
+            "NVFP4 takes f16 or bf16, not f32".into()
         } else {
             return Ok(());
         };

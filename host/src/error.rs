@@ -1,6 +1,6 @@
 //! Everything that can go wrong, by cause.
 
-use crate::{DeviceAddress, Fault, Shape};
+use crate::{DType, DeviceAddress, Fault, Pattern, Shape};
 
 /// The result of any fallible operation of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -19,6 +19,18 @@ pub enum Error {
         reason: String,
     },
 
+    /// The communicator has not loaded the kernels for the call's stages. Every rank says the same.
+    #[error(
+        "the communicator was not configured for {dtype} `{pattern}`: add it with `Config::pattern`"
+    )]
+    #[non_exhaustive]
+    UnsupportedPattern {
+        /// The call's element type.
+        dtype: DType,
+        /// Its pattern.
+        pattern: Pattern,
+    },
+
     /// The call cannot be launched in the way it asks for.
     #[error("no launch fits: {reason}")]
     #[non_exhaustive]
@@ -35,20 +47,22 @@ pub enum Error {
         tensor: &'static str,
     },
 
-    /// A tensor's address is not a multiple of 16.
-    #[error("the address of `{tensor}`, {address:#x}, is not aligned to 16 bytes")]
+    /// A tensor's address is not a multiple of its alignment.
+    #[error("the address of `{tensor}`, {address:#x}, is not aligned to {alignment} bytes")]
     #[non_exhaustive]
     Misaligned {
         /// The tensor's name.
         tensor: &'static str,
         /// Its address.
         address: DeviceAddress,
+        /// What that must be a multiple of.
+        alignment: u64,
     },
 
     /// An output overlaps another tensor, other than by replacing an input exactly.
     #[error(
-        "`{first}` and `{second}` overlap; an output may only be the very same tensor as `input` \
-         or `residual_in`"
+        "`{first}` and `{second}` overlap; an unquantised output may only be the very same tensor \
+         as `input`, `shared_expert` or `residual_in`"
     )]
     #[non_exhaustive]
     Overlap {

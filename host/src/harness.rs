@@ -3,9 +3,11 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use allfuse_kernels::hardware::Constants;
 use allfuse_kernels::hardware::WARP_SIZE;
 use allfuse_kernels::harness::{GateArgs, ProducerArgs};
 use allfuse_kernels::pack::PACK_BYTES;
+use allfuse_kernels::stages::Stages;
 
 use crate::platform::{HostWords, Kernel, LaunchShape};
 use crate::{Device, DeviceAddress, Error, RawStream, Result, Stream};
@@ -83,7 +85,7 @@ impl Producer {
     ) -> Result<()> {
         for (tensor, address) in [("from", from), ("to", to), ("the end", to + bytes as u64)] {
             if !address.is_multiple_of(PACK_BYTES.into()) {
-                return Err(Error::Misaligned { tensor, address });
+                return Err(Error::Misaligned { tensor, address, alignment: PACK_BYTES.into() });
             }
         }
         let packs = bytes as u64 / u64::from(PACK_BYTES);
@@ -99,5 +101,6 @@ impl Producer {
 }
 
 fn load(device: &Device, kernel: &str) -> Result<Box<dyn Kernel>> {
-    Ok(device.0.load("harness", &[kernel.into()], 1)?.remove(0))
+    let unused = Constants { world_size: 1, stages: Stages::NONE };
+    Ok(device.0.load("harness", &[kernel.into()], unused)?.remove(0))
 }

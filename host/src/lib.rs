@@ -68,7 +68,10 @@ mod shape;
 pub mod typed;
 
 pub use bootstrap::Bootstrap;
-pub use call::{Call, Release, RmsNorm, Strategy};
+pub use call::{
+    Call, Input, MoeFinalize, MoeReduction, Pattern, Quantization, Quantized, Release, RmsNorm,
+    Strategy,
+};
 pub use communicator::Communicator;
 pub use config::Config;
 pub use device::{Backend, Buffer, CpuOptions, Device, Event, Graph, RawStream, Stream};

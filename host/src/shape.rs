@@ -3,6 +3,7 @@
 use std::fmt;
 
 use allfuse_kernels::element::ElementKind;
+use allfuse_kernels::pack::PACK_BYTES;
 
 /// A device address, as the driver's `CUdeviceptr`. On the CPU back end, a host address.
 pub type DeviceAddress = u64;
@@ -29,6 +30,10 @@ impl DType {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
         }
+    }
+
+    pub(crate) const fn per_pack(self) -> usize {
+        PACK_BYTES as usize / self.bytes()
     }
 
     pub(crate) const fn kind(self) -> ElementKind {

@@ -3,6 +3,7 @@
 use crate::hardware::Address;
 use crate::layout::Layout;
 use crate::pack::Pack;
+use crate::stages::StageArgs;
 
 /// The arguments of [`all_reduce`](crate::kernel::all_reduce).
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +26,8 @@ pub struct Args {
     pub registered: u32,
     /// Whether to release the next kernel at the start instead of the end.
     pub release_early: bool,
+    /// Ignored by the kernels without optional stages.
+    pub staged: StageArgs,
 }
 
 /// The part of the arguments that is the same in every call of a communicator.
@@ -52,7 +55,7 @@ pub struct Group {
 }
 
 /// Division as one multiplication, which the driver's compiler would not work out for itself.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Divisor(u32);
 
@@ -96,7 +99,7 @@ pub struct NormArgs {
     pub residual_in: Address,
     /// One row of weights.
     pub weight: Address,
-    /// The result.
+    /// The result, or 0 for nowhere.
     pub normed: Address,
     /// Added to the mean square.
     pub eps: f32,

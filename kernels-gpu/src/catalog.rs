@@ -13,22 +13,24 @@ macro_rules! for_each_kernel {
         $each!("harness__producer", $crate::harness::ProducerArgs, $crate::harness::producer);
     };
     ($each:ident, $name:expr, $element:ident, $packs:tt) => {
-        for_each_kernel!($each, concat!($name, "_sum"), $element, Sum, $packs);
-        for_each_kernel!($each, concat!($name, "_norm"), $element, Norm, $packs);
+        for_each_kernel!($each, concat!($name, "_sum"), $element, (Dense, Sum), $packs);
+        for_each_kernel!($each, concat!($name, "_norm"), $element, (Dense, Norm), $packs);
+        for_each_kernel!($each, concat!($name, "_staged"), $element, (Selected, Selected), $packs);
     };
-    ($each:ident, $name:expr, $element:ident, $output:ident, $packs:tt) => {
-        for_each_kernel!($each, concat!($name, "__one_shot"), $element, $output, OneShot, $packs);
-        for_each_kernel!($each, concat!($name, "__two_shot"), $element, $output, TwoShot, $packs);
-        for_each_kernel!($each, concat!($name, "__pull_one"), $element, $output, PullOneStage, [4]);
-        for_each_kernel!($each, concat!($name, "__pull_two"), $element, $output, PullTwoStage, [4]);
+    ($each:ident, $name:expr, $element:ident, $ends:tt, $packs:tt) => {
+        for_each_kernel!($each, concat!($name, "__one_shot"), $element, $ends, OneShot, $packs);
+        for_each_kernel!($each, concat!($name, "__two_shot"), $element, $ends, TwoShot, $packs);
+        for_each_kernel!($each, concat!($name, "__pull_one"), $element, $ends, PullOneStage, [4]);
+        for_each_kernel!($each, concat!($name, "__pull_two"), $element, $ends, PullTwoStage, [4]);
     };
-    ($each:ident, $name:expr, $element:ident, $output:ident, $strategy:ident, [$($packs:literal)*]) => {$(
+    ($each:ident, $name:expr, $element:ident, ($input:ident, $output:ident), $strategy:ident, [$($packs:literal)*]) => {$(
         $each!(
             concat!($name, "_x", $packs),
             $crate::args::Args,
             $crate::kernel::all_reduce::<
                 _,
                 $crate::element::$element,
+                $crate::input::$input,
                 $crate::protocol::$strategy,
                 $crate::output::$output,
                 $packs,

@@ -2,6 +2,7 @@
 
 use crate::args::Args;
 use crate::hardware::{Address, Thread, WARP_SIZE};
+use crate::stages::Stages;
 
 /// Where a thread stands in an all-reduce. Its existence proves that the launch is valid, so the
 /// addresses derived from it are too.
@@ -40,6 +41,16 @@ impl<'a, T: Thread> Context<'a, T> {
 
     pub(crate) fn lane(self) -> u32 {
         self.thread.thread_idx() % WARP_SIZE
+    }
+
+    /// Whether the call has any of these optional stages. To the driver's compiler it is a constant.
+    pub(crate) fn has(self, stages: Stages) -> bool {
+        self.thread.stages(self.args.staged.stages).has(stages)
+    }
+
+    /// The value that `lane` passes. The whole warp takes part.
+    pub(crate) fn shuffle(self, value: u32, lane: u32) -> u32 {
+        self.thread.shuffle_xor(value, self.lane() ^ lane)
     }
 
     pub(crate) fn is_control_warp(self) -> bool {

@@ -4,18 +4,26 @@ use crate::args::Args;
 use crate::context::Context;
 use crate::element::Element;
 use crate::hardware::Thread;
+use crate::input::Input;
 use crate::output::Output;
 use crate::pack::Pack;
 use crate::protocol::{Control, Link, Strategy, WIDTH};
 use crate::tile::Tile;
 
-/// Sums a tensor of `E` over all ranks by strategy `S`, and hands it to `O`. Each thread carries
-/// `K` packs at a time.
+/// Sums the tensor of `E` that `I` gives over all ranks by strategy `S`, and hands it to `O`. Each
+/// thread carries `K` packs at a time.
 ///
 /// # Safety
 /// The launch must have the shape that `args.tiling` describes, the tensors must cover it, and
 /// every workspace must have a channel for each block with room for a tile under `S`.
-pub unsafe fn all_reduce<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(
+pub unsafe fn all_reduce<
+    T: Thread,
+    E: Element,
+    I: Input,
+    S: Strategy,
+    O: Output,
+    const K: usize,
+>(
     thread: T,
     args: &Args,
 ) {
@@ -23,16 +31,16 @@ pub unsafe fn all_reduce<T: Thread, E: Element, S: Strategy, O: Output, const K:
     let cx = unsafe { Context::new(thread, args) };
     O::prepare(cx);
     if cx.is_control_warp() {
-        supervise::<T, S, O, K>(cx);
+        supervise::<T, I, S, O, K>(cx);
         O::join(cx);
     } else {
-        carry::<T, E, S, O, K>(cx);
+        carry::<T, E, I, S, O, K>(cx);
     }
     thread.release_next_grid();
 }
 
 /// The data warps: send each tile, receive its sum and write the outputs.
-fn carry<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
+fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
     let mut link = Link::new(cx);
     let lead = S::lead(cx);
     for round in rounds::<T, S>(cx) {
@@ -41,7 +49,7 @@ fn carry<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(cx: Cont
         cx.thread.wait_for_previous_grid();
         let ahead = if lead == 0 { Tile::new(cx, round) } else { Tile::new_or_empty(cx, round) };
         let is_sent = lead == 0 || (ahead.len != 0 && !cx.is_registered());
-        let own = if is_sent { ahead.load(cx.args.input, Pack::ZERO) } else { [Pack::ZERO; K] };
+        let own = if is_sent { I::load::<T, E, K>(ahead) } else { [Pack::ZERO; K] };
         if round == 0 {
             link.open();
         }
@@ -62,7 +70,7 @@ fn carry<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(cx: Cont
 }
 
 /// The control warp: vouch for each round, and look ahead to the next.
-fn supervise<T: Thread, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
+fn supervise<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
     let mut control = Control::new(cx);
     let mut rounds = rounds::<T, S>(cx);
     let verdict_is_due = loop {
@@ -76,8 +84,11 @@ fn supervise<T: Thread, S: Strategy, O: Output, const K: usize>(cx: Context<T>) 
         if round == 0 && !control.open() {
             break true;
         }
+        if !control.accepts(I::inspect(Tile::<T, K>::new_or_empty(cx, round))) {
+            break true;
+        }
         if cx.lane() == 0 && cx.has_tile(round + 1) | (S::lead(cx) != 0) {
-            Tile::<T, K>::new_or_empty(cx, round + 1).prefetch(cx.args.input);
+            I::prefetch(Tile::<T, K>::new_or_empty(cx, round + 1));
             O::prefetch(Tile::<T, K>::new_or_empty(cx, (round + 1).wrapping_sub(S::lead(cx))));
         }
         if S::shakes_hands(cx, round) && !control.shake_hands(round != 0) {

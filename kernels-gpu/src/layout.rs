@@ -110,11 +110,14 @@ pub mod shared {
 
     /// The block's ticket for its channel.
     pub const TICKET: u32 = 0;
+    /// The mbarrier that counts the runs' maxima.
+    pub const MAXIMA_MBARRIER: u32 = 8;
     const MBARRIERS: u32 = 16;
     const RUN_SUMS: u32 = 32;
     const RUN_SUMS_BYTES: u32 = MAX_ROW_PACKS / WARP_SIZE * 4;
+    const RUN_MAXIMA: u32 = RUN_SUMS + 2 * RUN_SUMS_BYTES;
     /// The size of it all.
-    pub const BYTES: u32 = RUN_SUMS + 2 * RUN_SUMS_BYTES;
+    pub const BYTES: u32 = RUN_MAXIMA + 2 * RUN_SUMS_BYTES;
 
     /// The mbarrier that counts a round's run sums.
     pub const fn mbarrier(round: u32) -> u32 {
@@ -124,6 +127,11 @@ pub mod shared {
     /// The sum of squares of one run of the round's row.
     pub const fn run_sum(round: u32, run: u32) -> u32 {
         RUN_SUMS + round % 2 * RUN_SUMS_BYTES + run * 4
+    }
+
+    /// The largest magnitude in the group at one of the two ends of a run.
+    pub const fn run_max(end: u32, run: u32) -> u32 {
+        RUN_MAXIMA + end * RUN_SUMS_BYTES + run * 4
     }
 }
 

@@ -59,6 +59,11 @@ impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
         (self.first_run() + k as u32) * WARP_SIZE + self.cx.lane()
     }
 
+    /// The place of this thread's `k`th pack in its row.
+    pub(crate) fn place(self, k: usize) -> u32 {
+        self.column() + self.position(k)
+    }
+
     /// Whether this thread's `k`th pack lies within the tensors.
     pub(crate) fn holds(self, k: usize) -> bool {
         self.position(k) < self.len

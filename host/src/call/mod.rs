@@ -1,23 +1,33 @@
 //! The description of one collective call.
 
+mod input;
 mod norm;
+mod pattern;
+mod quantize;
 mod tensors;
 
 use std::fmt;
 
+use allfuse_kernels::stages::{StageArgs, Stages};
+pub use input::{Input, MoeFinalize, MoeReduction};
 pub use norm::RmsNorm;
+pub use pattern::Pattern;
+pub use quantize::{Quantization, Quantized};
 
-use crate::{DeviceAddress, Plan, Shape};
+use crate::{DeviceAddress, Plan, Result, Shape};
 
 /// One all-reduce, plain or fused, for [`Communicator::launch`](crate::Communicator::launch).
 ///
-/// Tensors are contiguous and 16-byte aligned, and may come from any allocator. An output may be
-/// the very same tensor as the input or the residual; any other overlap with an output is refused.
+/// Tensors are contiguous and may come from any allocator. They are aligned to 16 bytes, but scales
+/// to 4, and the experts' indices and weights to one element. An output of the input's shape and
+/// type may be the very same tensor as the input, the shared expert or the residual; any other
+/// overlap with an output is refused.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Call {
     pub(crate) shape: Shape,
-    pub(crate) input: DeviceAddress,
+    pub(crate) input: Input,
+    bias: Option<DeviceAddress>,
     pub(crate) output: Output,
     pub(crate) choice: Choice,
     pub(crate) pdl: bool,
@@ -39,18 +49,23 @@ pub(crate) enum Choice {
 
 impl Call {
     /// Writes the sum of every rank's `input` to `sum`.
-    pub fn all_reduce(shape: Shape, input: DeviceAddress, sum: DeviceAddress) -> Self {
-        Self::new(shape, input, Output::Sum(sum))
+    pub fn all_reduce(shape: Shape, input: impl Into<Input>, sum: DeviceAddress) -> Self {
+        Self::new(shape, input.into(), Output::Sum(sum))
     }
 
     /// Sums every rank's `input`, then adds the residual and normalises each row as `norm` says.
-    pub fn fused(shape: Shape, input: DeviceAddress, norm: RmsNorm) -> Self {
-        Self::new(shape, input, Output::Norm(norm))
+    pub fn fused(shape: Shape, input: impl Into<Input>, norm: RmsNorm) -> Self {
+        Self::new(shape, input.into(), Output::Norm(norm))
     }
 
-    fn new(shape: Shape, input: DeviceAddress, output: Output) -> Self {
+    fn new(shape: Shape, input: Input, output: Output) -> Self {
         let choice = Choice::Strategy(Strategy::Auto);
-        Self { shape, input, output, choice, pdl: true, release: Release::Early }
+        Self { shape, input, bias: None, output, choice, pdl: true, release: Release::Early }
+    }
+
+    /// Adds one row of the call's element type to the sum of each token, once, and rounds again.
+    pub fn bias(self, bias: DeviceAddress) -> Self {
+        Self { bias: Some(bias), ..self }
     }
 
     /// Overrides the automatic strategy, and any [`plan`](Self::plan). All ranks must agree.
@@ -75,6 +90,40 @@ impl Call {
     /// Sets when the *next* kernel may start, if that one uses programmatic dependent launch.
     pub fn release(self, release: Release) -> Self {
         Self { release, ..self }
+    }
+
+    /// The stages that it has.
+    pub fn pattern(&self) -> Pattern {
+        let stages = [
+            self.input.experts.map(|experts| experts.stage()),
+            self.bias.and(Some(Stages::BIAS)),
+            matches!(self.output, Output::Norm(_)).then_some(Stages::NORM),
+            self.quantized().map(|quantized| quantized.quantization.stage()),
+        ];
+        Pattern(stages.into_iter().flatten().fold(Stages::NONE, |all, stage| all | stage))
+    }
+
+    /// Whether its stages can work on its shape, which is supported.
+    pub(crate) fn check_stages(&self) -> Result<()> {
+        self.input.experts.map_or(Ok(()), |experts| experts.check(self.shape))?;
+        self.quantized().map_or(Ok(()), |quantized| quantized.quantization.check(self.shape))
+    }
+
+    /// Its stages have been checked.
+    pub(crate) fn stage_args(&self) -> StageArgs {
+        StageArgs {
+            stages: self.pattern().0,
+            bias: self.bias.unwrap_or(0),
+            experts: self.input.experts.map(|experts| experts.args(self.shape)).unwrap_or_default(),
+            quant: self.quantized().map(|quantized| quantized.args(self.shape)).unwrap_or_default(),
+        }
+    }
+
+    fn quantized(&self) -> Option<Quantized> {
+        match self.output {
+            Output::Sum(_) => None,
+            Output::Norm(norm) => norm.quantized,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use allfuse_kernels::args::NormArgs;
 
-use crate::{DeviceAddress, Error, Result};
+use crate::{DeviceAddress, Error, Quantized, Result};
 
 /// What a fused call does with the sum, where `rn` rounds to the element type:
 ///
@@ -14,7 +14,8 @@ use crate::{DeviceAddress, Error, Result};
 #[must_use]
 pub struct RmsNorm {
     pub(crate) weight: DeviceAddress,
-    pub(crate) normed: DeviceAddress,
+    pub(crate) normed: Option<DeviceAddress>,
+    pub(crate) quantized: Option<Quantized>,
     pub(crate) residual_in: Option<DeviceAddress>,
     pub(crate) residual_out: Option<DeviceAddress>,
     pub(crate) eps: f32,
@@ -27,8 +28,23 @@ impl RmsNorm {
 
     /// Normalises with `weight`, one row of the call's element type, into `normed`.
     pub fn new(weight: DeviceAddress, normed: DeviceAddress) -> Self {
+        Self::without_output(weight).normed(normed)
+    }
+
+    /// Normalises with `weight`, rounds to the element type, and writes that only in quantised form.
+    pub fn quantized(weight: DeviceAddress, quantized: Quantized) -> Self {
+        Self { quantized: Some(quantized), ..Self::without_output(weight) }
+    }
+
+    fn without_output(weight: DeviceAddress) -> Self {
+        let [normed, residual_in, residual_out] = [None; 3];
         let eps = Self::DEFAULT_EPS;
-        Self { weight, normed, residual_in: None, residual_out: None, eps, weight_bias: 0.0 }
+        Self { weight, normed, quantized: None, residual_in, residual_out, eps, weight_bias: 0.0 }
+    }
+
+    /// Writes `normed` to this tensor, beside any quantised form.
+    pub fn normed(self, tensor: DeviceAddress) -> Self {
+        Self { normed: Some(tensor), ..self }
     }
 
     /// Adds this tensor to the sum first. Without one, the residual is the sum.
@@ -52,8 +68,9 @@ impl RmsNorm {
     }
 
     pub(crate) fn args(&self) -> NormArgs {
-        let Self { weight, normed, eps, weight_bias, .. } = *self;
-        NormArgs { residual_in: self.residual_in.unwrap_or(0), weight, normed, eps, weight_bias }
+        let Self { weight, eps, weight_bias, .. } = *self;
+        let [residual_in, normed] = [self.residual_in, self.normed].map(|at| at.unwrap_or(0));
+        NormArgs { residual_in, weight, normed, eps, weight_bias }
     }
 
     pub(super) fn check_numbers(&self) -> Result<()> {

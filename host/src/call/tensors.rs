@@ -2,16 +2,20 @@
 
 use allfuse_kernels::pack::PACK_BYTES;
 
-use super::{Call, Output};
-use crate::{DeviceAddress, Error, Result};
+use super::input::Experts;
+use super::{Call, Output, Quantized, RmsNorm};
+use crate::{DeviceAddress, Error, Result, Shape};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Access {
     /// Each element is read by the thread that then writes that element of the outputs.
     ReadOnce,
-    /// Read for every row, so no output may replace it.
+    /// Read at any time, so no output may replace it.
     ReadThroughout,
+    /// Written element for element like the inputs, one of which it may replace.
     Written,
+    /// Written in a layout of its own.
+    WrittenApart,
 }
 
 #[derive(Clone, Copy)]
@@ -19,67 +23,147 @@ struct Tensor {
     name: &'static str,
     address: DeviceAddress,
     bytes: u64,
+    alignment: u64,
     access: Access,
 }
 
+/// The tensors of a call so far, none of which is at odds with another.
+struct Tensors {
+    shape: Shape,
+    list: [Option<Tensor>; 12],
+}
+
 impl Call {
-    /// Refuses bad numbers, and null, misaligned or overlapping tensors. The shape is supported.
+    /// Refuses bad numbers, and null, misaligned or overlapping tensors. The call can be planned.
     pub(crate) fn check(&self) -> Result<()> {
-        let row_bytes = self.shape.row_bytes() as u64;
-        let bytes = row_bytes * self.shape.tokens as u64;
-        let rows = |name, address, access| Some(Tensor { name, address, bytes, access });
-        let input = rows("input", self.input, Access::ReadOnce);
-        let tensors: &[Option<Tensor>] = match self.output {
-            Output::Sum(sum) => &[input, rows("sum", sum, Access::Written)],
-            Output::Norm(norm) => {
-                norm.check_numbers()?;
-                let access = Access::ReadThroughout;
-                &[
-                    input,
-                    Some(Tensor { name: "weight", address: norm.weight, bytes: row_bytes, access }),
-                    norm.residual_in.and_then(|at| rows("residual_in", at, Access::ReadOnce)),
-                    norm.residual_out.and_then(|at| rows("residual_out", at, Access::Written)),
-                    rows("normed", norm.normed, Access::Written),
-                ]
-            }
-        };
-        // An idle rank has no tensors to point at, and the kernel touches none.
-        if bytes == 0 { Ok(()) } else { check_tensors(tensors) }
+        let mut tensors = Tensors { shape: self.shape, list: [None; _] };
+        match &self.input.experts {
+            Some(experts) => tensors.add_experts(self.input.address, experts)?,
+            None => tensors.add_rows("input", Some(self.input.address), Access::ReadOnce)?,
+        }
+        tensors.add_row("bias", self.bias)?;
+        match &self.output {
+            Output::Sum(sum) => tensors.add_rows("sum", Some(*sum), Access::Written),
+            Output::Norm(norm) => tensors.add_norm(norm),
+        }
     }
 }
 
-fn check_tensors(tensors: &[Option<Tensor>]) -> Result<()> {
-    let tensors = tensors.iter().flatten();
-    for (index, tensor) in tensors.clone().enumerate() {
-        tensor.check_address()?;
-        if let Some(other) = tensors.clone().take(index).find(|other| tensor.conflicts(other)) {
-            return Err(Error::Overlap { first: other.name, second: tensor.name });
+impl Tensors {
+    fn add_experts(&mut self, rows: DeviceAddress, experts: &Experts) -> Result<()> {
+        let read = Access::ReadThroughout;
+        let bytes = experts.rows(self.shape) * self.shape.row_bytes();
+        self.add(Tensor::packs("expert rows", rows, bytes, read))?;
+        let slots = experts.slots * self.shape.tokens;
+        if let Some((indices, _)) = experts.routing {
+            self.add(Tensor::numbers("expert indices", indices, slots, size_of::<i32>(), read))?;
         }
+        if let Some((weights, dtype)) = experts.weights {
+            self.add(Tensor::numbers("expert weights", weights, slots, dtype.bytes(), read))?;
+        }
+        self.add_rows("shared_expert", experts.shared, Access::ReadOnce)
     }
-    Ok(())
+
+    fn add_norm(&mut self, norm: &RmsNorm) -> Result<()> {
+        norm.check_numbers()?;
+        self.add_row("weight", Some(norm.weight))?;
+        self.add_rows("residual_in", norm.residual_in, Access::ReadOnce)?;
+        self.add_rows("residual_out", norm.residual_out, Access::Written)?;
+        self.add_rows("normed", norm.normed, Access::Written)?;
+        norm.quantized.iter().try_for_each(|quantized| self.add_quantized(quantized))
+    }
+
+    fn add_quantized(&mut self, quantized: &Quantized) -> Result<()> {
+        let Quantized { quantization, values, scales, given_scale } = *quantized;
+        let written = Access::WrittenApart;
+        self.add(Tensor::packs(
+            "quantized",
+            values,
+            quantization.value_bytes(self.shape),
+            written,
+        ))?;
+        if let Some(scales) = scales {
+            let tensor =
+                Tensor::packs("scales", scales, quantization.scale_bytes(self.shape), written);
+            self.add(Tensor { alignment: 4, ..tensor })?;
+        }
+        let given = |at| Tensor::numbers("scale", at, 1, size_of::<f32>(), Access::ReadThroughout);
+        given_scale.map_or(Ok(()), |at| self.add(given(at)))
+    }
+
+    /// A tensor with a row for each token.
+    fn add_rows(
+        &mut self,
+        name: &'static str,
+        at: Option<DeviceAddress>,
+        access: Access,
+    ) -> Result<()> {
+        let bytes = self.shape.tokens * self.shape.row_bytes();
+        at.map_or(Ok(()), |at| self.add(Tensor::packs(name, at, bytes, access)))
+    }
+
+    /// A tensor with one row for all.
+    fn add_row(&mut self, name: &'static str, at: Option<DeviceAddress>) -> Result<()> {
+        let bytes = self.shape.row_bytes();
+        at.map_or(Ok(()), |at| self.add(Tensor::packs(name, at, bytes, Access::ReadThroughout)))
+    }
+
+    fn add(&mut self, tensor: Tensor) -> Result<()> {
+        // An idle rank has no tensors to point at, and the kernel touches none.
+        if self.shape.tokens == 0 || tensor.bytes == 0 {
+            return Ok(());
+        }
+        tensor.check_address()?;
+        for place in &mut self.list {
+            match place {
+                Some(other) if tensor.conflicts(other) => {
+                    return Err(Error::Overlap { first: other.name, second: tensor.name });
+                }
+                Some(_) => {}
+                None => {
+                    *place = Some(tensor);
+                    return Ok(());
+                }
+            }
+        }
+        unreachable!("the list has room for the call with the most tensors")
+    }
 }
 
 impl Tensor {
+    fn packs(name: &'static str, address: DeviceAddress, bytes: usize, access: Access) -> Self {
+        Self { name, address, bytes: bytes as u64, alignment: PACK_BYTES.into(), access }
+    }
+
+    fn numbers(
+        name: &'static str,
+        address: DeviceAddress,
+        count: usize,
+        size: usize,
+        access: Access,
+    ) -> Self {
+        Self { alignment: size as u64, ..Self::packs(name, address, count * size, access) }
+    }
+
     fn check_address(&self) -> Result<()> {
-        let Self { name: tensor, address, .. } = *self;
+        let Self { name: tensor, address, alignment, .. } = *self;
         if address == 0 {
             Err(Error::NullAddress { tensor })
-        } else if !address.is_multiple_of(PACK_BYTES.into()) {
-            Err(Error::Misaligned { tensor, address })
+        } else if !address.is_multiple_of(alignment) {
+            Err(Error::Misaligned { tensor, address, alignment })
         } else {
             Ok(())
         }
     }
 
     fn conflicts(&self, other: &Self) -> bool {
+        use Access::*;
         let overlaps = self.address < other.address.saturating_add(other.bytes)
             && other.address < self.address.saturating_add(self.bytes);
         match (self.access, other.access) {
-            (Access::Written, Access::ReadOnce) | (Access::ReadOnce, Access::Written) => {
-                overlaps && self.address != other.address
-            }
-            (Access::Written, _) | (_, Access::Written) => overlaps,
-            _ => false,
+            (Written, ReadOnce) | (ReadOnce, Written) => overlaps && self.address != other.address,
+            (ReadOnce | ReadThroughout, ReadOnce | ReadThroughout) => false,
+            _ => overlaps,
         }
     }
 }

@@ -28,7 +28,13 @@ impl Communicator {
         config.check()?;
         let group = &mut met?;
         let dtypes = format!("{:?}", config.dtypes);
-        group.agree(&[("the element types", &dtypes), ("max_hidden", &config.max_hidden)])?;
+        let patterns: Vec<_> =
+            config.staged.iter().map(|m| format!("{} {}", m.dtype, m.pattern)).collect();
+        group.agree(&[
+            ("the element types", &dtypes),
+            ("the patterns", &format!("{patterns:?}")),
+            ("max_hidden", &config.max_hidden),
+        ])?;
 
         let engine = Engine::load(config, device, group)?;
         let self_test = group.confirm("preparing its self-test", SelfTest::new(config, &engine))?;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use allfuse_kernels::args::{self, Args, Divisor, NormArgs};
+use allfuse_kernels::hardware::Constants;
 use allfuse_kernels::pack::SENTINEL;
 
 use crate::call::Output;
@@ -34,7 +35,8 @@ impl Engine {
         let (mut modules, mut residency) = (Vec::new(), Vec::new());
         for module in config.modules() {
             let variants: Vec<_> = Variant::of(module).map(Variant::name).collect();
-            let kernels = platform.load(&module.name(), &variants, world_size);
+            let constants = Constants { world_size, stages: module.pattern.0 };
+            let kernels = platform.load(&module.name(), &variants, constants);
             let kernels = group.confirm("loading its kernels", kernels)?;
             let mine = Residency::query(module, &kernels, sharers);
             let all = group.exchange("asking how many blocks fit", mine)?;
@@ -104,11 +106,12 @@ impl Engine {
                 layout: self.limits.layout,
             },
             tiling: work.tiling(plan),
-            input: call.input,
+            input: call.input.address,
             sum,
             norm,
             registered: 0,
             release_early: call.release == Release::Early,
+            staged: call.stage_args(),
         };
         let (_, kernels) = self
             .modules

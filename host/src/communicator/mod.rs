@@ -10,7 +10,7 @@ use allfuse_kernels::pack::PACK_BYTES;
 
 use self::engine::Engine;
 use self::self_test::SelfTest;
-use crate::plan::Work;
+use crate::plan::{Module, Work};
 use crate::setup::SharedMemory;
 use crate::{Call, Config, Device, Error, Monitor, Plan, RawStream, Result, Shape, Transport};
 
@@ -73,13 +73,13 @@ impl Communicator {
 
     /// The plan that [`launch`](Self::launch) would use. It does not look at the call's addresses.
     pub fn plan(&self, call: &Call) -> Result<Plan> {
-        self.check_shape(call.shape)?;
+        self.check_call(call)?;
         self.engine.limits.plan(Work::of(call), call.choice)
     }
 
     /// Every plan that the call could use. Their results are identical, bit for bit.
     pub fn plans(&self, call: &Call) -> Result<Vec<Plan>> {
-        self.check_shape(call.shape)?;
+        self.check_call(call)?;
         Ok(self.engine.limits.plans(Work::of(call)).collect())
     }
 
@@ -124,6 +124,17 @@ impl Communicator {
         if self.is_suspended() { Err(Error::Suspended) } else { Ok(()) }
     }
 
+    /// The checks that do not depend on addresses.
+    fn check_call(&self, call: &Call) -> Result<()> {
+        self.check_shape(call.shape)?;
+        call.check_stages()?;
+        let (dtype, pattern) = (call.shape.dtype, call.pattern());
+        if pattern.is_staged() && !self.config.staged.contains(&Module { dtype, pattern }) {
+            return Err(Error::UnsupportedPattern { dtype, pattern });
+        }
+        Ok(())
+    }
+
     pub(crate) fn check_shape(&self, shape: Shape) -> Result<()> {
         let Shape { tokens, hidden, dtype } = shape;
         let reason = if !self.config.dtypes.contains(&dtype) {
@@ -131,7 +142,7 @@ impl Communicator {
         } else if !(1..=self.config.max_hidden).contains(&hidden) {
             format!("the hidden size must be 1 to {}", self.config.max_hidden)
         } else if !shape.row_bytes().is_multiple_of(PACK_BYTES as usize) {
-            let per_pack = PACK_BYTES as usize / dtype.bytes();
+            let per_pack = dtype.per_pack();
             format!("the hidden size must be a multiple of {per_pack}, which is 16 bytes")
         } else if tokens > Shape::MAX_TOKENS
             || (tokens * shape.row_bytes()) as u64 > MAX_TENSOR_BYTES

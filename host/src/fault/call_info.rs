@@ -4,8 +4,7 @@ use std::fmt;
 
 use allfuse_kernels::pack::Pack;
 
-use crate::call::Output;
-use crate::{Call, DType, Plan, Shape};
+use crate::{Call, DType, Pattern, Plan, Shape};
 
 /// A call as the ranks compare it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,8 +14,8 @@ pub struct CallInfo {
     pub number: u32,
     /// The shape of its input.
     pub shape: Shape,
-    /// Whether it has a norm.
-    pub fused: bool,
+    /// Its stages.
+    pub pattern: Pattern,
     /// How it was launched.
     pub plan: Plan,
 }
@@ -24,32 +23,31 @@ pub struct CallInfo {
 // No word of a header uses its top bit, so none is the sentinel.
 const NUMBER_MASK: u32 = u32::MAX >> 1;
 const DTYPE_SHIFT: u32 = 20;
-const FUSED_SHIFT: u32 = 24;
+const PATTERN_SHIFT: u32 = 24;
 
 impl CallInfo {
     pub(crate) fn new(number: u32, call: &Call, plan: Plan) -> Self {
-        let fused = matches!(call.output, Output::Norm(_));
-        Self { number: number & NUMBER_MASK, shape: call.shape, fused, plan }
+        Self { number: number & NUMBER_MASK, shape: call.shape, pattern: call.pattern(), plan }
     }
 
     pub(crate) fn to_header(self) -> Pack {
         let Shape { tokens, hidden, dtype } = self.shape;
         let row =
-            hidden as u32 | (dtype as u32) << DTYPE_SHIFT | u32::from(self.fused) << FUSED_SHIFT;
+            hidden as u32 | (dtype as u32) << DTYPE_SHIFT | self.pattern.to_bits() << PATTERN_SHIFT;
         Pack([self.number, tokens as u32, row, self.plan.to_bits()])
     }
 
     pub(super) fn from_header(Pack([number, tokens, row, plan]): Pack) -> Option<Self> {
         let dtype = *DType::ALL.get((row >> DTYPE_SHIFT & 15) as usize)?;
         let shape = Shape::new(tokens as usize, (row % (1 << DTYPE_SHIFT)) as usize, dtype);
-        Some(Self { number, shape, fused: row >> FUSED_SHIFT != 0, plan: Plan::from_bits(plan)? })
+        let pattern = Pattern::from_bits(row >> PATTERN_SHIFT)?;
+        Some(Self { number, shape, pattern, plan: Plan::from_bits(plan)? })
     }
 }
 
 impl fmt::Display for CallInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { number, shape: Shape { tokens, hidden, dtype }, fused, plan } = self;
-        let kind = if *fused { "fused" } else { "plain" };
-        write!(f, "call {number} ({kind}, {tokens} tokens, hidden {hidden}, {dtype}, {plan})")
+        let Self { number, shape: Shape { tokens, hidden, dtype }, pattern, plan } = self;
+        write!(f, "call {number} ({pattern}, {tokens} tokens, hidden {hidden}, {dtype}, {plan})")
     }
 }

@@ -39,6 +39,27 @@ pub enum Fault {
         peer_call: CallInfo,
     },
 
+    /// An index of a [`MoeFinalize`](crate::MoeFinalize) was neither -1 nor a row's number.
+    #[error(
+        "rank {rank} has the expert index {index} at token {token}, slot {slot} in {call}, but its \
+         experts have {rows} rows"
+    )]
+    #[non_exhaustive]
+    ExpertIndex {
+        /// The lowest rank that found such an index.
+        rank: usize,
+        /// The call that it was in.
+        call: CallInfo,
+        /// The token of one such index.
+        token: usize,
+        /// Its place among the token's `top_k`.
+        slot: usize,
+        /// Its value.
+        index: i32,
+        /// The number of rows.
+        rows: usize,
+    },
+
     /// A rank ran two calls at once, from two streams or graphs.
     #[error("rank {rank} started {call} while another call of the communicator was running")]
     #[non_exhaustive]

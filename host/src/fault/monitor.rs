@@ -72,6 +72,10 @@ impl Monitor {
                 peer,
                 peer_call: CallInfo::from_header(finding.header)?,
             },
+            Cause::ExpertIndex => {
+                let [token, slot, index, rows] = finding.header.0.map(|word| word as usize);
+                Fault::ExpertIndex { rank, call, token, slot, index: index as i32, rows }
+            }
             Cause::Overlap => Fault::Overlap { rank, call },
             Cause::Abort => Fault::Aborted { rank },
             Cause::Timeout | Cause::Alarm => {

@@ -48,7 +48,7 @@ impl Limits {
     }
 
     fn warps_for(&self, work: Work, variant: Variant) -> u32 {
-        if !work.module.fused {
+        if !work.module.has_rows() {
             let per_sm =
                 work.packs().div_ceil((WARP_SIZE * variant.packs() * self.sm_count.max(1)).into());
             return per_sm.clamp(4, MAX_WARPS.into()).next_power_of_two() as u32;

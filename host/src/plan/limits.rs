@@ -19,7 +19,7 @@ impl Residency {
     /// Asks the driver, and takes one of `sharers` equal parts of the answers.
     pub(crate) fn query(module: Module, kernels: &[Box<dyn Kernel>], sharers: u32) -> Result<Self> {
         let mut table = Self(vec![Default::default(); kernels.len()]);
-        let largest_cluster = if module.fused { MAX_CLUSTER_SIZE } else { 1 };
+        let largest_cluster = if module.has_rows() { MAX_CLUSTER_SIZE } else { 1 };
         for (kernel, by_warps) in kernels.iter().zip(&mut table.0) {
             for (warps, by_size) in (1..).zip(by_warps) {
                 for (size, clusters) in (1..=largest_cluster).zip(by_size) {

@@ -16,9 +16,9 @@ use allfuse_kernels::pack::PACK_BYTES;
 pub(crate) use limits::{Limits, Residency};
 pub(crate) use variant::{Path, Variant};
 
-use crate::call::{Choice, Output};
+use crate::call::Choice;
 use crate::platform::LaunchShape;
-use crate::{Call, DType, Error, Result, Strategy};
+use crate::{Call, DType, Error, Pattern, Result, Strategy};
 
 const MAX_WARPS: u32 = MAX_DATA_THREADS / WARP_SIZE;
 
@@ -108,17 +108,23 @@ fn block_threads(data_warps: u32) -> u32 {
     (data_warps + 1) * WARP_SIZE
 }
 
-/// A PTX module: the kernels for one element type and fusion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A PTX module: the kernels for one element type and pattern.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Module {
     pub dtype: DType,
-    pub fused: bool,
+    pub pattern: Pattern,
 }
 
 impl Module {
     /// Its name in the catalog.
     pub(crate) fn name(self) -> String {
-        format!("{}_{}", self.dtype, if self.fused { "norm" } else { "sum" })
+        let basic = if self.has_rows() { "norm" } else { "sum" };
+        format!("{}_{}", self.dtype, if self.pattern.is_staged() { "staged" } else { basic })
+    }
+
+    /// Whether its kernels give a token's row to one cluster. The others see one flat tensor.
+    pub(crate) fn has_rows(self) -> bool {
+        self.pattern != Pattern::all_reduce()
     }
 }
 
@@ -137,10 +143,10 @@ impl Work {
     pub(crate) fn of(call: &Call) -> Self {
         let tokens = call.shape.tokens as u32;
         // With no rows only headers are exchanged, which the plain kernels can do.
-        let fused = matches!(call.output, Output::Norm(_)) && tokens > 0;
+        let pattern = if tokens > 0 { call.pattern() } else { Pattern::all_reduce() };
         let row_packs = call.shape.row_bytes() as u32 / PACK_BYTES;
         Self {
-            module: Module { dtype: call.shape.dtype, fused },
+            module: Module { dtype: call.shape.dtype, pattern },
             tokens,
             row_packs,
             overwrites_registered: false,
@@ -149,7 +155,7 @@ impl Work {
 
     /// How a plan for this work deals it to blocks.
     pub(crate) fn tiling(&self, plan: Plan) -> Tiling {
-        let (rows, row_packs, last_row_packs) = if self.module.fused {
+        let (rows, row_packs, last_row_packs) = if self.module.has_rows() {
             (self.tokens, self.row_packs, self.row_packs)
         } else {
             // Without a norm rows do not matter, so each tile is made one.
@@ -193,7 +199,7 @@ impl Limits {
     /// Every plan that fits and wastes no whole warp.
     pub(crate) fn plans(&self, work: Work) -> impl Iterator<Item = Plan> {
         Variant::of(work.module).flat_map(move |variant| {
-            let warps = move |&warps: &u32| match work.module.fused {
+            let warps = move |&warps: &u32| match work.module.has_rows() {
                 true => {
                     let row_warps = work.runs_per_row().div_ceil(variant.packs());
                     let splits = (0..=MAX_CLUSTER_SIZE.ilog2()).map(|log| 1 << log);
@@ -211,7 +217,7 @@ impl Limits {
             return None;
         }
         let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1 };
-        if work.module.fused {
+        if work.module.has_rows() {
             plan.cluster_size = work.row_packs.div_ceil(plan.tile_packs());
         }
         plan.clusters = self.most_clusters(work.module, plan).min(work.tiling(plan).rows);

@@ -11,6 +11,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfuse_kernels::hardware::Constants;
 pub(crate) use host_words::HostWords;
 
 use crate::{Backend, DeviceAddress, RawStream, Result};
@@ -42,7 +43,7 @@ pub(crate) trait Platform: Send + Sync {
         &self,
         module: &str,
         variants: &[String],
-        world_size: u32,
+        constants: Constants,
     ) -> Result<Vec<Box<dyn Kernel>>>;
 }
 

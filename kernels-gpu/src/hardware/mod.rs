@@ -9,6 +9,7 @@ mod entries;
 mod ptx;
 
 use crate::pack::Pack;
+use crate::stages::Stages;
 
 /// The number of threads in a warp.
 pub const WARP_SIZE: u32 = 32;
@@ -16,7 +17,7 @@ pub const WARP_SIZE: u32 = 32;
 /// An address in global memory.
 pub type Address = u64;
 
-/// Where an access of a pack goes, if it takes place. Unlike a branch, a predicate lets the
+/// Where an access goes, if it takes place. Unlike a branch, a predicate lets the
 /// accesses around it overlap.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
@@ -41,9 +42,23 @@ impl Target {
 /// An offset into the block's shared memory, below [`crate::layout::shared::BYTES`].
 pub type SharedOffset = u32;
 
-/// Stands before the run-time operand of the PTX `mov` behind [`Thread::world_size`]. A loader
-/// that replaces it with `N; //` has the driver compile the kernel for exactly `N` ranks.
-pub const WORLD_SIZE_MARK: &str = "/*world*/";
+/// The arguments that a loader makes constants, so that one kernel's PTX serves every value of them
+/// as if written for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Constants {
+    /// See [`Thread::world_size`].
+    pub world_size: u32,
+    /// See [`Thread::stages`].
+    pub stages: Stages,
+}
+
+impl Constants {
+    /// Each value, and the mark before the run-time operand of the PTX `mov` that yields it. The
+    /// loader replaces the mark with `VALUE; //`.
+    pub const fn marks(self) -> [(&'static str, u32); 2] {
+        [("/*world*/", self.world_size), ("/*stages*/", self.stages.0)]
+    }
+}
 
 /// One thread of a running kernel.
 ///
@@ -62,8 +77,10 @@ pub trait Thread: Copy {
     fn cluster_idx(self) -> u32;
     /// The block's index in its cluster.
     fn block_in_cluster(self) -> u32;
-    /// Returns `world_size`, as a constant where the loader made it one: see [`WORLD_SIZE_MARK`].
+    /// Returns `world_size`, as a constant where the loader made it one: see [`Constants`].
     fn world_size(self, world_size: u32) -> u32;
+    /// Returns `stages`, likewise.
+    fn stages(self, stages: Stages) -> Stages;
     /// Returns `value`, which is the same in every lane, and has the assembler know that and compute
     /// it just once. The whole warp takes part.
     fn uniform(self, value: u32) -> u32;
@@ -85,6 +102,16 @@ pub trait Thread: Copy {
     unsafe fn load_streaming(self, from: Target, otherwise: Pack) -> Pack;
     /// A weak store of data that this kernel does not read.
     unsafe fn store_streaming(self, to: Target, pack: Pack);
+    /// A weak load of one word.
+    unsafe fn load_word(self, from: Target, otherwise: u32) -> u32;
+    /// A weak load of 16 bits, or else zero.
+    unsafe fn load_half(self, from: Target) -> u32;
+    /// A weak store of a word's low byte.
+    unsafe fn store_byte(self, to: Target, byte: u32);
+    /// A weak store of one word.
+    unsafe fn store_word(self, to: Target, word: u32);
+    /// A weak store of two words.
+    unsafe fn store_pair(self, to: Target, words: [u32; 2]);
     /// Starts bringing whole packs into the L2 cache.
     unsafe fn prefetch(self, from: Address, bytes: u32);
 
@@ -109,12 +136,16 @@ pub trait Thread: Copy {
 
     /// The value of the lane whose index differs by `mask`. The whole warp takes part.
     fn shuffle_xor(self, value: u32, mask: u32) -> u32;
+    /// The largest value of any lane. The whole warp takes part.
+    fn warp_max(self, value: u32) -> u32;
     /// A bit for each lane that passes true. The whole warp takes part.
     fn ballot(self, vote: bool) -> u32;
     /// Whether any thread passes true. The whole block takes part, and its accesses are ordered.
     fn block_any(self, vote: bool) -> bool;
     /// Waits for the whole block, and orders its accesses.
     fn block_sync(self);
+    /// The same for the block's first `threads`, which are all its warps but the last.
+    fn sync_first(self, threads: u32);
     /// Arrives at the cluster's barrier, publishing only [`Self::init_mbarrier`]. All take part.
     fn cluster_arrive_relaxed(self);
     /// Waits until the whole cluster has arrived. All take part.
@@ -145,6 +176,8 @@ pub trait Thread: Copy {
     fn round_f16x2(self, low: f32, high: f32) -> u32;
     /// Rounds two values to bf16 and packs them.
     fn round_bf16x2(self, low: f32, high: f32) -> u32;
+    /// Rounds four values to E4M3, saturating, and packs them from the low byte up.
+    fn round_e4m3x4(self, values: [f32; 4]) -> u32;
     /// Adds two pairs of f16.
     fn add_f16x2(self, a: u32, b: u32) -> u32;
     /// Adds two pairs of bf16.

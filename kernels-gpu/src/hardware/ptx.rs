@@ -5,6 +5,7 @@ use core::arch::{asm, global_asm};
 use super::{Address, SharedOffset, Target, Thread};
 use crate::layout::shared;
 use crate::pack::Pack;
+use crate::stages::Stages;
 
 global_asm!(
     // The loops worth unrolling already are; unrolling the others costs registers.
@@ -68,6 +69,20 @@ macro_rules! store_pack {
     }};
 }
 
+/// An access of less than a pack. Its instruction calls the address `{0}` and the data `{2}` on.
+macro_rules! access {
+    ($instruction:literal, $target:expr, $($data:tt)*) => {
+        // SAFETY: the caller vouches for the address.
+        unsafe {
+            asm!(
+                concat!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; @p ", $instruction, "; }}"),
+                in(reg64) $target.address, in(reg32) u32::from($target.enabled), $($data)*,
+                options(nostack),
+            )
+        }
+    };
+}
+
 impl Ptx {
     /// The whole warp takes part.
     pub(super) fn new() -> Self {
@@ -117,6 +132,10 @@ impl Thread for Ptx {
         compute!("mov.u32 {}, /*world*/ {};", reg32 world_size)
     }
 
+    fn stages(self, stages: Stages) -> Stages {
+        Stages(compute!("mov.u32 {}, /*stages*/ {};", reg32 stages.0))
+    }
+
     fn uniform(self, value: u32) -> u32 {
         first_lanes(value)
     }
@@ -156,6 +175,29 @@ impl Thread for Ptx {
 
     unsafe fn store_streaming(self, to: Target, pack: Pack) {
         store_pack!("st.global.cs.v4.b32", to, pack);
+    }
+
+    unsafe fn load_word(self, from: Target, mut word: u32) -> u32 {
+        access!("ld.global.b32 {2}, [{0}]", from, inout(reg32) word);
+        word
+    }
+
+    unsafe fn load_half(self, from: Target) -> u32 {
+        let mut half = 0;
+        access!("ld.global.u16 {2}, [{0}]", from, inout(reg32) half);
+        half
+    }
+
+    unsafe fn store_byte(self, to: Target, byte: u32) {
+        access!("st.global.u8 [{0}], {2}", to, in(reg32) byte);
+    }
+
+    unsafe fn store_word(self, to: Target, word: u32) {
+        access!("st.global.b32 [{0}], {2}", to, in(reg32) word);
+    }
+
+    unsafe fn store_pair(self, to: Target, [a, b]: [u32; 2]) {
+        access!("st.global.v2.b32 [{0}], {{{2}, {3}}}", to, in(reg32) a, in(reg32) b);
     }
 
     unsafe fn prefetch(self, from: Address, bytes: u32) {
@@ -224,6 +266,12 @@ impl Thread for Ptx {
         other
     }
 
+    fn warp_max(self, value: u32) -> u32 {
+        let most;
+        effect!("redux.sync.max.u32 {}, {}, -1;", out(reg32) most, in(reg32) value);
+        most
+    }
+
     fn ballot(self, vote: bool) -> u32 {
         let votes;
         effect!(
@@ -245,6 +293,10 @@ impl Thread for Ptx {
 
     fn block_sync(self) {
         effect!("barrier.sync 0;");
+    }
+
+    fn sync_first(self, threads: u32) {
+        effect!("barrier.sync 1, {};", in(reg32) threads);
     }
 
     fn cluster_arrive_relaxed(self) {
@@ -329,6 +381,13 @@ impl Thread for Ptx {
 
     fn round_bf16x2(self, low: f32, high: f32) -> u32 {
         compute!("cvt.rn.bf16x2.f32 {}, {}, {};", reg32 high, reg32 low)
+    }
+
+    fn round_e4m3x4(self, [a, b, c, d]: [f32; 4]) -> u32 {
+        compute!(
+            "{{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, {2}, {1}; cvt.rn.satfinite.e4m3x2.f32 h, {4}, {3}; mov.b32 {0}, {{l, h}}; }}",
+            reg32 a, reg32 b, reg32 c, reg32 d
+        )
     }
 
     fn add_f16x2(self, a: u32, b: u32) -> u32 {

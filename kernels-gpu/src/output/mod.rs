@@ -1,9 +1,15 @@
 //! What becomes of the sum: the stage after the protocol.
 
+mod maxima;
+mod minifloat;
 mod norm;
+mod quantize;
 mod row_sum;
+mod scales;
+mod selected;
 
 pub use norm::Norm;
+pub use selected::Selected;
 
 use crate::context::Context;
 use crate::element::Element;

@@ -19,6 +19,14 @@ pub struct Operands<const K: usize> {
     weight: Option<[Pack; K]>,
 }
 
+impl<const K: usize> Operands<K> {
+    /// For a call without a norm.
+    pub(super) const UNUSED: Self = Self {
+        residual_in: [Pack::ZERO; K],
+        weight: if K <= 2 { Some([Pack::ZERO; K]) } else { None },
+    };
+}
+
 impl Output for Norm {
     type Operands<const K: usize> = Operands<K>;
 
@@ -50,29 +58,38 @@ impl Output for Norm {
         sum: [Pack; K],
         operands: Operands<K>,
     ) {
-        let Context { thread, args, .. } = tile.cx;
-        let norm = &args.norm;
-        let weight = operands.weight.unwrap_or_else(|| tile.load_row(norm.weight));
-        let residual = from_fn(|k| E::add(thread, sum[k], operands.residual_in[k]));
-        let squares = residual.map(|pack| sum_of_squares::<E>(thread, pack));
-
-        let is_good = row_sum::contribute(link, tile, squares);
-        tile.store(if is_good { args.sum } else { 0 }, residual);
-        let Some(total) = row_sum::total(tile, is_good) else {
-            tile.store(args.sum, [Pack::EMPTY; K]);
-            return tile.store(norm.normed, [Pack::EMPTY; K]);
-        };
-
-        let hidden = (args.tiling.row_packs * E::PER_PACK as u32) as f32;
-        let scale = 1.0 / thread.sqrt(total / hidden + norm.eps);
-        let normed = from_fn(|k| {
-            // Widening again is cheaper than holding twice the registers since the squares.
-            let residual = if K == 1 { residual[k] } else { residual[k].opaque(thread) };
-            let (residual, weight) = (E::widen(thread, residual), E::widen(thread, weight[k]));
-            E::round(thread, E::zip(residual, weight, |r, w| r * scale * (norm.weight_bias + w)))
-        });
-        tile.store(norm.normed, normed);
+        tile.store(tile.cx.args.norm.normed, normalize::<T, E, K>(link, tile, sum, operands));
     }
+}
+
+/// Takes the round's verdict, writes the residual and returns the normalised packs, or else NaN.
+pub(super) fn normalize<T: Thread, E: Element, const K: usize>(
+    link: &mut Link<T>,
+    tile: Tile<T, K>,
+    sum: [Pack; K],
+    operands: Operands<K>,
+) -> [Pack; K] {
+    let Context { thread, args, .. } = tile.cx;
+    let norm = &args.norm;
+    let weight = operands.weight.unwrap_or_else(|| tile.load_row(norm.weight));
+    let residual = from_fn(|k| E::add(thread, sum[k], operands.residual_in[k]));
+    let squares = residual.map(|pack| sum_of_squares::<E>(thread, pack));
+
+    let is_good = row_sum::contribute(link, tile, squares);
+    tile.store(if is_good { args.sum } else { 0 }, residual);
+    let Some(total) = row_sum::total(tile, is_good) else {
+        tile.store(args.sum, [Pack::EMPTY; K]);
+        return [Pack::EMPTY; K];
+    };
+
+    let hidden = (args.tiling.row_packs * E::PER_PACK as u32) as f32;
+    let scale = 1.0 / thread.sqrt(total / hidden + norm.eps);
+    from_fn(|k| {
+        // Widening again is cheaper than holding twice the registers since the squares.
+        let residual = if K == 1 { residual[k] } else { residual[k].opaque(thread) };
+        let (residual, weight) = (E::widen(thread, residual), E::widen(thread, weight[k]));
+        E::round(thread, E::zip(residual, weight, |r, w| r * scale * (norm.weight_bias + w)))
+    })
 }
 
 fn sum_of_squares<E: Element>(thread: impl Thread, pack: Pack) -> f32 {

@@ -19,6 +19,8 @@ pub(crate) struct Control<'a, T> {
     turn: Turn,
     /// The peer whose header this lane missed or disagreed with.
     suspect: u32,
+    /// What is wrong with this rank's own operands.
+    flaw: Option<Finding>,
 }
 
 impl<'a, T: Thread> Control<'a, T> {
@@ -27,7 +29,7 @@ impl<'a, T: Thread> Control<'a, T> {
         if cx.lane() == 0 {
             Turn::draw_ticket(cx);
         }
-        Self { cx, turn: Turn::default(), suspect: Finding::NOBODY }
+        Self { cx, turn: Turn::default(), suspect: Finding::NOBODY, flaw: None }
     }
 
     /// Returns whether the channel is this block's and no rank has given up.
@@ -35,6 +37,12 @@ impl<'a, T: Thread> Control<'a, T> {
         let is_alarmed = fault::alarm_is_raised(self.cx);
         self.turn = Turn::read(self.cx);
         self.turn.has_come & (self.cx.thread.ballot(is_alarmed) == 0)
+    }
+
+    /// Notes a flaw in the round's operands, which every lane passes. Returns whether there is none.
+    pub(crate) fn accepts(&mut self, flaw: Option<Finding>) -> bool {
+        self.flaw = flaw;
+        flaw.is_none()
     }
 
     /// Exchanges headers with every peer, a peer to each lane. Returns whether all are equal.
@@ -117,6 +125,9 @@ impl<'a, T: Thread> Control<'a, T> {
 
     fn finding(&self) -> Finding {
         let cx = self.cx;
+        if let Some(flaw) = self.flaw {
+            return flaw;
+        }
         if !self.turn.has_come {
             return Finding::of(Cause::Overlap);
         }

@@ -21,6 +21,8 @@ const ROLL_CALL_NS: u64 = 250_000_000;
 pub enum Cause {
     /// A peer's header differed.
     Mismatch,
+    /// An index named no row of the experts.
+    ExpertIndex,
     /// Another kernel of this rank held the channel.
     Overlap,
     /// The host aborted.
@@ -38,7 +40,7 @@ pub struct Finding {
     pub cause: Cause,
     /// The rank whose header differed or never came, or [`Self::NOBODY`].
     pub peer: u32,
-    /// The header that differed.
+    /// The header that differed. For a bad index: its token, slot and value, and the number of rows.
     pub header: Pack,
 }
 
@@ -64,7 +66,7 @@ impl Record {
     pub fn decode(self) -> Option<(Pack, Finding)> {
         use Cause::*;
         let [call, Pack([cause, peer, ..]), header] = self.0;
-        let cause = *[Mismatch, Overlap, Abort, Timeout, Alarm].get(cause as usize)?;
+        let cause = *[Mismatch, ExpertIndex, Overlap, Abort, Timeout, Alarm].get(cause as usize)?;
         self.has_arrived().then_some((call, Finding { cause, peer, header }))
     }
 

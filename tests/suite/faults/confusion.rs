@@ -43,7 +43,8 @@ fn every_mismatch_names_both_sides(machine: &Machine) {
         let side = |rank| usize::from(rank == odd_rank);
         let made = |rank, call: &CallInfo| {
             let (job, plan) = (&jobs[side(rank)], plan_of(&group, &staged[side(rank)]).unwrap());
-            (call.shape, call.fused, call.plan) == (job.shape(), job.problem.norm.is_some(), plan)
+            (call.shape, call.pattern == allfuse::Pattern::fused(), call.plan)
+                == (job.shape(), job.problem.norm.is_some(), plan)
         };
         group.on_each(|rank| staged[side(rank.index)].launch(rank));
         for reporter in 0..group.size() {

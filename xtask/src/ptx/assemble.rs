@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use allfuse_kernels::hardware::WORLD_SIZE_MARK;
+use allfuse_kernels::hardware::Constants;
+use allfuse_kernels::stages::Stages;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use xshell::{Shell, cmd};
@@ -20,6 +21,9 @@ pub struct Args {
     /// The world sizes to compile for.
     #[arg(long, value_delimiter = ',', default_values_t = WORLD_SIZES)]
     ranks: Vec<u32>,
+    /// Compile every pattern for every one of them, instead of a sample. It takes a long time.
+    #[arg(long)]
+    all_patterns: bool,
 }
 
 impl Args {
@@ -27,9 +31,12 @@ impl Args {
         let scratch = shell.create_temp_dir()?;
         let mut files = Vec::new();
         for (module, ptx) in committed(shell)? {
-            for &ranks in &self.ranks {
-                let file = scratch.path().join(format!("{module}-{ranks}-ranks.ptx"));
-                shell.write_file(&file, ptx.replace(WORLD_SIZE_MARK, &format!("{ranks}; //")))?;
+            for constants in self.specialisations(&module) {
+                let Constants { world_size, stages: Stages(stages) } = constants;
+                let name = format!("{module}-{world_size}-ranks-stages-{stages:#x}.ptx");
+                let fill = |ptx: String, (mark, value)| ptx.replace(mark, &format!("{value}; //"));
+                let file = scratch.path().join(name);
+                shell.write_file(&file, constants.marks().into_iter().fold(ptx.clone(), fill))?;
                 files.push(file);
             }
         }
@@ -39,6 +46,30 @@ impl Args {
         println!("every kernel assembles for {ARCHITECTURES:?} and {:?} ranks", self.ranks);
         Ok(())
     }
+
+    fn specialisations(&self, module: &str) -> Vec<Constants> {
+        let sets: Vec<_> = match (module.ends_with("_staged"), self.all_patterns) {
+            (false, _) => vec![Stages::NONE; self.ranks.len()],
+            (true, false) => sample_of_stages().into(),
+            (true, true) => Stages::all().flat_map(|set| vec![set; self.ranks.len()]).collect(),
+        };
+        let constants = |(stages, &world_size)| Constants { world_size, stages };
+        sets.into_iter().zip(self.ranks.iter().cycle()).map(constants).collect()
+    }
+}
+
+/// Each stage, among others that compete with it for registers.
+fn sample_of_stages() -> [Stages; 6] {
+    let (finalize, reduction) = (Stages::MOE_FINALIZE, Stages::MOE_REDUCTION);
+    let fused = Stages::BIAS | Stages::NORM;
+    [
+        finalize | fused | Stages::FP8_GROUP,
+        reduction | fused | Stages::FP8_STATIC,
+        finalize | fused | Stages::FP8_PACKED,
+        reduction | fused | Stages::FP8_TOKEN,
+        finalize | fused | Stages::NVFP4,
+        finalize | Stages::BIAS,
+    ]
 }
 
 fn assemble(file: &Path, architecture: &str) -> Result<()> {

@@ -38,7 +38,7 @@ impl Args {
 
 fn compile(shell: &Shell) -> Result<String> {
     // A new path each time, so that cargo cannot call the build fresh and emit nothing.
-    let scratch = shell.create_temp_dir()?;
+    let scratch = tempfile::tempdir()?;
     let output = scratch.path().join("kernels.ptx");
     device_cargo(shell, "rustc")
         .args(["--crate-type", "staticlib", "--"])

@@ -6,6 +6,7 @@ mod stream;
 
 use std::sync::Arc;
 
+use allfuse_kernels::hardware::Constants;
 use memmap2::{MmapOptions, MmapRaw};
 pub(crate) use sharing::{CpuSharing, multicast_members};
 
@@ -69,7 +70,12 @@ impl Platform for Cpu {
         self.streams.synchronize()
     }
 
-    fn load(&self, module: &str, variants: &[String], _: u32) -> Result<Vec<Box<dyn Kernel>>> {
+    fn load(
+        &self,
+        module: &str,
+        variants: &[String],
+        _: Constants,
+    ) -> Result<Vec<Box<dyn Kernel>>> {
         let kernel = |variant| {
             let program = Program::find(&format!("{module}__{variant}"));
             let program = program.expect("a kernel of the catalog");

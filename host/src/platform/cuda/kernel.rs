@@ -4,6 +4,8 @@ use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use allfuse_kernels::hardware::Constants;
+
 use super::context::Context;
 use super::driver::*;
 use super::ptx;
@@ -14,10 +16,10 @@ pub(super) fn load(
     context: &Arc<Context>,
     name: &str,
     variants: &[String],
-    world_size: u32,
+    constants: Constants,
 ) -> Result<Vec<Box<dyn Kernel>>> {
     context.enter(|driver| {
-        let module = cust::module::Module::from_ptx(ptx::specialised(name, world_size), &[]);
+        let module = cust::module::Module::from_ptx(ptx::specialised(name, constants), &[]);
         let module = ManuallyDrop::new(module.map_err(failed("compiling the PTX"))?);
         let module = Arc::new(Module { module, context: Arc::clone(context) });
         let function = |variant| {

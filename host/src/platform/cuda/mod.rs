@@ -9,6 +9,7 @@ mod stream;
 
 use std::sync::Arc;
 
+use allfuse_kernels::hardware::Constants;
 pub(crate) use context::Context;
 pub(crate) use driver::version;
 use driver::*;
@@ -116,9 +117,9 @@ impl Platform for Cuda {
         &self,
         module: &str,
         variants: &[String],
-        world_size: u32,
+        constants: Constants,
     ) -> Result<Vec<Box<dyn Kernel>>> {
-        kernel::load(&self.context, module, variants, world_size)
+        kernel::load(&self.context, module, variants, constants)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The PTX that `cargo xtask build-ptx` generates.
 
-use allfuse_kernels::hardware::WORLD_SIZE_MARK;
+use allfuse_kernels::hardware::Constants;
 
 macro_rules! embed {
     ($($module:literal),* $(,)?) => {
@@ -8,12 +8,23 @@ macro_rules! embed {
     };
 }
 
-const MODULES: &[(&str, &str)] =
-    embed!["bf16_norm", "bf16_sum", "f16_norm", "f16_sum", "f32_norm", "f32_sum", "harness"];
+const MODULES: &[(&str, &str)] = embed![
+    "bf16_norm",
+    "bf16_staged",
+    "bf16_sum",
+    "f16_norm",
+    "f16_staged",
+    "f16_sum",
+    "f32_norm",
+    "f32_staged",
+    "f32_sum",
+    "harness"
+];
 
-/// A module's text with the world size as a constant, so that the driver unrolls the loops over
-/// the ranks. One committed kernel thus serves every size as if written for it.
-pub(super) fn specialised(module: &str, world_size: u32) -> String {
+/// A module's text with its constants filled in, so that the driver unrolls the loops over the ranks
+/// and drops the unused stages.
+pub(super) fn specialised(module: &str, constants: Constants) -> String {
     let (_, ptx) = MODULES.iter().find(|(name, _)| *name == module).expect("an embedded module");
-    ptx.replace(WORLD_SIZE_MARK, &format!("{world_size}; //"))
+    let fill = |ptx: String, (mark, value)| ptx.replace(mark, &format!("{value}; //"));
+    constants.marks().into_iter().fold(ptx.to_string(), fill)
 }

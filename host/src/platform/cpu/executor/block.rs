@@ -57,6 +57,8 @@ impl<M> Cluster<M> {
 
 pub(super) struct Block {
     pub barrier: Barrier,
+    /// That of all its warps but the last.
+    pub partial_barrier: Barrier,
     pub warps: Vec<Warp>,
     pub shared: Vec<Cell<u32>>,
     pub exited: Cell<u32>,
@@ -67,6 +69,7 @@ impl Block {
         let warp = |_| Warp { barrier: Barrier::new(WARP_SIZE), values: Default::default() };
         Self {
             barrier: Barrier::new(threads),
+            partial_barrier: Barrier::new(threads.saturating_sub(WARP_SIZE)),
             warps: (0..threads / WARP_SIZE).map(warp).collect(),
             shared: vec![Cell::new(UNINITIALISED); shared::BYTES as usize / size_of::<u32>()],
             exited: Cell::new(0),

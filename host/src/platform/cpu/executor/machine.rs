@@ -23,6 +23,8 @@ pub(super) trait Machine: Sized + 'static {
 pub(super) enum Request {
     Load(Span, Order),
     Store(Span, Pack, Order),
+    /// A weak store. Other threads may store the word's other bytes.
+    StoreByte(Address, u8),
     Multicast(Address, Pack),
     FetchAdd(Address, u32),
     Prefetch(Span),

@@ -67,6 +67,11 @@ impl Machine for Rc<Grid> {
             }
             Request::Clock => return time(START.elapsed().as_nanos() as u64),
             Request::Store(to, pack, _) => grid.store(words(to), pack),
+            Request::StoreByte(to, byte) => {
+                let shift = to % 4 * 8;
+                let replace = |word: u32| word & !(0xFF << shift) | u32::from(byte) << shift;
+                words(Span::word(to & !3))[0].update(Ordering::Relaxed, Ordering::Relaxed, replace);
+            }
             Request::Multicast(to, pack) => {
                 let window = || multicast_members(to).expect("a multicast address");
                 let (start, members) = grid.multicast.get_or_init(window);

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 
 use allfuse_kernels::hardware::{Address, SharedOffset, Target, Thread, WARP_SIZE};
 use allfuse_kernels::pack::Pack;
+use allfuse_kernels::stages::Stages;
 use corosensei::Yielder;
 use half::{bf16, f16};
 
@@ -63,6 +64,14 @@ impl<'a, M> Place<'a, M> {
         }
     }
 
+    /// Returns the value of each lane.
+    fn share(&self, value: u32) -> &[Cell<u32>] {
+        let values = &self.warp.values[self.warp.barrier.generation.get() as usize % 2];
+        values[self.lane() as usize].set(value);
+        self.meet(&self.warp.barrier, Meeting::Shuffle, 0);
+        values
+    }
+
     fn meet(&self, barrier: &Barrier, meeting: Meeting, vote: u32) -> u32 {
         self.wait_for_change(&barrier.generation, barrier.arrive(meeting, vote));
         barrier.result.get()
@@ -104,8 +113,12 @@ impl<M: Machine> Emulated<M> {
     }
 
     fn store_pack(self, to: Target, pack: Pack, order: Order) {
+        self.store_words(to, 4, pack, order);
+    }
+
+    fn store_words(self, to: Target, words: usize, pack: Pack, order: Order) {
         if to.enabled {
-            self.request(Request::Store(Span::pack(to.address), pack, order));
+            self.request(Request::Store(Span { address: to.address, words }, pack, order));
         }
     }
 }
@@ -131,6 +144,10 @@ impl<M: Machine> Thread for Emulated<M> {
 
     fn world_size(self, world_size: u32) -> u32 {
         world_size
+    }
+
+    fn stages(self, stages: Stages) -> Stages {
+        stages
     }
 
     fn uniform(self, value: u32) -> u32 {
@@ -167,6 +184,31 @@ impl<M: Machine> Thread for Emulated<M> {
 
     unsafe fn store_streaming(self, to: Target, pack: Pack) {
         self.store_pack(to, pack, Order::Weak);
+    }
+
+    unsafe fn load_word(self, from: Target, otherwise: u32) -> u32 {
+        let request = Request::Load(Span::word(from.address), Order::Weak);
+        if from.enabled { self.request(request).0[0] } else { otherwise }
+    }
+
+    unsafe fn load_half(self, from: Target) -> u32 {
+        // SAFETY: the word around it, which lies on the same page.
+        let word = unsafe { self.load_word(Target { address: from.address & !2, ..from }, 0) };
+        word >> (from.address % 4 * 8) & 0xFFFF
+    }
+
+    unsafe fn store_byte(self, to: Target, byte: u32) {
+        if to.enabled {
+            self.request(Request::StoreByte(to.address, byte as u8));
+        }
+    }
+
+    unsafe fn store_word(self, to: Target, word: u32) {
+        self.store_words(to, 1, Pack([word; 4]), Order::Weak);
+    }
+
+    unsafe fn store_pair(self, to: Target, [a, b]: [u32; 2]) {
+        self.store_words(to, 2, Pack([a, b, 0, 0]), Order::Weak);
     }
 
     unsafe fn prefetch(self, from: Address, bytes: u32) {
@@ -213,11 +255,11 @@ impl<M: Machine> Thread for Emulated<M> {
     }
 
     fn shuffle_xor(self, value: u32, mask: u32) -> u32 {
-        let place = self.place();
-        let values = &place.warp.values[place.warp.barrier.generation.get() as usize % 2];
-        values[place.lane() as usize].set(value);
-        place.meet(&place.warp.barrier, Meeting::Shuffle, 0);
-        values[(place.lane() ^ mask) as usize].get()
+        self.place().share(value)[(self.place().lane() ^ mask) as usize].get()
+    }
+
+    fn warp_max(self, value: u32) -> u32 {
+        self.place().share(value).iter().map(Cell::get).fold(0, u32::max)
     }
 
     fn ballot(self, vote: bool) -> u32 {
@@ -231,6 +273,12 @@ impl<M: Machine> Thread for Emulated<M> {
 
     fn block_sync(self) {
         self.place().meet(&self.place().block.barrier, Meeting::Sync, 0);
+    }
+
+    fn sync_first(self, threads: u32) {
+        let barrier = &self.place().block.partial_barrier;
+        assert_eq!(threads, barrier.threads, "a barrier of other threads than all but a warp");
+        self.place().meet(barrier, Meeting::Sync, 0);
     }
 
     fn cluster_arrive_relaxed(self) {
@@ -293,6 +341,10 @@ impl<M: Machine> Thread for Emulated<M> {
         bytemuck::cast([low, high].map(bf16::from_f32))
     }
 
+    fn round_e4m3x4(self, values: [f32; 4]) -> u32 {
+        u32::from_le_bytes(values.map(round_e4m3))
+    }
+
     fn add_f16x2(self, a: u32, b: u32) -> u32 {
         let [a, b]: [[f16; 2]; 2] = bytemuck::cast([a, b]);
         bytemuck::cast([a[0] + b[0], a[1] + b[1]])
@@ -302,4 +354,15 @@ impl<M: Machine> Thread for Emulated<M> {
         let [a, b]: [[bf16; 2]; 2] = bytemuck::cast([a, b]);
         bytemuck::cast([a[0] + b[0], a[1] + b[1]])
     }
+}
+
+fn round_e4m3(value: f32) -> u8 {
+    if value.is_nan() {
+        return 0x7F;
+    }
+    let magnitude = value.abs().min(448.0);
+    // Subnormals are spaced like the binade above them, whose exponent is -6.
+    let exponent = ((magnitude.to_bits() >> 23) as i32 - 127).max(-6);
+    let steps = (magnitude * f32::from_bits(((127 + 3 - exponent) as u32) << 23)).round_ties_even();
+    u8::from(value.is_sign_negative()) << 7 | (8 * (exponent + 6) as u8 + steps as u8)
 }

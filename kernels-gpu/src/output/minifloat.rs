@@ -1,0 +1,59 @@
+//! The arithmetic of quantising: E4M3, E2M1, and division by a scale that many values share.
+
+use crate::hardware::Thread;
+
+/// The largest E4M3.
+pub(super) const E4M3_MAX: f32 = 448.0;
+/// The E4M3 that is not a number.
+pub(super) const E4M3_NAN: u32 = 0x7F;
+/// The largest E2M1.
+pub(super) const E2M1_MAX: f32 = 6.0;
+
+/// The exponent's place in an f32.
+pub(super) const FRACTION_BITS: u32 = 23;
+const EXPONENT: u32 = f32::INFINITY.to_bits();
+
+/// A number to divide by, which is far from both ends of f32's range.
+#[derive(Clone, Copy)]
+pub(super) struct Denominator {
+    value: f32,
+    reciprocal: f32,
+}
+
+impl Denominator {
+    pub(super) const fn new(value: f32) -> Self {
+        Self { value, reciprocal: 1.0 / value }
+    }
+
+    /// The IEEE quotient, unless that is subnormal; NaN if it is infinite. One correction by the exact
+    /// remainder does what a division would, without its branch to the special cases.
+    pub(super) fn divide(self, thread: impl Thread, numerator: f32) -> f32 {
+        let estimate = numerator * self.reciprocal;
+        // Negated twice, so that a zero keeps its sign.
+        let excess = thread.fma(estimate, self.value, -numerator);
+        thread.fma(excess, -self.reciprocal, estimate)
+    }
+}
+
+/// The bits of a value without its sign. They order like the magnitudes, with NaN above infinity.
+pub(super) fn magnitude(value: f32) -> u32 {
+    value.abs().to_bits()
+}
+
+pub(super) fn is_finite(magnitude: u32) -> bool {
+    magnitude < EXPONENT
+}
+
+/// The value of an E4M3 that is not negative, and a number above all others for its NaN.
+pub(super) fn widen_e4m3(code: u32) -> f32 {
+    // The product moves the exponent's bias from 7 to 127, for subnormals too.
+    f32::from_bits(code << (FRACTION_BITS - 3)) * f32::from_bits((127 + 120) << FRACTION_BITS)
+}
+
+/// The nearest E2M1 to a value from 0 to 6, ties to even. Hopper has no instruction for it.
+pub(super) fn round_e2m1(value: f32) -> u32 {
+    let binade = (value.to_bits() & EXPONENT).max(1f32.to_bits());
+    // The last place of this sum is the spacing of E2M1 around the value, so adding rounds to it.
+    let steps = (value + f32::from_bits(binade + (22 << FRACTION_BITS))).to_bits();
+    (steps + (binade >> (FRACTION_BITS - 1)) - 2 * 127) % 8
+}
