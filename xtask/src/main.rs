@@ -3,6 +3,7 @@
 mod bundle;
 mod check_driver;
 mod folder;
+mod hostile;
 mod peer;
 mod ptx;
 
@@ -21,6 +22,7 @@ enum Command {
     ClippyDevice(ptx::ClippyArgs),
     Bundle(bundle::Args),
     CheckDriver(check_driver::Args),
+    Hostile(hostile::Args),
     Peer(peer::Args),
 }
 
@@ -34,6 +36,7 @@ fn main() -> Result<()> {
         Command::ClippyDevice(args) => args.run(&shell),
         Command::Bundle(args) => args.run(&shell),
         Command::CheckDriver(args) => args.run(&shell),
+        Command::Hostile(args) => args.run(&shell),
         Command::Peer(args) => args.run(&shell),
     }
 }

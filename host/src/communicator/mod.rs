@@ -168,3 +168,17 @@ impl std::fmt::Debug for Communicator {
         write!(f, "Communicator(rank {} of {})", self.rank(), self.world_size())
     }
 }
+
+/// What the hostile executor needs to know and to set.
+#[cfg(test)]
+impl Communicator {
+    /// Where the workspaces lie, and how much of each the kernels may use.
+    pub(crate) fn workspaces(&self) -> (crate::setup::Window, usize) {
+        (self.memory.window(), self.engine.limits.workspace_bytes())
+    }
+
+    pub(crate) fn set_next_call(&self, number: u32) {
+        // Relaxed: the counter guards no other data.
+        self.next_call.store(number, Ordering::Relaxed);
+    }
+}

@@ -141,7 +141,8 @@ impl CpuOptions {
         Self { sm_count: 8, multicast: true }
     }
 
-    /// Sets the number of SMs, each of which holds one block. Set-up needs at least 8.
+    /// Sets the number of SMs, each of which holds one block. The widest rows need 8; with
+    /// fewer, lower [`Config::max_hidden`](crate::Config::max_hidden).
     pub fn sm_count(self, sm_count: u32) -> Self {
         Self { sm_count, ..self }
     }

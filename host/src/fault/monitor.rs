@@ -55,6 +55,15 @@ impl Monitor {
         self.page.reset();
     }
 
+    /// Stands in for the kernels' stores to the page.
+    #[cfg(test)]
+    pub(crate) fn overwrite(&self, words: &[u32]) {
+        for (offset, &word) in (0..).step_by(size_of::<u32>()).zip(words) {
+            // Relaxed: the same thread reads them.
+            self.page.at(offset).store(word, Ordering::Relaxed);
+        }
+    }
+
     #[cold]
     fn diagnose(&self) -> Option<Fault> {
         let records: Vec<_> = (0..self.world_size).map(|rank| self.record(rank)).collect();

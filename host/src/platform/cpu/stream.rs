@@ -64,6 +64,11 @@ impl Stream {
         }
     }
 
+    /// Ends a capture, and returns what it holds.
+    pub(super) fn take_captured(&self) -> Vec<Task> {
+        self.captured.lock().take().unwrap_or_default()
+    }
+
     fn drain(&self) -> Result<()> {
         let (report, answer) = channel();
         self.tasks.send(Task::Report(report)).expect("the worker outlives its stream");
@@ -141,8 +146,7 @@ impl Queue for Stream {
     }
 
     fn end_capture(&self) -> Result<Box<dyn Replay>> {
-        let tasks = self.captured.lock().take().unwrap_or_default();
-        Ok(Box::new(Graph { tasks, streams: self.siblings.clone() }))
+        Ok(Box::new(Graph { tasks: self.take_captured(), streams: self.siblings.clone() }))
     }
 
     fn mark(&self) -> Result<Box<dyn Mark>> {

@@ -18,8 +18,7 @@ pub(super) trait Machine: Sized + 'static {
 }
 
 /// Every strong access is at system scope.
-#[derive(Clone, Copy, Debug)]
-#[allow(dead_code, reason = "only the tests' machine reads every field")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Request {
     Load(Span, Order),
     Store(Span, Pack, Order),
@@ -29,6 +28,8 @@ pub(super) enum Request {
     FetchAdd(Address, u32),
     Prefetch(Span),
     Fence,
+    /// Completes the earlier stores to this GPU's own memory.
+    FenceOnGpu,
     StoreAsync(AsyncStore),
     Clock,
     Spin,
@@ -67,7 +68,7 @@ pub(super) enum Order {
 }
 
 /// A word on its way to a block of the same cluster.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct AsyncStore {
     pub block: u32,
     pub to: SharedOffset,

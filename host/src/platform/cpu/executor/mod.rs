@@ -1,6 +1,8 @@
 //! Runs a launch with all its threads as coroutines of the calling host thread.
 
 mod block;
+#[cfg(test)]
+mod hostile;
 mod machine;
 mod native;
 mod running;

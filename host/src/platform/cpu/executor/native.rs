@@ -79,7 +79,7 @@ impl Machine for Rc<Grid> {
                     grid.store(words(Span::pack(member + (to - start))), pack);
                 }
             }
-            Request::Fence => fence(Ordering::AcqRel),
+            Request::Fence | Request::FenceOnGpu => fence(Ordering::AcqRel),
             Request::StoreAsync(store) => place.cluster.deliver(store),
             Request::Spin => place.suspend(Wait::Poll),
             // A stream runs one launch at a time, which dependent launch always permits.

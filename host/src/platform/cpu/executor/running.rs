@@ -16,7 +16,7 @@ pub(super) type Entry<M> = allfuse_kernels::catalog::Entry<Emulated<M>>;
 /// The threads of a resident cluster, in the order of their blocks.
 pub(super) struct Running<M> {
     pub threads: Vec<Thread>,
-    #[allow(dead_code, reason = "the threads point into it")]
+    #[cfg_attr(not(test), expect(dead_code, reason = "the threads point into it"))]
     pub cluster: Rc<Cluster<M>>,
     _args: Arc<dyn Arguments>,
     stacks: Stacks,

@@ -242,7 +242,7 @@ impl<M: Machine> Thread for Emulated<M> {
     }
 
     unsafe fn store_word_release_gpu(self, to: Address, word: u32) {
-        self.request(Request::Fence);
+        self.request(Request::FenceOnGpu);
         self.request(Request::Store(Span::word(to), Pack([word; 4]), Order::Relaxed));
     }
 

@@ -1,0 +1,123 @@
+//! Which addresses each rank may use, and what they held at the start.
+
+use std::array::from_fn;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use allfuse_kernels::hardware::Address;
+use allfuse_kernels::pack::{PACK_BYTES, Pack};
+
+use super::super::machine::Span;
+
+/// A pack of some region. Unlike an address it is the same on every rank and in every run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Line {
+    pub region: u32,
+    pub pack: u32,
+}
+
+enum Contents {
+    /// Memory of a real communicator. The simulation never writes it.
+    Borrowed(Address),
+    Owned(Vec<[u32; 4]>),
+}
+
+struct Region {
+    home: usize,
+    bytes: u64,
+    is_writable: bool,
+    contents: Contents,
+}
+
+#[derive(Default)]
+pub(super) struct Atlas {
+    regions: Vec<Region>,
+    /// The region that starts at a rank's address.
+    views: BTreeMap<(usize, Address), u32>,
+    /// Each rank's multicast address, and the regions behind it.
+    multicast: BTreeMap<usize, (Address, Vec<u32>)>,
+}
+
+impl Atlas {
+    /// Adds a tensor that only `rank` can reach, far from every other.
+    pub(super) fn add_tensor(&mut self, rank: usize, bytes: &[u8], is_writable: bool) -> Address {
+        let contents = Contents::Owned(bytemuck::pod_collect_to_vec(bytes));
+        let address = (self.regions.len() as u64 + 1) << 32;
+        self.add(Region { home: rank, bytes: bytes.len() as u64, is_writable, contents }, address);
+        address
+    }
+
+    /// Adds real memory of `rank`, and returns its region.
+    ///
+    /// # Safety
+    /// It must outlive the atlas, and be accessed only atomically meanwhile.
+    pub(super) unsafe fn borrow(&mut self, rank: usize, address: Address, bytes: u64) -> u32 {
+        let contents = Contents::Borrowed(address);
+        self.add(Region { home: rank, bytes, is_writable: true, contents }, address)
+    }
+
+    pub(super) fn map(&mut self, rank: usize, address: Address, region: u32) {
+        self.views.insert((rank, address), region);
+    }
+
+    pub(super) fn map_multicast(&mut self, rank: usize, address: Address, members: Vec<u32>) {
+        self.multicast.insert(rank, (address, members));
+    }
+
+    /// The line in which an ordinary access starts. Panics if the rank may not make it.
+    pub(super) fn locate(&self, rank: usize, span: Span, writes: bool) -> Line {
+        let Span { address, words } = span;
+        let nearest = self.views.range((rank, 0)..=(rank, address)).next_back();
+        let inside = nearest.and_then(|(&(_, start), &region)| self.within(region, start, span));
+        let Some(line) = inside else {
+            let is_multicast = self.members(rank, address).next().is_some();
+            assert!(!is_multicast, "rank {rank} made a plain access to a multicast address");
+            panic!("rank {rank} accessed {words} words out of bounds, at {address:#x}");
+        };
+        let is_writable = self.regions[line.region as usize].is_writable;
+        assert!(is_writable || !writes, "rank {rank} wrote to an input, at {address:#x}");
+        line
+    }
+
+    /// The lines that a multicast store reaches: none, unless the address is a multicast one.
+    pub(super) fn members(&self, rank: usize, address: Address) -> impl Iterator<Item = Line> {
+        self.multicast.get(&rank).into_iter().flat_map(move |(start, members)| {
+            members.iter().filter_map(move |&at| self.within(at, *start, Span::pack(address)))
+        })
+    }
+
+    /// The rank in whose memory the line lies.
+    pub(super) fn home(&self, line: Line) -> usize {
+        self.regions[line.region as usize].home
+    }
+
+    pub(super) fn is_tensor(&self, line: Line) -> bool {
+        matches!(self.regions[line.region as usize].contents, Contents::Owned(_))
+    }
+
+    /// What the line holds until a kernel writes it.
+    pub(super) fn initial(&self, line: Line) -> Pack {
+        match &self.regions[line.region as usize].contents {
+            Contents::Owned(packs) => Pack(packs[line.pack as usize]),
+            Contents::Borrowed(start) => {
+                let address = start + u64::from(line.pack * PACK_BYTES);
+                let words = std::ptr::with_exposed_provenance::<[AtomicU32; 4]>(address as usize);
+                // SAFETY: see `borrow`. Relaxed: no other thread writes it.
+                Pack(from_fn(|i| unsafe { &*words }[i].load(Ordering::Relaxed)))
+            }
+        }
+    }
+
+    fn add(&mut self, region: Region, address: Address) -> u32 {
+        let index = self.regions.len() as u32;
+        self.map(region.home, address, index);
+        self.regions.push(region);
+        index
+    }
+
+    fn within(&self, region: u32, start: Address, span: Span) -> Option<Line> {
+        let offset = span.address.checked_sub(start)?;
+        let fits = offset + 4 * span.words as u64 <= self.regions[region as usize].bytes;
+        fits.then_some(Line { region, pack: (offset / u64::from(PACK_BYTES)) as u32 })
+    }
+}

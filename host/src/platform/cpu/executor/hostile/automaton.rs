@@ -1,0 +1,195 @@
+//! A launch of one block as a state machine, learnt by running it.
+//!
+//! A coroutine cannot be copied, but a block is a function of what its threads have read. So a state
+//! is those readings, and each step is found once, by running the block again from its start.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use allfuse_kernels::pack::Pack;
+use rustc_hash::FxHashMap;
+
+use super::super::machine::Request;
+use super::memory::{ALL_WORDS, Author, LaunchId, Memory, each_of};
+use super::puppet::{Kernel, Troupe};
+
+pub(super) type StateId = usize;
+
+/// Loads of a workspace's packs that a thread makes with nothing between them.
+pub(super) struct Poll {
+    pub thread: usize,
+    pub author: Author,
+    pub reads: Vec<Request>,
+}
+
+/// What a poll read, and all that the block then did before every thread stood at a poll again.
+pub(super) struct Step {
+    pub answers: Vec<Pack>,
+    pub effects: Vec<Effect>,
+    pub to: StateId,
+}
+
+/// A request, and the answer that it was given.
+type Effect = (Author, Request, Pack);
+/// Threads and their answers, in order.
+type Path = Vec<(usize, Vec<Pack>)>;
+/// What each read finds if none of its words in flight has landed, and if all have.
+type Extremes = Vec<[Pack; 2]>;
+
+pub(super) struct Automaton {
+    kernel: Kernel,
+    launch: LaunchId,
+    /// As at the launch's start.
+    memory: Memory,
+    start: Option<Step>,
+    /// A way to each state, and its polls. The block has ended if there are none.
+    states: Vec<(Path, Rc<[Poll]>)>,
+    ids: FxHashMap<BTreeMap<usize, Vec<Pack>>, StateId>,
+    steps: FxHashMap<(StateId, usize, Extremes), Rc<[Step]>>,
+    /// How many answers the kernel has been seen to reject.
+    pub failed_polls: usize,
+}
+
+impl Automaton {
+    pub(super) fn new(kernel: &Kernel, launch: LaunchId, memory: &Memory) -> Self {
+        assert_eq!(kernel.shape.clusters * kernel.shape.cluster_size, 1, "one block");
+        let (kernel, memory) = (kernel.clone(), memory.clone());
+        let (states, ids, steps) = Default::default();
+        Self { kernel, launch, memory, start: None, states, ids, steps, failed_polls: 0 }
+    }
+
+    /// What the block does before its first poll.
+    pub(super) fn start(&mut self) -> &Step {
+        let start = self.start.take().unwrap_or_else(|| self.learn(Vec::new()));
+        self.start.insert(start)
+    }
+
+    pub(super) fn polls(&self, state: StateId) -> Rc<[Poll]> {
+        Rc::clone(&self.states[state].1)
+    }
+
+    /// A step for each mix of old and new words that the thread accepts. One that it rejects is no
+    /// step: the thread just polls again, and the words that it saw could as well land later.
+    pub(super) fn steps(&mut self, from: StateId, poll: &Poll, extremes: Extremes) -> Rc<[Step]> {
+        let key = (from, poll.thread, extremes);
+        if let Some(steps) = self.steps.get(&key) {
+            return Rc::clone(steps);
+        }
+        let path = self.states[from].0.clone();
+        let (mut steps, mut at_poll) = (Vec::new(), None);
+        for answers in mixes(&key.2) {
+            let troupe = at_poll.get_or_insert_with(|| self.replay(&path).0);
+            if is_rejected(troupe, poll, &answers) {
+                self.failed_polls += 1;
+            } else {
+                at_poll = None;
+                steps.push(self.learn([&path[..], &[(poll.thread, answers)]].concat()));
+            }
+        }
+        Rc::clone(self.steps.entry(key).or_insert(steps.into()))
+    }
+
+    /// The last step of a path.
+    fn learn(&mut self, path: Path) -> Step {
+        let (troupe, effects) = self.replay(&path);
+        let answers = path.last().map_or(Vec::new(), |(_, answers)| answers.clone());
+        let mut readings = BTreeMap::<_, Vec<_>>::new();
+        path.iter().for_each(|(thread, read)| readings.entry(*thread).or_default().extend(read));
+        let to = *self.ids.entry(readings).or_insert(self.states.len());
+        if to == self.states.len() {
+            let has_ended = troupe.has_ended();
+            let waiting: Vec<_> = (0..troupe.threads()).filter(|&it| troupe.can_act(it)).collect();
+            assert!(has_ended || !waiting.is_empty(), "every thread waits at a barrier");
+            let polls = waiting.into_iter().map(|thread| self.probe(&path, thread)).collect();
+            self.states.push((path, polls));
+        }
+        Step { answers, effects, to }
+    }
+
+    /// Finds out which reads a poll consists of.
+    fn probe(&self, path: &Path, thread: usize) -> Poll {
+        let (mut troupe, _) = self.replay(path);
+        let (author, mut reads) = (troupe.author(thread), Vec::new());
+        while let Some(read) = troupe.request(thread)
+            && troupe.author(thread) == author
+            && self.is_visible(author, read)
+        {
+            reads.push(read);
+            troupe.answer(thread, Pack::EMPTY);
+        }
+        Poll { thread, author, reads }
+    }
+
+    /// Returns the block at the end of a path, and the effects of the last step.
+    fn replay(&self, path: &Path) -> (Troupe, Vec<Effect>) {
+        let mut troupe = Troupe::new(&self.kernel, self.launch, 0);
+        let mut effects = self.run_to_polls(&mut troupe);
+        for (thread, answers) in path {
+            answers.iter().for_each(|&answer| troupe.answer(*thread, answer));
+            effects = self.run_to_polls(&mut troupe);
+        }
+        (troupe, effects)
+    }
+
+    /// Running this far at once loses no behaviour: a store issued early can still land late.
+    fn run_to_polls(&self, troupe: &mut Troupe) -> Vec<Effect> {
+        let (mut effects, mut has_moved) = (Vec::new(), true);
+        while std::mem::take(&mut has_moved) {
+            for thread in 0..troupe.threads() {
+                has_moved |= troupe.can_leave_barrier(thread);
+                while let Some(request) = troupe.request(thread)
+                    && let author = troupe.author(thread)
+                    && !self.is_visible(author, request)
+                {
+                    let read = |span| self.memory.extremes(author, span)[0];
+                    let answer = request.reads().map_or(Pack::ZERO, read);
+                    if !matches!(request, Request::WaitForPreviousGrid | Request::ReleaseNextGrid) {
+                        effects.push((author, request, answer));
+                    }
+                    assert!(request != Request::Spin, "a wait for something other than packs");
+                    troupe.answer(thread, answer);
+                    has_moved = true;
+                }
+            }
+        }
+        effects
+    }
+
+    /// Whether the answer can depend on the schedule. Tensors and single words, which are a rank's
+    /// own affair until a fault, are read as the launch found them; the explorer checks that.
+    fn is_visible(&self, author: Author, request: Request) -> bool {
+        let is_tensor =
+            |span| self.memory.atlas.is_tensor(self.memory.locate(author, span, false).0);
+        request.reads().is_some_and(|span| span.words > 1 && !is_tensor(span))
+    }
+}
+
+/// Gives the answers. If the thread spins, brings it back to the start of the poll, with a clock
+/// that stands still and no alarm.
+fn is_rejected(troupe: &mut Troupe, poll: &Poll, answers: &[Pack]) -> bool {
+    for (read, &answer) in poll.reads.iter().zip(answers) {
+        assert_eq!(troupe.request(poll.thread), Some(*read), "a poll always makes the same reads");
+        troupe.answer(poll.thread, answer);
+    }
+    let spins = troupe.request(poll.thread) == Some(Request::Spin);
+    while spins && let Some(request) = troupe.request(poll.thread).filter(|it| *it != poll.reads[0])
+    {
+        troupe
+            .answer(poll.thread, if request == Request::Clock { Pack::ZERO } else { Pack::EMPTY });
+    }
+    spins
+}
+
+/// Every choice of the old or the new value for each word of each read.
+fn mixes(extremes: &Extremes) -> Vec<Vec<Pack>> {
+    extremes.iter().fold(vec![Vec::new()], |heads, &[old, new]| {
+        let differ = |words: &u8| each_of(*words).all(|word| old.0[word] != new.0[word]);
+        let mix = |words| {
+            let mut pack = old;
+            each_of(words).for_each(|word| pack.0[word] = new.0[word]);
+            pack
+        };
+        let packs = || (0..=ALL_WORDS).filter(differ).map(mix);
+        heads.iter().flat_map(|head| packs().map(|pack| [&head[..], &[pack]].concat())).collect()
+    })
+}

@@ -1,0 +1,114 @@
+//! One simulated GPU's streams: which clusters may start, and which launches have ended.
+
+use fastrand::Rng;
+
+use super::memory::LaunchId;
+use super::puppet::Kernel;
+
+struct Grid {
+    kernel: Kernel,
+    unstarted: Vec<u32>,
+    unfinished: u32,
+    /// Which blocks have released the next launch.
+    released: Vec<bool>,
+}
+
+#[derive(Default)]
+struct Stream {
+    grids: Vec<Grid>,
+    retired: usize,
+}
+
+impl Stream {
+    fn may_start(&self, index: usize) -> bool {
+        let is_released = || self.grids[index - 1].released.iter().all(|&released| released);
+        index == self.retired || self.grids[index].kernel.shape.pdl && is_released()
+    }
+}
+
+pub(super) struct Gpu {
+    rank: u8,
+    streams: [Stream; 2],
+    /// How many more blocks can be resident.
+    pub room: u32,
+    /// After so many more stores the GPU stops for good.
+    pub stores_to_live: u64,
+    pub stalled_until: u64,
+}
+
+impl Gpu {
+    pub(super) fn new(rank: usize, room: u32) -> Self {
+        let streams = Default::default();
+        Self { rank: rank as u8, streams, room, stores_to_live: u64::MAX, stalled_until: 0 }
+    }
+
+    pub(super) fn queue(&mut self, stream: usize, kernel: Kernel) {
+        let (clusters, size) = (kernel.shape.clusters, kernel.shape.cluster_size);
+        self.streams[stream].grids.push(Grid {
+            kernel,
+            unstarted: (0..clusters).collect(),
+            unfinished: clusters,
+            released: vec![false; (clusters * size) as usize],
+        });
+    }
+
+    /// The launches of the first stream.
+    pub(super) fn kernels(&self) -> impl Iterator<Item = &Kernel> {
+        self.streams[0].grids.iter().map(|grid| &grid.kernel)
+    }
+
+    pub(super) fn is_dead(&self) -> bool {
+        self.stores_to_live == 0
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.is_dead() || self.streams.iter().all(|stream| stream.retired == stream.grids.len())
+    }
+
+    /// Makes any one cluster resident that may start and fits.
+    pub(super) fn start_any(&mut self, rng: &mut Rng) -> Option<(LaunchId, u32, &Kernel)> {
+        let mut eligible = Vec::new();
+        for (stream, queue) in (0..).zip(&self.streams) {
+            for (index, grid) in queue.grids.iter().enumerate().skip(queue.retired) {
+                let fits = grid.kernel.shape.cluster_size <= self.room;
+                if fits && !grid.unstarted.is_empty() && queue.may_start(index) {
+                    eligible.push(LaunchId { rank: self.rank, stream, index: index as u16 });
+                }
+            }
+        }
+        let launch = rng.choice(eligible)?;
+        self.room -= self.grid(launch).kernel.shape.cluster_size;
+        let grid = self.grid(launch);
+        let cluster = grid.unstarted.swap_remove(rng.usize(..grid.unstarted.len()));
+        Some((launch, cluster, &grid.kernel))
+    }
+
+    /// Any one thread speaks for its block. Returns whether it was the first.
+    pub(super) fn release(&mut self, launch: LaunchId, block: u32) -> bool {
+        !std::mem::replace(&mut self.grid(launch).released[block as usize], true)
+    }
+
+    pub(super) fn finish(&mut self, launch: LaunchId, cluster: u32) {
+        let size = self.grid(launch).kernel.shape.cluster_size;
+        (cluster * size..(cluster + 1) * size).for_each(|block| _ = self.release(launch, block));
+        self.grid(launch).unfinished -= 1;
+        self.room += size;
+    }
+
+    /// Ends the oldest launch of a stream, if all its clusters have finished.
+    pub(super) fn retire_any(&mut self) -> Option<LaunchId> {
+        (0..).zip(&mut self.streams).find_map(|(stream, queue)| {
+            queue.grids.get(queue.retired).filter(|grid| grid.unfinished == 0)?;
+            queue.retired += 1;
+            Some(LaunchId { rank: self.rank, stream, index: queue.retired as u16 - 1 })
+        })
+    }
+
+    pub(super) fn has_retired_all_before(&self, launch: LaunchId) -> bool {
+        self.streams[usize::from(launch.stream)].retired == launch.index.into()
+    }
+
+    fn grid(&mut self, launch: LaunchId) -> &mut Grid {
+        &mut self.streams[usize::from(launch.stream)].grids[usize::from(launch.index)]
+    }
+}

@@ -1,0 +1,64 @@
+//! Every interleaving of calls whose rows are one pack. `--nocapture` shows the numbers of states.
+
+use allfuse_reference::{Format, Problem};
+
+use super::super::explorer::explore;
+use super::super::job::{Job, plans};
+use super::super::memory::Memory;
+use super::super::team::{Make, Team};
+use crate::plan::Path::{self, OneShot, PullOneStage, PullTwoStage, TwoShot};
+
+const PATHS: [Path; 4] = [OneShot, TwoShot, PullOneStage, PullTwoStage];
+/// The rows of each call; a call of one row is plain. Both buffers, and a place in each ring, are
+/// used again within a launch and by later launches.
+const ROWS: [usize; 4] = [5, 1, 1, 2];
+
+#[test]
+fn two_ranks() {
+    for (first, second) in PATHS.into_iter().flat_map(|first| PATHS.map(|second| (first, second))) {
+        explore_each_broadcast(2, [first, second]);
+    }
+}
+
+#[test]
+fn three_ranks() {
+    PATHS.into_iter().for_each(|path| explore_each_broadcast(3, [path; 2]));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn four_ranks() {
+    PATHS.into_iter().for_each(|path| explore_each_broadcast(4, [path; 2]));
+}
+
+/// The first half of the calls takes one path, and the second half the other.
+fn explore_each_broadcast(ranks: usize, paths: [Path; 2]) {
+    let broadcasts = paths.iter().any(|path| [OneShot, TwoShot].contains(path));
+    for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
+        let team = Team::connect(Make { ranks, multicast, sm_count: 1 });
+        let job = |(call, rows): (usize, usize)| {
+            let problem = Problem::random(Format::F32, ranks, rows, 4, call as u64);
+            let problem = if rows == 1 { problem.plain() } else { problem };
+            let path = paths[2 * call / ROWS.len()];
+            let plans = plans(&team, &problem).into_iter().filter(|it| it.variant.path() == path);
+            let plan = plans.min_by_key(|plan| (plan.threads_per_block(), plan.packs_per_thread()));
+            Job::new(problem, plan.unwrap())
+        };
+        let jobs: Vec<_> = ROWS.into_iter().enumerate().map(job).collect();
+
+        let (mut gpus, mut atlas) = team.begin(0);
+        let mut staged = Vec::new();
+        for (job, rank) in jobs.iter().flat_map(|job| (0..ranks).map(move |rank| (job, rank))) {
+            staged.push((job, job.queue(&team, (rank, 0), &mut gpus[rank], &mut atlas)));
+        }
+        let census = explore(&gpus, Memory::new(atlas), |memory| {
+            for &(job, staged) in &staged {
+                let verdict = job.problem.solve().check(&job.outputs(staged, memory));
+                verdict.unwrap_or_else(|wrong| panic!("{job:?}: {wrong}"));
+            }
+            (0..ranks).for_each(|rank| assert_eq!(team.fault(rank, memory), None));
+        });
+        assert!(census.ends > 0 && census.failed_polls > 0 && census.transitions > census.states);
+        println!("{ranks} ranks, {paths:?}, multicast {multicast}: {census:?}");
+    }
+}

@@ -1,0 +1,4 @@
+mod exhaustive;
+mod model;
+mod schedules;
+mod traffic;

@@ -1,0 +1,151 @@
+//! The hostile executor on small kernels whose possible outcomes are known.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use allfuse_kernels::hardware::{Address, Target, Thread, WARP_SIZE};
+use allfuse_kernels::layout::shared;
+use allfuse_kernels::pack::Pack;
+use fastrand::Rng;
+
+use super::super::super::thread::Emulated;
+use super::super::atlas::Atlas;
+use super::super::gpu::Gpu;
+use super::super::puppet::{Kernel, Puppet};
+use super::super::simulation::Simulation;
+use crate::platform::LaunchShape;
+
+type Body = fn(Emulated<Puppet>, Packs);
+
+/// Three packs of zeros in rank 0's memory, which both ranks reach.
+#[derive(Clone, Copy)]
+struct Packs {
+    data: Target,
+    flag: Target,
+    result: Target,
+}
+
+const ONES: Pack = Pack([1; 4]);
+const MULTICAST: Address = 1 << 40;
+
+/// Runs a cluster of two blocks of two warps on each rank, and returns the result.
+fn run(bodies: [Body; 2], seed: u64) -> Vec<u32> {
+    let mut atlas = Atlas::default();
+    let start = atlas.add_tensor(0, &[0; 48], true);
+    atlas.map(1, start, 0);
+    atlas.map_multicast(1, MULTICAST, vec![0]);
+    let [data, flag, result] = [0, 16, 32].map(|offset| Target::at(start + offset));
+    let gpu = |(rank, body): (usize, Body)| {
+        let entry = |thread, args: *const ()| {
+            // SAFETY: the arguments below.
+            let (body, packs) = unsafe { *args.cast::<(Body, Packs)>() };
+            body(thread, packs);
+        };
+        let shape =
+            LaunchShape { clusters: 1, cluster_size: 2, block_threads: 2 * WARP_SIZE, pdl: false };
+        let mut gpu = Gpu::new(rank, 2);
+        gpu.queue(0, Kernel { entry, shape, args: Arc::new((body, Packs { data, flag, result })) });
+        gpu
+    };
+    let gpus = bodies.into_iter().enumerate().map(gpu).collect();
+    let mut simulation = Simulation::new(gpus, atlas, Rng::with_seed(seed));
+    simulation.run();
+    simulation.memory.read(0, result.address, 16)
+}
+
+fn outcomes(reader: Body, writer: Body) -> BTreeSet<Vec<u32>> {
+    (0..200).map(|seed| run([reader, writer], seed)).collect()
+}
+
+fn is_thread(thread: impl Thread, index: u32) -> bool {
+    (thread.block_idx(), thread.thread_idx()) == (0, index)
+}
+
+/// One warp writes the data, and another the flag.
+fn write<const BARRIER: bool, const FENCE: bool>(thread: Emulated<Puppet>, packs: Packs) {
+    let when = |index, to: Target| Target::when(is_thread(thread, index), to.address);
+    // SAFETY: a puppet touches no memory.
+    unsafe { thread.store_relaxed_sys(when(0, packs.data), ONES) };
+    if BARRIER {
+        thread.block_sync();
+    }
+    if FENCE {
+        thread.fence_sys();
+    }
+    // SAFETY: as above.
+    unsafe { thread.store_relaxed_sys(when(WARP_SIZE, packs.flag), ONES) };
+}
+
+fn read<const ACQUIRE: bool, const FENCE: bool>(thread: Emulated<Puppet>, packs: Packs) {
+    let load = if ACQUIRE { Thread::load_acquire_sys } else { Thread::load_relaxed_sys };
+    if is_thread(thread, 0) {
+        // SAFETY: a puppet touches no memory.
+        unsafe {
+            while load(thread, packs.flag, Pack::ZERO) != ONES {
+                thread.spin();
+            }
+            if FENCE {
+                thread.fence_sys();
+            }
+            thread.store_streaming(packs.result, thread.load(packs.data, Pack::ZERO));
+        }
+    }
+}
+
+#[test]
+fn a_message_is_whole_only_with_the_barrier_the_release_and_the_acquire() {
+    let whole = BTreeSet::from([ONES.0.to_vec()]);
+    assert_eq!(outcomes(read::<true, false>, write::<true, true>), whole);
+    assert_eq!(outcomes(read::<false, true>, write::<true, true>), whole);
+    for outcomes in [
+        outcomes(read::<true, false>, write::<false, true>),
+        outcomes(read::<true, false>, write::<true, false>),
+        outcomes(read::<false, false>, write::<true, true>),
+    ] {
+        let is_torn = |words: &Vec<u32>| words.contains(&0) && words.contains(&1);
+        assert!(outcomes.contains(&vec![0; 4]) && outcomes.iter().any(is_torn), "{outcomes:?}");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_schedule_again() {
+    let racy = |seed| run([read::<false, false>, write::<false, false>], seed);
+    assert!((0..100).all(|seed| racy(seed) == racy(seed)));
+}
+
+#[test]
+fn misuse_is_flagged() {
+    // SAFETY: a puppet touches no memory.
+    let misuses: [(&str, Body); 8] = unsafe {
+        [
+            ("out of bounds", |it, packs| {
+                it.store_streaming(Target::at(packs.result.address + 16), ONES);
+            }),
+            ("misaligned", |it, packs| _ = it.load(Target::at(packs.data.address + 4), ONES)),
+            ("plain access to a multicast", |it, _| {
+                it.store_relaxed_sys(Target::at(MULTICAST), ONES);
+            }),
+            ("no multicast address", |it, packs| it.multicast_relaxed_sys(packs.data, ONES)),
+            ("waits at a barrier", |it, _| _ = (it.thread_idx() > 0).then(|| it.block_sync())),
+            (" met a ", |it, _| match it.thread_idx() < WARP_SIZE {
+                true => it.block_sync(),
+                false => _ = it.block_any(false),
+            }),
+            ("an arrival before", |it, _| it.cluster_wait()),
+            ("has exited", |it, _| {
+                it.init_mbarrier(shared::mbarrier(0));
+                it.cluster_arrive_relaxed();
+                it.cluster_wait();
+                it.store_async(1, shared::run_sum(0, 0), 0, shared::mbarrier(0));
+            }),
+        ]
+    };
+    for (complaint, body) in misuses {
+        let panic = (0..20)
+            .find_map(|seed| std::panic::catch_unwind(|| run([|_, _| (), body], seed)).err());
+        let panic = panic.expect(complaint);
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap();
+        assert!(text.contains(complaint), "{text}");
+    }
+}

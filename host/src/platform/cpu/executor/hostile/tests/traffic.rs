@@ -1,0 +1,58 @@
+//! No plan sends more to its peers than the textbook form of its strategy.
+
+use allfuse_kernels::pack::PACK_BYTES;
+use allfuse_reference::{Format, Problem};
+use fastrand::Rng;
+
+use super::super::job::{Job, plans};
+use super::super::simulation::Simulation;
+use super::super::team::{Make, Team};
+use crate::plan::{Path, Work};
+use crate::{Call, RmsNorm, Strategy};
+
+#[test]
+fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
+    for (ranks, multicast) in [(2, false), (3, false), (3, true), (8, false)] {
+        let team = Team::connect(Make { ranks, multicast, sm_count: 2 });
+        let fused = Problem::random(Format::Bf16, ranks, 2, 8 * 67, 0);
+        for problem in [fused.clone().plain(), fused] {
+            for plan in plans(&team, &problem).into_iter().filter(|it| it.threads_per_block() < 200)
+            {
+                let job = Job::new(problem.clone(), plan);
+                let (w, size) = (ranks as u64, problem.inputs[0].bytes().len() as u64);
+                // Over all ranks.
+                let path = plan.variant.path();
+                let data = match (path, multicast) {
+                    (Path::OneShot | Path::TwoShot, true) => w * size,
+                    (Path::OneShot | Path::PullOneStage, _) => w * (w - 1) * size,
+                    (Path::TwoShot | Path::PullTwoStage, _) => 2 * (w - 1) * size,
+                };
+                // Pulling runs ahead of its handshakes, and needs up to two more for each block.
+                let extra = if plan.strategy() == Strategy::Pull { 2 * plan.blocks() } else { 0 };
+                let most =
+                    data + w * (w - 1) * (tiles(&job) + extra as u64) * u64::from(PACK_BYTES);
+                let sent = bytes_sent(&team, &job);
+                assert!(data < sent && sent <= most, "{sent} bytes, {:?}: {job:?}", team.make);
+            }
+        }
+    }
+}
+
+fn bytes_sent(team: &Team, job: &Job) -> u64 {
+    let (mut gpus, mut atlas) = team.begin(0);
+    for (rank, gpu) in gpus.iter_mut().enumerate() {
+        job.queue(team, (rank, 0), gpu, &mut atlas);
+    }
+    let mut simulation = Simulation::new(gpus, atlas, Rng::with_seed(0));
+    simulation.run();
+    simulation.bytes_sent
+}
+
+fn tiles(job: &Job) -> u64 {
+    let call = match job.problem.norm {
+        Some(_) => Call::fused(job.shape(), 0, RmsNorm::new(0, 0)),
+        None => Call::all_reduce(job.shape(), 0, 0),
+    };
+    let tiling = Work::of(&call).tiling(job.plan);
+    u64::from(tiling.rows * tiling.cluster_size)
+}
