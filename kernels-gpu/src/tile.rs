@@ -39,6 +39,14 @@ impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
         Self { len: if cx.has_tile(round) { tile.len } else { 0 }, ..tile }
     }
 
+    /// The same tile, as a new one to the compilers in each round. They then work out what depends on
+    /// its places where that is used, and do not hold it in registers throughout.
+    pub(crate) fn afresh(mut self) -> Self {
+        // No round has that bit. With one pack there are registers enough.
+        self.cx.warp += if K == 1 { 0 } else { self.round >> 31 };
+        self
+    }
+
     /// The number of packs that the block has room for.
     pub(crate) fn capacity(self) -> u32 {
         self.cx.args.tiling.data_threads * K as u32

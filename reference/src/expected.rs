@@ -42,7 +42,7 @@ pub struct Expected {
 /// An output that breaks the contract, with the first place where it does.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Mismatch(String);
+pub struct Mismatch(pub(crate) String);
 
 /// The largest errors of `normed`.
 #[derive(Clone, Copy, Debug, Default)]

@@ -84,7 +84,7 @@ impl Problem {
 
 /// Adds in f32 from first to last and rounds once. It starts from the first term, not from zero,
 /// which would lose the sign of a zero.
-fn add<'a>(terms: impl IntoIterator<Item = &'a Tensor>) -> Tensor {
+pub(crate) fn add<'a>(terms: impl IntoIterator<Item = &'a Tensor>) -> Tensor {
     let mut terms = terms.into_iter();
     let first = terms.next().expect("a sum has a term");
     let mut sums: Vec<f32> = first.values().collect();

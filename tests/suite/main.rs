@@ -31,6 +31,7 @@ macro_rules! everywhere {
 mod aliasing;
 mod deployment;
 mod faults;
+mod fusions;
 mod numerics;
 mod ordering;
 mod plans;

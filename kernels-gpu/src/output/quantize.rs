@@ -34,6 +34,8 @@ pub(super) fn store<T: Thread, E: Element, const K: usize>(
     let (cx, thread) = (tile.cx, tile.cx.thread);
     let largest: [_; K] =
         from_fn(|k| if tile.holds(k) { largest::<E>(thread, normed[k]) } else { 0 });
+    // Widening again is cheaper than holding twice the registers.
+    let normed = if K == 1 { normed } else { normed.map(|pack| pack.opaque(thread)) };
     if cx.has(Stages::FP8_STATIC) {
         let reciprocal = 1.0 / given_scale;
         for k in 0..K {

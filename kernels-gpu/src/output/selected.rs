@@ -67,7 +67,7 @@ impl Output for Selected {
         }
         let normed = norm::normalize::<T, E, K>(link, tile, sum, operands.norm);
         tile.store(cx.args.norm.normed, normed);
-        quantize::store::<T, E, K>(tile, normed, operands.given_scale);
+        quantize::store::<T, E, K>(tile.afresh(), normed, operands.given_scale);
     }
 }
 

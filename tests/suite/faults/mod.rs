@@ -27,7 +27,7 @@ fn in_place(job: Job) -> Job {
 }
 
 /// Waits for a rank's stream, which must succeed, and returns what the rank reports.
-fn fault_of(group: &Group, rank: usize) -> Fault {
+pub fn fault_of(group: &Group, rank: usize) -> Fault {
     group.ranks[rank].stream.synchronize().unwrap();
     match group.ranks[rank].communicator.status() {
         Err(Error::Fault(fault)) => *fault,
@@ -42,7 +42,7 @@ fn assert_nan(staged: &Staged, rank: usize) {
 }
 
 /// Resets every rank, and shows that both buffers work again under both strategies.
-fn revive(group: &mut Group) {
+pub fn revive(group: &mut Group) {
     let bootstraps = Threads::group(group.size());
     thread::scope(|scope| {
         for (rank, mut bootstrap) in group.ranks.iter_mut().zip(bootstraps) {

@@ -1,0 +1,136 @@
+//! The end of a mixture of experts on one rank.
+
+use fastrand::Rng;
+
+use crate::{Format, Tensor};
+
+/// The experts' rows, and how they make up each token.
+#[derive(Clone, Debug)]
+pub struct Experts {
+    /// In any order to finalize, and `[slots, tokens, hidden]` to reduce.
+    pub rows: Tensor,
+    /// The number of rows that make up a token.
+    pub slots: usize,
+    /// To finalize: `[tokens, slots]` row numbers, or -1.
+    pub indices: Option<Vec<i32>>,
+    /// Laid out like the indices, or else like the rows.
+    pub weights: Option<Tensor>,
+    /// Multiplies the weighted sum.
+    pub routed_scale: f32,
+    /// `[tokens, hidden]`, added last.
+    pub shared: Option<Tensor>,
+}
+
+impl Experts {
+    /// To reduce: random rows, f32 weights and a shared expert.
+    pub fn random(
+        format: Format,
+        tokens: usize,
+        hidden: usize,
+        slots: usize,
+        rng: &mut Rng,
+    ) -> Self {
+        Self {
+            rows: Tensor::random(format, slots * tokens * hidden, rng),
+            slots,
+            indices: None,
+            weights: Some(Tensor::random(Format::F32, slots * tokens, rng)),
+            routed_scale: 1.0,
+            shared: Some(Tensor::random(format, tokens * hidden, rng)),
+        }
+    }
+
+    /// To finalize instead: the indices name every row once, in a random order.
+    pub fn shuffled(self, hidden: usize, rng: &mut Rng) -> Self {
+        let mut indices: Vec<_> = (0..(self.rows.len() / hidden) as i32).collect();
+        rng.shuffle(&mut indices);
+        Self { indices: Some(indices), ..self }
+    }
+
+    /// The rank's addend.
+    pub fn combine(&self, tokens: usize, hidden: usize) -> Tensor {
+        let mut values = Vec::new();
+        for token in 0..tokens {
+            let mut totals = vec![0.0; hidden];
+            for (row, place) in (0..self.slots).filter_map(|slot| self.find(tokens, token, slot)) {
+                let weight = self.weights.as_ref().map_or(1.0, |weights| weights.value(place));
+                for (column, total) in totals.iter_mut().enumerate() {
+                    *total = self.rows.value(row * hidden + column).mul_add(weight, *total);
+                }
+            }
+            values.extend((token * hidden..).zip(totals).map(|(at, total)| match &self.shared {
+                Some(shared) => total.mul_add(self.routed_scale, shared.value(at)),
+                None => total * self.routed_scale,
+            }));
+        }
+        Tensor::from_values(self.rows.format(), values)
+    }
+
+    /// The same experts for `to` tokens, which repeat these `tokens` with rows of their own.
+    pub fn repeated(&self, tokens: usize, hidden: usize, to: usize) -> Self {
+        let (repeats, slots) = (to.div_ceil(tokens.max(1)), self.slots);
+        // Repeats each of the tensor's equal parts.
+        let stretch = |tensor: &Tensor, parts: usize| {
+            let bytes = tensor.bytes();
+            let parts = bytes.chunks((bytes.len() / parts.max(1)).max(1));
+            let parts = parts.map(|part| part.repeat(repeats)[..part.len() / tokens * to].to_vec());
+            Tensor::from_bytes(tensor.format(), parts.collect::<Vec<_>>().concat())
+        };
+        let shared = self.shared.as_ref().map(|shared| stretch(shared, 1));
+        let Some(indices) = &self.indices else {
+            let weights = self.weights.as_ref().map(|weights| stretch(weights, slots));
+            return Self {
+                rows: stretch(&self.rows, slots),
+                weights,
+                shared,
+                indices: None,
+                ..*self
+            };
+        };
+        let rows = (self.rows.len() / hidden) as i32;
+        let moved =
+            |copy| indices.iter().map(move |&row| if row < 0 { row } else { row + copy * rows });
+        Self {
+            rows: Tensor::from_bytes(self.rows.format(), self.rows.bytes().repeat(repeats)),
+            indices: Some((0..repeats as i32).flat_map(moved).take(to * slots).collect()),
+            weights: self.weights.as_ref().map(|weights| stretch(weights, 1)),
+            shared,
+            ..*self
+        }
+    }
+
+    /// A slot's row and the place of its weight, unless it is skipped.
+    fn find(&self, tokens: usize, token: usize, slot: usize) -> Option<(usize, usize)> {
+        match &self.indices {
+            Some(indices) => {
+                let place = token * self.slots + slot;
+                Some((indices[place].try_into().ok()?, place))
+            }
+            None => Some((slot * tokens + token, slot * tokens + token)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bf16(values: &[f32]) -> Tensor {
+        Tensor::from_values(Format::Bf16, values.iter().copied())
+    }
+
+    #[test]
+    fn both_forms_follow_their_formulas_and_can_be_repeated() {
+        let reduction = Experts {
+            rows: bf16(&[1.0, 2.0, 4.0, 8.0]),
+            slots: 2,
+            indices: None,
+            weights: Some(bf16(&[1.0, 2.0, 3.0, 4.0])),
+            routed_scale: 1.0,
+            shared: Some(bf16(&[0.5, -0.5])),
+        };
+        assert_eq!(reduction.repeated(2, 1, 3).combine(3, 1), bf16(&[13.5, 35.5, 13.5]));
+        let finalize = Experts { indices: Some(vec![3, 0, -1, 1]), routed_scale: 2.0, ..reduction };
+        assert_eq!(finalize.repeated(2, 1, 3).combine(3, 1), bf16(&[20.5, 15.5, 20.5]));
+    }
+}

@@ -1,0 +1,38 @@
+//! A problem with the optional stages around it.
+
+use crate::problem::add;
+use crate::{Expected, Experts, Problem, Quantizer, Tensor};
+
+/// Every rank's inputs to a call of any pattern.
+#[derive(Clone, Debug)]
+pub struct Fusion {
+    /// With experts, its inputs give only the shape.
+    pub problem: Problem,
+    /// Those of each rank, or none.
+    pub experts: Vec<Experts>,
+    /// One row, added to the sum.
+    pub bias: Option<Tensor>,
+    /// Needs the problem's norm. It judges its outputs by `normed`.
+    pub quantizer: Option<Quantizer>,
+}
+
+impl From<Problem> for Fusion {
+    fn from(problem: Problem) -> Self {
+        Self { problem, experts: Vec::new(), bias: None, quantizer: None }
+    }
+}
+
+impl Fusion {
+    /// What every rank must get, before any quantising.
+    pub fn solve(&self) -> Expected {
+        let Problem { hidden, inputs, norm } = &self.problem;
+        let combine = |experts: &Experts| experts.combine(self.problem.tokens(), *hidden);
+        let combined: Vec<_> = self.experts.iter().map(combine).collect();
+        let sum = add(if combined.is_empty() { inputs } else { &combined });
+        let bias = |row: &Tensor| {
+            Tensor::from_bytes(row.format(), row.bytes().repeat(self.problem.tokens()))
+        };
+        let inputs = [sum].into_iter().chain(self.bias.iter().map(bias)).collect();
+        Problem { hidden: *hidden, inputs, norm: norm.clone() }.solve()
+    }
+}
