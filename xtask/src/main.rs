@@ -2,8 +2,10 @@
 
 mod bundle;
 mod check_driver;
+mod examples;
 mod folder;
 mod hostile;
+mod package;
 mod peer;
 mod ptx;
 
@@ -23,6 +25,8 @@ enum Command {
     Bundle(bundle::Args),
     CheckDriver(check_driver::Args),
     Hostile(hostile::Args),
+    CheckExamples(examples::Args),
+    CheckPackage(package::Args),
     Peer(peer::Args),
 }
 
@@ -37,6 +41,8 @@ fn main() -> Result<()> {
         Command::Bundle(args) => args.run(&shell),
         Command::CheckDriver(args) => args.run(&shell),
         Command::Hostile(args) => args.run(&shell),
+        Command::CheckExamples(args) => args.run(&shell),
+        Command::CheckPackage(args) => args.run(&shell),
         Command::Peer(args) => args.run(&shell),
     }
 }

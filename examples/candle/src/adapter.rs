@@ -1,0 +1,195 @@
+//! allfuse on candle's tensors. This file stands alone: copy it into your stack.
+//!
+//! It needs the crates `allfuse` and `candle-core`, and a feature `cuda` that enables theirs.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use allfuse::{
+    Bootstrap, Call, Communicator, Config, CpuOptions, DeviceAddress, RawStream, Release, RmsNorm,
+    Shape, bf16, f16,
+};
+use candle_core::{DType, Device, Error, Layout, Result, Storage, Tensor, WithDType, bail};
+
+/// One rank's end of a tensor-parallel group.
+pub struct Reducer {
+    communicator: Communicator,
+    device: Device,
+    lockstep: Option<Mutex<Box<dyn Bootstrap + Send>>>,
+}
+
+impl Reducer {
+    /// Joins the other ranks. Every one of them must call this.
+    pub fn connect(
+        config: &Config,
+        device: &Device,
+        bootstrap: &mut dyn Bootstrap,
+    ) -> Result<Self> {
+        let ours = match device {
+            Device::Cpu => allfuse::Device::cpu(CpuOptions::new()),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(gpu) => {
+                allfuse::Device::cuda(gpu.cuda_stream().context().ordinal()).map_err(Error::wrap)?
+            }
+            _ => bail!("allfuse cannot run on {device:?}"),
+        };
+        let communicator = Communicator::connect(config, &ours, bootstrap).map_err(Error::wrap)?;
+        Ok(Self { communicator, device: device.clone(), lockstep: None })
+    }
+
+    /// Makes the ranks launch each call together. Only ranks that share a GPU need this.
+    ///
+    /// candle loads its kernels when it first uses them. A load waits for the whole GPU, and so
+    /// for a call that is itself waiting for a rank that the load holds up.
+    pub fn in_lockstep(self, ranks: impl Bootstrap + Send + 'static) -> Self {
+        Self { lockstep: Some(Mutex::new(Box::new(ranks))), ..self }
+    }
+
+    /// The sum of every rank's `partial`.
+    #[allow(dead_code, reason = "a Llama follows each of its sums with a norm")]
+    pub fn all_reduce(&self, partial: &Tensor) -> Result<Tensor> {
+        let [sum] =
+            self.run([partial], |shape, [input], [sum]| Call::all_reduce(shape, input, sum))?;
+        Ok(sum)
+    }
+
+    /// Adds the sum of every rank's `partial` to `residual`. Returns that, and its RMSNorm.
+    pub fn add_rms_norm(
+        &self,
+        partial: &Tensor,
+        residual: &Tensor,
+        weight: &Tensor,
+        eps: f32,
+    ) -> Result<[Tensor; 2]> {
+        if residual.dims() != partial.dims() || partial.dims().last() != Some(&weight.dims1()?) {
+            bail!("shapes differ: partial {partial:?}, residual {residual:?}, weight {weight:?}");
+        }
+        self.run(
+            [partial, residual, weight],
+            |shape, [input, residual, weight], [total, normed]| {
+                let norm = RmsNorm::new(weight, normed).residual_in(residual).residual_out(total);
+                Call::fused(shape, input, norm.eps(eps))
+            },
+        )
+    }
+
+    /// Fails if a call has given up on another rank. Ask after copying a result to the host.
+    pub fn status(&self) -> Result<()> {
+        self.communicator.status().map_err(Error::wrap)
+    }
+
+    /// Launches what `describe` makes of the inputs, and of new outputs shaped like the first.
+    fn run<const IN: usize, const OUT: usize>(
+        &self,
+        inputs: [&Tensor; IN],
+        describe: impl Fn(Shape, [DeviceAddress; IN], [DeviceAddress; OUT]) -> Call,
+    ) -> Result<[Tensor; OUT]> {
+        match inputs[0].dtype() {
+            DType::F16 => self.run_as::<f16, IN, OUT>(inputs, describe),
+            DType::BF16 => self.run_as::<bf16, IN, OUT>(inputs, describe),
+            DType::F32 => self.run_as::<f32, IN, OUT>(inputs, describe),
+            other => bail!("allfuse has no kernels for {other:?}"),
+        }
+    }
+
+    fn run_as<T: Element, const IN: usize, const OUT: usize>(
+        &self,
+        inputs: [&Tensor; IN],
+        describe: impl Fn(Shape, [DeviceAddress; IN], [DeviceAddress; OUT]) -> Call,
+    ) -> Result<[Tensor; OUT]> {
+        let Some((&hidden, batch)) = inputs[0].dims().split_last() else {
+            bail!("a scalar has no rows");
+        };
+        let shape =
+            Shape::new(batch.iter().product(), hidden, <T as allfuse::typed::Element>::DTYPE);
+        let (dims, len) = (inputs[0].dims(), inputs[0].elem_count());
+
+        if let Some(stray) = inputs.iter().find(|input| !input.device().same_device(&self.device)) {
+            bail!("{stray:?} is not on the communicator's device");
+        }
+        let inputs = all(inputs.map(Tensor::contiguous))?;
+        let storages = inputs.each_ref().map(Tensor::storage_and_layout);
+        let from = all(storages.each_ref().map(|(storage, layout)| address::<T>(storage, layout)))?;
+
+        match &self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(gpu) => {
+                use candle_core::cuda::cudarc::driver::DevicePtrMut;
+                use candle_core::{CudaStorage, op::BackpropOp};
+
+                let stream = gpu.cuda_stream();
+                // SAFETY: the call writes every element.
+                let mut outputs = all([(); OUT].map(|()| unsafe { gpu.alloc::<T>(len) }))?;
+                let to = outputs.each_mut().map(|output| output.device_ptr_mut(&stream).0);
+                // SAFETY: all of a candle device's uses and frees are ordered by this one stream.
+                unsafe {
+                    self.launch(describe(shape, from, to), RawStream::new(stream.cu_stream()))
+                }?;
+                Ok(outputs.map(|output| {
+                    let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(output, gpu.clone()));
+                    Tensor::from_storage(storage, dims, BackpropOp::none(), false)
+                }))
+            }
+            device => {
+                let stream = self.communicator.device().stream().map_err(Error::wrap)?;
+                let mut outputs = [(); OUT].map(|()| vec![T::zero(); len]);
+                let to = outputs.each_mut().map(|output| output.as_mut_ptr() as DeviceAddress);
+                // SAFETY: the tensors are held until the stream has been waited for.
+                let launched = unsafe { self.launch(describe(shape, from, to), stream.raw()) };
+                stream.synchronize().map_err(Error::wrap)?;
+                launched?;
+                all(outputs.map(|output| Tensor::from_vec(output, dims, device)))
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `Communicator::launch`.
+    unsafe fn launch(&self, call: Call, stream: RawStream) -> Result<()> {
+        // On a shared GPU, a successor that starts early could take the SMs that a peer needs.
+        let call = if self.lockstep.is_some() { call.release(Release::Late) } else { call };
+        self.meet()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.communicator.launch(&call, stream) }.map_err(Error::wrap)?;
+        self.meet()
+    }
+
+    fn meet(&self) -> Result<()> {
+        if let Some(ranks) = &self.lockstep {
+            let mut ranks = ranks.lock().map_err(|_| Error::msg("an earlier call panicked"))?;
+            ranks.all_gather(&[0], Duration::from_secs(60)).map_err(Error::wrap)?;
+        }
+        Ok(())
+    }
+}
+
+/// Where a contiguous tensor starts. Fails unless its elements are `T`.
+fn address<T: Element>(storage: &Storage, layout: &Layout) -> Result<DeviceAddress> {
+    let start = match storage {
+        Storage::Cpu(storage) => storage.as_slice::<T>()?.as_ptr() as DeviceAddress,
+        #[cfg(feature = "cuda")]
+        Storage::Cuda(storage) => {
+            use candle_core::cuda::cudarc::driver::DevicePtr;
+            let slice = storage.as_cuda_slice::<T>()?;
+            slice.device_ptr(slice.stream()).0
+        }
+        _ => bail!("allfuse cannot reach this device's memory"),
+    };
+    Ok(start + (layout.start_offset() * size_of::<T>()) as DeviceAddress)
+}
+
+fn all<T, const N: usize>(results: [Result<T>; N]) -> Result<[T; N]> {
+    let values = results.into_iter().collect::<Result<Vec<_>>>()?;
+    Ok(values.try_into().unwrap_or_else(|_| unreachable!("there are as many as before")))
+}
+
+trait Element: allfuse::typed::Element + WithDType + OnGpu {}
+impl<T: allfuse::typed::Element + WithDType + OnGpu> Element for T {}
+
+#[cfg(feature = "cuda")]
+trait OnGpu: candle_core::cuda::CudaDType + candle_core::cuda::cudarc::driver::DeviceRepr {}
+#[cfg(not(feature = "cuda"))]
+trait OnGpu {}
+impl OnGpu for f16 {}
+impl OnGpu for bf16 {}
+impl OnGpu for f32 {}

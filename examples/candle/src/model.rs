@@ -1,0 +1,199 @@
+//! One rank's share of a Llama: some of its attention heads, and some of its MLP's columns.
+
+use anyhow::{Result, ensure};
+use candle_core::{D, Device, Module, Tensor};
+use candle_nn::{Embedding, Linear, VarBuilder, ops, rotary_emb};
+use candle_transformers::models::llama::Config;
+use candle_transformers::utils::repeat_kv;
+
+use crate::adapter::Reducer;
+
+/// Which share of the model a rank holds, and where.
+pub struct Shard {
+    pub rank: usize,
+    pub world_size: usize,
+    pub device: Device,
+}
+
+impl Shard {
+    /// This rank's part of a `[outputs, inputs]` weight, cut along `dim`.
+    fn linear(&self, weights: VarBuilder, shape: (usize, usize), dim: usize) -> Result<Linear> {
+        let whole = weights.get(shape, "weight")?;
+        let len = whole.dim(dim)? / self.world_size;
+        let part = whole.narrow(dim, self.rank * len, len)?.force_contiguous()?;
+        Ok(Linear::new(part.to_device(&self.device)?, None))
+    }
+
+    /// A weight that every rank holds in full.
+    fn whole(&self, weights: VarBuilder, shape: &[usize]) -> Result<Tensor> {
+        Ok(weights.get(shape, "weight")?.to_device(&self.device)?)
+    }
+}
+
+pub struct Llama {
+    embedding: Embedding,
+    first_norm: Tensor,
+    layers: Vec<Layer>,
+    head: Linear,
+    frequencies: Vec<f32>,
+    eps: f32,
+}
+
+struct Layer {
+    attention: Attention,
+    mlp_norm: Tensor,
+    mlp: Mlp,
+    /// The next layer's input norm, or the model's last: it is fused with this layer's last sum.
+    next_norm: Tensor,
+}
+
+impl Llama {
+    pub fn check_split(config: &Config, world_size: usize) -> Result<()> {
+        let Config { num_key_value_heads: heads, intermediate_size: columns, .. } = config;
+        ensure!(
+            heads.is_multiple_of(world_size) && columns.is_multiple_of(world_size),
+            "{world_size} ranks cannot share {heads} key heads and {columns} MLP columns equally"
+        );
+        ensure!(config.rope_scaling.is_none(), "this example has no `rope_scaling`");
+        Ok(())
+    }
+
+    pub fn load(weights: &VarBuilder, config: &Config, shard: &Shard) -> Result<Self> {
+        let hidden = config.hidden_size;
+        let layer = |index| weights.pp(format!("model.layers.{index}"));
+        let input_norm = |index| match index < config.num_hidden_layers {
+            true => shard.whole(layer(index).pp("input_layernorm"), &[hidden]),
+            false => shard.whole(weights.pp("model.norm"), &[hidden]),
+        };
+        let layers = (0..config.num_hidden_layers).map(|index| {
+            Ok(Layer {
+                attention: Attention::load(layer(index).pp("self_attn"), config, shard)?,
+                mlp_norm: shard.whole(layer(index).pp("post_attention_layernorm"), &[hidden])?,
+                mlp: Mlp::load(layer(index).pp("mlp"), config, shard)?,
+                next_norm: input_norm(index + 1)?,
+            })
+        });
+        let table = |name| shard.whole(weights.pp(name), &[config.vocab_size, hidden]);
+        let embedding = table("model.embed_tokens")?;
+        let head = if config.tie_word_embeddings { embedding.clone() } else { table("lm_head")? };
+        let pairs = hidden / config.num_attention_heads / 2;
+        let frequency = |pair| config.rope_theta.powf(pair as f32 / pairs as f32).recip();
+        Ok(Self {
+            embedding: Embedding::new(embedding, hidden),
+            first_norm: input_norm(0)?,
+            layers: layers.collect::<Result<_>>()?,
+            head: Linear::new(head, None),
+            frequencies: (0..pairs).map(frequency).collect(),
+            eps: config.rms_norm_eps as f32,
+        })
+    }
+
+    /// The logits of the token that follows `tokens`, the first of which is at position `start`.
+    pub fn forward(&mut self, tokens: &[u32], start: usize, reducer: &Reducer) -> Result<Vec<f32>> {
+        let (device, eps) = (self.first_norm.device(), self.eps);
+        let positions = Positions::new(start, tokens.len(), &self.frequencies, device)?;
+        let mut residual = self.embedding.forward(&Tensor::new(tokens, device)?)?;
+        let mut x = ops::rms_norm(&residual, &self.first_norm, eps)?;
+        for layer in &mut self.layers {
+            let partial = layer.attention.forward(&x, &positions)?;
+            [residual, x] = reducer.add_rms_norm(&partial, &residual, &layer.mlp_norm, eps)?;
+            let partial = layer.mlp.forward(&x)?;
+            [residual, x] = reducer.add_rms_norm(&partial, &residual, &layer.next_norm, eps)?;
+        }
+        let last = x.narrow(0, tokens.len() - 1, 1)?;
+        let logits = self.head.forward(&last)?.flatten_all()?.to_vec1()?;
+        reducer.status()?;
+        Ok(logits)
+    }
+}
+
+/// What attention needs to know of where the new tokens stand.
+struct Positions {
+    cos: Tensor,
+    sin: Tensor,
+    mask: Tensor,
+}
+
+impl Positions {
+    fn new(start: usize, count: usize, frequencies: &[f32], device: &Device) -> Result<Self> {
+        let end = start + count;
+        let rotation = |part: fn(f32) -> f32| {
+            let row = |at| frequencies.iter().map(move |frequency| part(at as f32 * frequency));
+            Tensor::from_iter((start..end).flat_map(row), device)?.reshape((count, ()))
+        };
+        let row = |at| (0..end).map(move |key| if key > at { f32::NEG_INFINITY } else { 0.0 });
+        let mask = Tensor::from_iter((start..end).flat_map(row), device)?.reshape((count, end))?;
+        Ok(Self { cos: rotation(f32::cos)?, sin: rotation(f32::sin)?, mask })
+    }
+}
+
+struct Attention {
+    query: Linear,
+    key: Linear,
+    value: Linear,
+    output: Linear,
+    head_size: usize,
+    /// The keys and values so far.
+    past: Option<[Tensor; 2]>,
+}
+
+impl Attention {
+    fn load(weights: VarBuilder, config: &Config, shard: &Shard) -> Result<Self> {
+        let hidden = config.hidden_size;
+        let head_size = hidden / config.num_attention_heads;
+        let key_shape = (config.num_key_value_heads * head_size, hidden);
+        Ok(Self {
+            query: shard.linear(weights.pp("q_proj"), (hidden, hidden), 0)?,
+            key: shard.linear(weights.pp("k_proj"), key_shape, 0)?,
+            value: shard.linear(weights.pp("v_proj"), key_shape, 0)?,
+            output: shard.linear(weights.pp("o_proj"), (hidden, hidden), 1)?,
+            head_size,
+            past: None,
+        })
+    }
+
+    /// This rank's term of the sum.
+    fn forward(&mut self, x: &Tensor, positions: &Positions) -> Result<Tensor> {
+        let tokens = x.dim(0)?;
+        let heads = |projection: &Linear| {
+            let heads = projection.forward(x)?.reshape((1, tokens, (), self.head_size))?;
+            heads.transpose(1, 2)?.contiguous()
+        };
+        let rotate = |heads| rotary_emb::rope(&heads, &positions.cos, &positions.sin);
+        let queries = rotate(heads(&self.query)?)?;
+        let (mut keys, mut values) = (rotate(heads(&self.key)?)?, heads(&self.value)?);
+        if let Some([past_keys, past_values]) = &self.past {
+            keys = Tensor::cat(&[past_keys, &keys], 2)?;
+            values = Tensor::cat(&[past_values, &values], 2)?;
+        }
+        self.past = Some([keys.clone(), values.clone()]);
+
+        let group = queries.dim(1)? / keys.dim(1)?;
+        let scores = queries.matmul(&repeat_kv(keys, group)?.t()?)?;
+        let scores = (scores / (self.head_size as f64).sqrt())?.broadcast_add(&positions.mask)?;
+        let mixed = ops::softmax_last_dim(&scores)?.matmul(&repeat_kv(values, group)?)?;
+        Ok(self.output.forward(&mixed.squeeze(0)?.transpose(0, 1)?.flatten_from(D::Minus2)?)?)
+    }
+}
+
+struct Mlp {
+    gate: Linear,
+    up: Linear,
+    down: Linear,
+}
+
+impl Mlp {
+    fn load(weights: VarBuilder, config: &Config, shard: &Shard) -> Result<Self> {
+        let (hidden, inner) = (config.hidden_size, config.intermediate_size);
+        Ok(Self {
+            gate: shard.linear(weights.pp("gate_proj"), (inner, hidden), 0)?,
+            up: shard.linear(weights.pp("up_proj"), (inner, hidden), 0)?,
+            down: shard.linear(weights.pp("down_proj"), (hidden, inner), 1)?,
+        })
+    }
+
+    /// This rank's term of the sum.
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(self.down.forward(&(self.gate.forward(x)?.silu()? * self.up.forward(x)?)?)?)
+    }
+}
