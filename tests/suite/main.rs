@@ -43,4 +43,5 @@ mod sentinels;
 mod shapes;
 mod soak;
 mod typed;
+mod typed_stages;
 mod worlds;

@@ -78,7 +78,7 @@ impl Quantization {
     }
 
     /// Whether rows of this shape, which is supported, can be quantised so.
-    pub(super) fn check(self, shape: Shape) -> Result<()> {
+    pub(crate) fn check(self, shape: Shape) -> Result<()> {
         let (size, per_pack) = (self.group_size(shape), shape.dtype.per_pack());
         let reason = if self.stage() == Stages::NVFP4 && shape.dtype == DType::F32 {
             "NVFP4 takes f16 or bf16, not f32".into()
@@ -100,10 +100,10 @@ impl Quantization {
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Quantized {
-    pub(super) quantization: Quantization,
-    pub(super) values: DeviceAddress,
-    pub(super) scales: Option<DeviceAddress>,
-    pub(super) given_scale: Option<DeviceAddress>,
+    pub(crate) quantization: Quantization,
+    pub(crate) values: DeviceAddress,
+    pub(crate) scales: Option<DeviceAddress>,
+    pub(crate) given_scale: Option<DeviceAddress>,
 }
 
 impl Quantized {

@@ -57,10 +57,14 @@
 //! ```
 
 mod all_reduce;
+mod input;
 mod norm;
 mod operands;
+mod quantized;
 mod slice;
 
 pub use all_reduce::{AllReduce, Sum};
+pub use input::{Input, MoeFinalize, MoeReduction};
 pub use norm::Norm;
+pub use quantized::Quantized;
 pub use slice::{DeviceSlice, Element};

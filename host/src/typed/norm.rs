@@ -1,26 +1,33 @@
 //! The fused call.
 
-use super::{AllReduce, DeviceSlice, Element};
+use super::operands::Operands;
+use super::{AllReduce, DeviceSlice, Element, Input, Quantized};
 use crate::{Call, Communicator, Result, RmsNorm, Stream};
 
 /// The fusion of a residual add and RMSNorm, as [`RmsNorm`] defines it.
 pub struct Norm<'a, T> {
     weight: &'a dyn DeviceSlice<T>,
-    normed: &'a dyn DeviceSlice<T>,
+    output: Output<'a, T>,
     residual_in: Option<&'a dyn DeviceSlice<T>>,
     residual_out: Option<&'a dyn DeviceSlice<T>>,
     eps: f32,
     weight_bias: f32,
 }
 
+enum Output<'a, T> {
+    Normed(&'a dyn DeviceSlice<T>),
+    /// With `normed` beside it, or not.
+    Quantized(Quantized<'a>, Option<&'a dyn DeviceSlice<T>>),
+}
+
 impl<'a, T: Element> AllReduce<'a, T, Norm<'a, T>> {
     /// Sums every rank's `input` and normalises it into `normed`. Rows are as long as `weight`.
     pub fn rms_norm(
-        input: &'a impl DeviceSlice<T>,
+        input: impl Into<Input<'a, T>>,
         weight: &'a impl DeviceSlice<T>,
         normed: &'a mut impl DeviceSlice<T>,
     ) -> Self {
-        Self::with_norm(input, weight, normed)
+        Self::with_norm(input.into(), weight, Output::Normed(normed))
     }
 
     /// As [`rms_norm`](Self::rms_norm), with the result written over the input.
@@ -28,18 +35,36 @@ impl<'a, T: Element> AllReduce<'a, T, Norm<'a, T>> {
         tensor: &'a mut impl DeviceSlice<T>,
         weight: &'a impl DeviceSlice<T>,
     ) -> Self {
-        Self::with_norm(tensor, weight, tensor)
+        Self::with_norm(Input::from(&*tensor), weight, Output::Normed(tensor))
+    }
+
+    /// As [`rms_norm`](Self::rms_norm), with the result written only in quantised form.
+    pub fn rms_norm_quantized(
+        input: impl Into<Input<'a, T>>,
+        weight: &'a impl DeviceSlice<T>,
+        quantized: Quantized<'a>,
+    ) -> Self {
+        Self::with_norm(input.into(), weight, Output::Quantized(quantized, None))
     }
 
     fn with_norm(
-        input: &'a dyn DeviceSlice<T>,
+        input: Input<'a, T>,
         weight: &'a dyn DeviceSlice<T>,
-        normed: &'a dyn DeviceSlice<T>,
+        output: Output<'a, T>,
     ) -> Self {
         let eps = RmsNorm::DEFAULT_EPS;
         let norm =
-            Norm { weight, normed, residual_in: None, residual_out: None, eps, weight_bias: 0.0 };
+            Norm { weight, output, residual_in: None, residual_out: None, eps, weight_bias: 0.0 };
         Self::new(input, weight.element_count(), norm)
+    }
+
+    /// As [`RmsNorm::normed`].
+    pub fn normed(mut self, tensor: &'a mut impl DeviceSlice<T>) -> Self {
+        match &mut self.fusion.output {
+            Output::Normed(normed) => *normed = tensor,
+            Output::Quantized(_, normed) => *normed = Some(tensor),
+        }
+        self
     }
 
     /// Adds the sum to this tensor, in place, and normalises the result.
@@ -78,17 +103,28 @@ impl<'a, T: Element> AllReduce<'a, T, Norm<'a, T>> {
     /// # Errors
     /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
     pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
-        let Norm { weight, normed, residual_in, residual_out, eps, weight_bias } = self.fusion;
         self.launch_as(communicator, stream, |operands, input| {
-            let weight = operands.row("weight", weight)?;
-            let mut norm = RmsNorm::new(weight, operands.rows("normed", normed)?);
-            if let Some(tensor) = residual_in {
-                norm = norm.residual_in(operands.rows("residual_in", tensor)?);
-            }
-            if let Some(tensor) = residual_out {
-                norm = norm.residual_out(operands.rows("residual_out", tensor)?);
-            }
-            Ok(Call::fused(operands.shape, input, norm.eps(eps).weight_bias(weight_bias)))
+            Ok(Call::fused(operands.shape, input, self.fusion.resolve(operands)?))
         })
+    }
+}
+
+impl<T> Norm<'_, T> {
+    fn resolve(&self, operands: &Operands) -> Result<RmsNorm> {
+        let weight = operands.exactly("weight", self.weight, operands.shape.hidden)?;
+        let mut norm = match &self.output {
+            Output::Normed(normed) => RmsNorm::new(weight, operands.rows("normed", *normed)?),
+            Output::Quantized(output, _) => RmsNorm::quantized(weight, output.resolve(operands)?),
+        };
+        if let Output::Quantized(_, Some(tensor)) = self.output {
+            norm = norm.normed(operands.rows("normed", tensor)?);
+        }
+        if let Some(tensor) = self.residual_in {
+            norm = norm.residual_in(operands.rows("residual_in", tensor)?);
+        }
+        if let Some(tensor) = self.residual_out {
+            norm = norm.residual_out(operands.rows("residual_out", tensor)?);
+        }
+        Ok(norm.eps(self.eps).weight_bias(self.weight_bias))
     }
 }

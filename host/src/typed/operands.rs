@@ -1,58 +1,48 @@
 //! The checks that turn a typed tensor into an address.
 
-use super::{DeviceSlice, Element};
+use super::DeviceSlice;
 use crate::{DeviceAddress, Error, Result, Shape, Stream};
 
-/// What every tensor of one call must fit.
+/// What every tensor of one call must fit. The shape is supported, so its size cannot overflow.
 pub(super) struct Operands<'a> {
     pub shape: Shape,
-    stream: &'a Stream,
+    pub stream: &'a Stream,
     /// Whether the caller named the token count, and so may pass longer tensors.
-    spare_rows: bool,
+    pub spare_rows: bool,
 }
 
-impl<'a> Operands<'a> {
-    pub(super) fn new<T: Element>(
-        input: &dyn DeviceSlice<T>,
-        hidden: usize,
-        tokens: Option<usize>,
-        stream: &'a Stream,
-    ) -> Self {
-        // A ragged input is then short of its last row. A hidden size of 0 is refused later.
-        let rows = tokens.unwrap_or_else(|| input.element_count().div_ceil(hidden.max(1)));
-        Self { shape: Shape::new(rows, hidden, T::DTYPE), stream, spare_rows: tokens.is_some() }
-    }
-
-    /// A tensor with a row for each token. The shape is supported, so its size cannot overflow.
+impl Operands<'_> {
+    /// A tensor with a row for each token.
     pub(super) fn rows<T>(
         &self,
         tensor: &'static str,
         slice: &dyn DeviceSlice<T>,
     ) -> Result<DeviceAddress> {
-        let expected = self.shape.tokens * self.shape.hidden;
-        self.address(tensor, slice, expected, self.spare_rows)
+        self.batched(tensor, slice, self.shape.tokens * self.shape.hidden)
     }
 
-    /// A tensor of one row.
-    pub(super) fn row<T>(
+    /// A tensor whose length grows with the number of tokens.
+    pub(super) fn batched<T>(
         &self,
         tensor: &'static str,
         slice: &dyn DeviceSlice<T>,
+        least: usize,
     ) -> Result<DeviceAddress> {
-        self.address(tensor, slice, self.shape.hidden, false)
+        let expected = if self.spare_rows { least.max(slice.element_count()) } else { least };
+        self.exactly(tensor, slice, expected)
     }
 
-    fn address<T>(
+    /// A tensor of a fixed length.
+    pub(super) fn exactly<T>(
         &self,
         tensor: &'static str,
         slice: &dyn DeviceSlice<T>,
         expected: usize,
-        may_be_longer: bool,
     ) -> Result<DeviceAddress> {
         let found = slice.element_count();
         if !slice.belongs_to(self.stream) {
             Err(Error::OtherStream { tensor })
-        } else if found < expected || (found > expected && !may_be_longer) {
+        } else if found != expected {
             Err(Error::Length { tensor, found, expected })
         } else {
             Ok(slice.address())
