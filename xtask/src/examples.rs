@@ -18,8 +18,7 @@ impl Args {
         cmd!(shell, "cargo fmt --check").run()?;
         // One package at a time: together, the second would turn on `cuda` for the first.
         for package in ["allfuse-candle", "allfuse-cudarc"] {
-            cmd!(shell, "cargo clippy --quiet --locked -p {package} --all-targets -- -D warnings")
-                .run()?;
+            cmd!(shell, "cargo clippy --quiet -p {package} --all-targets -- -D warnings").run()?;
             cmd!(shell, "cargo build --quiet -p {package}").run()?;
         }
         cmd!(shell, "cargo test --quiet -p allfuse-candle").run()?;
