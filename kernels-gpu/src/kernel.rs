@@ -7,7 +7,7 @@ use crate::hardware::Thread;
 use crate::input::Input;
 use crate::output::Output;
 use crate::pack::Pack;
-use crate::protocol::{Control, Link, Strategy, WIDTH};
+use crate::protocol::{Control, Link, Strategy, Turn, WIDTH};
 use crate::tile::Tile;
 
 /// Sums the tensor of `E` that `I` gives over all ranks by strategy `S`, and hands it to `O`. Each
@@ -43,29 +43,34 @@ pub unsafe fn all_reduce<
 fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
     let mut link = Link::new(cx);
     let lead = S::lead(cx);
+    let tile_of = |round| if lead == 0 { Tile::new(cx, round) } else { Tile::new_or_empty(cx, round) };
+    let mut next = tile_of(0);
     for round in rounds::<T, S>(cx) {
         // No tensor is touched before this. Only the first round waits, but inside the loop it has
         // the compilers hoist the address arithmetic to where that overlaps the previous kernel.
         cx.thread.wait_for_previous_grid();
-        let ahead = if lead == 0 { Tile::new(cx, round) } else { Tile::new_or_empty(cx, round) };
+        let turn = (round == 0).then(|| Turn::ask(cx));
+        let ahead = next;
         let is_sent = lead == 0 || (ahead.len != 0 && !cx.is_registered());
         let own = if is_sent { I::load::<T, E, K>(ahead) } else { [Pack::ZERO; K] };
-        if round == 0 {
-            link.open();
+        if let Some(turn) = turn {
+            link.open(turn);
         }
         S::send::<T, E, K>(&link, ahead, own);
         if round < lead {
             link.verdict();
+            next = tile_of(round + 1);
             continue;
         }
 
-        let tile = Tile::new(cx, round - lead);
+        let tile = if lead == 0 { ahead } else { Tile::new(cx, round - lead) };
         // These loads cost nothing while the packs are on their way, if the registers can be spared.
         let has_room = S::fetches(K as u32, cx.world_size) <= WIDTH as u32;
         let operands = has_room.then(|| O::load::<T, E, K>(tile));
         let sum = S::receive::<T, E, K>(&mut link, tile, own);
         let operands = operands.unwrap_or_else(|| O::load::<T, E, K>(tile));
         O::finish::<T, E, K>(&mut link, tile, sum, operands);
+        next = tile_of(round + 1);
     }
 }
 
@@ -87,9 +92,11 @@ fn supervise<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(cx: Co
         if !control.accepts(I::inspect(Tile::<T, K>::new_or_empty(cx, round))) {
             break true;
         }
-        if cx.lane() == 0 && cx.has_tile(round + 1) | (S::lead(cx) != 0) {
-            I::prefetch(Tile::<T, K>::new_or_empty(cx, round + 1));
-            O::prefetch(Tile::<T, K>::new_or_empty(cx, (round + 1).wrapping_sub(S::lead(cx))));
+        // Pulling has enough loads in flight, and prefetches only add to the cache's traffic.
+        if S::lead(cx) == 0 && cx.has_tile(round + 1) && cx.lane() == 0 {
+            let next = Tile::<T, K>::new(cx, round + 1);
+            I::prefetch(next);
+            O::prefetch(next);
         }
         if S::shakes_hands(cx, round) && !control.shake_hands(round != 0) {
             break true;

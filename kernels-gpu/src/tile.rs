@@ -121,7 +121,7 @@ impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
 
     fn pack(self, tensor: Address, offset: u64, k: usize) -> Target {
         Target::when(
-            tensor != 0 && self.holds(k),
+            (tensor != 0) & self.holds(k),
             tensor + offset + k as u64 * u64::from(RUN_BYTES),
         )
     }

@@ -6,7 +6,7 @@
 
 use crate::context::Context;
 use crate::hardware::{Thread, WARP_SIZE};
-use crate::layout::{MAX_CLUSTER_SIZE, shared};
+use crate::layout::shared;
 use crate::protocol::Link;
 use crate::tile::Tile;
 
@@ -69,22 +69,19 @@ pub(super) fn contribute<T: Thread, const K: usize>(
 ) -> bool {
     let cx = tile.cx;
     // Each lane delivers one of the warp's runs to one block.
-    let (k, block) = (cx.lane() / MAX_CLUSTER_SIZE, cx.lane() % MAX_CLUSTER_SIZE);
-    let mut sum = 0.0;
-    for i in 0..K {
-        let run_sum = butterfly(cx.thread, addends[i], [16, 8, 4, 2, 1]);
-        sum = if i == 0 || k == i as u32 { run_sum } else { sum };
-    }
+    let lanes_per_run = WARP_SIZE / K as u32;
+    let (k, block) = (cx.lane() / lanes_per_run, cx.lane() % lanes_per_run);
+    let sum = run_sums(cx, addends);
     let run = tile.column() / WARP_SIZE + tile.first_run() + k;
-    let delivers = k < K as u32 && run < runs(cx) && block < cx.args.tiling.cluster_size;
+    let delivers = (run < runs(cx)) & (block < cx.args.tiling.cluster_size);
     let to = shared::run_sum(tile.round, run);
 
     // A lone block needs no mbarrier: the verdict's barrier publishes its sums.
-    if delivers && !is_cluster(cx) {
+    if delivers & !is_cluster(cx) {
         cx.thread.store_shared(to, sum.to_bits());
     }
     let is_good = link.verdict();
-    if delivers && is_cluster(cx) {
+    if delivers & is_cluster(cx) {
         let sum = if is_good { sum } else { POISON };
         cx.thread.store_async(block, to, sum.to_bits(), shared::mbarrier(tile.round));
     }
@@ -112,13 +109,30 @@ pub(super) fn total<T: Thread, const K: usize>(tile: Tile<T, K>, is_good: bool) 
         run += GROUP;
         sum += four(run) + four(run + 4);
     }
-    Some(butterfly(cx.thread, sum, [2, 1])).filter(|&total| is_good & (total != POISON))
+    sum += partners(cx.thread, sum, 2);
+    sum += partners(cx.thread, sum, 1);
+    Some(sum).filter(|&total| is_good & (total != POISON))
 }
 
-/// Adds across the lanes that differ in these bits. All get the same bits, as addition commutes.
-fn butterfly<const N: usize>(thread: impl Thread, mut sum: f32, masks: [u32; N]) -> f32 {
-    for i in 0..N {
-        sum += f32::from_bits(thread.shuffle_xor(sum.to_bits(), masks[i]));
+/// Adds each of `K` runs across the warp. The lanes of the `k`th part of the warp get run `k`.
+///
+/// The tree is the same for any `K`. While a lane still has several runs, it keeps half of them at
+/// each level and hands its partner the other half, which takes fewer shuffles than a tree each.
+fn run_sums<T: Thread, const K: usize>(cx: Context<T>, mut sums: [f32; K]) -> f32 {
+    for level in 0..WARP_SIZE.ilog2() {
+        let mask = (WARP_SIZE / 2) >> level;
+        let half = (K / 2) >> level;
+        let is_upper = half > 0 && cx.lane() & mask != 0;
+        for i in 0..half.max(1) {
+            let (lower, upper) = (sums[i], sums[i + half]);
+            let (kept, handed) = if is_upper { (upper, lower) } else { (lower, upper) };
+            sums[i] = kept + partners(cx.thread, handed, mask);
+        }
     }
-    sum
+    sums[0]
+}
+
+/// The value of the lane that differs in these bits. Both add the same, as addition commutes.
+fn partners(thread: impl Thread, value: f32, mask: u32) -> f32 {
+    f32::from_bits(thread.shuffle_xor(value.to_bits(), mask))
 }

@@ -35,7 +35,7 @@ impl<'a, T: Thread> Control<'a, T> {
     /// Returns whether the channel is this block's and no rank has given up.
     pub(crate) fn open(&mut self) -> bool {
         let is_alarmed = fault::alarm_is_raised(self.cx);
-        self.turn = Turn::read(self.cx);
+        self.turn = Turn::read(self.cx, Turn::ask(self.cx));
         self.turn.has_come & (self.cx.thread.ballot(is_alarmed) == 0)
     }
 

@@ -40,9 +40,9 @@ impl<'a, T: Thread> Link<'a, T> {
         Self { cx, buffer: 0, broken: true }
     }
 
-    /// Finds out whether the channel is this block's.
-    pub(crate) fn open(&mut self) {
-        let turn = Turn::read(self.cx);
+    /// Finds out from [`Turn::ask`]'s word whether the channel is this block's.
+    pub(crate) fn open(&mut self, turn: u32) {
+        let turn = Turn::read(self.cx, turn);
         (self.buffer, self.broken) = (turn.buffer, !turn.has_come);
     }
 

@@ -20,6 +20,7 @@ pub use one_shot::OneShot;
 pub(crate) use pull::ring_packs;
 pub use pull::{PullOneStage, PullTwoStage};
 pub(crate) use reduce::WIDTH;
+pub(crate) use turn::Turn;
 pub use two_shot::TwoShot;
 
 use crate::context::Context;

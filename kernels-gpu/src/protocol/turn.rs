@@ -15,10 +15,10 @@ const TICKET_STEP: u32 = 2;
 
 /// A block's claim to its channel.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Turn {
+pub(crate) struct Turn {
     ticket: u32,
-    pub has_come: bool,
-    pub buffer: u32,
+    pub(super) has_come: bool,
+    pub(super) buffer: u32,
 }
 
 impl Turn {
@@ -31,13 +31,17 @@ impl Turn {
         cx.thread.store_shared(shared::TICKET, ticket);
     }
 
-    /// Every thread of the block.
-    pub(super) fn read<T: Thread>(cx: Context<T>) -> Self {
+    /// Every thread of the block: starts loading the word that says whose turn it is.
+    pub(crate) fn ask<T: Thread>(cx: Context<T>) -> u32 {
         // SAFETY: a word of this block's channel.
         // Relaxed: the grid dependency orders it after `pass`. A kernel of another stream has only
         // its accesses' dependence on this value, which is enough on the hardware: slots are read
         // from the L2 cache, where `pass` has put the clears.
-        let turn = unsafe { cx.thread.load_word_relaxed_sys(cx.local(cx.channel + Layout::TURN)) };
+        unsafe { cx.thread.load_word_relaxed_sys(cx.local(cx.channel + Layout::TURN)) }
+    }
+
+    /// Every thread of the block: compares that word with the ticket. The next kernel may now draw.
+    pub(super) fn read<T: Thread>(cx: Context<T>, turn: u32) -> Self {
         cx.thread.block_sync();
         let ticket = cx.thread.load_shared(shared::TICKET);
         if cx.args.release_early {
@@ -50,7 +54,7 @@ impl Turn {
     pub(super) fn pass<T: Thread>(self, cx: Context<T>) {
         let turn = self.ticket.wrapping_add(TICKET_STEP) & !BUFFER | self.buffer;
         // SAFETY: a word of this block's channel.
-        // Release: completes the block's clears before a kernel of another stream can `read` this.
+        // Release: completes the block's clears before a kernel of another stream can `ask` for this.
         unsafe { cx.thread.store_word_release_gpu(cx.local(cx.channel + Layout::TURN), turn) };
     }
 }
