@@ -9,6 +9,8 @@ use crate::plan::Module;
 use crate::setup::Policy;
 use crate::{Broadcast, DType, Error, HandleKind, Pattern, Result, Shape};
 
+/// Keeps every offset in a rank's memory within 32 bits.
+const MAX_REGISTERED_BYTES: usize = 2 << 30;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The settings of a [`Communicator`](crate::Communicator). Set-up fails unless all ranks have
@@ -20,6 +22,7 @@ pub struct Config {
     /// The modules that were asked for by their patterns.
     pub(crate) staged: BTreeSet<Module>,
     pub(crate) max_hidden: usize,
+    pub(crate) registered_bytes: usize,
     pub(crate) timeout: Duration,
     pub(crate) setup_timeout: Duration,
     pub(crate) policy: Policy,
@@ -35,6 +38,7 @@ impl Config {
             dtypes: vec![dtype],
             staged: BTreeSet::new(),
             max_hidden: Shape::MAX_HIDDEN,
+            registered_bytes: 0,
             timeout: DEFAULT_TIMEOUT,
             setup_timeout: DEFAULT_TIMEOUT,
             policy: Policy::default(),
@@ -62,6 +66,12 @@ impl Config {
     /// blocks work at once within the workspace's 64 MiB.
     pub fn max_hidden(self, max_hidden: usize) -> Self {
         Self { max_hidden, ..self }
+    }
+
+    /// Sets aside memory on each rank for [`Communicator::allocate`](crate::Communicator::allocate):
+    /// none by default, and at most 2 GiB. It is handed out in about a thousand equal pages.
+    pub fn registered_bytes(self, registered_bytes: usize) -> Self {
+        Self { registered_bytes, ..self }
     }
 
     /// Sets how long a kernel waits for another rank before it reports a
@@ -103,6 +113,8 @@ impl Config {
     pub(crate) fn check(&self) -> Result<()> {
         let reason = if !(1..=Shape::MAX_HIDDEN).contains(&self.max_hidden) {
             format!("max_hidden is {}; it must be 1 to {}", self.max_hidden, Shape::MAX_HIDDEN)
+        } else if self.registered_bytes > MAX_REGISTERED_BYTES {
+            format!("registered_bytes is {}; it must be at most 2 GiB", self.registered_bytes)
         } else if self.timeout.is_zero() || self.setup_timeout.is_zero() {
             "a timeout is zero".into()
         } else if self.modules().any(|m| m.dtype == DType::F32 && m.pattern.0.has(Stages::NVFP4)) {

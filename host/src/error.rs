@@ -112,6 +112,18 @@ pub enum Error {
         reason: String,
     },
 
+    /// The communicator's registered memory has no free stretch long enough.
+    #[error(
+        "{bytes} bytes of registered memory are not to be had: {free} are free; raise Config::registered_bytes"
+    )]
+    #[non_exhaustive]
+    RegisteredMemory {
+        /// The size asked for.
+        bytes: usize,
+        /// All that is free, perhaps in several stretches.
+        free: usize,
+    },
+
     /// A stream or an event was used in a way that it does not allow.
     #[error("{reason}")]
     #[non_exhaustive]

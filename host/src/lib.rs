@@ -65,6 +65,7 @@ mod platform;
 mod probe;
 mod setup;
 mod shape;
+mod threads;
 pub mod typed;
 
 pub use bootstrap::Bootstrap;

@@ -1,7 +1,8 @@
 //! A thread together with its launch's arguments.
 
 use crate::args::Args;
-use crate::hardware::{Address, Thread, WARP_SIZE};
+use crate::hardware::{Address, Target, Thread, WARP_SIZE};
+use crate::pack::Pack;
 use crate::stages::Stages;
 
 /// Where a thread stands in an all-reduce. Its existence proves that the launch is valid, so the
@@ -16,18 +17,22 @@ pub struct Context<'a, T> {
     /// the other ranks.
     pub(crate) channel: u32,
     cluster: u32,
+    /// Whether the tensors are long, and should leave the L2 cache to the exchange. Short ones stay
+    /// in it, for the next kernel.
+    streams: bool,
 }
 
 impl<'a, T: Thread> Context<'a, T> {
     /// # Safety
     /// As for [`all_reduce`](crate::kernel::all_reduce).
-    pub(crate) unsafe fn new(thread: T, args: &'a Args) -> Self {
+    pub(crate) unsafe fn new(thread: T, args: &'a Args, streams: bool) -> Self {
         let world_size = thread.world_size(args.group.world_size);
         let warp = thread.uniform(thread.thread_idx() / WARP_SIZE);
         let channel = thread.uniform(args.group.layout.channel(thread.block_idx()));
         Self {
             thread,
             args,
+            streams,
             world_size,
             warp,
             channel,
@@ -71,6 +76,26 @@ impl<'a, T: Thread> Context<'a, T> {
     /// do their rows.
     pub(crate) fn has_tile(self, round: u32) -> bool {
         self.row(round) < self.args.tiling.rows
+    }
+
+    /// Loads a pack of a tensor that is read once.
+    ///
+    /// # Safety
+    /// As for [`Thread::load`].
+    pub(crate) unsafe fn load_once(self, from: Target, otherwise: Pack) -> Pack {
+        let load = if self.streams { T::load_streaming } else { T::load };
+        // SAFETY: the caller's promise.
+        unsafe { load(self.thread, from, otherwise) }
+    }
+
+    /// Stores a pack of an output.
+    ///
+    /// # Safety
+    /// As for [`Thread::store`].
+    pub(crate) unsafe fn store_once(self, to: Target, pack: Pack) {
+        let store = if self.streams { T::store_streaming } else { T::store };
+        // SAFETY: the caller's promise.
+        unsafe { store(self.thread, to, pack) }
     }
 
     /// An offset in the workspace of `rank`.

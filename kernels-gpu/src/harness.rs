@@ -56,7 +56,7 @@ pub unsafe fn producer<T: Thread>(thread: T, args: &ProducerArgs) {
         let offset = pack * u64::from(PACK_BYTES);
         let (from, to) = (Target::at(args.from + offset), Target::at(args.to + offset));
         // SAFETY: the caller's promise.
-        unsafe { thread.store_streaming(to, thread.load(from, Pack::ZERO)) };
+        unsafe { thread.store(to, thread.load(from, Pack::ZERO)) };
         pack += u64::from(args.grid_threads);
     }
 }

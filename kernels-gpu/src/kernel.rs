@@ -28,7 +28,7 @@ pub unsafe fn all_reduce<
     args: &Args,
 ) {
     // SAFETY: the caller's promise.
-    let cx = unsafe { Context::new(thread, args) };
+    let cx = unsafe { Context::new(thread, args, S::STREAMS) };
     O::prepare(cx);
     if cx.is_control_warp() {
         supervise::<T, I, S, O, K>(cx);
@@ -43,7 +43,8 @@ pub unsafe fn all_reduce<
 fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
     let mut link = Link::new(cx);
     let lead = S::lead(cx);
-    let tile_of = |round| if lead == 0 { Tile::new(cx, round) } else { Tile::new_or_empty(cx, round) };
+    let tile_of =
+        |round| if lead == 0 { Tile::new(cx, round) } else { Tile::new_or_empty(cx, round) };
     let mut next = tile_of(0);
     for round in rounds::<T, S>(cx) {
         // No tensor is touched before this. Only the first round waits, but inside the loop it has
@@ -92,8 +93,8 @@ fn supervise<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(cx: Co
         if !control.accepts(I::inspect(Tile::<T, K>::new_or_empty(cx, round))) {
             break true;
         }
-        // Pulling has enough loads in flight, and prefetches only add to the cache's traffic.
-        if S::lead(cx) == 0 && cx.has_tile(round + 1) && cx.lane() == 0 {
+        // Streaming has enough loads in flight, and prefetches only add to the cache's traffic.
+        if !S::STREAMS && cx.has_tile(round + 1) && cx.lane() == 0 {
             let next = Tile::<T, K>::new(cx, round + 1);
             I::prefetch(next);
             O::prefetch(next);

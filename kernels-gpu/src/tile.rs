@@ -80,9 +80,7 @@ impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
     /// This thread's packs of a tensor of the arguments, and `absent` where there are none.
     pub(crate) fn load(self, tensor: Address, absent: Pack) -> [Pack; K] {
         // SAFETY: an enabled target lies within the tensor.
-        from_fn(|k| unsafe {
-            self.cx.thread.load_streaming(self.pack(tensor, self.offset, k), absent)
-        })
+        from_fn(|k| unsafe { self.cx.load_once(self.pack(tensor, self.offset, k), absent) })
     }
 
     /// This thread's packs of an argument that has one row for all.
@@ -96,7 +94,7 @@ impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
     pub(crate) fn store(self, tensor: Address, packs: [Pack; K]) {
         for k in 0..K {
             // SAFETY: an enabled target lies within the tensor.
-            unsafe { self.cx.thread.store_streaming(self.pack(tensor, self.offset, k), packs[k]) };
+            unsafe { self.cx.store_once(self.pack(tensor, self.offset, k), packs[k]) };
         }
     }
 

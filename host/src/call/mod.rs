@@ -63,6 +63,14 @@ impl Call {
         Self { shape, input, bias: None, output, choice, pdl: true, release: Release::Early }
     }
 
+    pub(crate) fn overwrites_input(&self) -> bool {
+        let outputs = match &self.output {
+            Output::Sum(sum) => [Some(*sum), None],
+            Output::Norm(norm) => [norm.residual_out, norm.normed],
+        };
+        outputs.contains(&Some(self.input.address))
+    }
+
     /// Adds one row of the call's element type to the sum of each token, once, and rounds again.
     pub fn bias(self, bias: DeviceAddress) -> Self {
         Self { bias: Some(bias), ..self }
@@ -139,7 +147,7 @@ pub enum Strategy {
     /// Every rank sums a slice and broadcasts it: two hops, fewer bytes.
     TwoShot,
     /// Ranks read from one another after a handshake: the fewest stores, for long inputs. It reads
-    /// a registered input where it lies, and copies any other first.
+    /// a [registered](crate::Communicator::allocate) input where it lies, and copies any other first.
     Pull,
 }
 

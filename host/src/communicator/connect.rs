@@ -4,11 +4,13 @@ use std::sync::atomic::AtomicU32;
 
 use super::Communicator;
 use super::engine::Engine;
+use super::registered::Registry;
 use super::self_test::SelfTest;
 use crate::bootstrap::Threads;
 use crate::config::check_world_size;
 use crate::setup::{Group, SharedMemory};
-use crate::{Bootstrap, Config, Device, Error, Result};
+use crate::threads::each_on_a_thread;
+use crate::{Bootstrap, Config, Device, Result};
 
 impl Communicator {
     /// Joins the ranks of a bootstrap. Every one of them must call this.
@@ -34,36 +36,35 @@ impl Communicator {
             ("the element types", &dtypes),
             ("the patterns", &format!("{patterns:?}")),
             ("max_hidden", &config.max_hidden),
+            ("registered_bytes", &config.registered_bytes),
         ])?;
 
         let engine = Engine::load(config, device, group)?;
         let self_test = group.confirm("preparing its self-test", SelfTest::new(config, &engine))?;
+        let registry = Registry::new(engine.limits.workspace_bytes(), config.registered_bytes);
         let memory = SharedMemory::establish(
             device.0.sharing(),
             group,
-            engine.limits.workspace_bytes(),
+            registry.end(),
             config.policy,
             &|window| engine.initialise(window),
             &|window| self_test.run(&engine, window),
         )?;
-        Ok(Self { config: config.clone(), memory, self_test, engine, next_call: AtomicU32::new(0) })
+        Ok(Self {
+            config: config.clone(),
+            memory,
+            registry,
+            self_test,
+            engine,
+            next_call: AtomicU32::new(0),
+        })
     }
 
     /// Connects a rank on each device, all in this process, and returns them in rank order.
     pub fn connect_all(config: &Config, devices: &[Device]) -> Result<Vec<Self>> {
         check_world_size(devices.len())?;
-        std::thread::scope(|scope| {
-            let ranks =
-                devices.iter().zip(Threads::group(devices.len())).map(|(device, mut rank)| {
-                    let connect = move || Self::connect(config, device, &mut rank);
-                    std::thread::Builder::new().spawn_scoped(scope, connect)
-                });
-            let ranks: Result<Vec<_>, _> = ranks.collect();
-            let ranks = ranks.map_err(Error::system("starting a rank's thread"))?.into_iter();
-            ranks
-                .map(|rank| rank.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .collect()
-        })
+        let ranks = devices.iter().zip(Threads::group(devices.len()));
+        each_on_a_thread(ranks, |(device, mut rank)| Self::connect(config, device, &mut rank))
     }
 
     /// Revives the communicator and its graphs after a [`Fault`](crate::Fault). Every rank must

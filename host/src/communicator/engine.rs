@@ -11,7 +11,17 @@ use crate::fault::CallInfo;
 use crate::plan::{Limits, Module, Residency, Variant, Work};
 use crate::platform::Kernel;
 use crate::setup::{Group, Window};
-use crate::{Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Stream};
+use crate::{
+    Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Strategy, Stream,
+};
+
+/// A checked call, and how it will run.
+pub(super) struct Planned<'a> {
+    pub call: &'a Call,
+    pub work: Work,
+    pub plan: Plan,
+    pub number: u32,
+}
 
 /// Everything of a communicator but its shared memory.
 pub(super) struct Engine {
@@ -76,24 +86,21 @@ impl Engine {
     }
 
     /// # Safety
-    /// As for `Communicator::launch`; the call has been checked, the plan made for it, and the
-    /// window initialised on every rank.
+    /// As for `Communicator::launch`; the window has been initialised on every rank.
     pub(super) unsafe fn launch(
         &self,
-        call: &Call,
-        plan: Plan,
-        number: u32,
+        Planned { call, work, plan, number }: Planned,
         window: Window,
         timeout: Duration,
         stream: RawStream,
     ) -> Result<()> {
-        let work = Work::of(call);
+        let registered = work.registered.filter(|_| plan.strategy() == Strategy::Pull);
         let (sum, norm) = match call.output {
             Output::Sum(sum) => (sum, NormArgs::default()),
             Output::Norm(norm) => (norm.residual_out.unwrap_or(0), norm.args()),
         };
         let args = Args {
-            header: CallInfo::new(number, call, plan).to_header(),
+            header: CallInfo::new(number, call, plan, registered).to_header(),
             group: args::Group {
                 base: window.base,
                 multicast: window.multicast.unwrap_or(0),
@@ -109,7 +116,7 @@ impl Engine {
             input: call.input.address,
             sum,
             norm,
-            registered: 0,
+            registered: registered.map_or(0, |place| place.offset),
             release_early: call.release == Release::Early,
             staged: call.stage_args(),
         };

@@ -2,13 +2,15 @@
 
 mod connect;
 mod engine;
+mod registered;
 mod self_test;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use allfuse_kernels::pack::PACK_BYTES;
 
-use self::engine::Engine;
+use self::engine::{Engine, Planned};
+use self::registered::Registry;
 use self::self_test::SelfTest;
 use crate::plan::{Module, Work};
 use crate::setup::SharedMemory;
@@ -28,6 +30,7 @@ const MAX_TENSOR_BYTES: u64 = 1 << 39;
 pub struct Communicator {
     config: Config,
     memory: SharedMemory,
+    registry: Registry,
     self_test: SelfTest,
     engine: Engine,
     /// Labels each launch, so that ranks can tell if they are out of step. Unlike an epoch it
@@ -52,8 +55,9 @@ impl Communicator {
     }
 
     /// The device memory that this rank holds for the exchange, whatever the number of tokens.
+    /// Registered memory comes on top.
     pub fn workspace_bytes(&self) -> usize {
-        self.memory.window().stride as usize
+        self.memory.window().stride as usize - self.registry.bytes()
     }
 
     /// How the ranks reach one another, and which better ways set-up tried in vain.
@@ -71,16 +75,14 @@ impl Communicator {
         self.check_shape(shape).is_ok()
     }
 
-    /// The plan that [`launch`](Self::launch) would use. It does not look at the call's addresses.
+    /// The plan that [`launch`](Self::launch) would use. It does not check the call's addresses.
     pub fn plan(&self, call: &Call) -> Result<Plan> {
-        self.check_call(call)?;
-        self.engine.limits.plan(Work::of(call), call.choice)
+        self.engine.limits.plan(self.work(call)?, call.choice)
     }
 
     /// Every plan that the call could use. Their results are identical, bit for bit.
     pub fn plans(&self, call: &Call) -> Result<Vec<Plan>> {
-        self.check_call(call)?;
-        Ok(self.engine.limits.plans(Work::of(call)).collect())
+        Ok(self.engine.limits.plans(self.work(call)?).collect())
     }
 
     /// Queues a call on a stream. It does not allocate, load or wait, so it can be captured in a
@@ -98,13 +100,15 @@ impl Communicator {
     pub unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
         self.check_awake()?;
         self.status()?;
-        let plan = self.plan(call)?;
+        let work = self.work(call)?;
+        let plan = self.engine.limits.plan(work, call.choice)?;
         call.check()?;
         // Relaxed: the counter guards no other data.
         let number = self.next_call.fetch_add(1, Ordering::Relaxed);
         let (window, timeout) = (self.memory.window(), self.config.timeout);
+        let planned = Planned { call, work, plan, number };
         // SAFETY: the caller's promise, and the checks above.
-        let launched = unsafe { self.engine.launch(call, plan, number, window, timeout, stream) };
+        let launched = unsafe { self.engine.launch(planned, window, timeout, stream) };
         launched.inspect_err(|_| _ = self.next_call.fetch_sub(1, Ordering::Relaxed))
     }
 
@@ -118,6 +122,11 @@ impl Communicator {
     /// A handle through which another thread can watch and abort this rank.
     pub fn monitor(&self) -> Monitor {
         self.engine.monitor.clone()
+    }
+
+    fn work(&self, call: &Call) -> Result<Work> {
+        self.check_call(call)?;
+        Ok(Work::of(call, self.registry.place(call, self.workspace())))
     }
 
     fn check_awake(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::engine::Engine;
+use super::engine::{Engine, Planned};
 use crate::plan::Work;
 use crate::setup::Window;
 use crate::{Buffer, Call, Config, DType, Error, Result, Shape, Strategy};
@@ -42,9 +42,11 @@ impl SelfTest {
         for strategy in [Strategy::OneShot, Strategy::TwoShot] {
             words.write(&mine)?;
             let call = Call::all_reduce(shape, words.address(), words.address()).strategy(strategy);
-            let plan = engine.limits.plan(Work::of(&call), call.choice)?;
+            let work = Work::of(&call, None);
+            let plan = engine.limits.plan(work, call.choice)?;
+            let planned = Planned { call: &call, work, plan, number: 0 };
             // SAFETY: the buffer has that shape, and outlives the call because `read` waits for it.
-            unsafe { engine.launch(&call, plan, 0, window, self.timeout, engine.stream.raw()) }?;
+            unsafe { engine.launch(planned, window, self.timeout, engine.stream.raw()) }?;
             let sums = words.read()?;
             engine.monitor.status()?;
             if !sums.into_iter().eq((0..mine.len()).map(value)) {

@@ -20,11 +20,20 @@ pub struct Buffer<T> {
 
 impl<T: Pod> Buffer<T> {
     pub(super) fn new(stream: &Stream, values: &[T]) -> Result<Self> {
-        let memory = ManuallyDrop::new(stream.device.0.allocate(size_of_val(values).max(1))?);
-        let mut buffer =
-            Self { memory, len: values.len(), stream: stream.clone(), element: PhantomData };
+        let memory = stream.device.0.allocate(size_of_val(values).max(1))?;
+        let mut buffer = Self::in_memory(stream, memory, values.len());
         buffer.write(values)?;
         Ok(buffer)
+    }
+
+    /// `memory` holds `len` elements.
+    pub(crate) fn in_memory(stream: &Stream, memory: Box<dyn Memory>, len: usize) -> Self {
+        Self {
+            memory: ManuallyDrop::new(memory),
+            len,
+            stream: stream.clone(),
+            element: PhantomData,
+        }
     }
 
     /// The address of the first element, aligned to 256 bytes.

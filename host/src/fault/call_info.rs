@@ -4,6 +4,7 @@ use std::fmt;
 
 use allfuse_kernels::pack::Pack;
 
+use crate::plan::Place;
 use crate::{Call, DType, Pattern, Plan, Shape};
 
 /// A call as the ranks compare it.
@@ -18,6 +19,8 @@ pub struct CallInfo {
     pub pattern: Pattern,
     /// How it was launched.
     pub plan: Plan,
+    /// The page of registered memory that its peers read its input from, if they do.
+    pub registered_page: Option<u32>,
 }
 
 // No word of a header uses its top bit, so none is the sentinel.
@@ -26,28 +29,35 @@ const DTYPE_SHIFT: u32 = 20;
 const PATTERN_SHIFT: u32 = 24;
 
 impl CallInfo {
-    pub(crate) fn new(number: u32, call: &Call, plan: Plan) -> Self {
-        Self { number: number & NUMBER_MASK, shape: call.shape, pattern: call.pattern(), plan }
+    pub(crate) fn new(number: u32, call: &Call, plan: Plan, registered: Option<Place>) -> Self {
+        let (number, registered_page) = (number & NUMBER_MASK, registered.map(|place| place.page));
+        Self { number, shape: call.shape, pattern: call.pattern(), plan, registered_page }
     }
 
     pub(crate) fn to_header(self) -> Pack {
         let Shape { tokens, hidden, dtype } = self.shape;
         let row =
             hidden as u32 | (dtype as u32) << DTYPE_SHIFT | self.pattern.to_bits() << PATTERN_SHIFT;
-        Pack([self.number, tokens as u32, row, self.plan.to_bits()])
+        let page = self.registered_page.map_or(0, |page| page + 1);
+        Pack([self.number, tokens as u32, row, self.plan.to_bits() | page << Plan::BITS])
     }
 
     pub(super) fn from_header(Pack([number, tokens, row, plan]): Pack) -> Option<Self> {
         let dtype = *DType::ALL.get((row >> DTYPE_SHIFT & 15) as usize)?;
         let shape = Shape::new(tokens as usize, (row % (1 << DTYPE_SHIFT)) as usize, dtype);
         let pattern = Pattern::from_bits(row >> PATTERN_SHIFT)?;
-        Some(Self { number, shape, pattern, plan: Plan::from_bits(plan)? })
+        let registered_page = (plan >> Plan::BITS).checked_sub(1);
+        Some(Self { number, shape, pattern, plan: Plan::from_bits(plan)?, registered_page })
     }
 }
 
 impl fmt::Display for CallInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { number, shape: Shape { tokens, hidden, dtype }, pattern, plan } = self;
-        write!(f, "call {number} ({pattern}, {tokens} tokens, hidden {hidden}, {dtype}, {plan})")
+        let Self { number, shape: Shape { tokens, hidden, dtype }, pattern, plan, .. } = self;
+        write!(f, "call {number} ({pattern}, {tokens} tokens, hidden {hidden}, {dtype}, {plan}")?;
+        if let Some(page) = self.registered_page {
+            write!(f, ", registered page {page}")?;
+        }
+        f.write_str(")")
     }
 }

@@ -80,7 +80,13 @@ impl Limits {
         for module in config.modules() {
             let row_packs =
                 ((config.max_hidden * module.dtype.bytes()) as u32).div_ceil(PACK_BYTES);
-            let work = Work { module, tokens: 1, row_packs, overwrites_registered: false };
+            let work = Work {
+                module,
+                tokens: 1,
+                row_packs,
+                registered: None,
+                overwrites_registered: false,
+            };
             if [Strategy::OneShot, Strategy::TwoShot, Strategy::Pull]
                 .iter()
                 .any(|&by| self.choose(work, by).is_none())

@@ -128,19 +128,28 @@ impl Module {
     }
 }
 
+/// Where a registered input lies, which is the same on every rank.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub page: u32,
+    /// From the start of a rank's workspace.
+    pub offset: u32,
+}
+
 /// What planning needs to know of a call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Work {
     pub module: Module,
     tokens: u32,
     row_packs: u32,
+    pub registered: Option<Place>,
     /// Whether an output replaces a registered input, which one-stage peers would still be reading.
     pub overwrites_registered: bool,
 }
 
 impl Work {
     /// The call's shape is supported.
-    pub(crate) fn of(call: &Call) -> Self {
+    pub(crate) fn of(call: &Call, registered: Option<Place>) -> Self {
         let tokens = call.shape.tokens as u32;
         // With no rows only headers are exchanged, which the plain kernels can do.
         let pattern = if tokens > 0 { call.pattern() } else { Pattern::all_reduce() };
@@ -149,7 +158,8 @@ impl Work {
             module: Module { dtype: call.shape.dtype, pattern },
             tokens,
             row_packs,
-            overwrites_registered: false,
+            registered,
+            overwrites_registered: registered.is_some() && call.overwrites_input(),
         }
     }
 

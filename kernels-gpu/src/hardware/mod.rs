@@ -100,7 +100,9 @@ pub trait Thread: Copy {
     unsafe fn load(self, from: Target, otherwise: Pack) -> Pack;
     /// A weak load of data that is read once.
     unsafe fn load_streaming(self, from: Target, otherwise: Pack) -> Pack;
-    /// A weak store of data that this kernel does not read.
+    /// A weak store of data that will be read soon.
+    unsafe fn store(self, to: Target, pack: Pack);
+    /// A weak store of data that will not.
     unsafe fn store_streaming(self, to: Target, pack: Pack);
     /// A weak load of one word.
     unsafe fn load_word(self, from: Target, otherwise: u32) -> u32;

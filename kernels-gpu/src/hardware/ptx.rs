@@ -173,6 +173,10 @@ impl Thread for Ptx {
         load_pack!("ld.global.cs.v4.b32", from, otherwise)
     }
 
+    unsafe fn store(self, to: Target, pack: Pack) {
+        store_pack!("st.global.v4.b32", to, pack);
+    }
+
     unsafe fn store_streaming(self, to: Target, pack: Pack) {
         store_pack!("st.global.cs.v4.b32", to, pack);
     }

@@ -71,7 +71,7 @@ fn add_batch<T: Thread, E: Element, const K: usize>(
             let address = start + k as u64 * u64::from(RUN_BYTES);
             let from = Target::when((row != SKIP) & tile.holds(k), address);
             // SAFETY: `fetch` passes only rows of the input, and the pack lies within the row.
-            packs[j][k] = unsafe { thread.load_streaming(from, E::IDENTITY) };
+            packs[j][k] = unsafe { tile.cx.load_once(from, E::IDENTITY) };
         }
     }
     for j in 0..batch(K) {

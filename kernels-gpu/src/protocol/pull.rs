@@ -27,6 +27,7 @@ const LAG: u32 = RING_DEPTH / 2;
 pub struct PullOneStage;
 
 impl Strategy for PullOneStage {
+    const STREAMS: bool = true;
     const PEERS_READ_TO_THE_END: bool = true;
 
     fn fetches(packs_per_thread: u32, world_size: u32) -> u32 {
@@ -62,6 +63,8 @@ impl Strategy for PullOneStage {
 pub struct PullTwoStage;
 
 impl Strategy for PullTwoStage {
+    const STREAMS: bool = true;
+
     fn fetches(packs_per_thread: u32, _: u32) -> u32 {
         packs_per_thread
     }

@@ -27,7 +27,7 @@ pub(crate) struct Context {
 enum Ownership {
     Borrowed,
     Primary,
-    Green { green: CUgreenCtx, _primary: Arc<Context> },
+    Green { green: CUgreenCtx, primary: Arc<Context> },
 }
 
 // SAFETY: a context handle may be used from any thread.
@@ -104,11 +104,23 @@ impl Context {
             let flags = CU_GREEN_CTX_DEFAULT_STREAM;
             output(|out| driver.cuGreenCtxCreate(out, description, device.as_raw(), flags))?
         };
-        let ownership = Ownership::Green { green, _primary: Arc::clone(self) };
+        let ownership = Ownership::Green { green, primary: Arc::clone(self) };
         let mut context = Self { driver, device, raw: null_mut(), ownership };
         // SAFETY: `green` is live.
         unsafe { driver.cuCtxFromGreenCtx(&mut context.raw, green) }?;
         Ok(Arc::new(context))
+    }
+
+    /// The context that this is a part of, or else itself. Only that may be current on several threads.
+    pub(super) fn whole(&self) -> &Self {
+        match &self.ownership {
+            Ownership::Green { primary, .. } => primary,
+            _ => self,
+        }
+    }
+
+    pub(super) fn compute_capability(&self) -> Result<(i32, i32)> {
+        compute_capability(self.device)
     }
 
     /// Whether this is one of the parts that [`Self::split`] makes.
@@ -177,13 +189,15 @@ fn supported_device(ordinal: usize) -> Result<Device> {
         return Err(Error::UnsupportedDevice { reason });
     }
     let device = Device::get_device(ordinal as u32).map_err(failed("cuDeviceGet"))?;
-    let attribute = |which| device.get_attribute(which).map_err(failed("cuDeviceGetAttribute"));
-    check_compute_capability(
-        ordinal,
-        attribute(DeviceAttribute::ComputeCapabilityMajor)?,
-        attribute(DeviceAttribute::ComputeCapabilityMinor)?,
-    )?;
+    let (major, minor) = compute_capability(device)?;
+    check_compute_capability(ordinal, major, minor)?;
     Ok(device)
+}
+
+fn compute_capability(device: Device) -> Result<(i32, i32)> {
+    let attribute = |which| device.get_attribute(which).map_err(failed("cuDeviceGetAttribute"));
+    let major = attribute(DeviceAttribute::ComputeCapabilityMajor)?;
+    Ok((major, attribute(DeviceAttribute::ComputeCapabilityMinor)?))
 }
 
 fn check_compute_capability(ordinal: usize, major: i32, minor: i32) -> Result<()> {

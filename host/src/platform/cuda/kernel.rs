@@ -10,6 +10,7 @@ use super::context::Context;
 use super::driver::*;
 use super::ptx;
 use crate::platform::{Arguments, Kernel, LaunchShape};
+use crate::threads::each_on_a_thread;
 use crate::{RawStream, Result};
 
 pub(super) fn load(
@@ -18,19 +19,20 @@ pub(super) fn load(
     variants: &[String],
     constants: Constants,
 ) -> Result<Vec<Box<dyn Kernel>>> {
+    let names: Vec<_> = variants.iter().map(|variant| format!("{name}__{variant}")).collect();
+    let cubins = each_on_a_thread(&names, |name| ptx::compile(context, name, constants))?;
+    let load = |driver: &Driver, name, cubin| {
+        let module =
+            cust::module::Module::from_cubin(cubin, &[]).map_err(failed("cuModuleLoadData"))?;
+        let module = Module { module: ManuallyDrop::new(module), context: Arc::clone(context) };
+        let raw = module.module.get_function(name).map_err(failed("cuModuleGetFunction"))?.to_raw();
+        // A lazy load at the first launch would wait for kernels that are waiting for this one.
+        // SAFETY: the function's module is loaded.
+        unsafe { driver.cuFuncLoad(raw) }?;
+        Ok(Box::new(Function { raw, module }) as _)
+    };
     context.enter(|driver| {
-        let module = cust::module::Module::from_ptx(ptx::specialised(name, constants), &[]);
-        let module = ManuallyDrop::new(module.map_err(failed("compiling the PTX"))?);
-        let module = Arc::new(Module { module, context: Arc::clone(context) });
-        let function = |variant| {
-            let function = module.module.get_function(format!("{name}__{variant}"));
-            let raw = function.map_err(failed("cuModuleGetFunction"))?.to_raw();
-            // A lazy load at the first launch would wait for kernels that are waiting for this one.
-            // SAFETY: the function's module is loaded.
-            unsafe { driver.cuFuncLoad(raw) }?;
-            Ok(Box::new(Function { raw, module: Arc::clone(&module) }) as _)
-        };
-        variants.iter().map(function).collect()
+        names.iter().zip(cubins).map(|(name, cubin)| load(driver, name, cubin)).collect()
     })
 }
 
@@ -56,7 +58,7 @@ impl Drop for Module {
 
 struct Function {
     raw: CUfunction,
-    module: Arc<Module>,
+    module: Module,
 }
 
 // SAFETY: as for its module.

@@ -182,6 +182,10 @@ impl<M: Machine> Thread for Emulated<M> {
         self.load_pack(from, otherwise, Order::Weak)
     }
 
+    unsafe fn store(self, to: Target, pack: Pack) {
+        self.store_pack(to, pack, Order::Weak);
+    }
+
     unsafe fn store_streaming(self, to: Target, pack: Pack) {
         self.store_pack(to, pack, Order::Weak);
     }

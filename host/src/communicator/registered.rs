@@ -1,0 +1,113 @@
+//! Memory that the peers can read directly: a region after each rank's workspace.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+use range_alloc::RangeAllocator;
+
+use super::Communicator;
+use crate::plan::Place;
+use crate::platform::Memory;
+use crate::{Buffer, Call, DeviceAddress, Error, Plan, Result, Stream};
+
+/// Few enough for a page's number to fit in a call's header, which is how ranks check that they
+/// all pass the same tensor.
+const MAX_PAGES: usize = (1 << (u32::BITS - 1 - Plan::BITS)) - 1;
+const ALIGNMENT: usize = 256;
+
+/// A rank's registered memory, handed out in pages.
+pub(super) struct Registry {
+    start: usize,
+    page_bytes: usize,
+    pages: usize,
+    free: Arc<Mutex<RangeAllocator<usize>>>,
+}
+
+impl Registry {
+    pub(super) fn new(workspace_bytes: usize, bytes: usize) -> Self {
+        let page_bytes = bytes.div_ceil(MAX_PAGES).next_multiple_of(ALIGNMENT).max(ALIGNMENT);
+        let pages = bytes.div_ceil(page_bytes);
+        let free = Arc::new(Mutex::new(RangeAllocator::new(0..pages)));
+        Self { start: workspace_bytes.next_multiple_of(ALIGNMENT), page_bytes, pages, free }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.pages * self.page_bytes
+    }
+
+    /// From the start of the workspace.
+    pub(super) fn end(&self) -> usize {
+        self.start + self.bytes()
+    }
+
+    /// Where the call's input lies, if it starts a page and ends within the region.
+    pub(super) fn place(&self, call: &Call, workspace: DeviceAddress) -> Option<Place> {
+        let offset = call.input.address.checked_sub(workspace + self.start as u64)? as usize;
+        let room = self.bytes().checked_sub(offset)?;
+        let fits = (1..=room).contains(&(call.shape.tokens * call.shape.row_bytes()));
+        // The experts' rows are combined before anything is sent.
+        (fits && offset.is_multiple_of(self.page_bytes) && call.input.experts.is_none()).then(
+            || Place {
+                page: (offset / self.page_bytes) as u32,
+                offset: (self.start + offset) as u32,
+            },
+        )
+    }
+}
+
+impl Communicator {
+    /// Allocates `len` zeroed elements of registered memory, which
+    /// [`Config::registered_bytes`](crate::Config::registered_bytes) set aside.
+    ///
+    /// With [`Strategy::Pull`](crate::Strategy::Pull), peers read a call's input straight from the
+    /// start of such a buffer. Once the call has completed on this rank's stream, the buffer may be
+    /// overwritten. Every rank must allocate and drop the same buffers in the same order.
+    ///
+    /// # Safety
+    /// The buffer must not be used once the communicator is dropped, nor while it is suspended.
+    /// Suspending loses its contents.
+    pub unsafe fn allocate<T: Pod>(&self, stream: &Stream, len: usize) -> Result<Buffer<T>> {
+        self.check_awake()?;
+        if stream.device != *self.device() {
+            return Err(Error::StreamMisuse { reason: "the stream is another device's" });
+        }
+        let Registry { start, page_bytes, ref free, .. } = self.registry;
+        let bytes = len.saturating_mul(size_of::<T>());
+        let mut allocator = free.lock();
+        let pages = allocator.allocate_range(bytes.div_ceil(page_bytes).max(1)).map_err(|_| {
+            Error::RegisteredMemory { bytes, free: allocator.total_available() * page_bytes }
+        })?;
+        drop(allocator);
+
+        let address = self.workspace() + (start + pages.start * page_bytes) as u64;
+        let memory = Box::new(Pages { address, pages, free: Arc::clone(free) });
+        // SAFETY: the pages hold that many bytes, rounded up to words.
+        unsafe { stream.queue.fill(address, 0, bytes.div_ceil(size_of::<u32>())) }?;
+        Ok(Buffer::in_memory(stream, memory, len))
+    }
+
+    pub(super) fn workspace(&self) -> DeviceAddress {
+        let window = self.memory.window();
+        window.base + u64::from(self.engine.rank) * window.stride
+    }
+}
+
+#[derive(Debug)]
+struct Pages {
+    address: DeviceAddress,
+    pages: std::ops::Range<usize>,
+    free: Arc<Mutex<RangeAllocator<usize>>>,
+}
+
+impl Memory for Pages {
+    fn address(&self) -> DeviceAddress {
+        self.address
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        self.free.lock().free_range(self.pages.clone());
+    }
+}
