@@ -41,38 +41,43 @@ pub unsafe fn all_reduce<
 
 /// The data warps: send each tile, receive its sum and write the outputs.
 fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
-    let mut link = Link::new(cx);
     let lead = S::lead(cx);
-    let tile_of =
-        |round| if lead == 0 { Tile::new(cx, round) } else { Tile::new_or_empty(cx, round) };
-    let mut next = tile_of(0);
+    let mut link = Link::new(cx);
+    let mut ahead = Tile::new(cx, 0);
     for round in rounds::<T, S>(cx) {
         // No tensor is touched before this. Only the first round waits, but inside the loop it has
         // the compilers hoist the address arithmetic to where that overlaps the previous kernel.
         cx.thread.wait_for_previous_grid();
         let turn = (round == 0).then(|| Turn::ask(cx));
-        let ahead = next;
-        let is_sent = lead == 0 || (ahead.len != 0 && !cx.is_registered());
+        let is_sent = !S::STREAMS || (ahead.len != 0 && !cx.is_registered());
         let own = if is_sent { I::load::<T, E, K>(ahead) } else { [Pack::ZERO; K] };
         if let Some(turn) = turn {
             link.open(turn);
         }
         S::send::<T, E, K>(&link, ahead, own);
+
         if round < lead {
             link.verdict();
-            next = tile_of(round + 1);
-            continue;
+        } else {
+            let tile = if S::STREAMS { Tile::new(cx, round - lead) } else { ahead };
+            complete::<T, E, S, O, K>(&mut link, tile, own);
         }
-
-        let tile = if lead == 0 { ahead } else { Tile::new(cx, round - lead) };
-        // These loads cost nothing while the packs are on their way, if the registers can be spared.
-        let has_room = S::fetches(K as u32, cx.world_size) <= WIDTH as u32;
-        let operands = has_room.then(|| O::load::<T, E, K>(tile));
-        let sum = S::receive::<T, E, K>(&mut link, tile, own);
-        let operands = operands.unwrap_or_else(|| O::load::<T, E, K>(tile));
-        O::finish::<T, E, K>(&mut link, tile, sum, operands);
-        next = tile_of(round + 1);
+        ahead =
+            if S::STREAMS { Tile::new_or_empty(cx, round + 1) } else { Tile::new(cx, round + 1) };
     }
+}
+
+fn complete<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(
+    link: &mut Link<T>,
+    tile: Tile<T, K>,
+    own: [Pack; K],
+) {
+    // These loads cost nothing while the packs are on their way, if the registers can be spared.
+    let has_room = S::fetches(K as u32, tile.cx.world_size) <= WIDTH as u32;
+    let operands = has_room.then(|| O::load::<T, E, K>(tile));
+    let sum = S::receive::<T, E, K>(link, tile, own);
+    let operands = operands.unwrap_or_else(|| O::load::<T, E, K>(tile));
+    O::finish::<T, E, K>(link, tile, sum, operands);
 }
 
 /// The control warp: vouch for each round, and look ahead to the next.

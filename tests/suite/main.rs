@@ -37,6 +37,7 @@ mod ordering;
 mod plans;
 mod properties;
 mod refusals;
+mod registered;
 mod rig;
 mod sample;
 mod sentinels;

@@ -10,12 +10,12 @@ use crate::{DType, DeviceAddress, Error, Result, Shape};
 pub struct Input {
     /// The tensor, or the experts' rows.
     pub(crate) address: DeviceAddress,
-    pub(super) experts: Option<Experts>,
+    pub(crate) experts: Option<Experts>,
 }
 
 /// How a token's addend is made from the experts' rows.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Experts {
+pub(crate) struct Experts {
     /// The indices, and the number of rows. Without them each expert has a row for each token.
     pub routing: Option<(DeviceAddress, usize)>,
     pub slots: usize,

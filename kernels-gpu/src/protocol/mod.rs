@@ -31,7 +31,7 @@ use crate::tile::Tile;
 
 /// A way to turn every rank's tile into their sum, added in rank order and rounded once.
 pub trait Strategy {
-    /// Whether it is meant for tensors that do not fit in the L2 cache.
+    /// Whether it is a pipeline, with a [`lead`](Self::lead), for tensors too long for the L2 cache.
     const STREAMS: bool = false;
     /// Whether peers may be reading this rank's addends until their last verdict, so that the call
     /// must end with one more handshake.

@@ -6,7 +6,9 @@
 use std::time::Duration;
 
 use allfuse::harness::Producer;
-use allfuse::{Call, Communicator, Config, Device, DeviceAddress, Graph, Plan, Result, Stream};
+use allfuse::{
+    Buffer, Call, Communicator, Config, Device, DeviceAddress, Graph, Plan, Result, Stream,
+};
 use allfuse_reference::{Format, Outputs, Problem};
 
 use super::{Job, Staged};
@@ -32,6 +34,11 @@ impl Rank {
     pub fn launch(&self, call: &Call) -> Result<()> {
         // SAFETY: tests pass staged tensors, whose drop waits for the stream, or expect a refusal.
         unsafe { self.communicator.launch(call, self.stream.raw()) }
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer<u8>> {
+        // SAFETY: tests drop their buffers before their group, and do not suspend it.
+        unsafe { self.communicator.allocate(&self.stream, bytes) }
     }
 
     /// Queues a kernel that lets the next one start at once, and copies only after `delay`.

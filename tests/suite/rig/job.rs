@@ -30,6 +30,8 @@ pub struct Job {
     pub normed: Place,
     /// Whether tensors lie between guard bytes, or fill their allocations for a memory checker.
     pub guarded: bool,
+    /// Whether the input lies in registered memory.
+    pub registered: bool,
     /// A rank that comes to the call this much after the others.
     pub straggler: Option<(usize, Duration)>,
 }
@@ -45,6 +47,7 @@ impl Job {
             total: Place::Own,
             normed: Place::Own,
             guarded: true,
+            registered: false,
             straggler: None,
         }
     }

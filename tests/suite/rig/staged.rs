@@ -31,7 +31,14 @@ impl Staged {
     pub fn new(group: &Group, job: &Job) -> Self {
         let mut staged = Self { job: job.clone(), ranks: Vec::new() };
         for rank in &group.ranks {
-            let upload = |(role, image): (_, Vec<u8>)| (role, rank.stream.upload(&image).unwrap());
+            let upload = |(role, image): (_, Vec<u8>)| {
+                if !(job.registered && role == Role::Input) {
+                    return (role, rank.stream.upload(&image).unwrap());
+                }
+                let mut buffer = rank.allocate(image.len()).unwrap();
+                buffer.write(&image).unwrap();
+                (role, buffer)
+            };
             staged.ranks.push(staged.images(rank.index).into_iter().map(upload).collect());
         }
         staged

@@ -53,6 +53,6 @@ fn tiles(job: &Job) -> u64 {
         Some(_) => Call::fused(job.shape(), 0, RmsNorm::new(0, 0)),
         None => Call::all_reduce(job.shape(), 0, 0),
     };
-    let tiling = Work::of(&call).tiling(job.plan);
+    let tiling = Work::of(&call, None).tiling(job.plan);
     u64::from(tiling.rows * tiling.cluster_size)
 }
