@@ -72,7 +72,7 @@ impl Plan {
     }
 
     pub(crate) fn from_bits(bits: u32) -> Option<Self> {
-        let field = |first: u32, end: u32| bits % (1 << end) >> first;
+        let field = |first: u32, end: u32| (bits % (1 << end)) >> first;
         let variant = Variant::from_index(field(0, 3) as usize)?;
         Some(Self {
             variant,

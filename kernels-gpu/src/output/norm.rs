@@ -76,20 +76,30 @@ pub(super) fn normalize<T: Thread, E: Element, const K: usize>(
     let squares = residual.map(|pack| sum_of_squares::<E>(thread, pack));
 
     let is_good = row_sum::contribute(link, tile, squares);
-    tile.store(if is_good { args.sum } else { 0 }, residual);
     let Some(total) = row_sum::total(tile, is_good) else {
         tile.store(args.sum, [Pack::EMPTY; K]);
         return [Pack::EMPTY; K];
     };
+    // Not earlier: the fence with which the control warp passes the turn would wait for it.
+    tile.store(args.sum, residual);
 
-    let hidden = (args.tiling.row_packs * E::PER_PACK as u32) as f32;
-    let scale = 1.0 / thread.sqrt(total / hidden + norm.eps);
+    let mean = divide(thread, total, (args.tiling.row_packs * E::PER_PACK as u32) as f32);
+    let scale = 1.0 / thread.sqrt(mean + norm.eps);
     from_fn(|k| {
         // Widening again is cheaper than holding twice the registers since the squares.
         let residual = if K == 1 { residual[k] } else { residual[k].opaque(thread) };
         let (residual, weight) = (E::widen(thread, residual), E::widen(thread, weight[k]));
         E::round(thread, E::zip(residual, weight, |r, w| r * scale * (norm.weight_bias + w)))
     })
+}
+
+/// `total / hidden`, correctly rounded unless subnormal. These are the steps of the GPU's own IEEE
+/// division, written out so that the reciprocal is ready before the total is.
+fn divide(thread: impl Thread, total: f32, hidden: f32) -> f32 {
+    let reciprocal = 1.0 / hidden;
+    let estimate = total * reciprocal;
+    let remainder = thread.fma(-estimate, hidden, total);
+    if total == f32::INFINITY { total } else { thread.fma(remainder, reciprocal, estimate) }
 }
 
 fn sum_of_squares<E: Element>(thread: impl Thread, pack: Pack) -> f32 {

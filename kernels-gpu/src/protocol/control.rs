@@ -36,7 +36,8 @@ impl<'a, T: Thread> Control<'a, T> {
     pub(crate) fn open(&mut self) -> bool {
         let is_alarmed = fault::alarm_is_raised(self.cx);
         self.turn = Turn::read(self.cx, Turn::ask(self.cx));
-        self.turn.has_come & (self.cx.thread.ballot(is_alarmed) == 0)
+        // Each lane loaded both words for itself, and the warp must not split over them.
+        self.cx.thread.ballot(is_alarmed | !self.turn.has_come) == 0
     }
 
     /// Notes a flaw in the round's operands, which every lane passes. Returns whether there is none.

@@ -44,7 +44,7 @@ pub(super) fn for_addends<T: Thread, const K: usize>(
 ) {
     // Sums that outlive a batch take two registers for each word, which leaves fewer to fetch with.
     let is_tight = K > 1 && K as u32 * cx.world_size > WIDTH as u32;
-    let batch = (WIDTH / K) as u32 >> u32::from(is_tight);
+    let batch = ((WIDTH / K) as u32) >> u32::from(is_tight);
     cx.for_batches_of_ranks(batch, |first| {
         visit(from_fn(|i| {
             let rank = first + (i / K) as u32;
