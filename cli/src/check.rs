@@ -5,13 +5,14 @@ use std::hash::{DefaultHasher, Hasher};
 use std::time::{Duration, Instant};
 
 use allfuse::{Backend, Bootstrap, Call, Config, DType, Release, Strategy};
-use allfuse_reference::{Format, Problem};
+use allfuse_reference::{Format, Fusion, Problem};
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use indicatif::ProgressBar;
 
 use crate::console::{progress, say};
 use crate::options::{self, DeviceChoice, STRATEGIES};
+use crate::patterns::{Numbers, Pattern, allow, pattern_of};
 use crate::staged::Staged;
 use crate::team::{Rank, Team};
 use crate::{mpi, processes};
@@ -23,6 +24,15 @@ const MAX_HIDDEN: usize = 16_384;
 const GPU_PACKS: usize = 1 << 17;
 /// The emulator's time grows with packs times ranks squared, so that product is what is bounded.
 const CPU_WORK: usize = 1 << 16;
+/// Every third call takes the next of these. A GPU compiles kernels for each, so stages share them.
+const STAGED: [(Format, &[Pattern]); 6] = [
+    (Format::Bf16, &[Pattern::MoeFinalize, Pattern::Fp8Static]),
+    (Format::F16, &[Pattern::Bias, Pattern::Fp8Token]),
+    (Format::F32, &[Pattern::MoeReduction, Pattern::Fp8Group]),
+    (Format::Bf16, &[Pattern::Fp8GroupPacked]),
+    (Format::F16, &[Pattern::Nvfp4]),
+    (Format::F16, &[Pattern::Nvfp4Swizzled]),
+];
 
 /// Run varied calls against a reference. Exits with 0 only if every result is right.
 #[derive(clap::Args)]
@@ -102,6 +112,8 @@ impl Args {
 
     fn config(&self) -> Config {
         let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
+        let example = |index| Case::draw(3 * index + 2, 1, 2, &mut Rng::with_seed(0)).fusion;
+        let config = (0..STAGED.len()).fold(config, |config, index| allow(config, &example(index)));
         config.max_hidden(MAX_HIDDEN).timeout(self.timeout)
     }
 
@@ -135,7 +147,7 @@ fn check_batch(
     as_graph: bool,
     digest: &mut impl Hasher,
 ) -> Result<()> {
-    let stage = |rank| cases.iter().map(|case| Staged::new(rank, &case.problem)).collect();
+    let stage = |rank| cases.iter().map(|case| Staged::new(rank, &case.fusion)).collect();
     let staged: Vec<Vec<_>> = team.ranks.iter().map(stage).collect::<Result<_>>()?;
     let launch = |rank: &Rank, staged: &[Staged]| {
         cases.iter().zip(staged).try_for_each(|(case, staged)| {
@@ -168,7 +180,7 @@ fn check_batch(
 
 struct Case {
     number: usize,
-    problem: Problem,
+    fusion: Fusion,
     strategy: Strategy,
     pdl: bool,
     release: Release,
@@ -176,20 +188,36 @@ struct Case {
 
 impl Case {
     fn draw(number: usize, world_size: usize, most_packs: usize, rng: &mut Rng) -> Self {
-        let format = Format::ALL[rng.usize(..Format::ALL.len())];
+        let (format, patterns) = match number % 3 {
+            2 => STAGED[number / 3 % STAGED.len()],
+            _ => (Format::ALL[rng.usize(..Format::ALL.len())], &[][..]),
+        };
         let packs = any_magnitude(most_packs.min(MAX_HIDDEN / format.per_pack()), rng);
         let tokens = if rng.u8(..16) == 0 { 0 } else { any_magnitude(most_packs / packs, rng) };
+        let top_k = if patterns.iter().any(|pattern| pattern.has_experts()) {
+            rng.usize(1..=10)
+        } else {
+            1
+        };
+        // NVFP4's groups are two packs.
+        let packs = if patterns.is_empty() { packs } else { packs.next_multiple_of(2) };
+        let tokens = tokens.div_ceil(top_k);
         let hidden = packs * format.per_pack();
         let mut problem = Problem::random(format, world_size, tokens, hidden, rng.u64(..));
-        problem.norm.take_if(|_| rng.u8(..4) == 0);
+        problem.norm.take_if(|_| patterns.is_empty() && rng.u8(..4) == 0);
         if let Some(norm) = &mut problem.norm {
             norm.residual.take_if(|_| rng.u8(..4) == 0);
             norm.eps = if rng.bool() { 1e-6 } else { norm.eps };
             norm.weight_bias = rng.bool().into();
         }
+        let divisors: Vec<_> = (1..=packs).filter(|&size| packs.is_multiple_of(size)).collect();
+        let group_size = divisors[rng.usize(..divisors.len())] * format.per_pack();
+        let numbers = Numbers { scale: (12.0 * rng.f32() - 8.0).exp2(), group_size, top_k };
+        let mut fusion = problem.into();
+        patterns.iter().for_each(|pattern| pattern.apply(&mut fusion, numbers, rng));
         let strategy = STRATEGIES[rng.usize(..STRATEGIES.len())];
         let release = if rng.bool() { Release::Early } else { Release::Late };
-        Self { number, problem, strategy, pdl: rng.u8(..4) != 0, release }
+        Self { number, fusion, strategy, pdl: rng.u8(..4) != 0, release }
     }
 
     fn configure(&self, call: Call) -> Call {
@@ -202,15 +230,19 @@ impl Case {
         ranks: impl Iterator<Item = (&'a Rank, &'a Staged)>,
         digest: &mut impl Hasher,
     ) -> Result<()> {
-        let expected = self.problem.solve();
+        let expected = self.fusion.solve();
         let mut first = None;
         for (rank, staged) in ranks {
-            let (index, outputs) = (rank.index(), staged.read()?);
-            if first.as_ref() != Some(&outputs) {
-                expected.check(&outputs).with_context(|| format!("rank {index}"))?;
+            let (index, written) = (rank.index(), (staged.read()?, staged.read_quantized()?));
+            if first.as_ref() != Some(&written) {
+                let (outputs, bytes) = &written;
+                let verdict =
+                    expected.check(outputs).and(self.fusion.check_quantized(outputs, bytes));
+                verdict.with_context(|| format!("rank {index}"))?;
                 ensure!(first.is_none(), "rank {index}'s bits differ from another rank's");
                 outputs.tensors().for_each(|tensor| digest.write(tensor.bytes()));
-                first = Some(outputs);
+                digest.write(&[&bytes.values[..], &bytes.scales].concat());
+                first = Some(written);
             }
         }
         Ok(())
@@ -219,10 +251,10 @@ impl Case {
 
 impl Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { number, problem, strategy, pdl, release } = self;
-        let pattern = if problem.norm.is_some() { "fused" } else { "plain" };
+        let Self { number, fusion, strategy, pdl, release } = self;
+        let (pattern, problem) = (pattern_of(fusion), &fusion.problem);
         let (format, tokens, hidden) = (problem.format(), problem.tokens(), problem.hidden);
-        write!(f, "call {number}: {pattern} {format} [{tokens}, {hidden}], {strategy}, ")?;
+        write!(f, "call {number}: {pattern}, {format} [{tokens}, {hidden}], {strategy}, ")?;
         write!(f, "PDL {}, release {release:?}", if *pdl { "on" } else { "off" })
     }
 }

@@ -6,9 +6,11 @@ mod console;
 mod doctor;
 mod mpi;
 mod options;
+mod patterns;
 mod processes;
 mod run;
 mod staged;
+mod stages;
 mod team;
 
 use std::env;

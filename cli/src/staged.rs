@@ -1,9 +1,10 @@
 //! One rank's part of a problem, in device memory.
 
 use allfuse::{Buffer, Call, DType, DeviceAddress, RmsNorm, Shape};
-use allfuse_reference::{Format, Outputs, Problem, Tensor};
+use allfuse_reference::{Format, Fusion, Outputs, QuantizedBytes, Tensor};
 use anyhow::Result;
 
+use crate::stages::{StagedExperts, StagedQuantizer};
 use crate::team::Rank;
 
 /// Fills outputs beforehand. It makes a NaN in every type, so a call that does nothing fails.
@@ -12,7 +13,11 @@ pub const UNWRITTEN: u8 = 0xff;
 pub struct Staged {
     pub shape: Shape,
     format: Format,
+    /// The rank's addend, or its experts' rows.
     pub input: Buffer<u8>,
+    experts: Option<StagedExperts>,
+    bias: Option<Buffer<u8>>,
+    pub quantizer: Option<StagedQuantizer>,
     total: Buffer<u8>,
     norm: Option<StagedNorm>,
 }
@@ -20,18 +25,19 @@ pub struct Staged {
 struct StagedNorm {
     weight: Buffer<u8>,
     residual: Option<Buffer<u8>>,
-    normed: Buffer<u8>,
+    normed: Option<Buffer<u8>>,
     eps: f32,
     weight_bias: f32,
 }
 
 impl Staged {
-    pub fn new(rank: &Rank, problem: &Problem) -> Result<Self> {
-        Self::repeated(rank, problem, problem.tokens())
+    pub fn new(rank: &Rank, fusion: &Fusion) -> Result<Self> {
+        Self::repeated(rank, fusion, fusion.problem.tokens())
     }
 
     /// Repeats the problem's rows until there are `tokens` of them.
-    pub fn repeated(rank: &Rank, problem: &Problem, tokens: usize) -> Result<Self> {
+    pub fn repeated(rank: &Rank, fusion: &Fusion, tokens: usize) -> Result<Self> {
+        let problem = &fusion.problem;
         let (format, stream) = (problem.format(), &rank.stream);
         let bytes = tokens * problem.hidden * format.bytes();
         let rows = |rows: &Tensor| {
@@ -44,15 +50,28 @@ impl Staged {
             Some(norm) => Some(StagedNorm {
                 weight: stream.upload(norm.weight.bytes())?,
                 residual: norm.residual.as_ref().map(rows).transpose()?,
-                normed: stream.upload(&unwritten)?,
+                normed: Some(stream.upload(&unwritten)?),
                 eps: norm.eps,
                 weight_bias: norm.weight_bias,
             }),
         };
+        let shape = Shape::new(tokens, problem.hidden, dtype(format));
+        let (input, experts) = match fusion.experts.get(rank.index()) {
+            None => (rows(&problem.inputs[rank.index()])?, None),
+            Some(experts) => {
+                let experts = experts.repeated(problem.tokens(), shape.hidden, tokens);
+                let staged = StagedExperts::new(stream, &experts, shape.hidden)?;
+                (stream.upload(experts.rows.bytes())?, Some(staged))
+            }
+        };
+        let quantizer = fusion.quantizer.map(|by| StagedQuantizer::new(stream, by, shape));
         Ok(Self {
-            shape: Shape::new(tokens, problem.hidden, dtype(format)),
+            shape,
             format,
-            input: rows(&problem.inputs[rank.index()])?,
+            input,
+            experts,
+            bias: fusion.bias.as_ref().map(|bias| stream.upload(bias.bytes())).transpose()?,
+            quantizer: quantizer.transpose()?,
             total: stream.upload(&unwritten)?,
             norm,
         })
@@ -65,32 +84,51 @@ impl Staged {
 
     /// The same call on a copy of the input.
     pub fn call_reading(&self, input: DeviceAddress) -> Call {
-        let Some(staged) = &self.norm else {
-            return Call::all_reduce(self.shape, input, self.total.address());
+        let input = self.experts.as_ref().map_or(input.into(), |experts| experts.input(input));
+        let call = match &self.norm {
+            None => Call::all_reduce(self.shape, input, self.total.address()),
+            Some(staged) => Call::fused(self.shape, input, self.norm(staged)),
         };
-        let mut norm = RmsNorm::new(staged.weight.address(), staged.normed.address())
-            .residual_out(self.total.address())
-            .eps(staged.eps)
-            .weight_bias(staged.weight_bias);
-        if let Some(residual) = &staged.residual {
-            norm = norm.residual_in(residual.address());
-        }
-        Call::fused(self.shape, input, norm)
+        self.bias.iter().map(Buffer::address).fold(call, Call::bias)
     }
 
-    /// The buffers that the call writes.
+    fn norm(&self, staged: &StagedNorm) -> RmsNorm {
+        let (weight, normed) =
+            (staged.weight.address(), staged.normed.as_ref().map(Buffer::address));
+        let norm = match self.quantizer.as_ref().map(StagedQuantizer::destination) {
+            Some(to) => normed.into_iter().fold(RmsNorm::quantized(weight, to), RmsNorm::normed),
+            None => RmsNorm::new(weight, normed.unwrap_or(0)),
+        };
+        let norm =
+            norm.residual_out(self.total.address()).eps(staged.eps).weight_bias(staged.weight_bias);
+        staged.residual.iter().map(Buffer::address).fold(norm, RmsNorm::residual_in)
+    }
+
+    /// From now on, a call with a quantiser writes only the quantised form of `normed`.
+    pub fn drop_normed(&mut self) {
+        if let (Some(norm), Some(_)) = (&mut self.norm, &self.quantizer) {
+            norm.normed = None;
+        }
+    }
+
+    /// The buffers that the call writes in the element type.
     pub fn outputs(&self) -> impl Iterator<Item = &Buffer<u8>> {
-        [&self.total].into_iter().chain(self.norm.as_ref().map(|norm| &norm.normed))
+        [&self.total].into_iter().chain(self.norm.as_ref().and_then(|norm| norm.normed.as_ref()))
     }
 
     pub fn read(&self) -> Result<Outputs> {
         self.read_with(|buffer| Ok(buffer.read()?))
     }
 
+    /// Empty without a quantiser.
+    pub fn read_quantized(&self) -> Result<QuantizedBytes> {
+        self.quantizer.as_ref().map_or(Ok(QuantizedBytes::default()), StagedQuantizer::read)
+    }
+
     /// Makes each output of the bytes that `read` takes from its buffer.
     pub fn read_with(&self, read: impl Fn(&Buffer<u8>) -> Result<Vec<u8>>) -> Result<Outputs> {
         let tensor = |buffer| read(buffer).map(|bytes| Tensor::from_bytes(self.format, bytes));
-        let normed = self.norm.as_ref().map(|norm| tensor(&norm.normed)).transpose()?;
+        let normed = self.outputs().nth(1).map(tensor).transpose()?;
         Ok(Outputs { total: Some(tensor(&self.total)?), normed })
     }
 }

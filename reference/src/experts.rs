@@ -68,7 +68,10 @@ impl Experts {
 
     /// The same experts for `to` tokens, which repeat these `tokens` with rows of their own.
     pub fn repeated(&self, tokens: usize, hidden: usize, to: usize) -> Self {
-        let (repeats, slots) = (to.div_ceil(tokens.max(1)), self.slots);
+        if to == tokens {
+            return self.clone();
+        }
+        let (repeats, slots) = (to.div_ceil(tokens), self.slots);
         // Repeats each of the tensor's equal parts.
         let stretch = |tensor: &Tensor, parts: usize| {
             let bytes = tensor.bytes();

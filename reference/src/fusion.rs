@@ -1,7 +1,7 @@
 //! A problem with the optional stages around it.
 
 use crate::problem::add;
-use crate::{Expected, Experts, Problem, Quantizer, Tensor};
+use crate::{Expected, Experts, Mismatch, Outputs, Problem, QuantizedBytes, Quantizer, Tensor};
 
 /// Every rank's inputs to a call of any pattern.
 #[derive(Clone, Debug)]
@@ -34,5 +34,20 @@ impl Fusion {
         };
         let inputs = [sum].into_iter().chain(self.bias.iter().map(bias)).collect();
         Problem { hidden: *hidden, inputs, norm: norm.clone() }.solve()
+    }
+
+    /// Demands every quantised byte that follows from the `normed` among these outputs.
+    pub fn check_quantized(
+        &self,
+        outputs: &Outputs,
+        bytes: &QuantizedBytes,
+    ) -> Result<(), Mismatch> {
+        match (self.quantizer, &outputs.normed) {
+            (None, _) => Ok(()),
+            (Some(quantizer), Some(normed)) => quantizer.check(normed, self.problem.hidden, bytes),
+            (Some(_), None) => {
+                Err(Mismatch("quantised bytes cannot be judged without normed".into()))
+            }
+        }
     }
 }

@@ -7,19 +7,22 @@ mod workload;
 use std::time::Duration;
 
 use allfuse::{Backend, Call, Config, Plan, Release, Shape, Strategy};
-use allfuse_reference::{Format, Problem};
+use allfuse_reference::{Format, Fusion, Problem};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use fastrand::Rng;
 
 use self::report::{Report, Row};
 use self::timing::{Method, Rig};
 use self::workload::{Coverage, Workload};
 use crate::options::{self, DeviceChoice, STRATEGIES, one_of, up_to};
+use crate::patterns::{Numbers, Pattern, allow};
 use crate::staged::dtype;
 use crate::team::Team;
 
 /// Each rank holds up to nine tensors, and the host a few more for each.
 const MAX_TENSOR_BYTES: usize = 1 << 30;
+const MAX_TOP_K: usize = 1024;
 /// No call on a GPU takes nearly this long, so a rank that waits longer has lost its peers.
 const GPU_TIMEOUT: Duration = Duration::from_secs(10);
 /// With `--all-plans`, a plan this many times slower than the best so far gets only its warm-ups.
@@ -44,9 +47,17 @@ pub struct Args {
     /// The element type
     #[arg(long, default_value = "bf16", value_parser = one_of(&Format::ALL))]
     dtype: Format,
-    /// What a call computes
+    /// What a call computes. With a quantiser it writes no `normed`
     #[arg(long, value_enum, value_delimiter = ',', default_value = "fused,plain")]
     pattern: Vec<Pattern>,
+    /// The number of elements that share a scale in fp8-group and fp8-group-packed
+    #[arg(long, value_name = "G", default_value_t = Numbers::DEFAULT.group_size)]
+    #[arg(value_parser = up_to(Shape::MAX_HIDDEN))]
+    group_size: usize,
+    /// The experts' rows that make up a token in moe-finalize and moe-reduction
+    #[arg(long, value_name = "K", default_value_t = Numbers::DEFAULT.top_k)]
+    #[arg(value_parser = up_to(MAX_TOP_K))]
+    top_k: usize,
     /// How the ranks exchange their data
     #[arg(long, value_delimiter = ',', default_value = "auto", value_parser = one_of(STRATEGIES))]
     strategy: Vec<Strategy>,
@@ -65,14 +76,6 @@ pub struct Args {
     /// Where the kernels run
     #[arg(long, value_enum, default_value_t)]
     device: DeviceChoice,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Pattern {
-    /// All-reduce, residual add and RMSNorm
-    Fused,
-    /// All-reduce alone
-    Plain,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -103,6 +106,8 @@ impl Args {
         }
         let widest = shapes.iter().map(|shape| shape.hidden).max().unwrap_or(Shape::MAX_HIDDEN);
         let config = Config::new(dtype(self.dtype)).max_hidden(widest);
+        let examples = self.pattern.iter().map(|&pattern| self.fusion(pattern, 1, 0, widest, 0));
+        let config = examples.fold(config, |config, example| allow(config, &example));
         let config = if self.on_cpu() { config } else { config.timeout(GPU_TIMEOUT) };
         for &ranks in &self.ranks {
             let team = Team::connect(self.device, ranks, &config)?;
@@ -129,16 +134,33 @@ impl Args {
             true => [&[512], &[1, 4]],
             false => [&[4096, 7168, 8192], &[1, 4, 16, 64, 256, 2048]],
         };
+        let has_experts = self.pattern.iter().any(|pattern| pattern.has_experts());
+        let rows_per_token = if has_experts { self.top_k } else { 1 };
         let mut shapes = Vec::new();
         for &hidden in self.hidden.as_deref().unwrap_or(defaults[0]) {
             for &tokens in self.tokens.as_deref().unwrap_or(defaults[1]) {
                 let shape = Shape::new(tokens, hidden, dtype(self.dtype));
-                let bytes = tokens * hidden * self.dtype.bytes();
+                let bytes = rows_per_token * tokens * hidden * self.dtype.bytes();
                 ensure!(bytes <= MAX_TENSOR_BYTES, "{shape} is over bench's 1 GiB a tensor");
                 shapes.push(shape);
             }
         }
         Ok(shapes)
+    }
+
+    fn fusion(
+        &self,
+        pattern: Pattern,
+        ranks: usize,
+        rows: usize,
+        hidden: usize,
+        seed: u64,
+    ) -> Fusion {
+        let numbers =
+            Numbers { group_size: self.group_size, top_k: self.top_k, ..Numbers::DEFAULT };
+        let mut fusion = Problem::random(self.dtype, ranks, rows, hidden, seed).into();
+        pattern.apply(&mut fusion, numbers, &mut Rng::with_seed(!seed));
+        fusion
     }
 
     fn time_cell(
@@ -149,12 +171,9 @@ impl Args {
         report: &mut Report,
     ) -> Result<()> {
         let ranks = rig.team.communicator().world_size();
-        let problems = [0, 1].map(|seed| {
-            let rows = shape.tokens.min(Workload::DISTINCT_ROWS);
-            let problem = Problem::random(self.dtype, ranks, rows, shape.hidden, seed);
-            if pattern == Pattern::Plain { problem.plain() } else { problem }
-        });
-        let mut workload = Workload::new(rig, problems, shape.tokens, self.producer)?;
+        let rows = shape.tokens.min(Workload::DISTINCT_ROWS);
+        let fusions = [0, 1].map(|seed| self.fusion(pattern, ranks, rows, shape.hidden, seed));
+        let mut workload = Workload::new(rig, fusions, shape.tokens, self.producer)?;
         let method = if self.on_cpu() { Method::EMULATED } else { Method::on_gpu(shape.tokens) };
 
         for &pdl in &self.pdl {

@@ -8,8 +8,9 @@ use clap::ValueEnum;
 use indicatif::ProgressBar;
 
 use super::timing::Time;
-use super::{Args, Pattern, Pdl};
+use super::{Args, Pdl};
 use crate::console::{note, progress, say};
+use crate::patterns::Pattern;
 
 /// A table shows this many columns, unless it lists every plan.
 const MAIN_COLUMNS: usize = 9;
@@ -84,9 +85,12 @@ impl<'a> Report<'a> {
         let Args { csv, all_plans, producer, .. } = *self.args;
         let columns = row.columns(producer);
         let columns = if csv || all_plans { &columns } else { &columns[..MAIN_COLUMNS] };
+        let longest =
+            self.args.pattern.iter().map(|&pattern| name(pattern).len()).fold(0, usize::max);
         let print = |header| {
             let cells = columns.iter().map(|(name, value)| {
-                let width = if csv { 0 } else { name.len().max(MIN_WIDTH) };
+                let least = if *name == "pattern" { longest.max(MIN_WIDTH) } else { MIN_WIDTH };
+                let width = if csv { 0 } else { name.len().max(least) };
                 format!("{:>width$}", if header { name } else { value.as_str() })
             });
             self.bar.suspend(|| say(cells.collect::<Vec<_>>().join(if csv { "," } else { " " })))

@@ -5,12 +5,13 @@
 
 use std::time::Duration;
 
-use allfuse::{Buffer, Call, DeviceAddress, Graph};
-use allfuse_reference::{Outputs, Problem};
+use allfuse::{Buffer, Call, DeviceAddress, Graph, Shape};
+use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Tensor};
 use anyhow::{Result, ensure};
 
 use super::timing::{Rig, Station};
 use crate::staged::{Staged, UNWRITTEN};
+use crate::stages::StagedQuantizer;
 use crate::team::in_parallel;
 
 /// Which blocks of the outputs are checked.
@@ -23,9 +24,11 @@ pub enum Coverage {
 
 pub struct Workload<'a> {
     /// Calls alternate between two, so that data left over from the last call is wrong.
-    problems: [Problem; 2],
+    fusions: [Fusion; 2],
     shares: Vec<Share<'a>>,
     verified: Vec<Outputs>,
+    /// What a quantiser must make of all the blocks.
+    quantized: Vec<QuantizedBytes>,
 }
 
 /// One rank's tensors.
@@ -43,18 +46,42 @@ impl<'a> Workload<'a> {
     /// The rows in a block. It is prime, so that no lane meets the same row twice running.
     pub const DISTINCT_ROWS: usize = 67;
 
-    pub fn new(rig: &'a Rig, problems: [Problem; 2], tokens: usize, produce: bool) -> Result<Self> {
-        let block = vec![UNWRITTEN; problems[0].inputs[0].bytes().len()];
+    pub fn new(rig: &'a Rig, fusions: [Fusion; 2], tokens: usize, produce: bool) -> Result<Self> {
+        let block = vec![UNWRITTEN; fusions[0].problem.inputs[0].bytes().len()];
         let shares = in_parallel(&rig.stations, |station| {
             let stream = &station.rank.stream;
             let [first, second] =
-                problems.each_ref().map(|problem| Staged::repeated(station.rank, problem, tokens));
+                fusions.each_ref().map(|fusion| Staged::repeated(station.rank, fusion, tokens));
             let sets = [first?, second?];
             let produced = produce.then(|| stream.upload(&vec![UNWRITTEN; sets[0].input.len()]));
             let (unwritten, window) = (stream.upload(&block)?, stream.upload(&block)?);
             Ok(Share { station, sets, produced: produced.transpose()?, unwritten, window })
         })?;
-        Ok(Self { problems, shares, verified: Vec::new() })
+        let mut workload = Self { fusions, shares, verified: Vec::new(), quantized: Vec::new() };
+        if workload.fusions[0].quantizer.is_some() {
+            workload.derive_quantized(rig)?;
+        }
+        Ok(workload)
+    }
+
+    /// Quantising is judged by `normed`, which the timed calls do not write. So these calls do.
+    fn derive_quantized(&mut self, rig: &Rig) -> Result<()> {
+        for share in &self.shares {
+            share.sets.iter().try_for_each(|set| share.launch(set, |call| call))?;
+        }
+        rig.team.finish()?;
+        self.verify(Coverage::Whole)?;
+        let Shape { tokens, hidden, dtype, .. } = self.shares[0].sets[0].shape;
+        for (fusion, outputs) in self.fusions.iter().zip(&self.verified) {
+            if let (Some(quantizer), Some(block)) = (fusion.quantizer, &outputs.normed) {
+                let rows =
+                    block.bytes().iter().copied().cycle().take(tokens * hidden * dtype.bytes());
+                let normed = Tensor::from_bytes(block.format(), rows.collect());
+                self.quantized.push(quantizer.apply(&normed, hidden));
+            }
+        }
+        self.shares.iter_mut().flat_map(|share| &mut share.sets).for_each(Staged::drop_normed);
+        Ok(())
     }
 
     /// One of the calls, to plan with.
@@ -64,12 +91,12 @@ impl<'a> Workload<'a> {
 
     /// Wipes the outputs that will be checked, and captures each rank's graph.
     pub fn capture(
-        &self,
+        &mut self,
         calls: usize,
         configure: impl Fn(Call) -> Call + Sync,
         coverage: Coverage,
     ) -> Result<Vec<Graph>> {
-        in_parallel(&self.shares, |share| {
+        in_parallel(&mut self.shares, |share| {
             share.wipe(coverage)?;
             let mut sets = share.sets.iter().cycle().take(calls);
             let launches = || sets.try_for_each(|set| share.launch(set, &configure));
@@ -80,15 +107,23 @@ impl<'a> Workload<'a> {
     pub fn verify(&mut self, coverage: Coverage) -> Result<()> {
         if self.verified.is_empty() {
             let share = &self.shares[0];
-            let judge = |(set, problem): (&Staged, &Problem)| {
+            let judge = |(set, fusion): (&Staged, &Fusion)| {
                 let outputs = share.read_block(set, 0)?;
-                problem.solve().check(&outputs)?;
+                fusion.solve().check(&outputs)?;
                 Ok(outputs)
             };
             self.verified =
-                share.sets.iter().zip(&self.problems).map(judge).collect::<Result<_>>()?;
+                share.sets.iter().zip(&self.fusions).map(judge).collect::<Result<_>>()?;
         }
-        in_parallel(&self.shares, |share| share.compare(&self.verified, coverage)).map(drop)
+        let compare = |share: &Share| {
+            share.compare(&self.verified, coverage)?;
+            for (set, right) in share.sets.iter().zip(&self.quantized) {
+                let rank = share.station.rank.index();
+                ensure!(set.read_quantized()? == *right, "rank {rank} has wrong quantised bytes");
+            }
+            Ok(())
+        };
+        in_parallel(&self.shares, compare).map(drop)
     }
 }
 
@@ -109,14 +144,23 @@ impl Share<'_> {
             Coverage::Whole => usize::MAX,
             Coverage::Tail => 2,
         };
-        (0..self.sets[0].input.len()).step_by(self.window.len()).rev().take(count)
+        (0..self.output_len()).step_by(self.window.len()).rev().take(count)
+    }
+
+    fn output_len(&self) -> usize {
+        let Shape { tokens, hidden, dtype, .. } = self.sets[0].shape;
+        tokens * hidden * dtype.bytes()
     }
 
     fn block_len(&self, offset: usize) -> usize {
-        self.window.len().min(self.sets[0].input.len() - offset)
+        self.window.len().min(self.output_len() - offset)
     }
 
-    fn wipe(&self, coverage: Coverage) -> Result<()> {
+    fn wipe(&mut self, coverage: Coverage) -> Result<()> {
+        self.sets
+            .iter_mut()
+            .flat_map(|set| &mut set.quantizer)
+            .try_for_each(StagedQuantizer::wipe)?;
         for output in self.sets.iter().flat_map(Staged::outputs) {
             for offset in self.blocks(coverage) {
                 let block = output.address() + offset as u64;

@@ -2,20 +2,21 @@
 
 mod input;
 mod output;
+mod quant;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use allfuse::{Bootstrap, Config, Strategy};
-use allfuse_reference::{Expected, Format, Outputs, Problem, Tensor};
+use allfuse_reference::{Expected, Format, Fusion, Outputs, QuantizedBytes, Tensor};
 use anyhow::{Context, Result, ensure};
 
 use self::output::Destination;
 use crate::console::{note, say};
 use crate::options::{DeviceChoice, STRATEGIES, one_of};
-use crate::processes;
 use crate::staged::{Staged, dtype};
 use crate::team::Team;
+use crate::{patterns, processes};
 
 /// How long a rank's process may stay stopped.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -40,6 +41,8 @@ pub struct Args {
     /// Added to each weight: 1 for Gemma [default: 0]
     #[arg(long, value_name = "B", allow_hyphen_values = true)]
     weight_bias: Option<f32>,
+    #[command(flatten)]
+    quant: quant::Flags,
     /// Give each rank a process of its own
     #[arg(long)]
     processes: bool,
@@ -48,55 +51,68 @@ pub struct Args {
     device: DeviceChoice,
 }
 
+/// What one rank wrote.
+type Written = (Outputs, QuantizedBytes);
+
 impl Args {
     pub fn run(self) -> Result<()> {
-        let problem = self.problem()?;
+        let fusion = self.fusion()?;
+        let problem = &fusion.problem;
         let destination =
             self.out.as_deref().map(|out| Destination::new(out, &self.input)).transpose()?;
         let config = Config::new(dtype(problem.format())).max_hidden(problem.hidden);
+        let config = patterns::allow(config, &fusion);
         let (how, outputs) = if self.processes {
-            self.execute_in_processes(&problem, &config)?
+            self.execute_in_processes(&fusion, &config)?
         } else {
             let team = Team::connect(self.device, problem.inputs.len(), &config)?;
-            execute(&team, &problem, self.strategy)?
+            execute(&team, &fusion, self.strategy)?
         };
 
-        let expected = problem.solve();
-        check_agreement(&expected, &outputs)?;
+        let expected = fusion.solve();
+        check_agreement(&fusion, &expected, &outputs)?;
         if let Some(destination) = &destination {
-            destination.write(&problem, expected.total_name(), &outputs)?;
+            destination.write(&fusion, expected.total_name(), &outputs)?;
         }
         say(format_args!("{}\n{how}", self.device))?;
-        report(&expected, &outputs[0], problem.format())?;
+        report(&expected, &outputs[0].0, problem.format())?;
+        if fusion.quantizer.is_some() {
+            say("quantized, scales: exact for that normed, the same on every rank")?;
+        }
         self.out.iter().try_for_each(|out| say(format_args!("wrote {}", out.display())))
     }
 
     /// As [`execute`], with a process for each rank.
     fn execute_in_processes(
         &self,
-        problem: &Problem,
+        fusion: &Fusion,
         config: &Config,
-    ) -> Result<(String, Vec<Outputs>)> {
+    ) -> Result<(String, Vec<Written>)> {
+        let problem = &fusion.problem;
         let one_rank = |bootstrap: &mut dyn Bootstrap, rank| {
             let team = Team::join(self.device, rank, config, bootstrap)?;
-            let (how, outputs) = execute(&team, problem, self.strategy)?;
+            let (how, mut written) = execute(&team, fusion, self.strategy)?;
+            let (outputs, QuantizedBytes { values, scales }) = written.remove(0);
             let bytes =
                 |tensor: &Option<Tensor>| tensor.as_ref().map(|tensor| tensor.bytes().to_vec());
-            Ok((how, [&outputs[0].total, &outputs[0].normed].map(bytes)))
+            Ok((how, [&outputs.total, &outputs.normed].map(bytes), values, scales))
         };
         // SAFETY: no thread has been started and no device opened.
         let ranks = unsafe { processes::run(problem.inputs.len(), PATIENCE, one_rank) }?;
         let how = ranks[0].0.clone();
         let tensor = |bytes| Tensor::from_bytes(problem.format(), bytes);
-        let outputs = ranks.into_iter().map(|(_, [total, normed])| Outputs {
-            total: total.map(tensor),
-            normed: normed.map(tensor),
+        let outputs = ranks.into_iter().map(|(_, [total, normed], values, scales)| {
+            (
+                Outputs { total: total.map(tensor), normed: normed.map(tensor) },
+                QuantizedBytes { values, scales },
+            )
         });
         Ok((how, outputs.collect()))
     }
 
     /// The file's tensors with the flags' numbers.
-    fn problem(&self) -> Result<Problem> {
+    fn fusion(&self) -> Result<Fusion> {
+        let quantizer = self.quant.quantizer()?;
         let path = self.input.display();
         let mut problem = input::read(&self.input).with_context(|| path.to_string())?;
         if let Some(norm) = &mut problem.norm {
@@ -106,14 +122,15 @@ impl Args {
             for (flag, value) in [("--eps", self.eps), ("--weight-bias", self.weight_bias)] {
                 ensure!(value.is_none(), "{flag} is for the norm, but {path} has no `weight`");
             }
+            ensure!(quantizer.is_none(), "--quant follows the norm, but {path} has no `weight`");
         }
-        Ok(problem)
+        Ok(Fusion { quantizer, ..problem.into() })
     }
 }
 
 /// Makes the call on the ranks that this process holds. Says how, and returns their outputs.
-fn execute(team: &Team, problem: &Problem, strategy: Strategy) -> Result<(String, Vec<Outputs>)> {
-    let staged = team.ranks.iter().map(|rank| Staged::new(rank, problem));
+fn execute(team: &Team, fusion: &Fusion, strategy: Strategy) -> Result<(String, Vec<Written>)> {
+    let staged = team.ranks.iter().map(|rank| Staged::new(rank, fusion));
     let staged = staged.collect::<Result<Vec<_>>>()?;
     let plan = team.communicator().plan(&staged[0].call().strategy(strategy))?;
     for (rank, staged) in team.ranks.iter().zip(&staged) {
@@ -122,14 +139,18 @@ fn execute(team: &Team, problem: &Problem, strategy: Strategy) -> Result<(String
     }
     team.finish()?;
     let how = format!("{team}\ncall: {}, {plan}", staged[0].shape);
-    Ok((how, staged.iter().map(Staged::read).collect::<Result<_>>()?))
+    let read = |staged: &Staged| Ok((staged.read()?, staged.read_quantized()?));
+    Ok((how, staged.iter().map(read).collect::<Result<_>>()?))
 }
 
-/// What holds for any input at all: an exact sum, and the same bits on every rank.
-fn check_agreement(expected: &Expected, outputs: &[Outputs]) -> Result<()> {
-    outputs[0].total.iter().try_for_each(|total| expected.check_total(total))?;
-    for (rank, output) in outputs.iter().enumerate() {
-        ensure!(output.same_bits(&outputs[0]), "rank {rank}'s results differ from rank 0's");
+/// What holds for any input at all: an exact sum and quantising, and the same bits on every rank.
+fn check_agreement(fusion: &Fusion, expected: &Expected, written: &[Written]) -> Result<()> {
+    let (first, first_bytes) = &written[0];
+    first.total.iter().try_for_each(|total| expected.check_total(total))?;
+    fusion.check_quantized(first, first_bytes)?;
+    for (rank, (outputs, bytes)) in written.iter().enumerate() {
+        let is_same = outputs.same_bits(first) && bytes == first_bytes;
+        ensure!(is_same, "rank {rank}'s results differ from rank 0's");
     }
     Ok(())
 }

@@ -5,12 +5,14 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use allfuse_reference::{Outputs, Problem, Tensor};
+use allfuse_reference::Fusion;
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::TensorView;
 use tempfile::NamedTempFile;
 
+use super::Written;
 use super::input::file_type;
+use super::quant::{self, Part};
 
 /// A path that the results may replace.
 pub struct Destination(PathBuf);
@@ -46,17 +48,34 @@ impl Destination {
     }
 
     /// Writes every rank's outputs, stacked in rank order.
-    pub fn write(&self, problem: &Problem, total_name: &str, outputs: &[Outputs]) -> Result<()> {
-        let stack = |pick: fn(&Outputs) -> &Option<Tensor>| {
-            let ranks = outputs.iter().map(|outputs| pick(outputs).as_ref().map(Tensor::bytes));
-            ranks.collect::<Option<Vec<_>>>().map(|ranks| ranks.concat())
+    pub fn write(
+        &self,
+        fusion: &Fusion,
+        total_name: &'static str,
+        ranks: &[Written],
+    ) -> Result<()> {
+        let problem = &fusion.problem;
+        let parts_of = |(outputs, bytes): &Written| -> Vec<_> {
+            let rows = [total_name, "normed"].into_iter().zip(outputs.tensors());
+            let rows = rows.map(|(name, tensor)| Part {
+                name,
+                dtype: file_type(tensor.format()),
+                shape: vec![problem.tokens(), problem.hidden],
+                bytes: tensor.bytes().to_vec(),
+            });
+            let quantized = fusion.quantizer.map(|by| quant::parts(by, problem, bytes));
+            rows.chain(quantized.into_iter().flatten()).collect()
         };
-        let stacks = [(total_name, stack(|o| &o.total)), ("normed", stack(|o| &o.normed))];
-        let shape = vec![outputs.len(), problem.tokens(), problem.hidden];
+        let mut stacks = parts_of(&ranks[0]);
+        for parts in ranks[1..].iter().map(parts_of) {
+            stacks.iter_mut().zip(parts).for_each(|(stack, part)| stack.bytes.extend(part.bytes));
+        }
         let mut views = Vec::new();
-        for (name, bytes) in stacks.iter().filter_map(|(name, bytes)| Some((name, bytes.as_ref()?)))
-        {
-            views.push((name, TensorView::new(file_type(problem.format()), shape.clone(), bytes)?));
+        for Part { name, dtype, shape, bytes } in &stacks {
+            views.push((
+                name,
+                TensorView::new(*dtype, [&[ranks.len()], &shape[..]].concat(), bytes)?,
+            ));
         }
         self.replace(&safetensors::serialize(views, None)?).with_context(|| cannot_write(&self.0))
     }

@@ -73,3 +73,14 @@ fn bad_grids_are_refused() {
         Folder::new().refuses(&format!("bench --device cpu {flags}"), words);
     }
 }
+
+#[test]
+fn every_pattern_is_timed_and_checked() {
+    let patterns = "fp8-static,fp8-token,fp8-group,fp8-group-packed,nvfp4,nvfp4-swizzled,\
+                    moe-finalize,moe-reduction,bias";
+    let flags = "--ranks 2 --hidden 32 --tokens 1,70 --pdl early --group-size 16 --top-k 3";
+    let rows = rows("cpu", &format!("{flags} --pattern {patterns} --producer"));
+    assert_eq!((rows.len(), distinct(&rows, &["tokens", "pattern"])), (18, 18));
+    let flags = "bench --device cpu --ranks 2 --hidden 72 --tokens 1 --pattern fp8-group";
+    Folder::new().refuses(flags, &["group size 128 does not divide"]);
+}

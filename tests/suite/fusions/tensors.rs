@@ -93,10 +93,8 @@ impl Tensors {
     /// Returns the outputs, which must match the reference with the same bits on every rank.
     pub fn verify(&self) -> Results {
         let results @ (outputs, bytes) = &self.read(0);
-        let mut verdict = self.fusion.solve().check(outputs);
-        if let (Some(quantizer), Some(normed)) = (self.fusion.quantizer, &outputs.normed) {
-            verdict = verdict.and(quantizer.check(normed, self.shape().hidden, bytes));
-        }
+        let verdict =
+            self.fusion.solve().check(outputs).and(self.fusion.check_quantized(outputs, bytes));
         verdict.unwrap_or_else(|mismatch| panic!("{}: {mismatch}", self.describe()));
         self.assert_gave(results, "the automatic plan");
         results.clone()

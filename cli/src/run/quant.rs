@@ -1,0 +1,75 @@
+//! The flags that quantise `normed`, and the tensors that result.
+
+use allfuse_reference::{Problem, QuantizedBytes, Quantizer};
+use anyhow::{Result, ensure};
+use safetensors::Dtype;
+
+use crate::options::{one_of, up_to};
+use crate::patterns::{Numbers, Pattern};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Flags {
+    /// Also quantise `normed`, into `quantized` and `scales`
+    #[arg(long, value_parser = one_of(Pattern::QUANTIZERS))]
+    quant: Option<Pattern>,
+    /// The scale of fp8-static, or the global scale of nvfp4 [default: 1]
+    #[arg(long, value_name = "S", allow_hyphen_values = true, value_parser = scale)]
+    scale: Option<f32>,
+    /// The number of elements that share a scale in fp8-group [default: 128]
+    #[arg(long, value_name = "G", value_parser = up_to(allfuse::Shape::MAX_HIDDEN))]
+    group_size: Option<usize>,
+}
+
+fn scale(text: &str) -> Result<f32> {
+    let scale: f32 = text.parse()?;
+    ensure!(scale.is_normal() && scale > 0.0, "it must be positive, from 1.2e-38 to 3.4e38");
+    Ok(scale)
+}
+
+impl Flags {
+    /// Refuses a number that the quantiser would not use.
+    pub fn quantizer(&self) -> Result<Option<Quantizer>> {
+        let numbers = Numbers {
+            scale: self.scale.unwrap_or(Numbers::DEFAULT.scale),
+            group_size: self.group_size.unwrap_or(Numbers::DEFAULT.group_size),
+            ..Numbers::DEFAULT
+        };
+        let quantizer = self.quant.and_then(|pattern| pattern.quantizer(numbers));
+        let has_scale = quantizer.and_then(Quantizer::given_scale).is_some();
+        let has_groups = matches!(quantizer, Some(Quantizer::PerGroup(_) | Quantizer::Packed(_)));
+        ensure!(has_scale || self.scale.is_none(), "--scale is for --quant fp8-static or nvfp4");
+        ensure!(has_groups || self.group_size.is_none(), "--group-size is for --quant fp8-group");
+        Ok(quantizer)
+    }
+}
+
+/// One rank's part of a tensor of the output file.
+pub struct Part {
+    pub name: &'static str,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+pub fn parts(quantizer: Quantizer, problem: &Problem, bytes: &QuantizedBytes) -> [Part; 2] {
+    let QuantizedBytes { values, mut scales } = bytes.clone();
+    let (tokens, hidden) = (problem.tokens(), problem.hidden);
+    let by_group = vec![tokens, hidden / quantizer.group_size(hidden)];
+    let (fp8, fp4) = ((Dtype::F8_E4M3, hidden), (Dtype::U8, hidden / 2));
+    let ((value_type, row), dtype, shape) = match quantizer {
+        Quantizer::Static(scale) => {
+            scales = scale.to_le_bytes().into();
+            (fp8, Dtype::F32, vec![1])
+        }
+        Quantizer::PerToken => (fp8, Dtype::F32, vec![tokens]),
+        Quantizer::PerGroup(_) => (fp8, Dtype::F32, by_group),
+        Quantizer::Packed(_) => (fp8, Dtype::U8, vec![scales.len()]),
+        Quantizer::Nvfp4(_) => (fp4, Dtype::F8_E4M3, by_group),
+        Quantizer::Swizzled(_) => (fp4, Dtype::F8_E4M3, vec![scales.len()]),
+    };
+    [
+        Part { name: "quantized", dtype: value_type, shape: vec![tokens, row], bytes: values },
+        Part { name: "scales", dtype, shape, bytes: scales },
+    ]
+}
