@@ -2,6 +2,7 @@
 //!
 //! `cargo xtask peer` puts this program in one folder with the two that it runs.
 
+mod agreement;
 mod programs;
 mod ratios;
 mod times;
@@ -35,6 +36,9 @@ struct Args {
     /// Also time an empty kernel, an exchange of flags and a copy, into floors.csv
     #[arg(long)]
     floors: bool,
+    /// First compare the FP8 patterns' results with FlashInfer's, into agreement.txt
+    #[arg(long)]
+    agreement: bool,
     /// More arguments for `allfuse bench`
     #[arg(last = true)]
     bench_args: Vec<String>,
@@ -47,9 +51,13 @@ enum Side {
 }
 
 fn main() -> Result<()> {
-    let Args { grid, out, only, flashinfer_csv, allfuse_csv, floors, bench_args } = Args::parse();
+    let Args { grid, out, only, flashinfer_csv, allfuse_csv, floors, agreement, bench_args } =
+        Args::parse();
     fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
     let (ours, theirs) = (out.join("allfuse.csv"), out.join("flashinfer.csv"));
+
+    // A disagreement does not stop the timing.
+    let agreed = if agreement { check_agreement(&grid, &out) } else { Ok(()) };
 
     // Ours goes first: it is the quicker, so a failure wastes less.
     if allfuse_csv.is_none() && only != Some(Side::Flashinfer) {
@@ -62,7 +70,7 @@ fn main() -> Result<()> {
         programs::flashinfer(&grid, &theirs)?;
     }
     if only.is_some() {
-        return Ok(());
+        return agreed;
     }
 
     let mut times = Times::default();
@@ -72,6 +80,14 @@ fn main() -> Result<()> {
     print!("{report}");
     fs::write(out.join("ratios.txt"), report.to_string()).context("cannot write ratios.txt")?;
     ensure!(report.is_complete(), "some cells lack a checked time on one side");
+    agreed
+}
+
+fn check_agreement(grid: &Grid, out: &Path) -> Result<()> {
+    let (report, all_agree) = agreement::check(grid)?;
+    println!("{report}");
+    fs::write(out.join("agreement.txt"), report).context("cannot write agreement.txt")?;
+    ensure!(all_agree, "allfuse and FlashInfer disagree");
     Ok(())
 }
 

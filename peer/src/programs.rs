@@ -1,5 +1,6 @@
 //! Runs the two benchmarks, which lie beside this program. Rows reach their files as they come.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -8,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::times::Grid;
+use crate::times::{Grid, their_pattern};
 
 /// The SMs that the ranks divide among themselves, as `Device::for_ranks` does on an H100.
 const SHARED_SMS: usize = 128;
@@ -34,7 +35,8 @@ pub fn allfuse(grid: &Grid, more: &[String], csv: &Path) -> Result<()> {
 
 pub fn flashinfer(grid: &Grid, csv: &Path) -> Result<()> {
     let mut rows = Rows::create(csv)?;
-    let sweep = [list(&grid.pattern), list(&grid.hidden), list(grid.tokens())];
+    let patterns: BTreeSet<_> = grid.pattern.iter().map(|ours| their_pattern(ours)).collect();
+    let sweep = [list(&Vec::from_iter(patterns)), list(&grid.hidden), list(grid.tokens())];
     for &ranks in &grid.ranks {
         let (start, first) = (Instant::now(), rows.count);
         for restarts in 0.. {
@@ -49,6 +51,32 @@ pub fn flashinfer(grid: &Grid, csv: &Path) -> Result<()> {
             ensure!(resume, "FlashInfer's sweep at {ranks} ranks is incomplete: {status}");
         }
     }
+    Ok(())
+}
+
+/// Has FlashInfer write the tensors of each pattern to a file of that name.
+pub fn flashinfer_dumps(
+    ranks: usize,
+    patterns: &[&str],
+    hidden: usize,
+    tokens: usize,
+    folder: &Path,
+) -> Result<()> {
+    let mut command = harness(ranks)?;
+    command.args(["dump", &list(patterns), &hidden.to_string(), &tokens.to_string()]).arg(folder);
+    succeed(&mut command).context("flashinfer_bench failed")
+}
+
+pub fn allfuse_run(input: &Path, out: &Path, quant: &str, more: &[String]) -> Result<()> {
+    let mut command = sibling("allfuse")?;
+    command.args(["run", "--device", "cuda", "--quant", quant]).args(more);
+    succeed(command.arg(input).arg("--out").arg(out)).context("allfuse run failed")
+}
+
+/// What it prints goes to standard error.
+fn succeed(command: &mut Command) -> Result<()> {
+    let status = command.stdout(std::io::stderr()).status()?;
+    ensure!(status.success(), "{status}");
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::times::{Cell, Entrant, Grid, Times};
+use crate::times::{Cell, Entrant, Grid, Times, their_pattern};
 
 const MAX_DECODE_TOKENS: usize = 16;
 
@@ -43,8 +43,8 @@ impl Report<'_> {
     }
 
     fn pair(&self, pattern: &str, cell: Cell, contest: &Contest) -> Option<(f64, f64)> {
-        let time = |entrant| self.times.get(pattern, cell, entrant);
-        time(contest.theirs).zip(time(contest.ours))
+        let theirs = self.times.get(their_pattern(pattern), cell, contest.theirs);
+        theirs.zip(self.times.get(pattern, cell, contest.ours))
     }
 
     fn table(&self, f: &mut Formatter<'_>, pattern: &str) -> fmt::Result {

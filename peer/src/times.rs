@@ -22,9 +22,9 @@ pub struct Grid {
     /// Short for --tokens 1,4,16
     #[arg(long, conflicts_with = "tokens")]
     decode: bool,
-    /// All-reduce with residual and RMSNorm, or alone
+    /// Patterns, as `allfuse bench` names them
     #[arg(long, value_delimiter = ',', default_value = "fused,plain")]
-    #[arg(value_parser = ["fused", "plain"])]
+    #[arg(value_parser = ["fused", "plain", "fp8-static", "fp8-token", "fp8-group", "fp8-group-packed", "moe-finalize"])]
     pub pattern: Vec<String>,
 }
 
@@ -40,6 +40,11 @@ impl Grid {
             })
         })
     }
+}
+
+/// FlashInfer's pattern that one of ours is timed against. Its scales for groups are always packed.
+pub fn their_pattern(ours: &str) -> &str {
+    if ours == "fp8-group" { "fp8-group-packed" } else { ours }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

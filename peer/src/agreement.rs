@@ -1,0 +1,104 @@
+//! Whether allfuse quantises as FlashInfer's own kernels do, on the same input.
+//!
+//! FlashInfer's roots, reciprocals and quotients are approximate. So a value may fall on the other
+//! side of a rounding boundary, but no further, and seldom.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use safetensors::SafeTensors;
+
+use crate::programs;
+use crate::times::Grid;
+
+const PATTERNS: [&str; 3] = ["fp8-static", "fp8-token", "fp8-group-packed"];
+/// No multiple of 4, so that the packed scales have padding.
+const TOKENS: usize = 67;
+const MOST_DIFFERING: f64 = 0.02;
+/// A token's largest value may differ by one ulp of bf16.
+const SCALE_TOLERANCE: f32 = 1.0 / 127.0;
+
+/// Returns a line for each pattern, and whether all agree. It uses the grid's first ranks and width.
+pub fn check(grid: &Grid) -> Result<(String, bool)> {
+    let scratch = tempfile::tempdir()?;
+    let (ranks, hidden) = (grid.ranks[0], grid.hidden[0]);
+    programs::flashinfer_dumps(ranks, &PATTERNS, hidden, TOKENS, scratch.path())?;
+    let mut report =
+        format!("Agreement with FlashInfer: {ranks} ranks, bf16 [{TOKENS}, {hidden}]\n");
+    let mut all_agree = true;
+    for pattern in PATTERNS {
+        let (line, agrees) = replay(pattern, scratch.path()).context(pattern)?;
+        report += &format!("{pattern}: {}: {line}\n", if agrees { "agrees" } else { "DISAGREES" });
+        all_agree &= agrees;
+    }
+    Ok((report, all_agree))
+}
+
+fn replay(pattern: &str, folder: &Path) -> Result<(String, bool)> {
+    let (dump, out) = (folder.join(pattern), folder.join("out"));
+    let theirs = fs::read(&dump).context("FlashInfer gave no checked result")?;
+    let theirs = SafeTensors::deserialize(&theirs)?;
+    let given = floats(theirs.tensor("given_scale")?.data()).filter(|_| pattern == "fp8-static");
+    let flags: Vec<_> = given.map(|scale| format!("--scale={scale}")).collect();
+    programs::allfuse_run(&dump, &out, pattern, &flags)?;
+    let ours = fs::read(&out)?;
+    let ours = SafeTensors::deserialize(&ours)?;
+
+    let pair = |name: &str| {
+        let (ours, theirs) = (ours.tensor(name)?, theirs.tensor(&format!("their_{name}"))?);
+        ensure!(ours.data().len() == theirs.data().len(), "`{name}` differs in size");
+        Ok([ours.data(), theirs.data()])
+    };
+    let [our_residual, their_residual] = pair("residual")?;
+    let same_residual = our_residual == their_residual;
+    let (values, values_agree) = judge_values(pair("quantized")?);
+    let (scales, scales_agree) = match pattern {
+        "fp8-static" => ("the scale is given".into(), true),
+        "fp8-token" => judge_f32_scales(pair("scales")?),
+        _ => judge_packed_scales(pair("scales")?),
+    };
+    let residual = if same_residual { "identical" } else { "different" };
+    let agrees = same_residual && values_agree && scales_agree;
+    Ok((format!("residual {residual}; {values}; {scales}"), agrees))
+}
+
+fn judge_values([ours, theirs]: [&[u8]; 2]) -> (String, bool) {
+    // A code's place on the number line.
+    let place = |&code: &u8| i32::from(code & 0x7F) * if code < 0x80 { 1 } else { -1 };
+    let steps = ours.iter().zip(theirs).map(|(a, b)| place(a).abs_diff(place(b)));
+    let (differing, most) = (steps.clone().filter(|&by| by != 0).count(), steps.max().unwrap_or(0));
+    let line = format!("{differing} of {} values differ, by at most {most} step", ours.len());
+    (line, most <= 1 && (differing as f64) < MOST_DIFFERING * ours.len() as f64)
+}
+
+fn judge_f32_scales([ours, theirs]: [&[u8]; 2]) -> (String, bool) {
+    let errors = floats(ours).zip(floats(theirs)).map(|(a, b)| (a / b - 1.0).abs());
+    let most = errors.max_by(f32::total_cmp).unwrap_or(f32::NAN);
+    (format!("scales differ by at most {most:.1e} of their value"), most <= SCALE_TOLERANCE)
+}
+
+fn judge_packed_scales([ours, theirs]: [&[u8]; 2]) -> (String, bool) {
+    let differing = ours.iter().zip(theirs).filter(|(a, b)| a != b).count();
+    (format!("{differing} of {} bytes of scales and padding differ", ours.len()), differing == 0)
+}
+
+fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_rare_neighbours_agree() {
+        let agrees = |code, count| {
+            let theirs = [vec![code; count], vec![0x38; 100 - count]].concat();
+            judge_values([&[0x38; 100], &theirs]).1
+        };
+        assert!(agrees(0x39, 1) && !agrees(0x39, 2) && !agrees(0x3A, 1) && !agrees(0xB8, 1));
+        let agrees = |scale: f32| judge_f32_scales([&1_f32.to_le_bytes(), &scale.to_le_bytes()]).1;
+        assert!(agrees(1.001) && !agrees(1.01) && !agrees(f32::NAN));
+    }
+}
