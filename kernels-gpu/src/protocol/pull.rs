@@ -11,7 +11,7 @@
 
 use core::array::from_fn;
 
-use super::reduce::reduce;
+use super::reduce::{WIDTH, reduce};
 use super::slices::{self, LINE_PACKS, slice_capacity};
 use super::{Link, Strategy};
 use crate::context::Context;
@@ -83,6 +83,11 @@ impl Strategy for PullTwoStage {
         own: [Pack; K],
     ) {
         let cx = ahead.cx;
+        // Staging last overlaps the load of `own` with the adding, if the registers can be spared.
+        let has_room = cx.world_size <= WIDTH as u32;
+        if !has_room {
+            stage(link, ahead, own);
+        }
         let tile = Tile::<T, K>::new_or_empty(cx, ahead.round.wrapping_sub(addends_lead(cx)));
         slices::for_own(tile, |line, position| {
             let [sum] = pull_sums::<T, E, 1>(cx, addend(tile, position), |_| true);
@@ -90,8 +95,9 @@ impl Strategy for PullTwoStage {
             // SAFETY: a place in this rank's ring of sums.
             unsafe { cx.thread.store_relaxed_sys(to, sum) };
         });
-        // Last, so that the load of `own` overlaps the adding.
-        stage(link, ahead, own);
+        if has_room {
+            stage(link, ahead, own);
+        }
     }
 
     fn receive<T: Thread, E: Element, const K: usize>(

@@ -33,6 +33,7 @@ impl Strategy for TwoShot {
         tile: Tile<T, K>,
         own: [Pack; K],
     ) {
+        let tile = if K > 2 { tile.afresh() } else { tile };
         for k in 0..K {
             let (owner, line) = slices::locate(tile, k);
             let addend = addend_slot(tile, line, tile.cx.rank(), 0);
