@@ -22,6 +22,8 @@ const BATCH: usize = 8;
 const MAX_HIDDEN: usize = 16_384;
 /// The most 16-byte packs in a call on a GPU.
 const GPU_PACKS: usize = 1 << 17;
+/// Twice what the registered half of a batch can need.
+const REGISTERED_BYTES: usize = BATCH * GPU_PACKS * 16;
 /// The emulator's time grows with packs times ranks squared, so that product is what is bounded.
 const CPU_WORK: usize = 1 << 16;
 /// Every third call takes the next of these. A GPU compiles kernels for each, so stages share them.
@@ -114,7 +116,7 @@ impl Args {
         let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
         let example = |index| Case::draw(3 * index + 2, 1, 2, &mut Rng::with_seed(0)).fusion;
         let config = (0..STAGED.len()).fold(config, |config, index| allow(config, &example(index)));
-        config.max_hidden(MAX_HIDDEN).timeout(self.timeout)
+        config.max_hidden(MAX_HIDDEN).registered_bytes(REGISTERED_BYTES).timeout(self.timeout)
     }
 
     /// Checks the ranks that this process holds. Every process draws the same cases from the seed.
@@ -147,7 +149,15 @@ fn check_batch(
     as_graph: bool,
     digest: &mut impl Hasher,
 ) -> Result<()> {
-    let stage = |rank| cases.iter().map(|case| Staged::new(rank, &case.fusion)).collect();
+    let stage_one = |rank, case: &Case| {
+        let mut staged = Staged::new(rank, &case.fusion)?;
+        if case.is_registered() {
+            // SAFETY: the team outlives this function.
+            unsafe { staged.register_input(rank) }?;
+        }
+        Ok(staged)
+    };
+    let stage = |rank| cases.iter().map(|case| stage_one(rank, case)).collect();
     let staged: Vec<Vec<_>> = team.ranks.iter().map(stage).collect::<Result<_>>()?;
     let launch = |rank: &Rank, staged: &[Staged]| {
         cases.iter().zip(staged).try_for_each(|(case, staged)| {
@@ -220,6 +230,10 @@ impl Case {
         Self { number, fusion, strategy, pdl: rng.u8(..4) != 0, release }
     }
 
+    fn is_registered(&self) -> bool {
+        self.number % 2 == 1 && self.fusion.experts.is_empty()
+    }
+
     fn configure(&self, call: Call) -> Call {
         call.strategy(self.strategy).pdl(self.pdl).release(self.release)
     }
@@ -255,6 +269,7 @@ impl Display for Case {
         let (pattern, problem) = (pattern_of(fusion), &fusion.problem);
         let (format, tokens, hidden) = (problem.format(), problem.tokens(), problem.hidden);
         write!(f, "call {number}: {pattern}, {format} [{tokens}, {hidden}], {strategy}, ")?;
+        f.write_str(if self.is_registered() { "registered, " } else { "" })?;
         write!(f, "PDL {}, release {release:?}", if *pdl { "on" } else { "off" })
     }
 }

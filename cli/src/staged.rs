@@ -77,6 +77,18 @@ impl Staged {
         })
     }
 
+    /// Moves the input to the rank's registered memory, where peers can pull from it.
+    ///
+    /// # Safety
+    /// This must be dropped before the rank's communicator.
+    pub unsafe fn register_input(&mut self, rank: &Rank) -> Result<()> {
+        // SAFETY: the caller's promise; the program suspends no communicator that has tensors.
+        let mut input = unsafe { rank.communicator.allocate(&rank.stream, self.input.len()) }?;
+        input.write(&self.input.read()?)?;
+        self.input = input;
+        Ok(())
+    }
+
     /// The call on these tensors, which must outlive it.
     pub fn call(&self) -> Call {
         self.call_reading(self.input.address())

@@ -32,7 +32,8 @@ pub struct Args {
     /// if there is no weight
     #[arg(long, value_name = "OUT.safetensors")]
     out: Option<PathBuf>,
-    /// How the ranks exchange their data. It never changes the results
+    /// How the ranks exchange their data. It never changes the results. With `pull` the input
+    /// lies in registered memory
     #[arg(long, default_value_t, value_parser = one_of(STRATEGIES))]
     strategy: Strategy,
     /// Added to the mean square [default: 1e-5]
@@ -61,7 +62,10 @@ impl Args {
         let destination =
             self.out.as_deref().map(|out| Destination::new(out, &self.input)).transpose()?;
         let config = Config::new(dtype(problem.format())).max_hidden(problem.hidden);
-        let config = patterns::allow(config, &fusion);
+        let mut config = patterns::allow(config, &fusion);
+        if self.strategy == Strategy::Pull {
+            config = config.registered_bytes(problem.inputs[0].bytes().len().max(1));
+        }
         let (how, outputs) = if self.processes {
             self.execute_in_processes(&fusion, &config)?
         } else {
@@ -131,7 +135,13 @@ impl Args {
 /// Makes the call on the ranks that this process holds. Says how, and returns their outputs.
 fn execute(team: &Team, fusion: &Fusion, strategy: Strategy) -> Result<(String, Vec<Written>)> {
     let staged = team.ranks.iter().map(|rank| Staged::new(rank, fusion));
-    let staged = staged.collect::<Result<Vec<_>>>()?;
+    let mut staged = staged.collect::<Result<Vec<_>>>()?;
+    if strategy == Strategy::Pull {
+        for (rank, staged) in team.ranks.iter().zip(&mut staged) {
+            // SAFETY: the team outlives this function.
+            unsafe { staged.register_input(rank) }?;
+        }
+    }
     let plan = team.communicator().plan(&staged[0].call().strategy(strategy))?;
     for (rank, staged) in team.ranks.iter().zip(&staged) {
         // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.

@@ -14,6 +14,7 @@ mod support;
 #[cfg_attr(not(feature = "cuda"), ignore = "needs a GPU and `--features cuda`")]
 fn gpu() {
     run::replay_the_sample("cuda", "auto");
+    run::replay_the_sample("cuda", "pull");
     quant::the_sample_is_quantised("cuda", &["fp8-token"]);
     check::passes("cuda", 8);
     bench::prints_a_row_for_each_case("cuda");

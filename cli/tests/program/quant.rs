@@ -13,7 +13,7 @@ const CASES: [(&str, Quantizer, Dtype, &[usize]); 6] = [
     ("fp8-token", PerToken, F32, &[16]),
     ("fp8-group --group-size 64 --processes", PerGroup(64), F32, &[16, 9]),
     ("fp8-group-packed --group-size 96", Packed(96), U8, &[128]),
-    ("nvfp4", Nvfp4(1.0), F8_E4M3, &[16, 36]),
+    ("nvfp4 --strategy pull", Nvfp4(1.0), F8_E4M3, &[16, 36]),
     ("nvfp4-swizzled --scale 50", Swizzled(50.0), F8_E4M3, &[128 * 36]),
 ];
 
@@ -50,7 +50,7 @@ fn a_file_without_tokens_gives_empty_tensors() {
     let folder =
         Folder::with_input(&dump(&[("input", BF16, &[2, 0, 128]), ("weight", BF16, &[128])], 0));
     for quant in ["fp8-token", "fp8-group-packed", "nvfp4-swizzled"] {
-        folder.succeeds(&format!("run in --out out --device cpu --quant {quant}"));
+        folder.succeeds(&format!("run in --out out --device cpu --strategy pull --quant {quant}"));
         let written = folder.read("out");
         assert_eq!(
             SafeTensors::deserialize(&written).unwrap().tensor("scales").unwrap().shape(),

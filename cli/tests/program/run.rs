@@ -33,8 +33,10 @@ pub fn replay_the_sample(device: &str, strategy: &str) -> Vec<u8> {
 
 #[test]
 fn the_sample_matches_pytorch_with_any_strategy() {
-    let [auto, one, two] = ["auto", "one-shot", "two-shot"].map(|s| replay_the_sample("cpu", s));
-    assert!(auto == one && auto == two);
+    let auto = replay_the_sample("cpu", "auto");
+    for strategy in ["one-shot", "two-shot", "pull"] {
+        assert!(replay_the_sample("cpu", strategy) == auto, "{strategy}");
+    }
 }
 
 #[test]
