@@ -212,6 +212,36 @@ pub enum Error {
         reason: String,
     },
 
+    /// A text is not a [`Tuning`](crate::Tuning), or is damaged.
+    #[error("not a valid tuning: {reason}")]
+    #[non_exhaustive]
+    InvalidTuning {
+        /// What is wrong, and where.
+        reason: String,
+    },
+
+    /// A tuning is in a format that this release does not know.
+    #[error("the tuning has format version {found}; this release reads 1 to {newest}")]
+    #[non_exhaustive]
+    TuningVersion {
+        /// Its version.
+        found: u64,
+        /// The newest that can be read.
+        newest: u64,
+    },
+
+    /// A tuning was made on other hardware. Every rank says the same.
+    #[error("the tuning is from other hardware: its {property} is {tuned}, not {found}")]
+    #[non_exhaustive]
+    ForeignTuning {
+        /// What differs.
+        property: &'static str,
+        /// The tuning's value.
+        tuned: String,
+        /// This communicator's.
+        found: String,
+    },
+
     /// The operating system refused an operation.
     #[error("{operation} failed: {cause}")]
     #[non_exhaustive]

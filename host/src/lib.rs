@@ -43,6 +43,7 @@
 //! | call on typed tensors, without `unsafe` | [`typed`] |
 //! | call on the addresses and streams of cudarc, candle or any binding | [`Call`], [`Communicator::launch`] |
 //! | know the arithmetic | [`RmsNorm`] |
+//! | time the plans on your hardware, and keep the result | [`Communicator::tune`], [`Tuning`] |
 //! | notice a missing rank, and recover | [`Fault`], [`Monitor`], [`Communicator::reset`] |
 //!
 //! # Features
@@ -66,6 +67,7 @@ mod probe;
 mod setup;
 mod shape;
 mod threads;
+mod tune;
 pub mod typed;
 
 pub use bootstrap::Bootstrap;
@@ -83,3 +85,4 @@ pub use plan::Plan;
 pub use probe::CudaDriver;
 pub use setup::{Broadcast, HandleKind, Transport};
 pub use shape::{DType, DeviceAddress, Shape};
+pub use tune::{TuneOptions, Tuning};

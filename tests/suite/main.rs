@@ -43,6 +43,7 @@ mod sample;
 mod sentinels;
 mod shapes;
 mod soak;
+mod tuning;
 mod typed;
 mod typed_stages;
 mod worlds;

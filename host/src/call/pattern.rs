@@ -55,6 +55,10 @@ impl Pattern {
         self != Self::all_reduce() && self != Self::fused()
     }
 
+    pub(crate) fn has_experts(self) -> bool {
+        self.0.has(Stages::MOE_FINALIZE | Stages::MOE_REDUCTION)
+    }
+
     /// Its place among all patterns, in six bits.
     pub(crate) fn to_bits(self) -> u32 {
         let place = Stages::all().position(|stages| stages == self.0);

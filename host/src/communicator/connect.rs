@@ -39,7 +39,7 @@ impl Communicator {
             ("registered_bytes", &config.registered_bytes),
         ])?;
 
-        let engine = Engine::load(config, device, group)?;
+        let mut engine = Engine::load(config, device, group)?;
         let self_test = group.confirm("preparing its self-test", SelfTest::new(config, &engine))?;
         let registry = Registry::new(engine.limits.workspace_bytes(), config.registered_bytes);
         let memory = SharedMemory::establish(
@@ -50,6 +50,7 @@ impl Communicator {
             &|window| engine.initialise(window),
             &|window| self_test.run(&engine, window),
         )?;
+        engine.limits.multicast = memory.window().multicast.is_some();
         Ok(Self {
             config: config.clone(),
             memory,

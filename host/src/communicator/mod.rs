@@ -4,6 +4,7 @@ mod connect;
 mod engine;
 mod registered;
 mod self_test;
+mod tuning;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 

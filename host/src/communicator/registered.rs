@@ -87,6 +87,13 @@ impl Communicator {
         Ok(Buffer::in_memory(stream, memory, len))
     }
 
+    /// Where two registered inputs of this size could lie: apart, if there is room.
+    pub(crate) fn registered_pair(&self, bytes: usize) -> [DeviceAddress; 2] {
+        let next = bytes.next_multiple_of(self.registry.page_bytes);
+        let second = if next + bytes <= self.registry.bytes() { next } else { 0 };
+        [0, second].map(|offset| self.workspace() + (self.registry.start + offset) as u64)
+    }
+
     pub(super) fn workspace(&self) -> DeviceAddress {
         let window = self.memory.window();
         window.base + u64::from(self.engine.rank) * window.stride

@@ -36,6 +36,15 @@ impl<T: Pod> Buffer<T> {
         }
     }
 
+    /// Every four bytes are `word`.
+    pub(crate) fn filled(stream: &Stream, len: usize, word: u32) -> Result<Self> {
+        let words = len.saturating_mul(size_of::<T>()).div_ceil(size_of::<u32>()).max(1);
+        let memory = stream.device.0.allocate(words.saturating_mul(size_of::<u32>()))?;
+        // SAFETY: the allocation is that long.
+        unsafe { stream.queue.fill(memory.address(), word, words) }?;
+        Ok(Self::in_memory(stream, memory, len))
+    }
+
     /// The address of the first element, aligned to 256 bytes.
     pub fn address(&self) -> DeviceAddress {
         self.memory.address()

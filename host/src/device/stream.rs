@@ -51,6 +51,11 @@ impl Stream {
         Buffer::new(self, values)
     }
 
+    /// A new buffer of zeros that belongs to this stream. Nothing is copied from the host.
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::filled(self, len, 0)
+    }
+
     /// Waits for everything launched so far.
     ///
     /// A call that gave up on a peer still finishes: ask

@@ -1,63 +1,77 @@
-//! The automatic choice among the plans that fit.
+//! The automatic choice: a path by the [model](super::model), then a grid for it.
+//!
+//! The rules for the grid were fitted on an H200. They are about SMs, so they hold on any fabric.
 
 use allfuse_kernels::hardware::WARP_SIZE;
 use allfuse_kernels::layout::MAX_CLUSTER_SIZE;
 use allfuse_kernels::pack::PACK_BYTES;
 
+use super::model::Fabric;
 use super::{Limits, MAX_WARPS, Path, Plan, Variant, Work};
 use crate::Strategy;
 
+/// One for each of an SM's schedulers. Smaller blocks only add handshakes.
+const FEWEST_WARPS: u32 = 4;
+
 impl Limits {
     pub(super) fn choose(&self, work: Work, strategy: Strategy) -> Option<Plan> {
-        self.shape_for(work, self.path_for(work, strategy))
+        let paths =
+            Path::ALL.into_iter().filter(|path| path.serves(strategy) && work.allows(*path));
+        self.grid_for(work, paths.min_by_key(|&path| self.predict(work, path))?)
     }
 
-    fn path_for(&self, work: Work, strategy: Strategy) -> Path {
-        let bytes = work.packs() * u64::from(PACK_BYTES);
-        let world_size = u64::from(self.world_size);
-        let pull = if world_size <= 2 && !work.overwrites_registered {
-            Path::PullOneStage
-        } else {
-            Path::PullTwoStage
+    /// The model's time for a path, in nanoseconds.
+    pub(super) fn predict(&self, work: Work, path: Path) -> u64 {
+        let (ranks, sm_count) = (self.world_size.into(), self.sm_count.max(1).into());
+        let fabric = Fabric { ranks, sm_count, multicast: self.multicast };
+        fabric.nanoseconds(path, work.packs() * u64::from(PACK_BYTES), work.registered.is_some())
+    }
+
+    /// Few rows are spread over many SMs, and many rows packed into few blocks.
+    pub(super) fn grid_for(&self, work: Work, path: Path) -> Option<Plan> {
+        let fewest_packs = match path {
+            Path::OneShot if self.has_spare_sms(work) => 1,
+            _ => 2,
         };
-        let push = if bytes * world_size.saturating_sub(2) <= 300 << 10 {
-            Path::OneShot
+        let mut variants = Variant::of(work.module)
+            .filter(|variant| variant.path() == path && variant.packs() >= fewest_packs);
+        let ruled = variants.find_map(|variant| self.fit(work, variant, self.warps(work, variant)));
+        // Only the widest rows on the smallest shares of a GPU get this far.
+        ruled.or_else(|| {
+            let plans = self.plans(work).filter(|plan| plan.variant.path() == path);
+            plans.min_by_key(|&plan| work.rounds(plan))
+        })
+    }
+
+    /// Whether one pack a thread gets through the work in one round, with room to spread out.
+    fn has_spare_sms(&self, work: Work) -> bool {
+        let block_packs = MAX_WARPS * WARP_SIZE;
+        if work.module.has_rows() {
+            self.sm_count / work.tokens >= work.row_packs.div_ceil(block_packs).max(2)
         } else {
-            Path::TwoShot
-        };
-        match strategy {
-            Strategy::OneShot => Path::OneShot,
-            Strategy::TwoShot => Path::TwoShot,
-            Strategy::Pull => pull,
-            Strategy::Auto if bytes * world_size >= 8 << 20 => pull,
-            Strategy::Auto => push,
+            work.packs() < u64::from(self.sm_count * block_packs)
         }
     }
 
-    /// The grid for a path: few rows are spread over many SMs, and many rows packed into few blocks.
-    fn shape_for(&self, work: Work, path: Path) -> Option<Plan> {
-        let variants = Variant::of(work.module).filter(|variant| variant.path() == path);
-        let fits = variants.filter_map(|variant| {
-            let widest = self.warps_for(work, variant);
-            // A smaller block has a smaller tile, which may fit in the slots.
-            (0..=widest.ilog2())
-                .find_map(|halvings| self.fit(work, variant, widest.div_ceil(1 << halvings)))
-        });
-        // The first has the fewest packs per thread, and so the least latency.
-        fits.min_by_key(|&plan| work.tiling(plan).rows.div_ceil(plan.clusters))
-    }
-
-    fn warps_for(&self, work: Work, variant: Variant) -> u32 {
+    fn warps(&self, work: Work, variant: Variant) -> u32 {
+        let warp_packs = WARP_SIZE * variant.packs();
+        let most = match variant.path() {
+            Path::OneShot => self.layout.slots() / Path::OneShot.slots(warp_packs, self.world_size),
+            _ => MAX_WARPS,
+        };
+        let most = most.clamp(1, MAX_WARPS);
         if !work.module.has_rows() {
-            let per_sm =
-                work.packs().div_ceil((WARP_SIZE * variant.packs() * self.sm_count.max(1)).into());
-            return per_sm.clamp(4, MAX_WARPS.into()).next_power_of_two() as u32;
+            let per_sm = work.packs().div_ceil((warp_packs * self.sm_count.max(1)).into());
+            let warps = per_sm.clamp(FEWEST_WARPS.into(), MAX_WARPS.into()).next_power_of_two();
+            return (warps as u32).min(1 << most.ilog2());
         }
-        let row_warps = work.runs_per_row().div_ceil(variant.packs());
+        let row_warps = work.row_packs.div_ceil(warp_packs);
         // Each block of a cluster costs a handshake, so only a lone row is worth the largest.
-        let worthwhile = if work.tokens == 1 { MAX_CLUSTER_SIZE } else { MAX_CLUSTER_SIZE / 2 };
-        let blocks = 1 << (self.sm_count / work.tokens).clamp(1, worthwhile).ilog2();
-        let blocks = if variant.path() == Path::TwoShot { (blocks / 2).max(1) } else { blocks };
-        row_warps.div_ceil(row_warps.div_ceil(MAX_WARPS).next_power_of_two().max(blocks))
+        let worthwhile = match (variant.path(), work.tokens) {
+            (Path::OneShot, 1) => MAX_CLUSTER_SIZE,
+            _ => row_warps.div_ceil(FEWEST_WARPS).min(MAX_CLUSTER_SIZE / 2),
+        };
+        let spread = 1 << (self.sm_count / work.tokens).clamp(1, worthwhile).ilog2();
+        row_warps.div_ceil(row_warps.div_ceil(most).next_power_of_two().max(spread))
     }
 }

@@ -4,7 +4,7 @@ use allfuse_kernels::layout::{Layout, MAX_CLUSTER_SIZE, MAX_TILE_PACKS};
 use allfuse_kernels::pack::PACK_BYTES;
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_WARPS, Module, Path, Plan, Work, block_threads};
+use super::{MAX_WARPS, Module, Path, Plan, Table, Work, block_threads};
 use crate::platform::Kernel;
 use crate::{Config, Error, Result, Strategy};
 
@@ -49,7 +49,10 @@ impl Residency {
 pub(crate) struct Limits {
     pub(crate) layout: Layout,
     pub(super) world_size: u32,
-    pub(super) sm_count: u32,
+    pub(crate) sm_count: u32,
+    /// Known once the workspaces are shared.
+    pub(crate) multicast: bool,
+    pub(crate) table: Table,
     channels: u32,
     residency: Vec<(Module, Residency)>,
 }
@@ -72,7 +75,15 @@ impl Limits {
             Layout::new(slots.max(Path::TwoShot.slots(MAX_TILE_PACKS, world_size)), world_size);
         let most_blocks = residency.iter().map(|(_, table)| table.most_blocks()).max().unwrap_or(0);
         let channels = layout.channels_in(WORKSPACE_BUDGET).min(most_blocks);
-        Self { layout, world_size, sm_count, channels, residency }
+        Self {
+            layout,
+            world_size,
+            sm_count,
+            multicast: false,
+            table: Table::new(),
+            channels,
+            residency,
+        }
     }
 
     /// Makes sure that every shape of the configuration has a plan in each strategy.

@@ -3,8 +3,11 @@
 //! A plan depends only on the call and on limits that all ranks have agreed, so they all make the
 //! same one. No plan changes a result's bits.
 
+mod candidates;
 mod choice;
 mod limits;
+mod model;
+mod table;
 mod variant;
 
 use std::fmt;
@@ -14,13 +17,14 @@ use allfuse_kernels::hardware::WARP_SIZE;
 use allfuse_kernels::layout::{MAX_CLUSTER_SIZE, MAX_DATA_THREADS};
 use allfuse_kernels::pack::PACK_BYTES;
 pub(crate) use limits::{Limits, Residency};
+pub(crate) use table::{Bucket, Table, Timed};
 pub(crate) use variant::{Path, Variant};
 
 use crate::call::Choice;
 use crate::platform::LaunchShape;
 use crate::{Call, DType, Error, Pattern, Result, Strategy};
 
-const MAX_WARPS: u32 = MAX_DATA_THREADS / WARP_SIZE;
+pub(crate) const MAX_WARPS: u32 = MAX_DATA_THREADS / WARP_SIZE;
 
 /// How a call is launched: its strategy and the shape of its grid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -178,6 +182,15 @@ impl Work {
         Tiling { rows, row_packs, last_row_packs, clusters, cluster_size, data_threads }
     }
 
+    /// The number of tiles that a block of the plan works through.
+    fn rounds(&self, plan: Plan) -> u32 {
+        self.tiling(plan).rows.div_ceil(plan.clusters)
+    }
+
+    fn allows(&self, path: Path) -> bool {
+        !(self.overwrites_registered && path == Path::PullOneStage)
+    }
+
     fn packs(&self) -> u64 {
         u64::from(self.tokens) * u64::from(self.row_packs)
     }
@@ -191,7 +204,9 @@ impl Limits {
     /// The plan that a call runs with.
     pub(crate) fn plan(&self, work: Work, choice: Choice) -> Result<Plan> {
         let plan = match choice {
-            Choice::Strategy(strategy) => self.choose(work, strategy),
+            Choice::Strategy(strategy) => {
+                self.look_up(work, strategy).or_else(|| self.choose(work, strategy))
+            }
             Choice::Plan(plan) => {
                 self.fit(work, plan.variant, plan.warps).filter(|&fit| fit == plan)
             }
@@ -223,7 +238,7 @@ impl Limits {
 
     /// The plan with this kernel and block size, if the workspace and the GPUs can hold it.
     fn fit(&self, work: Work, variant: Variant, warps: u32) -> Option<Plan> {
-        if work.overwrites_registered && variant.path() == Path::PullOneStage {
+        if !work.allows(variant.path()) {
             return None;
         }
         let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1 };

@@ -16,6 +16,13 @@ pub(crate) enum Path {
 }
 
 impl Path {
+    pub(super) const ALL: [Self; 4] =
+        [Self::OneShot, Self::TwoShot, Self::PullOneStage, Self::PullTwoStage];
+
+    pub(super) fn serves(self, strategy: Strategy) -> bool {
+        strategy == Strategy::Auto || strategy == self.strategy()
+    }
+
     pub(crate) fn strategy(self) -> Strategy {
         match self {
             Self::OneShot => Strategy::OneShot,

@@ -88,7 +88,7 @@ impl<'a> Group<'a> {
     }
 
     /// Where each rank runs.
-    pub(super) fn identities(&mut self, sharing: &dyn Sharing) -> Result<Vec<Identity>> {
+    pub(crate) fn identities(&mut self, sharing: &dyn Sharing) -> Result<Vec<Identity>> {
         let all = self.exchange("identifying its device", sharing.identity())?;
         let back_end = |rank: &Identity| if rank.gpu.is_some() { "CUDA" } else { "CPU" }.to_owned();
         unanimous("the back end", all.iter().map(back_end))?;

@@ -19,7 +19,7 @@ pub(crate) use link::Link;
 pub use one_shot::OneShot;
 pub(crate) use pull::ring_packs;
 pub use pull::{PullOneStage, PullTwoStage};
-pub(crate) use reduce::WIDTH;
+pub use reduce::WIDTH;
 pub(crate) use turn::Turn;
 pub use two_shot::TwoShot;
 

@@ -8,7 +8,7 @@ use crate::hardware::Thread;
 use crate::pack::Pack;
 
 /// The most accesses that a thread has in flight for one step, and so the registers it spends.
-pub(crate) const WIDTH: usize = 8;
+pub const WIDTH: usize = 8;
 
 /// One of the packs that a thread adds.
 #[derive(Clone, Copy)]

@@ -105,7 +105,7 @@ impl Gpu {
     }
 
     pub(super) fn has_retired_all_before(&self, launch: LaunchId) -> bool {
-        self.streams[usize::from(launch.stream)].retired == launch.index.into()
+        self.streams[usize::from(launch.stream)].retired == usize::from(launch.index)
     }
 
     fn grid(&mut self, launch: LaunchId) -> &mut Grid {

@@ -1,0 +1,36 @@
+//! The few plans that are worth timing.
+
+use super::{Limits, Path, Plan, Work};
+
+/// A path that the model puts this many times behind the best would not win on any fabric.
+const HOPELESS: u64 = 4;
+const GRIDS_PER_PATH: usize = 6;
+
+impl Limits {
+    /// The likeliest first: the automatic grid of each path, then those nearest to them.
+    pub(crate) fn candidates(&self, work: Work) -> Vec<Plan> {
+        let mut paths = Path::ALL.map(|path| (self.predict(work, path), path));
+        paths.sort_by_key(|&(time, _)| time);
+        let hopeful = paths.iter().filter(|(time, _)| *time <= HOPELESS * paths[0].0);
+        let automatic = hopeful.filter_map(|&(_, path)| self.grid_for(work, path));
+        let mut plans: Vec<_> =
+            automatic.flat_map(|plan| self.neighbours(work, plan).enumerate()).collect();
+        plans.sort_by_key(|&(place, _)| place);
+        plans.into_iter().map(|(_, plan)| plan).collect()
+    }
+
+    /// A plan, then others on its path that take no more rounds, or not many more.
+    fn neighbours(&self, work: Work, centre: Plan) -> impl Iterator<Item = Plan> {
+        let is_rival = |plan: &Plan| {
+            plan.variant.path() == centre.variant.path()
+                && 2 * work.rounds(*plan) <= 3 * work.rounds(centre)
+        };
+        let mut plans: Vec<_> = self.plans(work).filter(is_rival).collect();
+        let doublings = |plan: &Plan| plan.tile_packs().next_power_of_two().ilog2();
+        plans.sort_by_key(|plan| {
+            (doublings(plan).abs_diff(doublings(&centre)) + u32::from(*plan != centre)) * 2
+                + u32::from(plan.variant != centre.variant) * 3
+        });
+        plans.into_iter().take(GRIDS_PER_PATH)
+    }
+}

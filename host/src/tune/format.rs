@@ -1,0 +1,153 @@
+//! A tuning as text. Users keep these, so a change of any name here needs a new version.
+
+use std::fmt;
+use std::str::FromStr;
+
+use allfuse_kernels::stages::Stages;
+use serde::{Deserialize, Serialize};
+
+use super::{Hardware, Tuning};
+use crate::plan::{Bucket, MAX_WARPS, Module, Path, Table, Timed, Variant};
+use crate::{DType, Error, Pattern, Result};
+
+const VERSION: u64 = 1;
+
+const STAGES: [(Stages, &str); 9] = [
+    (Stages::MOE_FINALIZE, "moe_finalize"),
+    (Stages::MOE_REDUCTION, "moe_reduction"),
+    (Stages::BIAS, "bias"),
+    (Stages::NORM, "norm"),
+    (Stages::FP8_STATIC, "fp8_static"),
+    (Stages::FP8_TOKEN, "fp8_per_token"),
+    (Stages::FP8_GROUP, "fp8_per_group"),
+    (Stages::FP8_PACKED, "fp8_per_group_packed"),
+    (Stages::NVFP4, "nvfp4"),
+];
+
+/// What every version starts with.
+#[derive(Deserialize)]
+#[serde(expecting = "an object with the key `allfuse_tuning`")]
+struct Label {
+    allfuse_tuning: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    allfuse_tuning: u64,
+    hardware: Hardware,
+    entries: Vec<Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    dtype: String,
+    stages: Vec<String>,
+    hidden: u32,
+    registered: bool,
+    max_tokens: u32,
+    plans: Vec<Choice>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Choice {
+    path: String,
+    packs: u32,
+    warps: u32,
+    ns: u64,
+}
+
+impl fmt::Display for Tuning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let entries = self.table.iter().map(|(bucket, plans)| Entry::new(bucket, plans)).collect();
+        let document =
+            Document { allfuse_tuning: VERSION, hardware: self.hardware.clone(), entries };
+        writeln!(f, "{}", serde_json::to_string_pretty(&document).map_err(|_| fmt::Error)?)
+    }
+}
+
+impl FromStr for Tuning {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let Label { allfuse_tuning: found } = serde_json::from_str(text).map_err(invalid)?;
+        if found != VERSION {
+            return Err(Error::TuningVersion { found, newest: VERSION });
+        }
+        let Document { hardware, entries, .. } = serde_json::from_str(text).map_err(invalid)?;
+        let mut table = Table::new();
+        for (number, entry) in (1..).zip(entries) {
+            let refuse = |reason: String| invalid(format_args!("entry {number} {reason}"));
+            let (bucket, plans) = entry.decode().map_err(refuse)?;
+            if table.insert(bucket, plans).is_some() {
+                return Err(refuse("repeats an earlier one".into()));
+            }
+        }
+        Ok(Self { hardware, table })
+    }
+}
+
+impl Entry {
+    fn new(bucket: &Bucket, plans: &[Timed]) -> Self {
+        let Bucket { module: Module { dtype, pattern }, hidden, registered, tokens } = *bucket;
+        let choice = |&Timed { variant, warps, nanoseconds }| Choice {
+            path: path_name(variant.path()).into(),
+            packs: variant.packs(),
+            warps,
+            ns: nanoseconds,
+        };
+        Self {
+            dtype: dtype.to_string(),
+            stages: stage_names(pattern.0).map(String::from).collect(),
+            hidden,
+            registered,
+            max_tokens: tokens,
+            plans: plans.iter().map(choice).collect(),
+        }
+    }
+
+    fn decode(self) -> Result<(Bucket, Vec<Timed>), String> {
+        let Self { dtype, stages, hidden, registered, max_tokens, plans } = self;
+        let pattern = Stages::all().find(|&known| stage_names(known).eq(&stages)).map(Pattern);
+        let known = DType::ALL.iter().find(|known| known.to_string() == dtype);
+        let module = Module {
+            dtype: *known.ok_or_else(|| format!("has the unknown element type {dtype:?}"))?,
+            pattern: pattern.ok_or_else(|| format!("has the unknown stages {stages:?}"))?,
+        };
+        let plans = plans.into_iter().map(|plan| plan.decode(module)).collect::<Result<_, _>>()?;
+        Ok((Bucket { module, hidden, registered, tokens: max_tokens }, plans))
+    }
+}
+
+impl Choice {
+    fn decode(self, module: Module) -> Result<Timed, String> {
+        let Self { path, packs, warps, ns } = self;
+        if !(1..=MAX_WARPS).contains(&warps) {
+            return Err(format!("has {warps} warps; a block has 1 to {MAX_WARPS}"));
+        }
+        let is_it = |known: &Variant| path_name(known.path()) == path && known.packs() == packs;
+        let variant = Variant::of(module).find(is_it);
+        let variant = variant.ok_or_else(|| format!("has no kernel: {path:?} at {packs} packs"))?;
+        Ok(Timed { variant, warps, nanoseconds: ns })
+    }
+}
+
+fn stage_names(stages: Stages) -> impl Iterator<Item = &'static str> {
+    STAGES.into_iter().filter_map(move |(stage, name)| stages.has(stage).then_some(name))
+}
+
+fn path_name(path: Path) -> &'static str {
+    match path {
+        Path::OneShot => "one-shot",
+        Path::TwoShot => "two-shot",
+        Path::PullOneStage => "one-stage pull",
+        Path::PullTwoStage => "two-stage pull",
+    }
+}
+
+fn invalid(reason: impl fmt::Display) -> Error {
+    Error::InvalidTuning { reason: reason.to_string() }
+}

@@ -1,0 +1,65 @@
+//! What a tuning is valid for.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::setup::Group;
+use crate::{Broadcast, Communicator, Error, Result};
+
+/// All that bears on a plan's time. The kind of handle does not, so threads can tune for processes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Hardware {
+    /// The distinct names of the ranks' GPUs.
+    gpu: String,
+    pub(super) ranks: usize,
+    /// The fewest that any rank has.
+    sms: u32,
+    gpus: usize,
+    hosts: usize,
+    multicast: bool,
+}
+
+impl Hardware {
+    /// The same on every rank.
+    pub(crate) fn of(communicator: &Communicator, group: &mut Group) -> Result<Self> {
+        let platform = &communicator.device().0;
+        let names = group.exchange("naming its GPU", Ok(platform.name().to_owned()))?;
+        let places = group.identities(&*platform.sharing())?;
+        // Each emulated rank is a device of its own.
+        let gpus = places.iter().enumerate().map(|(rank, place)| place.gpu.ok_or(rank));
+        Ok(Self {
+            gpu: Vec::from_iter(BTreeSet::from_iter(names)).join(" + "),
+            ranks: group.world_size(),
+            sms: communicator.limits().sm_count,
+            gpus: BTreeSet::from_iter(gpus).len(),
+            hosts: BTreeSet::from_iter(places.iter().map(|place| &place.boot_id)).len(),
+            multicast: communicator.transport().broadcast == Broadcast::Multicast,
+        })
+    }
+
+    /// Names the first way in which a tuning's hardware differs from this.
+    pub(crate) fn accept(&self, tuned: &Self) -> Result<()> {
+        let mut pairs = self.properties().into_iter().zip(tuned.properties());
+        match pairs.find(|(found, tuned)| found != tuned) {
+            Some(((property, found), (_, tuned))) => {
+                Err(Error::ForeignTuning { property, tuned, found })
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn properties(&self) -> [(&'static str, String); 6] {
+        let Self { gpu, ranks, sms, gpus, hosts, multicast } = self;
+        let broadcast = if *multicast { Broadcast::Multicast } else { Broadcast::Unicast };
+        [
+            ("GPU", gpu.clone()),
+            ("world size", ranks.to_string()),
+            ("number of GPUs", gpus.to_string()),
+            ("number of hosts", hosts.to_string()),
+            ("number of SMs a rank", sms.to_string()),
+            ("broadcast", broadcast.to_string()),
+        ]
+    }
+}

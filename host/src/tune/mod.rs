@@ -1,0 +1,40 @@
+//! Self-tuning: times the likely plans on the ranks' own hardware, and keeps the fastest.
+
+mod format;
+mod hardware;
+mod options;
+mod race;
+mod tensors;
+
+pub(crate) use hardware::Hardware;
+pub use options::TuneOptions;
+pub(crate) use race::measure;
+
+use crate::plan::Table;
+
+/// The fastest plans for some shapes on some hardware, as
+/// [`Communicator::tune`](crate::Communicator::tune) found them.
+///
+/// `to_string` gives its text and `parse` reads it back. Every later release reads today's text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    pub(crate) hardware: Hardware,
+    pub(crate) table: Table,
+}
+
+impl Tuning {
+    /// The number of ranks that it is for.
+    pub fn world_size(&self) -> usize {
+        self.hardware.ranks
+    }
+
+    /// The number of entries: one for each pattern, hidden size, range of tokens and kind of input.
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Whether the budget ran out before anything was timed.
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+}

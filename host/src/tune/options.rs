@@ -1,0 +1,108 @@
+//! What to tune for.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::plan::{Bucket, Module};
+use crate::{Communicator, DType, Error, Pattern, Result, Shape};
+
+/// The calls that [`Communicator::tune`] times. All ranks must give the same.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct TuneOptions {
+    hidden: BTreeSet<usize>,
+    tokens: BTreeSet<usize>,
+    modules: BTreeSet<Module>,
+    pub(super) budget: Duration,
+}
+
+/// A bucket, and the shape that stands for it.
+#[derive(Clone, Copy)]
+pub(crate) struct Cell {
+    pub bucket: Bucket,
+    pub shape: Shape,
+}
+
+/// Beyond this the caches no longer matter, so longer inputs have the same best plan.
+const LARGEST_TENSOR_BYTES: usize = 32 << 20;
+
+impl TuneOptions {
+    /// The budget of options that do not set one.
+    pub const DEFAULT_BUDGET: Duration = Duration::from_secs(4);
+
+    /// Rows of `hidden` elements, at each power of two up to `max_tokens` and at that count itself.
+    pub fn new(hidden: usize, max_tokens: usize) -> Self {
+        let powers = (0..usize::BITS).map(|log| 1 << log).take_while(|&power| power < max_tokens);
+        Self {
+            hidden: [hidden].into(),
+            tokens: powers.chain([max_tokens]).collect(),
+            modules: BTreeSet::new(),
+            budget: Self::DEFAULT_BUDGET,
+        }
+    }
+
+    /// Also tunes rows of this many elements.
+    pub fn hidden(mut self, hidden: usize) -> Self {
+        self.hidden.insert(hidden);
+        self
+    }
+
+    /// Times these token counts instead, such as the batch sizes that have graphs. A call uses the
+    /// plan of the smallest count that is not below its own.
+    pub fn tokens(self, counts: impl IntoIterator<Item = usize>) -> Self {
+        Self { tokens: counts.into_iter().collect(), ..self }
+    }
+
+    /// Tunes this pattern on this element type. If none is named, all that the communicator was
+    /// configured for are tuned.
+    pub fn pattern(mut self, dtype: DType, pattern: Pattern) -> Self {
+        self.modules.insert(Module { dtype, pattern });
+        self
+    }
+
+    /// Sets the time after which no further plan is tried. It is shared among the shapes.
+    pub fn budget(self, budget: Duration) -> Self {
+        Self { budget, ..self }
+    }
+
+    /// What to time, the fewest tokens first.
+    pub(crate) fn cells(&self, communicator: &Communicator) -> Result<Vec<Cell>> {
+        if self.tokens.first().is_none_or(|&fewest| fewest == 0) || self.budget.is_zero() {
+            let reason = "tuning needs a budget and token counts, none of them zero".into();
+            return Err(Error::InvalidConfig { reason });
+        }
+        let configured: BTreeSet<_> = communicator.config().modules().collect();
+        let modules = if self.modules.is_empty() { &configured } else { &self.modules };
+        let mut cells = Vec::new();
+        for &module in modules {
+            let Module { dtype, pattern } = module;
+            for &hidden in &self.hidden {
+                let shape = |&tokens| Shape::new(tokens, hidden, dtype);
+                self.tokens.iter().try_for_each(|count| communicator.check_shape(shape(count)))?;
+                if !configured.contains(&module) {
+                    return Err(Error::UnsupportedPattern { dtype, pattern });
+                }
+                cells.extend(self.row_cells(module, hidden, false, usize::MAX));
+                if !pattern.has_experts() {
+                    let room = communicator.config().registered_bytes;
+                    cells.extend(self.row_cells(module, hidden, true, room));
+                }
+            }
+        }
+        cells.sort_by_key(|cell| cell.bucket.tokens);
+        Ok(cells)
+    }
+
+    /// Counts too large to be timed share one cell.
+    fn row_cells(&self, module: Module, hidden: usize, registered: bool, room: usize) -> Vec<Cell> {
+        let most = room.min(LARGEST_TENSOR_BYTES) / (hidden * module.dtype.bytes());
+        let cell = |&tokens: &usize| Cell {
+            bucket: Bucket { module, hidden: hidden as u32, registered, tokens: tokens as u32 },
+            shape: Shape::new(tokens.min(most), hidden, module.dtype),
+        };
+        let mut cells: Vec<_> = self.tokens.iter().rev().map(cell).collect();
+        cells.dedup_by_key(|cell| cell.shape);
+        cells.retain(|cell| cell.shape.tokens > 0);
+        cells
+    }
+}

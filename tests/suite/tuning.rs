@@ -1,0 +1,228 @@
+//! Tuning: ranks agree on it, it changes no result, and its text outlives releases.
+
+use std::thread;
+use std::time::Duration;
+
+use allfuse::bootstrap::Threads;
+use allfuse::{
+    Call, Communicator, Config, CpuOptions, DType, Device, Error, Pattern, Quantization, Result,
+    RmsNorm, Shape, Strategy, TuneOptions, Tuning,
+};
+use allfuse_reference::Format::Bf16;
+
+use crate::rig::{Group, Machine, Staged};
+
+everywhere!(tuning_changes_no_result_and_spoils_no_graph, every_kind_of_stage_can_be_tuned);
+
+/// Written for this test in the first release's format, with made-up times. It must never change.
+const VERSION_1: &str = include_str!("tuning-v1.json");
+const AMPLE: Duration = Duration::from_secs(600);
+
+fn config() -> Config {
+    Config::new(DType::Bf16).max_hidden(8192).registered_bytes(1 << 20)
+}
+
+/// Nothing is launched, so the addresses need only lie apart.
+fn fused(tokens: usize, hidden: usize, input: u64, normed: u64) -> Call {
+    Call::fused(Shape::new(tokens, hidden, DType::Bf16), input, RmsNorm::new(1 << 50, normed))
+}
+
+fn plan(communicator: &Communicator, tokens: usize, hidden: usize, strategy: Strategy) -> String {
+    let call = fused(tokens, hidden, 2 << 50, 3 << 50).strategy(strategy);
+    communicator.plan(&call).unwrap().to_string()
+}
+
+fn on_every_rank<T: Send>(
+    group: &mut Group,
+    step: impl Fn(&mut Communicator, &mut Threads) -> Result<T> + Sync,
+) -> Vec<Result<T>> {
+    let (step, bootstraps) = (&step, Threads::group(group.size()));
+    thread::scope(|scope| {
+        let ranks = group.ranks.iter_mut().zip(bootstraps);
+        let threads: Vec<_> = ranks
+            .map(|(rank, mut own)| scope.spawn(move || step(&mut rank.communicator, &mut own)))
+            .collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn tune(group: &mut Group, options: &TuneOptions) -> Tuning {
+    let all = on_every_rank(group, |rank, bootstrap| rank.tune(options, bootstrap));
+    let mut all: Vec<_> = all.into_iter().map(Result::unwrap).collect();
+    all.dedup();
+    assert_eq!(all.len(), 1, "{all:?}");
+    all.remove(0)
+}
+
+fn tuning_changes_no_result_and_spoils_no_graph(machine: &Machine) {
+    let mut group = machine.connect(machine.size(2, 4), config());
+    let (hidden, most, buckets) = machine.size((512, 3, 3), (4096, 100, 8));
+    let jobs = [1, most - 1, most, most + 1].map(|tokens| group.job(Bf16, tokens, hidden, 0));
+    let before = jobs.each_ref().map(|job| group.run(job));
+    let staged = Staged::new(&group, &jobs[2]);
+    let graphs = group.capture(|rank| staged.launch(rank));
+
+    let tuning = tune(&mut group, &TuneOptions::new(hidden, most).budget(AMPLE));
+    assert_eq!(tuning.len(), buckets * 4, "fused and plain, on ordinary and registered inputs");
+    assert_eq!(tuning.to_string().parse::<Tuning>().unwrap(), tuning);
+    group.replay(&graphs);
+    group.finish();
+    assert_eq!(staged.verify(), before[2]);
+    for (job, before) in jobs.into_iter().zip(before) {
+        assert_eq!(group.run(&job), before);
+        group.run(&job.plain());
+    }
+}
+
+fn every_kind_of_stage_can_be_tuned(machine: &Machine) {
+    let patterns = [
+        Pattern::quantized(Quantization::Fp8PerGroupPacked(128)).moe_finalize(),
+        Pattern::quantized(Quantization::Nvfp4).moe_reduction().bias(),
+        Pattern::quantized(Quantization::Fp8Static),
+        Pattern::quantized(Quantization::Fp8PerToken),
+        Pattern::quantized(Quantization::Fp8PerGroup(128)),
+        Pattern::all_reduce().bias(),
+    ];
+    // A GPU takes a while to compile each.
+    let patterns = &patterns[..machine.size(patterns.len(), 1)];
+    let config = Config::new(DType::Bf16).max_hidden(8192);
+    let config = patterns.iter().fold(config, |config, &each| config.pattern(DType::Bf16, each));
+    let options = TuneOptions::new(16, 1).hidden(144).tokens([3]).budget(AMPLE);
+    let options =
+        patterns.iter().fold(options, |options, &each| options.pattern(DType::Bf16, each));
+    assert_eq!(tune(&mut machine.connect(2, config), &options).len(), 2 * patterns.len());
+}
+
+fn emulated(world_size: usize, options: CpuOptions) -> Vec<Communicator> {
+    let devices: Vec<_> = (0..world_size).map(|_| Device::cpu(options.clone())).collect();
+    Communicator::connect_all(&config(), &devices).unwrap()
+}
+
+fn unicast() -> CpuOptions {
+    CpuOptions::new().multicast(false)
+}
+
+#[test]
+fn a_version_1_tuning_decides_the_plans_of_its_shapes_alone() {
+    use Strategy::*;
+    let mut ranks = emulated(2, unicast());
+    let others = |rank: &Communicator| {
+        [plan(rank, 5, 1024, Auto), plan(rank, 1, 512, Auto), plan(rank, 1, 1024, Pull)]
+    };
+    let untuned = others(&ranks[0]);
+    // As an editor on Windows saves it.
+    let text = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"));
+    Communicator::load_tuning_all(&mut ranks, &text.parse().unwrap()).unwrap();
+
+    for rank in &ranks {
+        for (tokens, strategy, expected) in [
+            (1, Auto, "two-shot on 1x2 blocks of 64 threads x2"),
+            (1, OneShot, "one-shot on 1x4 blocks of 64 threads x1"),
+            (2, Auto, "two-stage pull on 2x1 blocks of 64 threads x4"),
+            (4, Auto, "two-stage pull on 4x1 blocks of 64 threads x4"),
+            (3, TwoShot, "two-shot on 3x2 blocks of 96 threads x1"),
+        ] {
+            assert_eq!(plan(rank, tokens, 1024, strategy), expected);
+        }
+        assert_eq!(others(rank), untuned);
+
+        let stream = rank.device().stream().unwrap();
+        // SAFETY: it is dropped before the communicator.
+        let input = unsafe { rank.allocate::<u16>(&stream, 1024) }.unwrap();
+        let strategy = |to| rank.plan(&fused(1, 1024, input.address(), to)).unwrap().strategy();
+        assert_eq!(strategy(3 << 50), Pull);
+        assert_eq!(strategy(input.address()), OneShot, "one stage cannot work in place");
+    }
+}
+
+#[test]
+fn a_tuning_from_other_hardware_is_refused_by_name() {
+    for (world_size, options, [from, to], words) in [
+        (3, unicast(), ["", ""], "world size is 2, not 3"),
+        (2, unicast().sm_count(9), ["", ""], "number of SMs a rank is 8, not 9"),
+        (2, CpuOptions::new(), ["", ""], "broadcast is unicast, not multicast"),
+        (2, unicast(), [r#""gpu": ""#, r#""gpu": "Other "#], "GPU is Other "),
+        (2, unicast(), [r#""gpus": 2"#, r#""gpus": 1"#], "number of GPUs is 1, not 2"),
+        (2, unicast(), [r#""hosts": 1"#, r#""hosts": 2"#], "number of hosts is 2, not 1"),
+    ] {
+        let (mut ranks, tuning) = (emulated(world_size, options), VERSION_1.replacen(from, to, 1));
+        let untuned = plan(&ranks[0], 1, 1024, Strategy::Auto);
+        let error =
+            Communicator::load_tuning_all(&mut ranks, &tuning.parse().unwrap()).unwrap_err();
+        assert!(matches!(error, Error::ForeignTuning { .. }), "{error}");
+        assert!(error.to_string().contains(words), "{error}");
+        assert_eq!(plan(&ranks[0], 1, 1024, Strategy::Auto), untuned);
+    }
+}
+
+#[test]
+fn damaged_text_is_refused_with_its_cause() {
+    for (from, to, words) in [
+        (r#"tuning": 1"#, r#"tuning": 2, "new": 0"#, "format version 2"),
+        ("allfuse_tuning", "other", "missing field `allfuse_tuning`"),
+        (r#""warps": 1"#, r#""warps": 0"#, "entry 1 has 0 warps"),
+        (r#""warps": 1"#, r#""warps": 17"#, "entry 1 has 17 warps"),
+        (r#""warps": 1"#, r#""warps": -1"#, "line 5"),
+        (r#""packs": 2"#, r#""packs": 4"#, "entry 1 has no kernel"),
+        ("two-stage pull", "ring", "entry 2 has no kernel"),
+        ("bf16", "int8", "int8"),
+        (r#"["norm"]"#, r#"["nvfp4"]"#, "unknown stages"),
+        (r#""max_tokens": 4"#, r#""max_tokens": 1"#, "entry 2 repeats"),
+        (r#""ns""#, r#""us""#, "unknown field `us`"),
+    ] {
+        let error = VERSION_1.replacen(from, to, 1).parse::<Tuning>().unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+    for end in 0..VERSION_1.trim_end().len() {
+        let error = VERSION_1[..end].parse::<Tuning>().unwrap_err();
+        assert!(matches!(error, Error::InvalidTuning { .. }), "{error}");
+    }
+}
+
+#[test]
+fn ranks_that_differ_are_all_told() {
+    let mut group = Machine::cpu(false).connect(2, config());
+    let tuned = on_every_rank(&mut group, |rank, bootstrap| {
+        rank.tune(&TuneOptions::new(64, 1 + rank.rank()), bootstrap).map(drop)
+    });
+    let loaded = on_every_rank(&mut group, |rank, bootstrap| {
+        let text = VERSION_1.replacen("2000", &rank.rank().to_string(), 1);
+        rank.load_tuning(&text.parse()?, bootstrap)
+    });
+    for result in tuned.into_iter().chain(loaded) {
+        assert!(matches!(result, Err(Error::Disagreement { rank: 1, .. })), "{result:?}");
+    }
+    group.run(&group.job(Bf16, 1, 64, 0));
+}
+
+#[test]
+fn impossible_options_are_refused() {
+    let mut ranks = emulated(2, unicast());
+    let good = || TuneOptions::new(64, 1);
+    for (options, words) in [
+        (TuneOptions::new(64, 0), "zero"),
+        (good().tokens([]), "token counts"),
+        (good().budget(Duration::ZERO), "budget"),
+        (good().hidden(0), "hidden size"),
+        (good().hidden(68), "multiple of 8"),
+        (TuneOptions::new(64, usize::MAX), "at most"),
+        (good().pattern(DType::F32, Pattern::fused()), "not configured for f32"),
+        (good().pattern(DType::Bf16, Pattern::fused().bias()), "Config::pattern"),
+    ] {
+        let error = Communicator::tune_all(&mut ranks, &options).unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+    assert!(Communicator::tune_all(&mut [], &good()).is_err());
+    assert!(Communicator::tune_all(&mut ranks[1..], &good()).is_err());
+    ranks[1].suspend().unwrap();
+    let error = Communicator::tune_all(&mut ranks, &good()).unwrap_err().to_string();
+    assert!(error.contains("rank 1") && error.contains("suspended"), "{error}");
+}
+
+#[test]
+fn a_spent_budget_leaves_the_longer_shapes_untuned() {
+    let mut group = Machine::cpu(true).connect(3, config());
+    let options = TuneOptions::new(64, 2048).budget(Duration::from_nanos(1));
+    assert_eq!(tune(&mut group, &options).len(), 1);
+    group.run(&group.job(Bf16, 1, 64, 0).plain());
+}
