@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod console;
+mod destination;
 mod doctor;
 mod mpi;
 mod options;
@@ -12,6 +13,7 @@ mod run;
 mod staged;
 mod stages;
 mod team;
+mod tune;
 
 use std::env;
 use std::process::ExitCode;
@@ -28,6 +30,7 @@ enum Command {
     Run(run::Args),
     Check(check::Args),
     Bench(bench::Args),
+    Tune(tune::Args),
     Doctor(doctor::Args),
 }
 
@@ -41,6 +44,7 @@ fn main() -> ExitCode {
         Command::Run(args) => args.run(),
         Command::Check(args) => args.run(),
         Command::Bench(args) => args.run(),
+        Command::Tune(args) => args.run(),
         Command::Doctor(args) => args.run(),
     };
     match result {

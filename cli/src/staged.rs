@@ -32,25 +32,29 @@ struct StagedNorm {
 
 impl Staged {
     pub fn new(rank: &Rank, fusion: &Fusion) -> Result<Self> {
-        Self::repeated(rank, fusion, fusion.problem.tokens())
+        Self::repeated(rank, fusion, fusion.problem.tokens(), |rows| {
+            Ok(rank.stream.upload(rows)?)
+        })
     }
 
-    /// Repeats the problem's rows until there are `tokens` of them.
-    pub fn repeated(rank: &Rank, fusion: &Fusion, tokens: usize) -> Result<Self> {
+    /// Repeats the problem's rows until there are `tokens` of them. `repeat` makes a tensor of
+    /// that many out of the problem's.
+    pub fn repeated(
+        rank: &Rank,
+        fusion: &Fusion,
+        tokens: usize,
+        repeat: impl Fn(&[u8]) -> Result<Buffer<u8>>,
+    ) -> Result<Self> {
         let problem = &fusion.problem;
         let (format, stream) = (problem.format(), &rank.stream);
-        let bytes = tokens * problem.hidden * format.bytes();
-        let rows = |rows: &Tensor| {
-            let repeats = tokens.div_ceil(problem.tokens().max(1));
-            stream.upload(&rows.bytes().repeat(repeats)[..bytes])
-        };
-        let unwritten = vec![UNWRITTEN; bytes];
+        let rows = |rows: &Tensor| repeat(rows.bytes());
+        let unwritten = vec![UNWRITTEN; problem.tokens() * problem.hidden * format.bytes()];
         let norm = match &problem.norm {
             None => None,
             Some(norm) => Some(StagedNorm {
                 weight: stream.upload(norm.weight.bytes())?,
                 residual: norm.residual.as_ref().map(rows).transpose()?,
-                normed: Some(stream.upload(&unwritten)?),
+                normed: Some(repeat(&unwritten)?),
                 eps: norm.eps,
                 weight_bias: norm.weight_bias,
             }),
@@ -72,7 +76,7 @@ impl Staged {
             experts,
             bias: fusion.bias.as_ref().map(|bias| stream.upload(bias.bytes())).transpose()?,
             quantizer: quantizer.transpose()?,
-            total: stream.upload(&unwritten)?,
+            total: repeat(&unwritten)?,
             norm,
         })
     }

@@ -66,6 +66,20 @@ impl Team {
         &self.ranks[0].communicator
     }
 
+    /// Lends all the communicators to a step that needs them side by side.
+    pub fn collectively<T>(
+        &mut self,
+        step: impl FnOnce(&mut [Communicator]) -> allfuse::Result<T>,
+    ) -> Result<T> {
+        let parts =
+            self.ranks.drain(..).map(|rank| (rank.communicator, (rank.stream, rank.device)));
+        let (mut communicators, rest): (Vec<_>, Vec<_>) = parts.unzip();
+        let outcome = step(&mut communicators);
+        let rank = |(communicator, (stream, device))| Rank { communicator, stream, device };
+        self.ranks.extend(communicators.into_iter().zip(rest).map(rank));
+        Ok(outcome?)
+    }
+
     /// Says why rows of this width and type cannot be used, if they cannot.
     pub fn check_rows(&self, shape: Shape) -> Result<()> {
         let empty = Call::all_reduce(Shape::new(0, shape.hidden, shape.dtype), 0, 0);

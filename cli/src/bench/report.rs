@@ -2,36 +2,41 @@
 
 use std::fmt::Display;
 
-use allfuse::{Plan, Shape};
+use allfuse::{Communicator, Plan, Shape};
 use anyhow::{Error, Result, ensure};
 use clap::ValueEnum;
 use indicatif::ProgressBar;
 
 use super::timing::Time;
+use super::workload::Source;
 use super::{Args, Pdl};
 use crate::console::{note, progress, say};
 use crate::patterns::Pattern;
 
-/// A table shows this many columns, unless it lists every plan.
+/// A table shows this many columns, unless it lists several plans for a case.
 const MAIN_COLUMNS: usize = 9;
+const PLAN_COLUMNS: usize = 20;
 const MIN_WIDTH: usize = 8;
 
-pub struct Row {
-    pub ranks: usize,
+pub struct Row<'a> {
+    pub communicator: &'a Communicator,
     pub shape: Shape,
     pub pattern: Pattern,
     pub pdl: Pdl,
     pub plan: Plan,
     /// Whether this is the plan of a call that leaves the choice to the library.
     pub auto: bool,
+    /// Whether it would be that without tuning.
+    pub untuned: bool,
     pub time: Time,
 }
 
-impl Row {
+impl Row<'_> {
     /// Names and values. Bandwidths are in GB/s, as nccl-tests defines them.
-    fn columns(&self, producer: bool) -> [(&'static str, String); 17] {
-        let Self { ranks, shape, pattern, pdl, plan, auto, time } = *self;
-        let algbw = (shape.tokens * shape.hidden * shape.dtype.bytes()) as f64 / time.micros / 1e3;
+    fn columns(&self, source: Source) -> [(&'static str, String); 22] {
+        let Self { communicator, shape, pattern, pdl, plan, auto, untuned, time } = *self;
+        let (ranks, device) = (communicator.world_size(), communicator.device().to_string());
+        let algbw = super::bytes(shape) as f64 / time.micros / 1e3;
         let busbw = algbw * 2.0 * (ranks - 1) as f64 / ranks as f64;
         [
             ("ranks", ranks.to_string()),
@@ -50,7 +55,12 @@ impl Row {
             ("packs", plan.packs_per_thread().to_string()),
             ("replays", time.replays.to_string()),
             ("dtype", shape.dtype.to_string()),
-            ("producer", producer.to_string()),
+            ("producer", source.producer.to_string()),
+            ("registered", source.registered.to_string()),
+            ("untuned", untuned.to_string()),
+            ("plan", plan.to_string()),
+            ("workspace_bytes", communicator.workspace_bytes().to_string()),
+            ("device", device.split(',').next().unwrap_or_default().into()),
         ]
     }
 }
@@ -82,9 +92,10 @@ impl<'a> Report<'a> {
     }
 
     pub fn add(&mut self, row: &Row) -> Result<()> {
-        let Args { csv, all_plans, producer, .. } = *self.args;
-        let columns = row.columns(producer);
-        let columns = if csv || all_plans { &columns } else { &columns[..MAIN_COLUMNS] };
+        let Args { csv, all_plans, untuned, source, .. } = *self.args;
+        let columns = row.columns(source);
+        let shown = if all_plans || untuned { PLAN_COLUMNS } else { MAIN_COLUMNS };
+        let columns = if csv { &columns } else { &columns[..shown] };
         let longest =
             self.args.pattern.iter().map(|&pattern| name(pattern).len()).fold(0, usize::max);
         let print = |header| {
@@ -105,7 +116,8 @@ impl<'a> Report<'a> {
 
     /// A wrong result gets no figure. The other cases still run, and the command then fails.
     pub fn add_wrong(&mut self, row: &Row, error: &Error) {
-        let Row { ranks, shape, pattern, pdl, plan, .. } = *row;
+        let Row { communicator, shape, pattern, pdl, plan, .. } = *row;
+        let ranks = communicator.world_size();
         let case = format!("{ranks} ranks, {} {shape}, {plan}, PDL {}", name(pattern), name(pdl));
         self.bar.suspend(|| note(format_args!("error: {case}: {error:#}")));
         self.wrong += 1;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use allfuse::Graph;
 use allfuse::harness::{Gate, Producer};
+use allfuse::{Buffer, DeviceAddress, Graph};
 use anyhow::Result;
 
 use crate::team::{Rank, Team, in_parallel};
@@ -43,8 +43,48 @@ pub struct Time {
 /// A rank with the kernels that timing needs.
 pub struct Station<'a> {
     pub rank: &'a Rank,
-    pub producer: Producer,
+    producer: Producer,
     gate: Gate,
+}
+
+impl Station<'_> {
+    /// Queues a copy.
+    ///
+    /// # Safety
+    /// The ranges lie apart, in buffers of the rank's stream.
+    pub unsafe fn copy(
+        &self,
+        from: DeviceAddress,
+        to: DeviceAddress,
+        bytes: usize,
+    ) -> allfuse::Result<()> {
+        // SAFETY: the caller's promise. Dropping a buffer waits for its stream.
+        unsafe { self.producer.copy(from, to, bytes, Duration::ZERO, self.rank.stream.raw()) }
+    }
+
+    /// A buffer of `len` bytes that repeats `block`. Only that crosses the bus.
+    pub fn repeat(&self, block: &[u8], len: usize) -> Result<Buffer<u8>> {
+        let block = self.rank.stream.upload(block)?;
+        if block.len() == len {
+            return Ok(block);
+        }
+        let buffer = self.rank.stream.zeros(len)?;
+        for offset in (0..len).step_by(block.len()) {
+            let bytes = block.len().min(len - offset);
+            // SAFETY: both are that long.
+            unsafe { self.copy(block.address(), buffer.address() + offset as u64, bytes) }?;
+        }
+        Ok(buffer)
+    }
+
+    /// A copy in the rank's registered memory.
+    pub fn register(&self, buffer: &Buffer<u8>) -> Result<Buffer<u8>> {
+        // SAFETY: a workload borrows the team, so its buffers go before the communicator.
+        let copy = unsafe { self.rank.communicator.allocate(&self.rank.stream, buffer.len()) }?;
+        // SAFETY: both are that long.
+        unsafe { self.copy(buffer.address(), copy.address(), buffer.len()) }?;
+        Ok(copy)
+    }
 }
 
 pub struct Rig<'a> {

@@ -3,8 +3,6 @@
 //! Long inputs repeat a block of random rows. The reference then solves one block, and every
 //! block of every rank's outputs must have the bits that passed it.
 
-use std::time::Duration;
-
 use allfuse::{Buffer, Call, DeviceAddress, Graph, Shape};
 use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Tensor};
 use anyhow::{Result, ensure};
@@ -20,6 +18,17 @@ pub enum Coverage {
     Whole,
     /// The last rows, written after every slot of the workspace has been reused.
     Tail,
+}
+
+/// Where the calls' inputs come from.
+#[derive(Clone, Copy, clap::Args)]
+pub struct Source {
+    /// Before each call, run a kernel that writes its input, as in a layer. Times include it
+    #[arg(long)]
+    pub producer: bool,
+    /// Keep the inputs in registered memory, where peers can read them without a copy
+    #[arg(long)]
+    pub registered: bool,
 }
 
 pub struct Workload<'a> {
@@ -46,16 +55,26 @@ impl<'a> Workload<'a> {
     /// The rows in a block. It is prime, so that no lane meets the same row twice running.
     pub const DISTINCT_ROWS: usize = 67;
 
-    pub fn new(rig: &'a Rig, fusions: [Fusion; 2], tokens: usize, produce: bool) -> Result<Self> {
+    pub fn new(rig: &'a Rig, fusions: [Fusion; 2], shape: Shape, source: Source) -> Result<Self> {
         let block = vec![UNWRITTEN; fusions[0].problem.inputs[0].bytes().len()];
         let shares = in_parallel(&rig.stations, |station| {
             let stream = &station.rank.stream;
-            let [first, second] =
-                fusions.each_ref().map(|fusion| Staged::repeated(station.rank, fusion, tokens));
-            let sets = [first?, second?];
-            let produced = produce.then(|| stream.upload(&vec![UNWRITTEN; sets[0].input.len()]));
+            let repeat = |block: &[u8]| station.repeat(block, super::bytes(shape));
+            let stage = |fusion| Staged::repeated(station.rank, fusion, shape.tokens, repeat);
+            let mut sets = [stage(&fusions[0])?, stage(&fusions[1])?];
+            let mut produced =
+                source.producer.then(|| stream.zeros(sets[0].input.len())).transpose()?;
+            if source.registered {
+                let inputs = match &mut produced {
+                    Some(produced) => vec![produced],
+                    None => sets.iter_mut().map(|set| &mut set.input).collect(),
+                };
+                for input in inputs {
+                    *input = station.register(input)?;
+                }
+            }
             let (unwritten, window) = (stream.upload(&block)?, stream.upload(&block)?);
-            Ok(Share { station, sets, produced: produced.transpose()?, unwritten, window })
+            Ok(Share { station, sets, produced, unwritten, window })
         })?;
         let mut workload = Self { fusions, shares, verified: Vec::new(), quantized: Vec::new() };
         if workload.fusions[0].quantizer.is_some() {
@@ -86,7 +105,8 @@ impl<'a> Workload<'a> {
 
     /// One of the calls, to plan with.
     pub fn call(&self) -> Call {
-        self.shares[0].sets[0].call()
+        let Share { sets: [set, _], produced, .. } = &self.shares[0];
+        set.call_reading(produced.as_ref().unwrap_or(&set.input).address())
     }
 
     /// Wipes the outputs that will be checked, and captures each rank's graph.
@@ -148,8 +168,7 @@ impl Share<'_> {
     }
 
     fn output_len(&self) -> usize {
-        let Shape { tokens, hidden, dtype, .. } = self.sets[0].shape;
-        tokens * hidden * dtype.bytes()
+        super::bytes(self.sets[0].shape)
     }
 
     fn block_len(&self, offset: usize) -> usize {
@@ -198,8 +217,7 @@ impl Share<'_> {
 
     /// Copies between this share's buffers.
     fn copy(&self, from: DeviceAddress, to: DeviceAddress, bytes: usize) -> allfuse::Result<()> {
-        let Station { producer, rank, .. } = self.station;
-        // SAFETY: every caller stays within two different buffers, whose drop waits for the stream.
-        unsafe { producer.copy(from, to, bytes, Duration::ZERO, rank.stream.raw()) }
+        // SAFETY: every caller stays within two different buffers.
+        unsafe { self.station.copy(from, to, bytes) }
     }
 }

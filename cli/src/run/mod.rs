@@ -11,8 +11,8 @@ use allfuse::{Bootstrap, Config, Strategy};
 use allfuse_reference::{Expected, Format, Fusion, Outputs, QuantizedBytes, Tensor};
 use anyhow::{Context, Result, ensure};
 
-use self::output::Destination;
 use crate::console::{note, say};
+use crate::destination::Destination;
 use crate::options::{DeviceChoice, STRATEGIES, one_of};
 use crate::staged::{Staged, dtype};
 use crate::team::Team;
@@ -60,7 +60,7 @@ impl Args {
         let fusion = self.fusion()?;
         let problem = &fusion.problem;
         let destination =
-            self.out.as_deref().map(|out| Destination::new(out, &self.input)).transpose()?;
+            self.out.as_deref().map(|out| Destination::new(out, Some(&self.input))).transpose()?;
         let config = Config::new(dtype(problem.format())).max_hidden(problem.hidden);
         let mut config = patterns::allow(config, &fusion);
         if self.strategy == Strategy::Pull {
@@ -76,7 +76,7 @@ impl Args {
         let expected = fusion.solve();
         check_agreement(&fusion, &expected, &outputs)?;
         if let Some(destination) = &destination {
-            destination.write(&fusion, expected.total_name(), &outputs)?;
+            destination.write(&output::encode(&fusion, expected.total_name(), &outputs)?)?;
         }
         say(format_args!("{}\n{how}", self.device))?;
         report(&expected, &outputs[0].0, problem.format())?;

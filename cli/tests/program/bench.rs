@@ -49,8 +49,18 @@ fn all_plans_lists_each_once_and_marks_the_automatic_one() {
     let flags = "--ranks 2 --hidden 1024 --tokens 2 --pattern fused --pdl late --all-plans";
     let rows = rows("cpu", flags);
     assert!(rows.len() > 2);
-    assert_eq!(distinct(&rows, &["strategy", "blocks", "cluster", "threads", "packs"]), rows.len());
+    assert_eq!(distinct(&rows, &["plan"]), rows.len());
     assert_eq!(rows.iter().filter(|row| row["auto"] == "true").count(), 1);
+}
+
+#[test]
+fn registered_inputs_are_tuned_and_pulled() {
+    let flags = "--ranks 2 --hidden 16 --tokens 70 --pdl early --registered --strategy pull";
+    for more in ["--tune", "--producer"] {
+        let rows = rows("cpu", &format!("{flags} {more}"));
+        assert_eq!(rows.len(), 2);
+        assert!(rows.iter().all(|row| row["registered"] == "true" && row["strategy"] == "pull"));
+    }
 }
 
 #[test]
@@ -68,6 +78,9 @@ fn bad_grids_are_refused() {
         ("--tokens 0", &["--tokens"]),
         ("--tokens 1,,2", &["--tokens"]),
         ("--tokens 2000000000", &["1 GiB"]),
+        ("--tune --tuning file", &["--tune", "--tuning"]),
+        ("--untuned", &["--tune"]),
+        ("--registered --pattern moe-finalize", &["--registered"]),
         ("--pdl on", &["off, late, early"]),
     ] {
         Folder::new().refuses(&format!("bench --device cpu {flags}"), words);

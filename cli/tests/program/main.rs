@@ -8,6 +8,7 @@ mod quant;
 mod run;
 mod run_refusals;
 mod support;
+mod tune;
 
 /// The commands again, on the GPU. One test, because they must not share it.
 #[test]
@@ -18,6 +19,7 @@ fn gpu() {
     quant::the_sample_is_quantised("cuda", &["fp8-token"]);
     check::passes("cuda", 8);
     bench::prints_a_row_for_each_case("cuda");
+    tune::bench_follows_the_file("cuda");
     doctor::tries_every_transport_on_the_gpu();
     processes::results_are_exact("cuda", &[2, 4]);
     processes::a_lost_rank_is_named("cuda");

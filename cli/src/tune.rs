@@ -1,0 +1,142 @@
+//! `allfuse tune`, and tunings for `bench`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use allfuse::{Backend, Communicator, Config, Shape, TuneOptions, Tuning};
+use allfuse_reference::{Format, Problem};
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+
+use crate::console::say;
+use crate::destination::Destination;
+use crate::mpi;
+use crate::options::{self, DeviceChoice, one_of, up_to};
+use crate::patterns::{Numbers, Pattern, pattern_of};
+use crate::staged::dtype;
+use crate::team::Team;
+
+/// Room for a hundred thousand entries.
+const MAX_FILE_BYTES: u64 = 64 << 20;
+/// Room for two of the largest inputs that tuning times.
+const REGISTERED_BYTES: usize = 65 << 20;
+
+/// Time the plans for your shapes on this machine, and save the fastest.
+///
+/// `Communicator::load_tuning` and `bench --tuning` take the file. Under `mpirun`, each process is
+/// one rank and rank 0 writes it.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The file to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// The number of ranks. Under `mpirun` it is the job's
+    #[arg(long, value_parser = options::world_size())]
+    ranks: Option<usize>,
+    /// Hidden sizes
+    #[arg(long, required = true, value_delimiter = ',', value_parser = up_to(Shape::MAX_HIDDEN))]
+    hidden: Vec<usize>,
+    /// Time each power of two up to this token count [default: 2048; on the CPU 4]
+    #[arg(long, value_name = "N", value_parser = up_to(Shape::MAX_TOKENS))]
+    max_tokens: Option<usize>,
+    /// Time these token counts instead
+    #[arg(long, conflicts_with = "max_tokens")]
+    #[arg(value_delimiter = ',', value_parser = up_to(Shape::MAX_TOKENS))]
+    tokens: Option<Vec<usize>>,
+    /// The element type
+    #[arg(long, default_value = "bf16", value_parser = one_of(&Format::ALL))]
+    dtype: Format,
+    /// What the calls compute
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "fused,plain")]
+    pattern: Vec<Pattern>,
+    /// Also tune for inputs in registered memory
+    #[arg(long)]
+    registered: bool,
+    /// Try no further plan after this long [default: 4]
+    #[arg(long, value_name = "SECONDS", value_parser = options::seconds)]
+    budget: Option<Duration>,
+    /// Where the kernels run
+    #[arg(long, value_enum, default_value_t)]
+    device: DeviceChoice,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let (config, options) = self.settings();
+        if !mpi::is_launched() {
+            let ranks = self.ranks.context("say how many ranks to tune for with --ranks")?;
+            let out = Destination::new(&self.out, None)?;
+            say(self.device)?;
+            let mut team = Team::connect(self.device, ranks, &config)?;
+            say(&team)?;
+            let start = Instant::now();
+            let tuning = team.collectively(|ranks| Communicator::tune_all(ranks, &options))?;
+            return save(&tuning, start, &out);
+        }
+        mpi::run(|bootstrap, local_rank| {
+            let size = bootstrap.world_size();
+            ensure!(
+                self.ranks.is_none_or(|ranks| ranks == size),
+                "--ranks is not the job's {size}"
+            );
+            let out =
+                (bootstrap.rank() == 0).then(|| Destination::new(&self.out, None)).transpose()?;
+            let mut team = Team::join(self.device, local_rank, &config, bootstrap)?;
+            let start = Instant::now();
+            let tuning = team.ranks[0].communicator.tune(&options, bootstrap)?;
+            out.map_or(Ok(()), |out| say(&team).and_then(|()| save(&tuning, start, &out)))
+        })
+    }
+
+    fn settings(&self) -> (Config, TuneOptions) {
+        let on_cpu = self.device.backend() == Backend::Cpu;
+        let powers = TuneOptions::new(
+            self.hidden[0],
+            self.max_tokens.unwrap_or(if on_cpu { 4 } else { 2048 }),
+        );
+        let options = self.tokens.iter().cloned().fold(powers, TuneOptions::tokens);
+        let options = self.hidden.iter().copied().fold(options, TuneOptions::hidden);
+        let options = options.budget(self.budget.unwrap_or(TuneOptions::DEFAULT_BUDGET));
+        let config = Config::new(dtype(self.dtype))
+            .max_hidden(self.hidden.iter().copied().fold(1, usize::max))
+            .registered_bytes(if self.registered { REGISTERED_BYTES } else { 0 });
+        with_patterns(config, options, self.dtype, &self.pattern)
+    }
+}
+
+/// Has these patterns loaded and tuned.
+pub fn with_patterns(
+    mut config: Config,
+    mut options: TuneOptions,
+    format: Format,
+    patterns: &[Pattern],
+) -> (Config, TuneOptions) {
+    for pattern in patterns {
+        let mut example = Problem::random(format, 1, 0, Numbers::DEFAULT.group_size, 0).into();
+        pattern.apply(&mut example, Numbers::DEFAULT, &mut Rng::with_seed(0));
+        config = config.pattern(dtype(format), pattern_of(&example));
+        options = options.pattern(dtype(format), pattern_of(&example));
+    }
+    (config, options)
+}
+
+pub fn summary(tuning: &Tuning, start: Instant) -> String {
+    format!("tuned {} shapes in {:.2} s", tuning.len(), start.elapsed().as_secs_f64())
+}
+
+fn save(tuning: &Tuning, start: Instant, out: &Destination) -> Result<()> {
+    let summary = summary(tuning, start);
+    out.write(tuning.to_string().as_bytes())?;
+    say(summary)
+}
+
+pub fn read(path: &Path) -> Result<Tuning> {
+    let parse = || {
+        let text = io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES + 1))?;
+        ensure!(text.len() as u64 <= MAX_FILE_BYTES, "a tuning has at most 64 MiB");
+        Ok(text.parse()?)
+    };
+    parse().with_context(|| format!("cannot read {}", path.display()))
+}

@@ -1,0 +1,52 @@
+//! `allfuse tune`, and the file that it writes.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::Folder;
+
+pub fn bench_follows_the_file(device: &str) {
+    let (folder, shape) = (Folder::new(), format!("--device {device} --hidden 64 --pattern fused"));
+    let [said, _] = folder.succeeds(&format!("tune {shape} --ranks 2 --max-tokens 3 --out file"));
+    assert!(said.contains("tuned 3 shapes in"), "{said}");
+
+    // No tuning would choose this.
+    let mut tuning: Value = serde_json::from_slice(&folder.read("file")).unwrap();
+    tuning["entries"][0]["plans"] =
+        json!([{ "path": "two-stage pull", "packs": 4, "warps": 1, "ns": 1 }]);
+    fs::write(folder.path("file"), tuning.to_string()).unwrap();
+    let bench = format!("bench {shape} --tokens 1 --pdl off --csv --tuning file");
+    let [csv, _] = folder.succeeds(&format!("{bench} --untuned"));
+    let rows: Vec<_> = csv.lines().skip(1).collect();
+    assert!(
+        rows[0].starts_with("2,64,1,fused,pull,") && rows[0].contains(",false,two-stage"),
+        "{csv}"
+    );
+    assert!(
+        rows[1].starts_with("2,64,1,fused,one-shot,") && rows[1].contains(",true,one-shot"),
+        "{csv}"
+    );
+    folder.refuses(&format!("{bench} --ranks 1"), &["other hardware", "world size is 2, not 1"]);
+}
+
+#[test]
+fn the_file_decides_the_plans() {
+    bench_follows_the_file("cpu");
+}
+
+#[test]
+fn a_failure_leaves_the_old_file() {
+    let folder = Folder::with_input(b"old");
+    for (flags, words) in [
+        ("--out in --ranks 2 --hidden 7", &["7", "16"][..]),
+        ("--out in --hidden 64", &["--ranks"]),
+        ("--out in --ranks 2 --hidden 64 --budget 0", &["--budget"]),
+        ("--out nowhere/file --ranks 2 --hidden 64", &["cannot write nowhere/file"]),
+    ] {
+        folder.refuses(&format!("tune --device cpu {flags}"), words);
+        assert_eq!(folder.read("in"), b"old");
+    }
+    folder.refuses("bench --device cpu --tuning in", &["cannot read in", "not a valid tuning"]);
+    folder.refuses("bench --device cpu --tuning absent", &["cannot read absent"]);
+}
