@@ -1,4 +1,4 @@
-// What no all-reduce can beat: an empty kernel, an exchange of flags, a copy.
+// What no all-reduce can beat: an empty kernel, an exchange of flags, a copy, its own tensors' traffic.
 #pragma once
 #include <flashinfer/utils.cuh>
 #include <set>
@@ -28,6 +28,18 @@ __global__ void copy(uint4* __restrict__ to, const uint4* __restrict__ from) {
   uint4 v[4];
   for (int i = 0; i < 4; i++) v[i] = __ldcg(from + base + i * blockDim.x);
   for (int i = 0; i < 4; i++) to[base + i * blockDim.x] = v[i];
+}
+
+// The traffic of a fused call that has no peers: two tensors are read and two written.
+template <bool Streaming>
+__global__ void read_two_write_two(uint4* tensors, size_t packs) {
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+  const size_t base = blockIdx.x * blockDim.x * 2ul + threadIdx.x;
+  auto place = [&](int i) { return tensors + i / 2 * packs + min(base + i % 2 * blockDim.x, packs - 1); };
+  uint4 v[4];
+  for (int i = 0; i < 4; i++) v[i] = Streaming ? __ldcs(place(i)) : __ldcg(place(i));
+  for (int i = 0; i < 4; i++) Streaming ? __stcs(place(4 + i), v[i]) : __stcg(place(4 + i), v[i]);
 }
 
 __global__ void mark_sm(int* seen) {
@@ -77,4 +89,21 @@ static void floors() {
     for (int active : {1, N})
       run({"copy_" + std::to_string(mib) + "MiB", active == 1 ? "alone" : "all", "off"}, active, 10,
           [&](int r, int) { return launch(r, mib * 64, 256, 0, copy, bufs[r] + (mib << 16), bufs[r]); });
+}
+
+// Like the timed calls, these alternate between two sets of tensors. The fastest row is the floor.
+static void memory_floor(int hidden, int tokens) {
+  const size_t packs = (size_t)hidden * tokens / 8;
+  std::vector<uint4*> sets;
+  for (int i = 0; i < 2 * N; i++) sets.push_back((uint4*)filled(4 * packs * 8, i + 1));
+  CK(cudaDeviceSynchronize());
+  for (auto kernel : {read_two_write_two<false>, read_two_write_two<true>})
+    for (bool pdl : {false, true}) {
+      Row row{"memory", "fused", pdl ? "early" : "off", 0, hidden, tokens};
+      measure(row, N, 6, [&](int r, int i) {
+        return launch(r, (packs + 511) / 512, 256, pdl, kernel, sets[2 * r + i % 2], packs);
+      });
+      row.print();
+    }
+  free_all();
 }

@@ -3,6 +3,9 @@
 //! `cargo xtask peer` puts this program in one folder with the two that it runs.
 
 mod agreement;
+mod chart;
+mod markdown;
+mod prefill;
 mod programs;
 mod ratios;
 mod times;
@@ -21,7 +24,7 @@ use crate::times::{Grid, Times};
 struct Args {
     #[command(flatten)]
     grid: Grid,
-    /// The folder for flashinfer.csv, allfuse.csv and ratios.txt
+    /// The folder for the CSV files, ratios.md and chart.svg
     #[arg(long, default_value = ".")]
     out: PathBuf,
     /// Time one side only, and print no ratios
@@ -30,12 +33,15 @@ struct Args {
     /// Take FlashInfer's times from an earlier run on the same card
     #[arg(long, value_name = "FILE")]
     flashinfer_csv: Option<PathBuf>,
-    /// Take allfuse's times from an earlier run on the same card
+    /// Take allfuse's times, and any floors.csv beside them, from an earlier run on the same card
     #[arg(long, value_name = "FILE")]
     allfuse_csv: Option<PathBuf>,
-    /// Also time an empty kernel, an exchange of flags and a copy, into floors.csv
+    /// Time the floors even if the grid has no fused call on 2048 tokens
     #[arg(long)]
     floors: bool,
+    /// Leave allfuse's plans to its model of NVLink, instead of tuning them first
+    #[arg(long)]
+    no_tune: bool,
     /// First compare the FP8 patterns' results with FlashInfer's, into agreement.txt
     #[arg(long)]
     agreement: bool,
@@ -51,8 +57,17 @@ enum Side {
 }
 
 fn main() -> Result<()> {
-    let Args { grid, out, only, flashinfer_csv, allfuse_csv, floors, agreement, bench_args } =
-        Args::parse();
+    let Args {
+        grid,
+        out,
+        only,
+        flashinfer_csv,
+        allfuse_csv,
+        floors,
+        no_tune,
+        agreement,
+        bench_args,
+    } = Args::parse();
     fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
     let (ours, theirs) = (out.join("allfuse.csv"), out.join("flashinfer.csv"));
 
@@ -60,9 +75,11 @@ fn main() -> Result<()> {
     let agreed = if agreement { check_agreement(&grid, &out) } else { Ok(()) };
 
     // Ours goes first: it is the quicker, so a failure wastes less.
-    if allfuse_csv.is_none() && only != Some(Side::Flashinfer) {
-        programs::allfuse(&grid, &bench_args, &ours)?;
+    let times_ours = allfuse_csv.is_none() && only != Some(Side::Flashinfer);
+    if times_ours {
+        programs::allfuse(&grid, !no_tune, &bench_args, &ours)?;
     }
+    let floors = floors || (times_ours && grid.has_prefill());
     if floors {
         programs::floors(&grid, &out.join("floors.csv"))?;
     }
@@ -74,11 +91,19 @@ fn main() -> Result<()> {
     }
 
     let mut times = Times::default();
-    read(&allfuse_csv.unwrap_or(ours), |text| times.add_allfuse(text))?;
+    let ours = allfuse_csv.unwrap_or(ours);
+    let floors = if floors { out.join("floors.csv") } else { ours.with_file_name("floors.csv") };
+    if floors.exists() {
+        read(&floors, |text| times.add_floors(text))?;
+    }
+    read(&ours, |text| times.add_allfuse(text))?;
     read(&flashinfer_csv.unwrap_or(theirs), |text| times.add_peer(text))?;
     let report = ratios::Report { grid: &grid, times: &times };
     print!("{report}");
-    fs::write(out.join("ratios.txt"), report.to_string()).context("cannot write ratios.txt")?;
+    fs::write(out.join("ratios.md"), report.to_string()).context("cannot write ratios.md")?;
+    if let Some(chart) = chart::Chart::of(&report) {
+        fs::write(out.join("chart.svg"), chart.to_string()).context("cannot write chart.svg")?;
+    }
     ensure!(report.is_complete(), "some cells lack a checked time on one side");
     agreed
 }

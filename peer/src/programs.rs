@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::times::{Grid, their_pattern};
+use crate::times::{Grid, LONG_TOKENS, PREFILL_TOKENS, their_pattern};
 
 /// The SMs that the ranks divide among themselves, as `Device::for_ranks` does on an H100.
 const SHARED_SMS: usize = 128;
@@ -18,18 +18,26 @@ const RESUME: i32 = 3;
 /// More restarts than this for one rank count mean a broken GPU, not a few bad variants.
 const MAX_RESTARTS: usize = 100;
 
-pub fn allfuse(grid: &Grid, more: &[String], csv: &Path) -> Result<()> {
-    let start = Instant::now();
-    let status = sibling("allfuse")?
-        .args(["bench", "--device", "cuda", "--csv", "--pdl", "off,late,early"])
-        .args(["--ranks", &list(&grid.ranks), "--hidden", &list(&grid.hidden)])
-        .args(["--tokens", &list(grid.tokens()), "--pattern", &list(&grid.pattern)])
-        .args(more)
-        .stdout(create(csv)?)
-        .status()
-        .context("cannot start allfuse")?;
-    ensure!(status.success(), "allfuse bench failed: {status}");
-    eprintln!("allfuse: {:.1?}", start.elapsed());
+/// The grid, its plain cells again on registered inputs, and one long input.
+pub fn allfuse(grid: &Grid, tune: bool, more: &[String], csv: &Path) -> Result<()> {
+    let mut rows = Rows::create(csv)?;
+    let mut bench = |name, pattern: &str, hidden: &[usize], tokens: &[usize], flags: &[&str]| {
+        let (start, mut command) = (Instant::now(), sibling("allfuse")?);
+        command.args(["bench", "--device", "cuda", "--csv", "--ranks", &list(&grid.ranks)]);
+        command.args(["--hidden", &list(hidden), "--tokens", &list(tokens), "--pattern", pattern]);
+        let status = rows.append(command.args(tune.then_some("--tune")).args(flags).args(more))?;
+        ensure!(status.success(), "allfuse bench failed: {status}");
+        eprintln!("allfuse, {name}: {:.1?}", start.elapsed());
+        Ok(())
+    };
+    let untuned = if tune { &["--untuned"][..] } else { &[] };
+    bench("the grid", &list(&grid.pattern), &grid.hidden, grid.tokens(), untuned)?;
+    if grid.has("plain") {
+        bench("registered", "plain", &grid.hidden, grid.tokens(), &["--registered"])?;
+    }
+    if grid.has_prefill() {
+        bench("a long input", "fused", &[grid.widest()], &[LONG_TOKENS], &["--pdl", "early"])?;
+    }
     Ok(())
 }
 
@@ -83,7 +91,8 @@ fn succeed(command: &mut Command) -> Result<()> {
 pub fn floors(grid: &Grid, csv: &Path) -> Result<()> {
     let mut rows = Rows::create(csv)?;
     for &ranks in &grid.ranks {
-        let status = rows.append(harness(ranks)?.arg("floors"))?;
+        let sizes = [list(&grid.hidden), PREFILL_TOKENS.to_string()];
+        let status = rows.append(harness(ranks)?.arg("floors").args(sizes))?;
         ensure!(status.success(), "the floors at {ranks} ranks failed: {status}");
     }
     Ok(())
@@ -102,8 +111,9 @@ impl Rows {
     }
 
     fn append(&mut self, command: &mut Command) -> Result<ExitStatus> {
+        let child = command.stdout(Stdio::piped()).spawn();
         let mut child =
-            command.stdout(Stdio::piped()).spawn().context("cannot start flashinfer_bench")?;
+            child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
         let mut lines = BufReader::new(child.stdout.take().context("no pipe")?).lines();
         if let Some(header) = lines.next()
             && !std::mem::replace(&mut self.has_header, true)

@@ -6,6 +6,11 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Deserialize;
 
+/// Where a fused call is held against the memory floor.
+pub const PREFILL_TOKENS: usize = 2048;
+/// Where its time per token is held against that.
+pub const LONG_TOKENS: usize = 20_480;
+
 /// The cells to compare. The defaults are the whole grid.
 #[derive(clap::Args)]
 pub struct Grid {
@@ -31,6 +36,18 @@ pub struct Grid {
 impl Grid {
     pub fn tokens(&self) -> &[usize] {
         if self.decode { &[1, 4, 16] } else { &self.tokens }
+    }
+
+    pub fn has(&self, pattern: &str) -> bool {
+        self.pattern.iter().any(|own| own == pattern)
+    }
+
+    pub fn has_prefill(&self) -> bool {
+        self.has("fused") && self.tokens().contains(&PREFILL_TOKENS)
+    }
+
+    pub fn widest(&self) -> usize {
+        self.hidden.iter().copied().fold(0, usize::max)
     }
 
     pub fn cells(&self) -> impl Iterator<Item = Cell> {
@@ -65,6 +82,14 @@ pub enum Entrant {
     /// The automatic plan with PDL, at either release point.
     Allfuse,
     AllfuseWithoutPdl,
+    /// The same with the plan that needs no tuning.
+    Untuned,
+    Registered,
+    RegisteredWithoutPdl,
+    /// A kernel that only reads two tensors and writes two.
+    MemoryFloor,
+    /// A kernel that only exchanges a flag.
+    FlagFloor,
 }
 
 /// A row of either side's CSV.
@@ -82,23 +107,51 @@ struct Row {
     status: String,
     #[serde(default)]
     auto: bool,
+    #[serde(default)]
+    untuned: bool,
+    #[serde(default)]
+    registered: bool,
+    device: Option<String>,
+    workspace_bytes: Option<usize>,
 }
 
 #[derive(Default)]
-pub struct Times(HashMap<(String, Cell, Entrant), f64>);
+pub struct Times {
+    best: HashMap<(String, Cell, Entrant), f64>,
+    /// What a rank held while it ran a cell on ordinary inputs.
+    pub workspace_bytes: HashMap<Cell, usize>,
+    device: Option<String>,
+}
 
 impl Times {
     /// The best time in microseconds.
     pub fn get(&self, pattern: &str, cell: Cell, entrant: Entrant) -> Option<f64> {
-        self.0.get(&(pattern.to_owned(), cell, entrant)).copied()
+        self.best.get(&(pattern.to_owned(), cell, entrant)).copied()
     }
 
     pub fn add_allfuse(&mut self, csv: &str) -> Result<()> {
-        self.add(csv, |row| match row.pdl.as_str() {
-            _ if !row.auto => &[],
-            "off" => &[Entrant::AllfuseWithoutPdl],
-            _ => &[Entrant::Allfuse],
+        self.add(csv, |row| match (row.auto, row.registered, row.pdl != "off") {
+            (true, false, true) if row.untuned => &[Entrant::Allfuse, Entrant::Untuned],
+            (true, false, true) => &[Entrant::Allfuse],
+            (true, false, false) => &[Entrant::AllfuseWithoutPdl],
+            (true, true, true) => &[Entrant::Registered],
+            (true, true, false) => &[Entrant::RegisteredWithoutPdl],
+            (false, false, true) if row.untuned => &[Entrant::Untuned],
+            (false, ..) => &[],
         })
+    }
+
+    pub fn add_floors(&mut self, csv: &str) -> Result<()> {
+        self.add(csv, |row| match row.kernel.as_str() {
+            _ if row.status != "ok" => &[],
+            "memory" => &[Entrant::MemoryFloor],
+            "ping" => &[Entrant::FlagFloor],
+            _ => &[],
+        })
+    }
+
+    pub fn device(&self) -> &str {
+        self.device.as_deref().unwrap_or("an unnamed GPU")
     }
 
     pub fn add_peer(&mut self, csv: &str) -> Result<()> {
@@ -115,9 +168,12 @@ impl Times {
             let row: Row = row?;
             let cell = Cell { ranks: row.ranks, hidden: row.hidden, tokens: row.tokens };
             for &entrant in entrants(&row) {
-                let best = self.0.entry((row.pattern.clone(), cell, entrant)).or_insert(row.us);
+                let best = self.best.entry((row.pattern.clone(), cell, entrant)).or_insert(row.us);
                 *best = best.min(row.us);
             }
+            self.workspace_bytes
+                .extend(row.workspace_bytes.filter(|_| !row.registered).map(|bytes| (cell, bytes)));
+            self.device = row.device.or(self.device.take());
         }
         Ok(())
     }
