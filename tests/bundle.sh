@@ -3,6 +3,7 @@
 #
 #   run [FILTER...]            the GPU tests, or those whose names contain a FILTER
 #   run --ignored ten_million  the soak, which takes a minute
+#   run bench [FILTER]         a few samples of each criterion bench
 #   run memcheck [FILTER...]   every kernel on one rank, or those tests, under compute-sanitizer
 #
 # `racecheck`, `synccheck` and `initcheck` work like `memcheck`. The sanitizer may run kernels one
@@ -11,6 +12,11 @@ here=$(cd "$(dirname "$0")" && pwd)
 export CUDA_DEVICE_MAX_CONNECTIONS=32 ALLFUSE_PROGRAM="$here/allfuse"
 
 case ${1:-} in
+bench)
+    shift
+    export ALLFUSE_BENCH_QUICK=1 CRITERION_HOME="${CRITERION_HOME:-$here/criterion}"
+    exec "$here/speed" --bench --discard-baseline "$@"
+    ;;
 memcheck | racecheck | synccheck | initcheck)
     tool=$1
     shift
