@@ -54,7 +54,7 @@ pub struct Args {
     /// Also tune for inputs in registered memory
     #[arg(long)]
     registered: bool,
-    /// Try no further plan after this long [default: 4]
+    /// The time that the shapes share [default: 4]
     #[arg(long, value_name = "SECONDS", value_parser = options::seconds)]
     budget: Option<Duration>,
     /// Where the kernels run
@@ -77,10 +77,8 @@ impl Args {
         }
         mpi::run(|bootstrap, local_rank| {
             let size = bootstrap.world_size();
-            ensure!(
-                self.ranks.is_none_or(|ranks| ranks == size),
-                "--ranks is not the job's {size}"
-            );
+            let ranks = self.ranks.unwrap_or(size);
+            ensure!(ranks == size, "--ranks is {ranks}, but mpirun started {size}");
             let out =
                 (bootstrap.rank() == 0).then(|| Destination::new(&self.out, None)).transpose()?;
             let mut team = Team::join(self.device, local_rank, &config, bootstrap)?;

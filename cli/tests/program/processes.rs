@@ -125,12 +125,16 @@ fn an_error_in_the_ranks_reaches_the_user_and_leaves_no_file() {
 }
 
 fn mpirun(flags: &str) -> (bool, String) {
-    let folder = Folder::new();
-    let check = folder.command(&format!("check --iterations 16 --device cpu {flags}"));
+    mpirun_in(&Folder::new(), &format!("check --iterations 16 --device cpu {flags}"))
+}
+
+fn mpirun_in(folder: &Folder, arguments: &str) -> (bool, String) {
+    let command = folder.command(arguments);
     let Output { status, stdout, stderr } = Command::new("mpirun")
         .args(["--allow-run-as-root", "--oversubscribe", "--timeout", "120", "-n", "4"])
-        .arg(check.get_program())
-        .args(check.get_args())
+        .arg(command.get_program())
+        .args(command.get_args())
+        .current_dir(folder.path(""))
         .output()
         .expect("Open MPI's mpirun is installed");
     (status.success(), String::from_utf8([stdout, stderr].concat()).unwrap())
@@ -146,6 +150,16 @@ fn each_process_of_mpirun_is_a_rank() {
     }
     let (passed, said) = mpirun("--ranks 3");
     assert!(!passed && said.contains("--ranks is 3, but mpirun started 4"), "{said}");
+}
+
+#[test]
+#[cfg_attr(not(feature = "mpi"), ignore = "needs Open MPI and `--features mpi`")]
+fn a_tuning_made_under_mpirun_serves_threads_too() {
+    let (folder, shape) = (Folder::new(), "--device cpu --hidden 64 --tokens 1");
+    let (passed, said) = mpirun_in(&folder, &format!("tune {shape} --out file"));
+    assert!(passed && said.matches("tuned 2 shapes").count() == 1, "{said}");
+    let [said, _] = folder.succeeds(&format!("bench {shape} --pdl off --tuning file"));
+    assert!(said.contains("ranks: 4,"), "{said}");
 }
 
 #[test]

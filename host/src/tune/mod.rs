@@ -33,7 +33,7 @@ impl Tuning {
         self.table.len()
     }
 
-    /// Whether the budget ran out before anything was timed.
+    /// Whether it leaves every call to the untuned choice.
     pub fn is_empty(&self) -> bool {
         self.table.is_empty()
     }

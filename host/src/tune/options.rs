@@ -60,7 +60,7 @@ impl TuneOptions {
         self
     }
 
-    /// Sets the time after which no further plan is tried. It is shared among the shapes.
+    /// Sets the time that the shapes share. Any that it does not reach, the longest, stay untuned.
     pub fn budget(self, budget: Duration) -> Self {
         Self { budget, ..self }
     }
