@@ -6,6 +6,7 @@ mod examples;
 mod folder;
 mod hostile;
 mod package;
+mod mutants;
 mod peer;
 mod ptx;
 
@@ -27,6 +28,7 @@ enum Command {
     Hostile(hostile::Args),
     CheckExamples(examples::Args),
     CheckPackage(package::Args),
+    Mutants(mutants::Args),
     Peer(peer::Args),
 }
 
@@ -43,6 +45,7 @@ fn main() -> Result<()> {
         Command::Hostile(args) => args.run(&shell),
         Command::CheckExamples(args) => args.run(&shell),
         Command::CheckPackage(args) => args.run(&shell),
+        Command::Mutants(args) => args.run(&shell),
         Command::Peer(args) => args.run(&shell),
     }
 }

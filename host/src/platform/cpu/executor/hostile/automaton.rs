@@ -143,7 +143,8 @@ impl Automaton {
                 {
                     let read = |span| self.memory.extremes(author, span)[0];
                     let answer = request.reads().map_or(Pack::ZERO, read);
-                    if !matches!(request, Request::WaitForPreviousGrid | Request::ReleaseNextGrid) {
+                    // Without a fence at GPU scope, stores stay in flight until the kernel's end.
+                    if request.reads().is_some() || request.writes() || request == Request::Fence {
                         effects.push((author, request, answer));
                     }
                     assert!(request != Request::Spin, "a wait for something other than packs");

@@ -75,10 +75,7 @@ impl Job {
             _ => {}
         }
         if tokens > 0 && rng.usize(..8) == 0 {
-            let input = &mut problem.inputs[rng.usize(..team.ranks.len())];
-            let mut words: Vec<u32> = bytemuck::pod_collect_to_vec(input.bytes());
-            *rng.choice(&mut words).unwrap() = SENTINEL;
-            *input = Tensor::from_bytes(format, bytemuck::pod_collect_to_vec(&words));
+            plant_sentinel(&mut problem, rng);
         }
 
         let threads = |plan: &Plan| plan.blocks() * plan.threads_per_block();
@@ -161,6 +158,14 @@ impl Job {
         };
         Outputs { total: Some(read(staged.total)), normed: staged.normed.map(read) }
     }
+}
+
+/// Makes one word of one rank's input look like an empty slot.
+pub(super) fn plant_sentinel(problem: &mut Problem, rng: &mut Rng) {
+    let input = rng.choice(&mut problem.inputs).unwrap();
+    let mut words: Vec<u32> = bytemuck::pod_collect_to_vec(input.bytes());
+    *rng.choice(&mut words).unwrap() = SENTINEL;
+    *input = Tensor::from_bytes(input.format(), bytemuck::pod_collect_to_vec(&words));
 }
 
 /// Every plan that the production planner has for a problem.

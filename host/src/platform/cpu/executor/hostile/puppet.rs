@@ -40,6 +40,10 @@ impl Request {
             _ => None,
         }
     }
+
+    pub(super) fn writes(self) -> bool {
+        matches!(self, Self::Store(..) | Self::Multicast(..))
+    }
 }
 
 /// A launch on puppets.

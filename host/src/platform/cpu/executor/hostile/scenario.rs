@@ -111,7 +111,7 @@ impl Scenario {
             Mishap::Absence | Mishap::Death { .. } | Mishap::TwoStreams | Mishap::Crowding
         );
         let longest = Duration::from_secs(1) + TIMEOUT * u32::from(may_time_out);
-        assert!(elapsed < longest, "it took {elapsed:?}");
+        assert!(elapsed < longest, "waits ran to their deadline: it took {elapsed:?}");
 
         let expected: Vec<_> = self.jobs.iter().map(|job| job.problem.solve()).collect();
         let mut faults = Vec::new();

@@ -177,7 +177,7 @@ impl Simulation {
                         self.bytes_sent += 4 * from.words as u64;
                     }
                 }
-                Request::Store(..) | Request::Multicast(..) => {
+                _ if request.writes() => {
                     cluster.polled[thread].clear();
                     cluster.warps[warp].naps = 0;
                     self.gpus[rank].stores_to_live -= 1;

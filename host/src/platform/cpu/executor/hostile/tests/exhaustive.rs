@@ -1,9 +1,10 @@
 //! Every interleaving of calls whose rows are one pack. `--nocapture` shows the numbers of states.
 
 use allfuse_reference::{Format, Problem};
+use fastrand::Rng;
 
 use super::super::explorer::explore;
-use super::super::job::{Job, plans};
+use super::super::job::{Job, plans, plant_sentinel};
 use super::super::memory::Memory;
 use super::super::team::{Make, Team};
 use crate::plan::Path::{self, OneShot, PullOneStage, PullTwoStage, TwoShot};
@@ -37,8 +38,11 @@ fn explore_each_broadcast(ranks: usize, paths: [Path; 2]) {
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
         let team = Team::connect(Make { ranks, multicast, sm_count: 1 });
         let job = |(call, rows): (usize, usize)| {
-            let problem = Problem::random(Format::F32, ranks, rows, 4, call as u64);
-            let problem = if rows == 1 { problem.plain() } else { problem };
+            let mut problem = Problem::random(Format::F32, ranks, rows, 4, call as u64);
+            if rows == 1 {
+                problem.norm = None;
+                plant_sentinel(&mut problem, &mut Rng::with_seed(call as u64));
+            }
             let path = paths[2 * call / ROWS.len()];
             let plans = plans(&team, &problem).into_iter().filter(|it| it.variant.path() == path);
             let plan = plans.min_by_key(|plan| (plan.threads_per_block(), plan.packs_per_thread()));

@@ -1,0 +1,117 @@
+//! The bugs to plant, as replacements of source text.
+
+use anyhow::{Result, ensure};
+
+/// In one file, pieces of text that occur exactly once, and what each becomes.
+pub struct Patch {
+    pub name: &'static str,
+    pub file: &'static str,
+    edits: &'static [(&'static str, &'static str)],
+}
+
+impl Patch {
+    pub fn apply(&self, source: &str) -> Result<String> {
+        self.edits.iter().try_fold(source.to_owned(), |source, (old, new)| {
+            let (Self { name, file, .. }, count) = (self, source.matches(old).count());
+            ensure!(count == 1, "update the patch `{name}`: {file} has `{old}` {count} times");
+            Ok(source.replace(old, new))
+        })
+    }
+}
+
+/// Applied along with every bug, or set-up would catch some before the checks that are on trial.
+pub const NO_SELF_TEST: Patch = Patch {
+    name: "no-self-test",
+    file: "host/src/communicator/self_test.rs",
+    edits: &[(
+        "let mut words = self.words.lock();",
+        "return Ok(()); let mut words = self.words.lock();",
+    )],
+};
+
+pub const BUGS: &[Patch] = &[
+    Patch {
+        name: "test-one-word",
+        file: "kernels-gpu/src/pack.rs",
+        edits: &[("packs[i].has_arrived()", "(packs[i].0[0] != SENTINEL)")],
+    },
+    Patch {
+        name: "no-sentinel-clamp",
+        file: "kernels-gpu/src/pack.rs",
+        edits: &[("word.min(SENTINEL - 1)", "word")],
+    },
+    Patch {
+        name: "no-clear",
+        file: "kernels-gpu/src/protocol/link.rs",
+        edits: &[("self.cx.thread.store_relaxed_sys(slot, Pack::EMPTY)", "()")],
+    },
+    Patch {
+        name: "one-buffer",
+        file: "kernels-gpu/src/layout.rs",
+        edits: &[("buffer as u64 * self.buffer_bytes as u64", "0")],
+    },
+    Patch {
+        name: "load-before-wait",
+        file: "kernels-gpu/src/kernel.rs",
+        edits: &[
+            ("cx.thread.wait_for_previous_grid();\n        let ahead", "let ahead"),
+            ("link.open();", "cx.thread.wait_for_previous_grid(); link.open();"),
+        ],
+    },
+    Patch {
+        name: "clear-unpolled-multicast",
+        file: "kernels-gpu/src/protocol/one_shot.rs",
+        edits: &[(
+            "link.poll_sums::<E, K>(slot_of,",
+            "link.poll_sums::<E, K>(|source, k| {
+                let slot = slot_of(source, k);
+                Slot { used: slot.used & (source != tile.cx.rank()), ..slot }
+            },",
+        )],
+    },
+    Patch {
+        name: "no-fence-between-rounds",
+        file: "kernels-gpu/src/protocol/control.rs",
+        edits: &[("cx.thread.fence_sys();", "")],
+    },
+    Patch {
+        name: "no-acquire",
+        file: "kernels-gpu/src/protocol/control.rs",
+        edits: &[("load_acquire_sys", "load_relaxed_sys")],
+    },
+    Patch {
+        name: "no-header-check",
+        file: "kernels-gpu/src/protocol/control.rs",
+        edits: &[("if header == cx.args.header", "if header.has_arrived()")],
+    },
+    Patch {
+        name: "no-channel-lock",
+        file: "kernels-gpu/src/protocol/turn.rs",
+        edits: &[("turn | BUFFER == ticket", "true")],
+    },
+    Patch {
+        name: "no-last-handshake",
+        file: "kernels-gpu/src/protocol/pull.rs",
+        edits: &[("PEERS_READ_TO_THE_END: bool = true", "PEERS_READ_TO_THE_END: bool = false")],
+    },
+];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_patch_still_applies() {
+        for patch in BUGS.iter().chain([&NO_SELF_TEST]) {
+            let path = format!("{}/../{}", env!("CARGO_MANIFEST_DIR"), patch.file);
+            patch.apply(&std::fs::read_to_string(path).unwrap()).unwrap();
+        }
+    }
+
+    #[test]
+    fn text_that_is_missing_or_ambiguous_is_an_error() {
+        let patch = Patch { name: "example", file: "file", edits: &[("a", "b")] };
+        assert_eq!(patch.apply("cat").unwrap(), "cbt");
+        assert!(patch.apply("dog").is_err() && patch.apply("llama").is_err());
+    }
+}

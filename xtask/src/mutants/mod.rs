@@ -1,0 +1,101 @@
+//! Shows that the protocol's checks can fail, by planting bugs in a scratch copy of the source.
+
+mod bugs;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::PossibleValuesParser;
+use regex::Regex;
+use xshell::{Shell, cmd};
+
+use self::bugs::{BUGS, NO_SELF_TEST, Patch};
+use crate::hostile::SCHEDULES;
+
+const EXHAUSTIVE: &str = "hostile::tests::exhaustive::two_ranks";
+
+/// Plant known bugs in a copy of the kernels, and demand that the hostile schedules catch each.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The bugs to plant [default: all].
+    #[arg(value_parser = PossibleValuesParser::new(BUGS.iter().map(|bug| bug.name)))]
+    bugs: Vec<String>,
+}
+
+impl Args {
+    pub fn run(self, shell: &Shell) -> Result<()> {
+        let scratch = Scratch::copy(shell)?;
+        let is_chosen = |bug: &&Patch| self.bugs.is_empty() || self.bugs.contains(&bug.name.into());
+        let failed_seed = Regex::new(r"seed (\d+) fails")?;
+        let mut last_seed = 0;
+        for bug in BUGS.iter().filter(is_chosen) {
+            let source = shell.read_file(bug.file)?;
+            scratch.write(bug.file, bug.apply(&source)?)?;
+            let Some(failure) = scratch.failure(SCHEDULES, None)? else {
+                bail!("no schedule catches `{}`", bug.name)
+            };
+            let seed = failed_seed.captures(&failure);
+            let seed: u64 =
+                seed.with_context(|| format!("no seed is to blame:\n{failure}"))?[1].parse()?;
+            last_seed = last_seed.max(seed);
+            println!("{}\n  seed {seed}: {}", bug.name, complaint(&failure));
+            let exhaustive = scratch.failure(EXHAUSTIVE, None)?;
+            println!("  exhaustive: {}", exhaustive.as_deref().map_or("not caught", complaint));
+            scratch.write(bug.file, source)?;
+        }
+        for test in [SCHEDULES, EXHAUSTIVE] {
+            if let Some(failure) = scratch.failure(test, Some(last_seed + 1))? {
+                bail!("the checks fail even without a bug:\n{failure}");
+            }
+        }
+        println!("Every bug was caught, and the same checks pass without one.");
+        Ok(())
+    }
+}
+
+/// The first line of the first panic.
+fn complaint(failure: &str) -> &str {
+    failure.lines().skip_while(|line| !line.contains("panicked at")).nth(1).unwrap_or(failure)
+}
+
+struct Scratch<'a> {
+    shell: &'a Shell,
+    root: PathBuf,
+}
+
+impl<'a> Scratch<'a> {
+    fn copy(shell: &'a Shell) -> Result<Self> {
+        let scratch = Self { shell, root: shell.current_dir().join("target/mutants/source") };
+        shell.remove_path(&scratch.root)?;
+        let files = cmd!(shell, "git ls-files -z --cached --others --exclude-standard").read()?;
+        for file in files.split_terminator('\0').filter(|file| shell.path_exists(file)) {
+            scratch.write(file, shell.read_binary_file(file)?)?;
+        }
+        scratch
+            .write(NO_SELF_TEST.file, NO_SELF_TEST.apply(&shell.read_file(NO_SELF_TEST.file)?)?)?;
+        Ok(scratch)
+    }
+
+    fn write(&self, file: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+        Ok(self.shell.write_file(self.root.join(file), contents)?)
+    }
+
+    /// Runs one test, and returns what it printed if it failed.
+    fn failure(&self, test: &str, schedules: Option<u64>) -> Result<Option<String>> {
+        let _inside = self.shell.push_dir(&self.root);
+        // A bug is found in less time than optimising would take.
+        let options =
+            "--target-dir=.. --config=profile.test.package.allfuse.opt-level=0".split(' ');
+        let output = cmd!(self.shell, "cargo test {options...} -p allfuse --lib {test}")
+            .envs([("ALLFUSE_JOBS", "1"), ("RUST_BACKTRACE", "0")])
+            .envs(schedules.map(|count| ("ALLFUSE_SCHEDULES", count.to_string())))
+            .quiet()
+            .ignore_status()
+            .output()?;
+        let [report, log] = [output.stdout, output.stderr].map(String::from_utf8);
+        let (report, log) = (report?, log?);
+        let (passed, failed) = (report.contains("ok. 1 passed"), report.contains(" 1 failed"));
+        ensure!(passed || failed, "{test} did not run to its end:\n{log}{report}");
+        Ok(failed.then_some(report))
+    }
+}
