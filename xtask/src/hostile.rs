@@ -4,7 +4,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 /// The test that draws schedules from seeds.
-pub const SCHEDULES: &str = "hostile::tests::schedules";
+pub const SCHEDULES: &str = "hostile::tests::schedules::every_schedule";
 
 /// Run the kernels on the CPU under seeded hostile schedules.
 #[derive(clap::Args)]

@@ -5,8 +5,8 @@ mod check_driver;
 mod examples;
 mod folder;
 mod hostile;
-mod package;
 mod mutants;
+mod package;
 mod peer;
 mod ptx;
 

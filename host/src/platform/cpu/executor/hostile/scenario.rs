@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
-use super::job::{Job, Staged};
+use super::job::{Job, Staged, plans};
 use super::simulation::Simulation;
 use super::team::{Make, TIMEOUT, Team};
 use super::temper::any_magnitude;
@@ -100,6 +101,16 @@ impl Scenario {
         Self { make, jobs, mishap, victim, fateful_call, first_number, seed }
     }
 
+    /// Tiny calls of two rounds on two streams of one rank: cheap enough to try many times for the
+    /// moment at which a block passes its channel on while another is looking at it.
+    pub(super) fn race(seed: u64, teams: &mut Teams) -> Self {
+        let make = Make { ranks: 1, multicast: false, sm_count: 1 };
+        let problem = Problem::random(Format::F32, 1, 2, 4, seed);
+        let plan = plans(teams.get(make), &problem)[0];
+        let (jobs, mishap) = (vec![Job::new(problem, plan); 2], Mishap::TwoStreams);
+        Self { make, jobs, mishap, victim: 0, fateful_call: 0, first_number: 0, seed }
+    }
+
     /// Panics unless it ends as it must. Returns the faults that the ranks report.
     pub(super) fn run(&self, teams: &mut Teams) -> Vec<Fault> {
         let team = teams.get(self.make);
@@ -143,7 +154,8 @@ impl Scenario {
         let (mut gpus, mut atlas) = team.begin(self.first_number);
         let mut staged = vec![Vec::new(); gpus.len()];
         for call in 0..self.jobs.len() {
-            let stream = usize::from(matches!(self.mishap, Mishap::TwoStreams) && rng.bool());
+            let is_second = call == 1 || call > 1 && rng.bool();
+            let stream = usize::from(matches!(self.mishap, Mishap::TwoStreams) && is_second);
             for (rank, gpu) in gpus.iter_mut().enumerate() {
                 match self.mishap {
                     _ if rank != self.victim || call < self.fateful_call => {}

@@ -13,6 +13,7 @@ use crate::plan::{Module, Variant};
 use crate::{DType, Fault, Pattern};
 
 const IN_CI: u64 = 2000;
+const RACES: u64 = 3000;
 
 #[test]
 fn every_schedule_ends_as_it_must() {
@@ -32,6 +33,18 @@ fn every_schedule_ends_as_it_must() {
         assert!(missed.is_empty(), "no schedule had {missed:?}");
     }
     println!("{count} schedules from seed {first} are clean");
+}
+
+/// The lanes of a control warp must not part ways over whose turn it is.
+#[test]
+fn a_turn_may_pass_at_any_moment() {
+    let mut teams = Teams::default();
+    let overlaps = (0..RACES).filter(|&seed| {
+        let race = Scenario::race(seed, &mut teams);
+        let faults = catch_unwind(AssertUnwindSafe(|| race.run(&mut teams)));
+        !faults.unwrap_or_else(|_| panic!("race {seed} fails")).is_empty()
+    });
+    assert!((1..RACES).contains(&(overlaps.count() as u64)), "the races all end alike");
 }
 
 /// Runs seeds until they are used up, and returns what they covered.
