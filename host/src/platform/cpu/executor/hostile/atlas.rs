@@ -26,6 +26,7 @@ struct Region {
     home: usize,
     bytes: u64,
     is_writable: bool,
+    is_shared: bool,
     contents: Contents,
 }
 
@@ -43,8 +44,24 @@ impl Atlas {
     pub(super) fn add_tensor(&mut self, rank: usize, bytes: &[u8], is_writable: bool) -> Address {
         let contents = Contents::Owned(bytemuck::pod_collect_to_vec(bytes));
         let address = (self.regions.len() as u64 + 1) << 32;
-        self.add(Region { home: rank, bytes: bytes.len() as u64, is_writable, contents }, address);
+        self.add(rank, address, bytes.len() as u64, is_writable, contents);
         address
+    }
+
+    /// Adds a tensor at an address of the caller's choice, and returns its region.
+    pub(super) fn add_registered(&mut self, rank: usize, address: Address, bytes: usize) -> u32 {
+        let contents = Contents::Owned(vec![[0; 4]; bytes / PACK_BYTES as usize]);
+        self.add(rank, address, bytes as u64, true, contents)
+    }
+
+    /// Changes what a tensor starts with.
+    pub(super) fn fill(&mut self, rank: usize, tensor: Address, bytes: &[u8]) {
+        match &mut self.regions[self.views[&(rank, tensor)] as usize].contents {
+            Contents::Owned(packs) => {
+                bytemuck::cast_slice_mut(packs)[..bytes.len()].copy_from_slice(bytes);
+            }
+            Contents::Borrowed(_) => panic!("no tensor lies at {tensor:#x}"),
+        }
     }
 
     /// Adds real memory of `rank`, and returns its region.
@@ -52,12 +69,13 @@ impl Atlas {
     /// # Safety
     /// It must outlive the atlas, and be accessed only atomically meanwhile.
     pub(super) unsafe fn borrow(&mut self, rank: usize, address: Address, bytes: u64) -> u32 {
-        let contents = Contents::Borrowed(address);
-        self.add(Region { home: rank, bytes, is_writable: true, contents }, address)
+        self.add(rank, address, bytes, true, Contents::Borrowed(address))
     }
 
     pub(super) fn map(&mut self, rank: usize, address: Address, region: u32) {
         self.views.insert((rank, address), region);
+        let region = &mut self.regions[region as usize];
+        region.is_shared |= region.home != rank;
     }
 
     pub(super) fn map_multicast(&mut self, rank: usize, address: Address, members: Vec<u32>) {
@@ -91,8 +109,9 @@ impl Atlas {
         self.regions[line.region as usize].home
     }
 
-    pub(super) fn is_tensor(&self, line: Line) -> bool {
-        matches!(self.regions[line.region as usize].contents, Contents::Owned(_))
+    /// Whether other ranks can reach the line.
+    pub(super) fn is_shared(&self, line: Line) -> bool {
+        self.regions[line.region as usize].is_shared
     }
 
     /// What the line holds until a kernel writes it.
@@ -108,10 +127,17 @@ impl Atlas {
         }
     }
 
-    fn add(&mut self, region: Region, address: Address) -> u32 {
+    fn add(
+        &mut self,
+        home: usize,
+        address: Address,
+        bytes: u64,
+        is_writable: bool,
+        contents: Contents,
+    ) -> u32 {
         let index = self.regions.len() as u32;
-        self.map(region.home, address, index);
-        self.regions.push(region);
+        self.regions.push(Region { home, bytes, is_writable, is_shared: false, contents });
+        self.map(home, address, index);
         index
     }
 

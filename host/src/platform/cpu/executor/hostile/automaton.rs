@@ -15,7 +15,7 @@ use super::puppet::{Kernel, Troupe};
 
 pub(super) type StateId = usize;
 
-/// Loads of a workspace's packs that a thread makes with nothing between them.
+/// Loads of shared packs that a thread makes with nothing between them.
 pub(super) struct Poll {
     pub thread: usize,
     pub author: Author,
@@ -156,12 +156,12 @@ impl Automaton {
         effects
     }
 
-    /// Whether the answer can depend on the schedule. Tensors and single words, which are a rank's
+    /// Whether the answer can depend on the schedule. Own tensors and single words, which are a rank's
     /// own affair until a fault, are read as the launch found them; the explorer checks that.
     fn is_visible(&self, author: Author, request: Request) -> bool {
-        let is_tensor =
-            |span| self.memory.atlas.is_tensor(self.memory.locate(author, span, false).0);
-        request.reads().is_some_and(|span| span.words > 1 && !is_tensor(span))
+        let is_shared =
+            |span| self.memory.atlas.is_shared(self.memory.locate(author, span, false).0);
+        request.reads().is_some_and(|span| span.words > 1 && is_shared(span))
     }
 }
 

@@ -1,5 +1,7 @@
 //! One simulated GPU's streams: which clusters may start, and which launches have ended.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 
 use super::memory::LaunchId;
@@ -33,13 +35,22 @@ pub(super) struct Gpu {
     pub room: u32,
     /// After so many more stores the GPU stops for good.
     pub stores_to_live: u64,
+    /// After so many more stores it stalls for so long.
+    pub freeze: Option<(u64, Duration)>,
     pub stalled_until: u64,
 }
 
 impl Gpu {
     pub(super) fn new(rank: usize, room: u32) -> Self {
         let streams = Default::default();
-        Self { rank: rank as u8, streams, room, stores_to_live: u64::MAX, stalled_until: 0 }
+        Self {
+            rank: rank as u8,
+            streams,
+            room,
+            stores_to_live: u64::MAX,
+            freeze: None,
+            stalled_until: 0,
+        }
     }
 
     pub(super) fn queue(&mut self, stream: usize, kernel: Kernel) {
@@ -55,6 +66,14 @@ impl Gpu {
     /// The launches of the first stream.
     pub(super) fn kernels(&self) -> impl Iterator<Item = &Kernel> {
         self.streams[0].grids.iter().map(|grid| &grid.kernel)
+    }
+
+    pub(super) fn count_store(&mut self, now_ns: u64) {
+        self.stores_to_live -= 1;
+        self.freeze.iter_mut().for_each(|(stores, _)| *stores -= 1);
+        if let Some((_, length)) = self.freeze.take_if(|(stores, _)| *stores == 0) {
+            self.stalled_until = now_ns + length.as_nanos() as u64;
+        }
     }
 
     pub(super) fn is_dead(&self) -> bool {

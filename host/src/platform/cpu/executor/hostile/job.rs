@@ -13,7 +13,8 @@ use super::atlas::Atlas;
 use super::gpu::Gpu;
 use super::memory::Memory;
 use super::team::Team;
-use crate::{Call, DType, Plan, Release, RmsNorm, Shape};
+use crate::plan::Path;
+use crate::{Call, DType, Plan, Release, RmsNorm, Shape, Strategy};
 
 /// In tensors that are yet to be written: an ordinary number in every type, and so never excused.
 const UNWRITTEN: u8 = 0x45;
@@ -37,9 +38,19 @@ pub(super) struct Job {
     pub plan: Plan,
     pdl: bool,
     release: Release,
-    in_place: bool,
+    pub in_place: bool,
+    /// Whether the input is registered. Unless it is an output, the next kernel overwrites it.
+    pub registered: bool,
     /// The operand that the kernel before it writes, after releasing this one.
     produced: Option<Operand>,
+}
+
+/// Who makes a call, on which stream, and as which of its calls.
+#[derive(Clone, Copy)]
+pub(super) struct Seat {
+    pub rank: usize,
+    pub stream: usize,
+    pub call: usize,
 }
 
 /// Where a rank's outputs are.
@@ -52,7 +63,15 @@ pub(super) struct Staged {
 
 impl Job {
     pub(super) fn new(problem: Problem, plan: Plan) -> Self {
-        Self { problem, plan, pdl: true, release: Release::Early, in_place: false, produced: None }
+        Self {
+            problem,
+            plan,
+            pdl: true,
+            release: Release::Early,
+            in_place: false,
+            registered: false,
+            produced: None,
+        }
     }
 
     /// Any call, mostly of no more than so many packs.
@@ -88,12 +107,16 @@ impl Job {
             plans.retain(|plan| Some(clusters(plan)) == fewest);
         }
         let operands = [Operand::Input, Operand::Residual, Operand::Weight];
+        let (plan, in_place) = (rng.choice(plans).unwrap(), rng.bool());
+        let registered = plan.strategy() == Strategy::Pull && tokens > 0 && rng.bool();
         Self {
             problem,
-            plan: rng.choice(plans).unwrap(),
+            plan,
             pdl: rng.usize(..8) > 0,
             release: if rng.usize(..4) == 0 { Release::Late } else { Release::Early },
-            in_place: rng.bool(),
+            // The planner refuses that combination.
+            in_place: in_place && !(registered && plan.variant.path() == Path::PullOneStage),
+            registered,
             produced: operands.get(rng.usize(..10)).copied(),
         }
     }
@@ -106,7 +129,7 @@ impl Job {
     pub(super) fn queue(
         &self,
         team: &Team,
-        (rank, stream): (usize, usize),
+        Seat { rank, stream, call }: Seat,
         gpu: &mut Gpu,
         atlas: &mut Atlas,
     ) -> Staged {
@@ -114,19 +137,32 @@ impl Job {
         let unwritten = |like: &Tensor| vec![UNWRITTEN; like.bytes().len()];
         let [own_total, own_normed] =
             [(); 2].map(|()| atlas.add_tensor(rank, &unwritten(input), true));
-        let mut operand = |operand, values: &Tensor| {
-            let is_output = self.in_place && operand != Operand::Weight;
-            let source = atlas.add_tensor(rank, values.bytes(), is_output);
-            if self.produced != Some(operand) {
-                return source;
-            }
-            let (copy, bytes) =
-                (atlas.add_tensor(rank, &unwritten(values), true), values.bytes().len());
-            let delay = Duration::from_micros(1);
+        let copy = |from, to, like: &Tensor, delay| {
             // SAFETY: the launch is only captured.
-            let produce = |raw| unsafe { member.producer.copy(source, copy, bytes, delay, raw) };
-            gpu.queue(stream, member.capture(produce));
-            copy
+            member.capture(|raw| unsafe {
+                member.producer.copy(from, to, like.bytes().len(), delay, raw)
+            })
+        };
+        let buffer = self.registered.then(|| member.registered[call]);
+        let overwrite = buffer.filter(|_| !self.in_place).map(|buffer| {
+            copy(atlas.add_tensor(rank, &unwritten(input), false), buffer, input, Duration::ZERO)
+        });
+        let mut operand = |operand, values: &Tensor| {
+            let is_produced = self.produced == Some(operand);
+            let bytes = if is_produced { &unwritten(values) } else { values.bytes() };
+            let is_written = is_produced || self.in_place && operand != Operand::Weight;
+            let tensor = match buffer.filter(|_| operand == Operand::Input) {
+                Some(buffer) => {
+                    atlas.fill(rank, buffer, bytes);
+                    buffer
+                }
+                None => atlas.add_tensor(rank, bytes, is_written),
+            };
+            if is_produced {
+                let source = atlas.add_tensor(rank, values.bytes(), false);
+                gpu.queue(stream, copy(source, tensor, values, Duration::from_micros(1)));
+            }
+            tensor
         };
 
         let input = operand(Operand::Input, input);
@@ -148,6 +184,7 @@ impl Job {
         let call = call.plan(self.plan).pdl(self.pdl).release(self.release);
         // SAFETY: the launch is only captured.
         gpu.queue(stream, member.capture(|raw| unsafe { member.communicator.launch(&call, raw) }));
+        overwrite.into_iter().for_each(|kernel| gpu.queue(stream, kernel));
         Staged { rank, total, normed }
     }
 
@@ -189,9 +226,9 @@ fn shape(problem: &Problem) -> Shape {
 /// Everything but the values.
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { problem, plan, pdl, release, in_place, produced } = self;
+        let Self { problem, plan, pdl, release, in_place, registered, produced } = self;
         let kind = if problem.norm.is_some() { "fused" } else { "plain" };
         write!(f, "{kind} {}, {plan}, PDL {pdl}, {release:?}, ", self.shape())?;
-        write!(f, "in place {in_place}, produced {produced:?}")
+        write!(f, "in place {in_place}, registered {registered}, produced {produced:?}")
     }
 }

@@ -6,14 +6,15 @@ use std::time::Duration;
 use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
-use super::job::{Job, Staged, plans};
+use super::job::{Job, Seat, Staged, plans};
 use super::simulation::Simulation;
-use super::team::{Make, TIMEOUT, Team};
+use super::team::{MAX_CALLS, Make, TIMEOUT, Team};
 use super::temper::any_magnitude;
 use crate::{CallInfo, Fault};
 
 /// The packs of a call times the pairs of ranks, which is what its simulation costs.
 const BUDGET: usize = 1200;
+const FREEZE: Duration = TIMEOUT.saturating_mul(2);
 
 #[derive(Clone, Debug)]
 pub(super) enum Mishap {
@@ -30,6 +31,10 @@ pub(super) enum Mishap {
     },
     /// The victim stops in the middle of whatever it is doing.
     Death {
+        after_stores: u64,
+    },
+    /// The same, but it goes on once the others have given up on it.
+    Freeze {
         after_stores: u64,
     },
     /// The victim makes another call in place of the fateful one.
@@ -76,9 +81,9 @@ impl Scenario {
         let make = Make { ranks, multicast: rng.bool(), sm_count };
         let team = teams.get(make);
         let job = |rng: &mut Rng| Job::random(team, (BUDGET / (ranks * ranks)).max(3), rng);
-        let jobs: Vec<_> = (0..rng.usize(3..=5)).map(|_| job(rng)).collect();
+        let jobs: Vec<_> = (0..rng.usize(3..=MAX_CALLS)).map(|_| job(rng)).collect();
         let fateful_call = rng.usize(..jobs.len());
-        let mishap = match rng.usize(..if ranks > 1 { 20 } else { 1 }) {
+        let mishap = match rng.usize(..if ranks > 1 { 22 } else { 1 }) {
             1 => Mishap::Absence,
             2 => Mishap::AbortedAbsence { after_ns: any_magnitude(rng, 1 << 28) },
             3 => Mishap::Abort { after_ns: any_magnitude(rng, 1 << 22) },
@@ -87,9 +92,11 @@ impl Scenario {
             7 => Mishap::OutOfStep,
             8 | 9 => Mishap::TwoStreams,
             10 => Mishap::Crowding,
+            11 => Mishap::Freeze { after_stores: any_magnitude(rng, 1 << 11) },
             _ => Mishap::None,
         };
-        let identity = |job: &Job| (job.shape(), job.problem.norm.is_some(), job.plan);
+        let identity =
+            |job: &Job| (job.shape(), job.problem.norm.is_some(), job.plan, job.registered);
         let mishap = match mishap {
             Mishap::Mismatch(other) if identity(&other) == identity(&jobs[fateful_call]) => {
                 Mishap::OutOfStep
@@ -117,11 +124,14 @@ impl Scenario {
         let (mut simulation, staged) = self.stage(team);
         let elapsed = simulation.run();
         // However many calls are queued, only one waits for its deadline.
-        let may_time_out = matches!(
-            self.mishap,
-            Mishap::Absence | Mishap::Death { .. } | Mishap::TwoStreams | Mishap::Crowding
-        );
-        let longest = Duration::from_secs(1) + TIMEOUT * u32::from(may_time_out);
+        let waits = match self.mishap {
+            Mishap::Absence | Mishap::Death { .. } | Mishap::TwoStreams | Mishap::Crowding => {
+                TIMEOUT
+            }
+            Mishap::Freeze { .. } => FREEZE,
+            _ => Duration::ZERO,
+        };
+        let longest = waits + Duration::from_secs(1);
         assert!(elapsed < longest, "waits ran to their deadline: it took {elapsed:?}");
 
         let expected: Vec<_> = self.jobs.iter().map(|job| job.problem.solve()).collect();
@@ -165,18 +175,17 @@ impl Scenario {
                     }
                     _ => {}
                 }
-                staged[rank].push(self.job(rank, call).queue(
-                    team,
-                    (rank, stream),
-                    gpu,
-                    &mut atlas,
-                ));
+                let seat = Seat { rank, stream, call };
+                staged[rank].push(self.job(rank, call).queue(team, seat, gpu, &mut atlas));
             }
         }
         // Room to spare lets more launches overlap.
         gpus.iter_mut().for_each(|gpu| gpu.room *= rng.u32(1..=3));
         match self.mishap {
             Mishap::Death { after_stores } => gpus[self.victim].stores_to_live = after_stores,
+            Mishap::Freeze { after_stores } => {
+                gpus[self.victim].freeze = Some((after_stores, FREEZE))
+            }
             Mishap::Crowding => gpus.iter_mut().for_each(|gpu| {
                 gpu.room = gpu.kernels().map(|it| it.shape.cluster_size).max().unwrap();
             }),
@@ -213,7 +222,7 @@ impl Scenario {
                     && self.is_call(*peer, self.fateful_call, peer_call)
             }
             (TwoStreams, Fault::Mismatch { .. } | Fault::Overlap { .. }) => true,
-            (TwoStreams | Crowding, Fault::Timeout { .. }) => true,
+            (TwoStreams | Crowding | Freeze { .. }, Fault::Timeout { .. }) => true,
             _ => false,
         }
     }

@@ -180,7 +180,7 @@ impl Simulation {
                 _ if request.writes() => {
                     cluster.polled[thread].clear();
                     cluster.warps[warp].naps = 0;
-                    self.gpus[rank].stores_to_live -= 1;
+                    self.gpus[rank].count_store(self.agenda.now_ns());
                 }
                 Request::Spin => self.fall_asleep(cluster, resident, thread),
                 Request::Clock => answer = time(self.agenda.now_ns()),

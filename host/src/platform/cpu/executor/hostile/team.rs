@@ -13,12 +13,17 @@ use crate::harness::Producer;
 use crate::platform::Queue;
 use crate::platform::cpu::Cpu;
 use crate::platform::cpu::stream::{Stream, Task};
-use crate::{Communicator, Config, CpuOptions, DType, Device, Error, Fault, RawStream, Result};
+use crate::{
+    Communicator, Config, CpuOptions, DType, Device, DeviceAddress, Error, Fault, RawStream, Result,
+};
 
 /// In virtual time.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(2);
 /// Narrow enough for a GPU of one SM.
 const MAX_HIDDEN: usize = 2048;
+/// The most calls in a run. Each can have a registered buffer.
+pub(super) const MAX_CALLS: usize = 5;
+const REGISTERED_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Make {
@@ -31,6 +36,7 @@ pub(super) struct Make {
 pub(super) struct Rank {
     pub communicator: Communicator,
     pub producer: Producer,
+    pub registered: Vec<DeviceAddress>,
     stream: Arc<Stream>,
     sm_count: u32,
 }
@@ -58,10 +64,12 @@ impl Team {
         let devices: Vec<_> = cpus.iter().map(|cpu| Device(cpu.clone())).collect();
         let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
         let config = config.max_hidden(MAX_HIDDEN).timeout(TIMEOUT);
+        let config = config.registered_bytes(MAX_CALLS * REGISTERED_BYTES);
         let communicators = Communicator::connect_all(&config, &devices).unwrap();
         let (window, _) = communicators[0].workspaces();
         assert_eq!(window.multicast.is_some(), make.multicast && make.ranks > 1);
         let rank = |(rank, communicator): (usize, _)| Rank {
+            registered: registered_buffers(&communicator),
             communicator,
             producer: Producer::new(&devices[rank]).unwrap(),
             stream: cpus[rank].streams.create().unwrap(),
@@ -73,22 +81,31 @@ impl Team {
     /// Idle GPUs and their memory, as set-up left it. Neither may outlive the team.
     pub(super) fn begin(&self, first_call: u32) -> (Vec<Gpu>, Atlas) {
         let mut atlas = Atlas::default();
-        let mut workspaces = Vec::new();
-        for (rank, Rank { communicator, .. }) in self.ranks.iter().enumerate() {
+        let (mut shared, mut workspaces) = (Vec::new(), Vec::new());
+        for (rank, Rank { communicator, registered, .. }) in self.ranks.iter().enumerate() {
             let ((window, bytes), monitor) = (communicator.workspaces(), communicator.monitor());
             monitor.reset();
             communicator.set_next_call(first_call);
+            let own = window.base + rank as u64 * window.stride;
             // SAFETY: the communicator holds both, and runs no kernel of its own any more.
-            workspaces.push(unsafe {
+            let workspace = unsafe {
                 atlas.borrow(rank, monitor.address(), host_page::BYTES.into());
-                atlas.borrow(rank, window.base + rank as u64 * window.stride, bytes as u64)
-            });
+                atlas.borrow(rank, own, bytes as u64)
+            };
+            workspaces.push(workspace);
+            shared.push((own - window.base, workspace));
+            for &buffer in registered {
+                shared.push((
+                    buffer - window.base,
+                    atlas.add_registered(rank, buffer, REGISTERED_BYTES),
+                ));
+            }
         }
         for (rank, Rank { communicator, .. }) in self.ranks.iter().enumerate() {
             let (window, _) = communicator.workspaces();
-            for (peer, &region) in (0..).zip(&workspaces) {
-                atlas.map(rank, window.base + peer * window.stride, region);
-            }
+            shared
+                .iter()
+                .for_each(|&(offset, region)| atlas.map(rank, window.base + offset, region));
             if let Some(address) = window.multicast {
                 atlas.map_multicast(rank, address, workspaces.clone());
             }
@@ -107,4 +124,12 @@ impl Team {
             other => panic!("{other}"),
         })
     }
+}
+
+/// Only their addresses are of use.
+fn registered_buffers(communicator: &Communicator) -> Vec<DeviceAddress> {
+    let stream = communicator.device().stream().unwrap();
+    // SAFETY: they are dropped before the communicator.
+    let allocate = |_| unsafe { communicator.allocate::<u8>(&stream, REGISTERED_BYTES) }.unwrap();
+    [(); MAX_CALLS].map(allocate).iter().map(|buffer| buffer.address()).collect()
 }

@@ -4,9 +4,10 @@ use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
 use super::super::explorer::explore;
-use super::super::job::{Job, plans, plant_sentinel};
+use super::super::job::{Job, Seat, plans, plant_sentinel};
 use super::super::memory::Memory;
 use super::super::team::{Make, Team};
+use crate::Strategy;
 use crate::plan::Path::{self, OneShot, PullOneStage, PullTwoStage, TwoShot};
 
 const PATHS: [Path; 4] = [OneShot, TwoShot, PullOneStage, PullTwoStage];
@@ -32,7 +33,8 @@ fn four_ranks() {
     PATHS.into_iter().for_each(|path| explore_each_broadcast(4, [path; 2]));
 }
 
-/// The first half of the calls takes one path, and the second half the other.
+/// The first half of the calls takes one path, and the second half the other. Every other pull has a
+/// registered input, which is overwritten in place or by the next kernel.
 fn explore_each_broadcast(ranks: usize, paths: [Path; 2]) {
     let broadcasts = paths.iter().any(|path| [OneShot, TwoShot].contains(path));
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
@@ -46,14 +48,20 @@ fn explore_each_broadcast(ranks: usize, paths: [Path; 2]) {
             let path = paths[2 * call / ROWS.len()];
             let plans = plans(&team, &problem).into_iter().filter(|it| it.variant.path() == path);
             let plan = plans.min_by_key(|plan| (plan.threads_per_block(), plan.packs_per_thread()));
-            Job::new(problem, plan.unwrap())
+            let mut job = Job::new(problem, plan.unwrap());
+            job.registered = job.plan.strategy() == Strategy::Pull && call % 2 == 1;
+            job.in_place = job.registered && path == PullTwoStage && rows > 1;
+            job
         };
         let jobs: Vec<_> = ROWS.into_iter().enumerate().map(job).collect();
 
         let (mut gpus, mut atlas) = team.begin(0);
         let mut staged = Vec::new();
-        for (job, rank) in jobs.iter().flat_map(|job| (0..ranks).map(move |rank| (job, rank))) {
-            staged.push((job, job.queue(&team, (rank, 0), &mut gpus[rank], &mut atlas)));
+        for (call, job) in jobs.iter().enumerate() {
+            for (rank, gpu) in gpus.iter_mut().enumerate() {
+                let seat = Seat { rank, stream: 0, call };
+                staged.push((job, job.queue(&team, seat, gpu, &mut atlas)));
+            }
         }
         let census = explore(&gpus, Memory::new(atlas), |memory| {
             for &(job, staged) in &staged {

@@ -77,6 +77,7 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
         let (plan, fused) = (job.plan, job.problem.norm.is_some());
         let (variant, multicast) = (plan.variant, scenario.make.multicast);
         features.push(format!("{}, multicast {multicast}", variant.name()));
+        features.extend(job.registered.then(|| format!("Registered{:?}", variant.path())));
         let rounds = job.problem.tokens().div_ceil(plan.blocks() / plan.cluster_size());
         if fused && rounds > RING_DEPTH as usize {
             features.push(format!(
@@ -97,6 +98,8 @@ fn required() -> impl Iterator<Item = String> {
         let reuse = |cluster| format!("{:?} reused, cluster {cluster}", variant.path());
         [kernel(false), kernel(true), reuse(false), reuse(true)]
     });
-    let faults = "Absence AbortedAbsence Death Mismatch OutOfStep TwoStreams Crowding Overlap";
-    launches.chain(faults.split(' ').map(String::from))
+    let faults =
+        "Absence AbortedAbsence Death Freeze Mismatch OutOfStep TwoStreams Crowding Overlap";
+    let registered = ["RegisteredPullOneStage", "RegisteredPullTwoStage"];
+    launches.chain(faults.split(' ').chain(registered).map(String::from))
 }

@@ -4,7 +4,7 @@ use allfuse_kernels::pack::PACK_BYTES;
 use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
-use super::super::job::{Job, plans};
+use super::super::job::{Job, Seat, plans};
 use super::super::simulation::Simulation;
 use super::super::team::{Make, Team};
 use crate::plan::{Path, Work};
@@ -41,7 +41,7 @@ fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
 fn bytes_sent(team: &Team, job: &Job) -> u64 {
     let (mut gpus, mut atlas) = team.begin(0);
     for (rank, gpu) in gpus.iter_mut().enumerate() {
-        job.queue(team, (rank, 0), gpu, &mut atlas);
+        job.queue(team, Seat { rank, stream: 0, call: 0 }, gpu, &mut atlas);
     }
     let mut simulation = Simulation::new(gpus, atlas, Rng::with_seed(0));
     simulation.run();
