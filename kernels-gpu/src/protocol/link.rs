@@ -6,6 +6,7 @@
 
 use core::array::from_fn;
 
+use super::fault;
 use super::patience::Patience;
 use super::reduce::{Addend, WIDTH, for_addends, reduce};
 use super::turn::Turn;
@@ -51,6 +52,12 @@ impl<'a, T: Thread> Link<'a, T> {
         self.broken = self.cx.thread.block_any(self.broken);
         self.buffer ^= 1;
         !self.broken
+    }
+
+    /// After pulling: breaks the link if a rank has given up, and so may have overwritten its
+    /// registered input. Its alarm is older than that by a whole roll call, so no fence is needed.
+    pub(super) fn confirm_pull(&mut self) {
+        self.broken |= self.cx.is_registered() && fault::alarm_is_raised(self.cx);
     }
 
     pub(super) fn is_broken(&self) -> bool {

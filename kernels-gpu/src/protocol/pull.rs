@@ -51,11 +51,13 @@ impl Strategy for PullOneStage {
     }
 
     fn receive<T: Thread, E: Element, const K: usize>(
-        _: &mut Link<T>,
+        link: &mut Link<T>,
         tile: Tile<T, K>,
         _: [Pack; K],
     ) -> [Pack; K] {
-        pull_sums::<T, E, K>(tile.cx, addend(tile, tile.position(0)), |k| tile.holds(k))
+        let sums = pull_sums::<T, E, K>(tile.cx, addend(tile, tile.position(0)), |k| tile.holds(k));
+        link.confirm_pull();
+        sums
     }
 }
 
@@ -101,16 +103,18 @@ impl Strategy for PullTwoStage {
     }
 
     fn receive<T: Thread, E: Element, const K: usize>(
-        _: &mut Link<T>,
+        link: &mut Link<T>,
         tile: Tile<T, K>,
         _: [Pack; K],
     ) -> [Pack; K] {
-        from_fn(|k| {
+        let sums = from_fn(|k| {
             let (owner, line) = slices::locate(tile, k);
             let from = Target::when(tile.holds(k), slice_sum(tile, owner, line));
             // SAFETY: a place in the owner's ring of sums.
             unsafe { tile.cx.thread.load_relaxed_sys(from, Pack::ZERO) }
-        })
+        });
+        link.confirm_pull();
+        sums
     }
 }
 

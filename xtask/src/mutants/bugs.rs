@@ -54,8 +54,8 @@ pub const BUGS: &[Patch] = &[
         name: "load-before-wait",
         file: "kernels-gpu/src/kernel.rs",
         edits: &[
-            ("cx.thread.wait_for_previous_grid();\n        let ahead", "let ahead"),
-            ("link.open();", "cx.thread.wait_for_previous_grid(); link.open();"),
+            ("cx.thread.wait_for_previous_grid();\n        let turn", "let turn"),
+            ("link.open(turn);", "cx.thread.wait_for_previous_grid(); link.open(Turn::ask(cx));"),
         ],
     },
     Patch {
@@ -93,6 +93,11 @@ pub const BUGS: &[Patch] = &[
         name: "no-last-handshake",
         file: "kernels-gpu/src/protocol/pull.rs",
         edits: &[("PEERS_READ_TO_THE_END: bool = true", "PEERS_READ_TO_THE_END: bool = false")],
+    },
+    Patch {
+        name: "pull-despite-alarm",
+        file: "kernels-gpu/src/protocol/link.rs",
+        edits: &[("fault::alarm_is_raised(self.cx)", "false")],
     },
 ];
 
