@@ -69,7 +69,7 @@ impl Config {
     }
 
     /// Sets aside memory on each rank for [`Communicator::allocate`](crate::Communicator::allocate):
-    /// none by default, and at most 2 GiB. It is handed out in about a thousand equal pages.
+    /// none by default, and at most 2 GiB. It is handed out in about 500 equal pages.
     pub fn registered_bytes(self, registered_bytes: usize) -> Self {
         Self { registered_bytes, ..self }
     }

@@ -13,15 +13,16 @@ macro_rules! for_each_kernel {
         $each!("harness__producer", $crate::harness::ProducerArgs, $crate::harness::producer);
     };
     ($each:ident, $name:expr, $element:ident, $packs:tt) => {
-        for_each_kernel!($each, concat!($name, "_sum"), $element, (Dense, Sum), $packs);
-        for_each_kernel!($each, concat!($name, "_norm"), $element, (Dense, Norm), $packs);
-        for_each_kernel!($each, concat!($name, "_staged"), $element, (Selected, Selected), $packs);
+        // Without a norm there are registers for longer tiles, and so for fewer handshakes.
+        for_each_kernel!($each, concat!($name, "_sum"), $element, (Dense, Sum), $packs, [8]);
+        for_each_kernel!($each, concat!($name, "_norm"), $element, (Dense, Norm), $packs, [4]);
+        for_each_kernel!($each, concat!($name, "_staged"), $element, (Selected, Selected), $packs, [4]);
     };
-    ($each:ident, $name:expr, $element:ident, $ends:tt, $packs:tt) => {
-        for_each_kernel!($each, concat!($name, "__one_shot"), $element, $ends, OneShot, $packs);
-        for_each_kernel!($each, concat!($name, "__two_shot"), $element, $ends, TwoShot, $packs);
+    ($each:ident, $name:expr, $element:ident, $ends:tt, [$($packs:literal)*], $two_stage:tt) => {
+        for_each_kernel!($each, concat!($name, "__one_shot"), $element, $ends, OneShot, [$($packs)*]);
+        for_each_kernel!($each, concat!($name, "__two_shot"), $element, $ends, TwoShot, [$($packs)*]);
         for_each_kernel!($each, concat!($name, "__pull_one"), $element, $ends, PullOneStage, [4]);
-        for_each_kernel!($each, concat!($name, "__pull_two"), $element, $ends, PullTwoStage, [4]);
+        for_each_kernel!($each, concat!($name, "__pull_two"), $element, $ends, PullTwoStage, $two_stage);
     };
     ($each:ident, $name:expr, $element:ident, ($input:ident, $output:ident), $strategy:ident, [$($packs:literal)*]) => {$(
         $each!(

@@ -20,7 +20,7 @@ pub const MAX_CLUSTER_SIZE: u32 = 8;
 pub const MAX_DATA_THREADS: u32 = 512;
 /// The most threads of a block: those, and the control warp.
 pub const MAX_BLOCK_THREADS: u32 = MAX_DATA_THREADS + WARP_SIZE;
-/// The most packs in a tile.
+/// The most packs in a tile that goes through slots or through the ring of addends.
 pub const MAX_TILE_PACKS: u32 = 4 * MAX_DATA_THREADS;
 /// The number of tiles that a ring holds.
 pub const RING_DEPTH: u32 = 4;

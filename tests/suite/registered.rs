@@ -27,7 +27,7 @@ fn registered(job: &Job) -> Job {
 fn registered_inputs_have_the_same_bits(machine: &Machine) {
     for world_size in [1, 2, 3, 8] {
         let group = connect(machine, world_size);
-        for (tokens, hidden) in [(1, 8), (machine.size(11, 700), machine.size(520, 7168))] {
+        for (tokens, hidden) in [(1, 8), (machine.size(11, 900), machine.size(520, 1032))] {
             let fused = group.job(Bf16, tokens, hidden, 0);
             for job in [fused.clone(), fused.plain()] {
                 let usual = group.run(&job.using(Strategy::OneShot));

@@ -57,7 +57,7 @@ impl Limits {
         let warp_packs = WARP_SIZE * variant.packs();
         let most = match variant.path() {
             Path::OneShot => self.layout.slots() / Path::OneShot.slots(warp_packs, self.world_size),
-            _ => MAX_WARPS,
+            path => self.longest_tile(work, path) / warp_packs,
         };
         let most = most.clamp(1, MAX_WARPS);
         if !work.module.has_rows() {

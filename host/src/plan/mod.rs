@@ -14,8 +14,9 @@ use std::fmt;
 
 use allfuse_kernels::args::Tiling;
 use allfuse_kernels::hardware::WARP_SIZE;
-use allfuse_kernels::layout::{MAX_CLUSTER_SIZE, MAX_DATA_THREADS};
+use allfuse_kernels::layout::{MAX_CLUSTER_SIZE, MAX_DATA_THREADS, MAX_TILE_PACKS};
 use allfuse_kernels::pack::PACK_BYTES;
+use allfuse_kernels::protocol::PullTwoStage;
 pub(crate) use limits::{Limits, Residency};
 pub(crate) use table::{Bucket, Table, Timed};
 pub(crate) use variant::{Path, Variant};
@@ -37,7 +38,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) const BITS: u32 = 21;
+    pub(crate) const BITS: u32 = 22;
 
     /// The strategy, which is never [`Strategy::Auto`].
     pub fn strategy(&self) -> Strategy {
@@ -72,17 +73,17 @@ impl Plan {
     /// The plan in [`Self::BITS`] bits, for a call's header.
     pub(crate) fn to_bits(self) -> u32 {
         let Self { variant, warps, cluster_size, clusters } = self;
-        variant.index() as u32 | warps << 3 | cluster_size << 8 | clusters << 12
+        variant.to_bits() | warps << 4 | cluster_size << 9 | clusters << 13
     }
 
     pub(crate) fn from_bits(bits: u32) -> Option<Self> {
         let field = |first: u32, end: u32| (bits % (1 << end)) >> first;
-        let variant = Variant::from_index(field(0, 3) as usize)?;
+        let variant = Variant::from_bits(field(0, 4))?;
         Some(Self {
             variant,
-            warps: field(3, 8),
-            cluster_size: field(8, 12),
-            clusters: field(12, Self::BITS),
+            warps: field(4, 9),
+            cluster_size: field(9, 13),
+            clusters: field(13, Self::BITS),
         })
     }
 
@@ -236,12 +237,21 @@ impl Limits {
         })
     }
 
+    fn longest_tile(&self, work: Work, path: Path) -> u32 {
+        match (path, work.registered) {
+            (Path::PullTwoStage, Some(_)) => PullTwoStage::longest_registered_tile(self.world_size),
+            _ => MAX_TILE_PACKS,
+        }
+    }
+
     /// The plan with this kernel and block size, if the workspace and the GPUs can hold it.
     fn fit(&self, work: Work, variant: Variant, warps: u32) -> Option<Plan> {
-        if !work.allows(variant.path()) {
+        let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1 };
+        let is_loaded = Variant::of(work.module).any(|loaded| loaded == variant);
+        let is_too_long = plan.tile_packs() > self.longest_tile(work, variant.path());
+        if !is_loaded || !work.allows(variant.path()) || is_too_long {
             return None;
         }
-        let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1 };
         if work.module.has_rows() {
             plan.cluster_size = work.row_packs.div_ceil(plan.tile_packs());
         }

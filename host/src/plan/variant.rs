@@ -1,6 +1,5 @@
 //! The kernels that a plan can choose from.
 
-use allfuse_kernels::layout::MAX_TILE_PACKS;
 use allfuse_kernels::protocol::{OneShot, TwoShot};
 
 use super::Module;
@@ -31,9 +30,8 @@ impl Path {
         }
     }
 
-    /// The Lamport slots that a tile needs. The rings for pulling fit any tile.
+    /// The Lamport slots that a tile needs.
     pub(super) fn slots(self, tile_packs: u32, world_size: u32) -> u32 {
-        debug_assert!(tile_packs <= MAX_TILE_PACKS);
         match self {
             Self::OneShot => OneShot::slots(tile_packs, world_size),
             Self::TwoShot => TwoShot::slots(tile_packs, world_size),
@@ -47,8 +45,8 @@ impl Path {
 pub(crate) struct Variant(u8);
 
 impl Variant {
-    /// Each path and its packs per thread. Only f32 has the last two.
-    const ALL: [(Path, u32); 8] = [
+    /// Each path and its packs per thread.
+    const ALL: [(Path, u32); 9] = [
         (Path::OneShot, 1),
         (Path::OneShot, 2),
         (Path::TwoShot, 1),
@@ -57,27 +55,39 @@ impl Variant {
         (Path::PullTwoStage, 4),
         (Path::OneShot, 4),
         (Path::TwoShot, 4),
+        (Path::PullTwoStage, 8),
     ];
+    /// The plain kernels have this one in the place of the other two-stage kernel.
+    const LONG: Self = Self(8);
+    const SHORT: Self = Self(5);
 
-    /// The kernels of a module, in the order of their indices.
+    /// The kernels of a module, in the order of their indices. Only f32 pushes four packs.
     pub(crate) fn of(module: Module) -> impl Iterator<Item = Self> + Clone {
-        (0..if module.dtype == DType::F32 { 8 } else { 6 }).map(Self)
+        let count = if module.dtype == DType::F32 { 8 } else { 6 };
+        let two_stage = if module.has_rows() { Self::SHORT } else { Self::LONG };
+        (0..count).map(Self).map(move |each| if each == Self::SHORT { two_stage } else { each })
     }
 
-    pub(crate) fn from_index(index: usize) -> Option<Self> {
-        (index < Self::ALL.len()).then_some(Self(index as u8))
-    }
-
-    pub(crate) fn index(self) -> usize {
+    /// Four bits.
+    pub(super) fn to_bits(self) -> u32 {
         self.0.into()
     }
 
+    pub(super) fn from_bits(bits: u32) -> Option<Self> {
+        ((bits as usize) < Self::ALL.len()).then_some(Self(bits as u8))
+    }
+
+    /// Its place in its module.
+    pub(crate) fn index(self) -> usize {
+        if self == Self::LONG { Self::SHORT } else { self }.0.into()
+    }
+
     pub(crate) fn path(self) -> Path {
-        Self::ALL[self.index()].0
+        Self::ALL[usize::from(self.0)].0
     }
 
     pub(crate) fn packs(self) -> u32 {
-        Self::ALL[self.index()].1
+        Self::ALL[usize::from(self.0)].1
     }
 
     /// Its name in the catalog.

@@ -100,6 +100,10 @@ impl Ptx {
     }
 }
 
+fn block_threads() -> u32 {
+    compute!("mov.u32 {}, %ntid.x;")
+}
+
 /// Lane 0's value. The assembler keeps the result of a shuffle in a register, where it would read
 /// a special register again, slowly, at every use.
 fn first_lanes(value: u32) -> u32 {
@@ -285,18 +289,19 @@ impl Thread for Ptx {
         votes
     }
 
-    // Not `.aligned`: the control warp and the data warps come from different places in the code.
+    // The control warp and the data warps come from different places in the code. So the block's
+    // barrier is not `.aligned`, and has the thread count by which compute-sanitizer knows that.
     fn block_any(self, vote: bool) -> bool {
         let any: u32;
         effect!(
-            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; barrier.red.or.pred p, 0, p; selp.u32 {0}, 1, 0, p; }}",
-            out(reg32) any, in(reg32) u32::from(vote)
+            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; barrier.red.or.pred p, 2, {2}, p; selp.u32 {0}, 1, 0, p; }}",
+            out(reg32) any, in(reg32) u32::from(vote), in(reg32) block_threads()
         );
         any != 0
     }
 
     fn block_sync(self) {
-        effect!("barrier.sync 0;");
+        effect!("barrier.sync 2, {};", in(reg32) block_threads());
     }
 
     fn sync_first(self, threads: u32) {

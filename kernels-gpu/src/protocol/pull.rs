@@ -64,6 +64,14 @@ impl Strategy for PullOneStage {
 /// Every rank reads and adds one slice of each tile, then reads the other slices' sums.
 pub struct PullTwoStage;
 
+impl PullTwoStage {
+    /// The longest tile of a registered input, which needs only the ring of sums. From four ranks
+    /// on, the slices are short enough to allow twice the usual.
+    pub const fn longest_registered_tile(world_size: u32) -> u32 {
+        if world_size >= 4 { 2 * MAX_TILE_PACKS } else { MAX_TILE_PACKS }
+    }
+}
+
 impl Strategy for PullTwoStage {
     const STREAMS: bool = true;
 
@@ -86,7 +94,7 @@ impl Strategy for PullTwoStage {
     ) {
         let cx = ahead.cx;
         // Staging last overlaps the load of `own` with the adding, if the registers can be spared.
-        let has_room = cx.world_size <= WIDTH as u32;
+        let has_room = K <= 4 && cx.world_size <= WIDTH as u32;
         if !has_room {
             stage(link, ahead, own);
         }
@@ -181,5 +189,6 @@ fn slice_sum<T: Thread, const K: usize>(tile: Tile<T, K>, owner: u32, line: u32)
 
 /// The number of packs in a channel's two rings.
 pub(crate) const fn ring_packs(world_size: u32) -> u32 {
-    RING_DEPTH * (MAX_TILE_PACKS + slice_capacity(MAX_TILE_PACKS, world_size))
+    let longest = PullTwoStage::longest_registered_tile(world_size);
+    RING_DEPTH * (MAX_TILE_PACKS + slice_capacity(longest, world_size))
 }
