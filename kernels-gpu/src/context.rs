@@ -13,6 +13,7 @@ pub struct Context<'a, T> {
     pub(crate) args: &'a Args,
     pub(crate) world_size: u32,
     pub(crate) warp: u32,
+    pub(crate) lane: u32,
     /// The offset of the block's channel. A block talks only to the blocks of the same index on
     /// the other ranks.
     pub(crate) channel: u32,
@@ -35,6 +36,7 @@ impl<'a, T: Thread> Context<'a, T> {
             streams,
             world_size,
             warp,
+            lane: thread.thread_idx() % WARP_SIZE,
             channel,
             cluster: thread.uniform(thread.cluster_idx()),
         }
@@ -45,17 +47,12 @@ impl<'a, T: Thread> Context<'a, T> {
     }
 
     pub(crate) fn lane(self) -> u32 {
-        self.thread.thread_idx() % WARP_SIZE
+        self.lane
     }
 
     /// Whether the call has any of these optional stages. To the driver's compiler it is a constant.
     pub(crate) fn has(self, stages: Stages) -> bool {
         self.thread.stages(self.args.staged.stages).has(stages)
-    }
-
-    /// The value that `lane` passes. The whole warp takes part.
-    pub(crate) fn shuffle(self, value: u32, lane: u32) -> u32 {
-        self.thread.shuffle_xor(value, self.lane() ^ lane)
     }
 
     pub(crate) fn is_control_warp(self) -> bool {

@@ -54,17 +54,21 @@ fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize
         if let Some(turn) = turn {
             link.open(turn);
         }
-        S::send::<T, E, K>(&link, ahead, own);
+        S::send::<T, E, K>(&link, sparing::<T, O, K>(ahead), own);
 
         if round < lead {
             link.verdict();
         } else {
             let tile = if S::STREAMS { Tile::new(cx, round - lead) } else { ahead };
-            complete::<T, E, S, O, K>(&mut link, tile, own);
+            complete::<T, E, S, O, K>(&mut link, sparing::<T, O, K>(tile), own);
         }
         ahead =
             if S::STREAMS { Tile::new_or_empty(cx, round + 1) } else { Tile::new(cx, round + 1) };
     }
+}
+
+fn sparing<T: Thread, O: Output, const K: usize>(tile: Tile<T, K>) -> Tile<T, K> {
+    if O::NEEDS_REGISTERS && K == 4 { tile.afresh() } else { tile }
 }
 
 fn complete<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(

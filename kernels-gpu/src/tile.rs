@@ -40,11 +40,16 @@ impl<'a, T: Thread, const K: usize> Tile<'a, T, K> {
     }
 
     /// The same tile, as a new one to the compilers in each round. They then work out what depends on
-    /// its places where that is used, and do not hold it in registers throughout.
+    /// the thread's places where that is used, and do not hold it in registers throughout.
     pub(crate) fn afresh(mut self) -> Self {
-        // No round has that bit. With one pack there are registers enough.
-        self.cx.warp += if K == 1 { 0 } else { self.round >> 31 };
+        (self.cx.warp, self.cx.lane) = (self.renew(self.cx.warp), self.renew(self.cx.lane));
         self
+    }
+
+    /// The same for a number.
+    pub(crate) fn renew(self, number: u32) -> u32 {
+        // The round of a tile that has packs lacks that bit.
+        number | (self.round >> 31)
     }
 
     /// The number of packs that the block has room for.

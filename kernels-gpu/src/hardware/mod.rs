@@ -136,6 +136,8 @@ pub trait Thread: Copy {
     /// An acquire and release fence at system scope.
     fn fence_sys(self);
 
+    /// The value of that lane. The whole warp takes part.
+    fn shuffle(self, value: u32, lane: u32) -> u32;
     /// The value of the lane whose index differs by `mask`. The whole warp takes part.
     fn shuffle_xor(self, value: u32, mask: u32) -> u32;
     /// The largest value of any lane. The whole warp takes part.

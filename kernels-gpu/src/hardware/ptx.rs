@@ -265,6 +265,15 @@ impl Thread for Ptx {
         effect!("fence.acq_rel.sys;");
     }
 
+    fn shuffle(self, value: u32, lane: u32) -> u32 {
+        let other;
+        effect!(
+            "shfl.sync.idx.b32 {}, {}, {}, 31, -1;",
+            out(reg32) other, in(reg32) value, in(reg32) lane
+        );
+        other
+    }
+
     fn shuffle_xor(self, value: u32, mask: u32) -> u32 {
         let other;
         effect!(

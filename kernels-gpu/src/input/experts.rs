@@ -61,7 +61,7 @@ fn add_batch<T: Thread, E: Element, const K: usize>(
     sums: &mut [E::Values; K],
 ) {
     let (thread, args) = (tile.cx.thread, tile.cx.args);
-    let of_slot = |word, j: usize| tile.cx.shuffle(word, first % WARP_SIZE + j as u32);
+    let of_slot = |word, j: usize| thread.shuffle(word, first % WARP_SIZE + j as u32);
     let start = args.input + u64::from(tile.place(0) * PACK_BYTES);
     let mut packs = [[E::IDENTITY; K]; WIDTH];
     for j in 0..batch(K) {
@@ -116,7 +116,8 @@ pub(super) fn find_bad_index<T: Thread, const K: usize>(tile: Tile<T, K>) -> Opt
         let bad_lanes = cx.thread.ballot(index != SKIP && index >= experts.rows);
         if bad_lanes != 0 {
             let lane = bad_lanes.trailing_zeros();
-            let header = Pack([tile.row, first + lane, cx.shuffle(index, lane), experts.rows]);
+            let header =
+                Pack([tile.row, first + lane, cx.thread.shuffle(index, lane), experts.rows]);
             return Some(Finding { cause: Cause::ExpertIndex, peer: Finding::NOBODY, header });
         }
         first += WARP_SIZE;

@@ -51,7 +51,7 @@ impl Input for Selected {
 
     fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, K>) -> [Pack; K] {
         if has_experts(tile) {
-            experts::combine::<T, E, K>(tile.afresh())
+            experts::combine::<T, E, K>(if K == 1 { tile } else { tile.afresh() })
         } else {
             Dense::load::<T, E, K>(tile)
         }

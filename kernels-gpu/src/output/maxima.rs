@@ -50,6 +50,9 @@ pub(super) fn of_groups<T: Thread, const K: usize>(tile: Tile<T, K>, words: [u32
         return maxima;
     }
 
+    // Such groups are rare, so nothing of theirs is worth a register in the rest of the round.
+    let (tile, size) = (tile.afresh(), tile.renew(size));
+    let cx = tile.cx;
     let starts: [_; K] = from_fn(|k| cx.args.staged.quant.per_group.divide(tile.place(k)) * size);
     let mut step = 1;
     while step < WARP_SIZE {
@@ -60,11 +63,11 @@ pub(super) fn of_groups<T: Thread, const K: usize>(tile: Tile<T, K>, words: [u32
             let end = (starts[k] + size - run_start).min(WARP_SIZE);
             let ahead = cx.lane() + step;
             let lane = if ahead < end { ahead } else { (ahead - end + first).min(end - 1) };
-            maxima[k] = maxima[k].max(cx.shuffle(maxima[k], lane));
+            maxima[k] = maxima[k].max(cx.thread.shuffle(maxima[k], lane));
         }
         step *= 2;
     }
-    exchange(tile, [0, WARP_SIZE - 1].map(|lane| maxima.map(|most| cx.shuffle(most, lane))));
+    exchange(tile, [0, WARP_SIZE - 1].map(|lane| maxima.map(|most| cx.thread.shuffle(most, lane))));
     for k in 0..K {
         let (mut run, last) = (starts[k] / WARP_SIZE, (starts[k] + size - 1) / WARP_SIZE);
         if tile.holds(k) && run < last {

@@ -35,11 +35,7 @@ impl Denominator {
     }
 }
 
-/// The bits of a value without its sign. They order like the magnitudes, with NaN above infinity.
-pub(super) fn magnitude(value: f32) -> u32 {
-    value.abs().to_bits()
-}
-
+/// Takes the bits of an f32 without a sign.
 pub(super) fn is_finite(magnitude: u32) -> bool {
     magnitude < EXPONENT
 }

@@ -20,6 +20,9 @@ use crate::tile::Tile;
 
 /// The last stage of an all-reduce.
 pub trait Output {
+    /// Whether a kernel with four packs to a thread has none left for addresses between rounds.
+    const NEEDS_REGISTERS: bool = false;
+
     /// What a thread loads while it waits for the sum.
     type Operands<const K: usize>;
 

@@ -34,8 +34,6 @@ pub(super) fn store<T: Thread, E: Element, const K: usize>(
     let (cx, thread) = (tile.cx, tile.cx.thread);
     let largest: [_; K] =
         from_fn(|k| if tile.holds(k) { largest::<E>(thread, normed[k]) } else { 0 });
-    // Widening again is cheaper than holding twice the registers.
-    let normed = if K == 1 { normed } else { normed.map(|pack| pack.opaque(thread)) };
     if cx.has(Stages::FP8_STATIC) {
         let reciprocal = 1.0 / given_scale;
         for k in 0..K {
@@ -60,10 +58,13 @@ pub(super) fn store<T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// The pack's largest [magnitude](minifloat::magnitude).
+/// The bits of the pack's largest magnitude as an f32. They order like it, with NaN above infinity.
 fn largest<E: Element>(thread: impl Thread, pack: Pack) -> u32 {
-    let values = E::widen(thread, pack);
-    (0..E::PER_PACK).fold(0, |most, i| most.max(minifloat::magnitude(values[i])))
+    // Each element goes to the top of a word, without its sign. Only the winner is widened.
+    let bits = 128 / E::PER_PACK;
+    let at_top = |i: usize| pack.0[i * bits / 32] << (33 - bits - i * bits % 32);
+    let most = (0..E::PER_PACK).fold(0, |most, i| at_top(i).max(most));
+    E::widen(thread, Pack([most >> (33 - bits); 4]))[0].to_bits()
 }
 
 fn fp8_scale(thread: impl Thread, largest: u32, least: f32) -> f32 {

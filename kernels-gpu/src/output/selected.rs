@@ -22,6 +22,8 @@ pub struct Operands<const K: usize> {
 }
 
 impl Output for Selected {
+    const NEEDS_REGISTERS: bool = true;
+
     type Operands<const K: usize> = Operands<K>;
 
     fn prepare<T: Thread>(cx: Context<T>) {
@@ -67,7 +69,11 @@ impl Output for Selected {
         }
         let normed = norm::normalize::<T, E, K>(link, tile, sum, operands.norm);
         tile.store(cx.args.norm.normed, normed);
-        quantize::store::<T, E, K>(tile.afresh(), normed, operands.given_scale);
+        quantize::store::<T, E, K>(
+            if K == 1 { tile } else { tile.afresh() },
+            normed,
+            operands.given_scale,
+        );
     }
 }
 

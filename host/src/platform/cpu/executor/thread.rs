@@ -258,8 +258,12 @@ impl<M: Machine> Thread for Emulated<M> {
         self.request(Request::Fence);
     }
 
+    fn shuffle(self, value: u32, lane: u32) -> u32 {
+        self.place().share(value)[lane as usize].get()
+    }
+
     fn shuffle_xor(self, value: u32, mask: u32) -> u32 {
-        self.place().share(value)[(self.place().lane() ^ mask) as usize].get()
+        self.shuffle(value, self.place().lane() ^ mask)
     }
 
     fn warp_max(self, value: u32) -> u32 {
