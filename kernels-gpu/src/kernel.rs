@@ -48,12 +48,14 @@ fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize
         // No tensor is touched before this. Only the first round waits, but inside the loop it has
         // the compilers hoist the address arithmetic to where that overlaps the previous kernel.
         cx.thread.wait_for_previous_grid();
-        let turn = (round == 0).then(|| Turn::ask(cx));
+        let ask = || (round == 0).then(|| Turn::ask(cx));
+        let turn = if I::BRANCHES { None } else { ask() };
         let is_sent = !S::STREAMS || (ahead.len != 0 && !cx.is_registered());
-        let own = if is_sent { I::load::<T, E, K>(ahead) } else { [Pack::ZERO; K] };
-        if let Some(turn) = turn {
+        let loaded = if is_sent { I::load::<T, E, K>(ahead) } else { I::nothing() };
+        if let Some(turn) = if I::BRANCHES { ask() } else { turn } {
             link.open(turn);
         }
+        let own = if is_sent { I::finish::<T, E, K>(ahead, loaded) } else { [Pack::ZERO; K] };
         S::send::<T, E, K>(&link, sparing::<T, O, K>(ahead), own);
 
         if round < lead {

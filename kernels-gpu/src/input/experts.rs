@@ -16,23 +16,38 @@ use crate::tile::{RUN_BYTES, Tile};
 /// The index -1: a slot without a row.
 const SKIP: u32 = u32::MAX;
 
-/// One of a token's slots.
+/// One of a token's slots, as it lies in memory.
 #[derive(Clone, Copy)]
-struct Slot {
+pub struct Slot {
     row: u32,
     weight: u32,
 }
 
+impl Slot {
+    pub(super) const NONE: Self = Self { row: SKIP, weight: 0 };
+}
+
+/// The shared expert's packs, unless the sums will need their registers, and this lane's first slot.
+pub(super) fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, K>) -> ([Pack; K], Slot) {
+    let slot = fetch::<T, E, K>(tile, tile.cx.lane());
+    (if K <= 2 { load_shared::<T, E, K>(tile) } else { [Pack::ZERO; K] }, slot)
+}
+
+fn load_shared<T: Thread, E: Element, const K: usize>(tile: Tile<T, K>) -> [Pack; K] {
+    tile.load(tile.cx.args.staged.experts.shared, E::IDENTITY)
+}
+
 /// The weighted sum of the token's rows, in f32 and in the order of its slots, rounded once.
-pub(super) fn combine<T: Thread, E: Element, const K: usize>(tile: Tile<T, K>) -> [Pack; K] {
+pub(super) fn combine<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, K>,
+    shared: [Pack; K],
+    mut mine: Slot,
+) -> [Pack; K] {
     let (thread, experts) = (tile.cx.thread, &tile.cx.args.staged.experts);
-    // With more packs the sums need the registers.
-    let shared = (K <= 2).then(|| tile.load(experts.shared, E::IDENTITY));
     let mut sums = [E::widen(thread, Pack::ZERO); K];
-    let mut mine = Slot { row: SKIP, weight: 0 };
     let mut first = 0;
     loop {
-        if first % WARP_SIZE == 0 {
+        if (first % WARP_SIZE == 0) & (first != 0) {
             mine = fetch::<T, E, K>(tile, first + tile.cx.lane());
         }
         add_batch::<T, E, K>(tile, mine, first, &mut sums);
@@ -41,7 +56,7 @@ pub(super) fn combine<T: Thread, E: Element, const K: usize>(tile: Tile<T, K>) -
             break;
         }
     }
-    let shared = shared.unwrap_or_else(|| tile.load(experts.shared, E::IDENTITY));
+    let shared = if K <= 2 { shared } else { load_shared::<T, E, K>(tile) };
     from_fn(|k| {
         let finish = |sum, shared| thread.fma(sum, experts.routed_scale, shared);
         let pack = E::round(thread, E::zip(sums[k], E::widen(thread, shared[k]), finish));
@@ -61,29 +76,38 @@ fn add_batch<T: Thread, E: Element, const K: usize>(
     sums: &mut [E::Values; K],
 ) {
     let (thread, args) = (tile.cx.thread, tile.cx.args);
-    let of_slot = |word, j: usize| thread.shuffle(word, first % WARP_SIZE + j as u32);
+    let experts = &args.staged.experts;
+    let of_slots = |word| -> [u32; WIDTH] {
+        from_fn(
+            |j| if j < batch(K) { thread.shuffle(word, first % WARP_SIZE + j as u32) } else { 0 },
+        )
+    };
+    let rows = of_slots(mine.row);
     let start = args.input + u64::from(tile.place(0) * PACK_BYTES);
+    // With zeros for the absent packs, the assembler would wait for each load before the next.
     let mut packs = [[E::IDENTITY; K]; WIDTH];
     for j in 0..batch(K) {
-        let row = of_slot(mine.row, j);
-        let start = start + u64::from(row) * u64::from(args.tiling.row_packs * PACK_BYTES);
+        let start = start + u64::from(rows[j]) * u64::from(args.tiling.row_packs * PACK_BYTES);
         for k in 0..K {
             let address = start + k as u64 * u64::from(RUN_BYTES);
-            let from = Target::when((row != SKIP) & tile.holds(k), address);
-            // SAFETY: `fetch` passes only rows of the input, and the pack lies within the row.
+            let from = Target::when((rows[j] < experts.rows) & tile.holds(k), address);
+            // SAFETY: the row is one of the input's, and the pack lies within it.
             packs[j][k] = unsafe { tile.cx.load_once(from, E::IDENTITY) };
         }
     }
+    let narrow = E::widen(thread, Pack([mine.weight; 4]))[0];
+    let weight = if experts.narrow_weights { narrow } else { f32::from_bits(mine.weight) };
+    // Whatever its weight, a slot without a row adds -0, which changes no sum.
+    let weights = of_slots(if mine.row < experts.rows { weight } else { 0.0 }.to_bits());
     for j in 0..batch(K) {
-        let weight = f32::from_bits(of_slot(mine.weight, j));
         for k in 0..K {
-            let add = |sum, value| thread.fma(value, weight, sum);
+            let add = |sum, value| thread.fma(value, f32::from_bits(weights[j]), sum);
             sums[k] = E::zip(sums[k], E::widen(thread, packs[j][k]), add);
         }
     }
 }
 
-/// A slot of the tile's token. Without a row it gets the weight zero, whatever the tensor holds.
+/// A slot of the tile's token.
 fn fetch<T: Thread, E: Element, const K: usize>(tile: Tile<T, K>, slot: u32) -> Slot {
     let (thread, args) = (tile.cx.thread, tile.cx.args);
     let experts = &args.staged.experts;
@@ -99,12 +123,12 @@ fn fetch<T: Thread, E: Element, const K: usize>(tile: Tile<T, K>, slot: u32) -> 
     // SAFETY: the weights have one number for each slot of each token.
     let weight = unsafe {
         if E::PER_PACK == 8 && experts.narrow_weights {
-            E::widen(thread, Pack([thread.load_half(weight_at(2)); 4]))[0].to_bits()
+            thread.load_half(weight_at(2))
         } else {
             thread.load_word(weight_at(4), 1f32.to_bits())
         }
     };
-    if row < experts.rows { Slot { row, weight } } else { Slot { row: SKIP, weight: 0 } }
+    Slot { row, weight }
 }
 
 /// The token's first index that names no row. The whole warp takes part, and all get the same.
