@@ -1,0 +1,5 @@
+//! The pages whose examples are compiled and run as doctests.
+
+#[doc = include_str!("../docs/patterns.md")]
+#[cfg(doctest)]
+struct Patterns;
