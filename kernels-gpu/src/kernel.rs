@@ -56,21 +56,22 @@ fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize
             link.open(turn);
         }
         let own = if is_sent { I::finish::<T, E, K>(ahead, loaded) } else { [Pack::ZERO; K] };
-        S::send::<T, E, K>(&link, sparing::<T, O, K>(ahead), own);
+        S::send::<T, E, K>(&link, sparing::<T, E, O, K>(ahead), own);
 
         if round < lead {
             link.verdict();
         } else {
             let tile = if S::STREAMS { Tile::new(cx, round - lead) } else { ahead };
-            complete::<T, E, S, O, K>(&mut link, sparing::<T, O, K>(tile), own);
+            complete::<T, E, S, O, K>(&mut link, sparing::<T, E, O, K>(tile), own);
         }
         ahead =
             if S::STREAMS { Tile::new_or_empty(cx, round + 1) } else { Tile::new(cx, round + 1) };
     }
 }
 
-fn sparing<T: Thread, O: Output, const K: usize>(tile: Tile<T, K>) -> Tile<T, K> {
-    if O::NEEDS_REGISTERS && K == 4 { tile.afresh() } else { tile }
+/// The tile, without addresses held between rounds where registers matter more than latency.
+fn sparing<T: Thread, E: Element, O: Output, const K: usize>(tile: Tile<T, K>) -> Tile<T, K> {
+    if O::NEEDS_REGISTERS && (K == 4 || E::PER_PACK == 4) { tile.afresh() } else { tile }
 }
 
 fn complete<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(
@@ -80,6 +81,7 @@ fn complete<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(
 ) {
     // These loads cost nothing while the packs are on their way, if the registers can be spared.
     let has_room = S::fetches(K as u32, tile.cx.world_size) <= WIDTH as u32;
+    let has_room = has_room && !(O::NEEDS_REGISTERS && K == 4 && E::PER_PACK == 4);
     let operands = has_room.then(|| O::load::<T, E, K>(tile));
     let sum = S::receive::<T, E, K>(link, tile, own);
     let operands = operands.unwrap_or_else(|| O::load::<T, E, K>(tile));
