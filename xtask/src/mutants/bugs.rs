@@ -54,7 +54,7 @@ pub const BUGS: &[Patch] = &[
         name: "load-before-wait",
         file: "kernels-gpu/src/kernel.rs",
         edits: &[
-            ("cx.thread.wait_for_previous_grid();\n        let turn", "let turn"),
+            ("cx.thread.wait_for_previous_grid();\n        let ask", "let ask"),
             ("link.open(turn);", "cx.thread.wait_for_previous_grid(); link.open(Turn::ask(cx));"),
         ],
     },
