@@ -1,4 +1,6 @@
 //! Kernels that stage benchmarks and tests of a collective.
+//!
+//! Public only for this project's program, benches and tests. Any release may change it.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;

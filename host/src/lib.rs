@@ -60,6 +60,7 @@ mod config;
 mod device;
 mod error;
 mod fault;
+#[doc(hidden)]
 pub mod harness;
 mod plan;
 mod platform;
