@@ -33,6 +33,10 @@ impl Gate {
 
     /// Closes the gate and makes the stream wait at it.
     pub fn hold(&self, stream: &Stream) -> Result<()> {
+        // `Drop` waits only for this device's streams before it frees the latch.
+        if stream.device != self.device {
+            return Err(Error::StreamMisuse { reason: "the stream is another device's" });
+        }
         self.latch.reset();
         let timeout_ns = Self::TIMEOUT.as_nanos() as u64;
         let args = GateArgs { latch: self.latch.address(), timeout_ns };
