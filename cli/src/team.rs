@@ -80,10 +80,9 @@ impl Team {
         Ok(outcome?)
     }
 
-    /// Says why rows of this width and type cannot be used, if they cannot.
-    pub fn check_rows(&self, shape: Shape) -> Result<()> {
-        let empty = Call::all_reduce(Shape::new(0, shape.hidden, shape.dtype), 0, 0);
-        Ok(self.communicator().plan(&empty).map(drop)?)
+    /// Says why this shape cannot be used, if it cannot. Planning looks at no tensor.
+    pub fn check_shape(&self, shape: Shape) -> Result<()> {
+        Ok(self.communicator().plan(&Call::all_reduce(shape, 0, 0)).map(drop)?)
     }
 
     /// Waits for everything launched, and reports a call that gave up.

@@ -122,7 +122,7 @@ impl Args {
         let (config, options) = self.settings(&shapes);
         for &ranks in world_sizes {
             let mut team = Team::connect(self.device, ranks, &config)?;
-            shapes.iter().try_for_each(|&shape| team.check_rows(shape))?;
+            shapes.iter().try_for_each(|&shape| team.check_shape(shape))?;
             report.remark(&team)?;
             let untuned = cells.iter().map(|&(shape, pattern)| self.plan_of(&team, shape, pattern));
             let untuned = untuned.collect::<Result<Vec<_>>>()?;
