@@ -26,8 +26,9 @@ const MAX_TENSOR_BYTES: u64 = 1 << 39;
 /// order. A rank runs one call at a time: launch on one stream, or order the streams yourself.
 /// Breaking these rules, like a missing rank, ends in a [`Fault`](crate::Fault).
 ///
-/// Dropping a communicator aborts its unfinished calls and synchronises its context. It never waits
-/// for another rank.
+/// Dropping a communicator aborts its unfinished calls, so it never waits for its peers. It does
+/// synchronise its context, and so waits for the calls of any other communicator there: if a rank
+/// may be dead, [`abort`](Monitor::abort) them all before dropping or resetting the first.
 pub struct Communicator {
     config: Config,
     memory: SharedMemory,
