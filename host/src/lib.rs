@@ -43,6 +43,8 @@
 //! | call on typed tensors, without `unsafe` | [`typed`] |
 //! | call on the addresses and streams of cudarc, candle or any binding | [`Call`], [`Communicator::launch`] |
 //! | know the arithmetic | [`RmsNorm`] |
+//! | add quantised outputs, MoE inputs or a bias | [`Config::pattern`], [`Quantized`], [`MoeFinalize`], [`Call::bias`] |
+//! | have peers read a GEMM's output where it lies | [`Communicator::allocate`] |
 //! | time the plans on your hardware, and keep the result | [`Communicator::tune`], [`Tuning`] |
 //! | notice a missing rank, and recover | [`Fault`], [`Monitor`], [`Communicator::reset`] |
 //!

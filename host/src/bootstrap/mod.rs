@@ -1,7 +1,7 @@
 //! How ranks find one another during set-up.
 //!
 //! Set-up needs a rank, a world size and an all-gather of a few hundred bytes: a [`Bootstrap`].
-//! It is not used again once the communicator exists.
+//! The communicator does not keep it. Resetting, resuming and tuning each borrow one again.
 //!
 //! | Ranks are | Use |
 //! |---|---|

@@ -139,7 +139,7 @@ impl Call {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {
-    /// Chosen from the shape and the world size.
+    /// The fastest that [`tune`](crate::Communicator::tune) measured, or else by a model of NVLink.
     #[default]
     Auto,
     /// Every rank sends everything to every rank: one hop, the most bytes.

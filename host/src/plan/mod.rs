@@ -173,7 +173,7 @@ impl Work {
         let (rows, row_packs, last_row_packs) = if self.module.has_rows() {
             (self.tokens, self.row_packs, self.row_packs)
         } else {
-            // Without a norm rows do not matter, so each tile is made one.
+            // In a plain sum rows do not matter, so each tile is made one.
             let tile = plan.tile_packs();
             let rows = self.packs().div_ceil(tile.into()).max(1);
             (rows as u32, tile, (self.packs() - (rows - 1) * u64::from(tile)) as u32)
