@@ -51,7 +51,7 @@ pub fn launching(criterion: &mut Criterion, backend: Backend) {
     };
     if backend == Backend::Cpu {
         // Captured, so that the emulator runs nothing meanwhile.
-        return bench("checks and planning, into an emulated graph", &|| {
+        bench("checks and planning, into an emulated graph", &|| {
             let mut time = Duration::ZERO;
             let launches = || {
                 time = time_batch(&launch);
@@ -63,7 +63,7 @@ pub fn launching(criterion: &mut Criterion, backend: Backend) {
     }
 
     #[cfg(feature = "cuda")]
-    {
+    if backend == Backend::Cuda {
         let bare = crate::bare_launch::BareLaunch::like(communicator.plan(&call).unwrap());
         let eager = |launch: &dyn Fn()| {
             stream.synchronize().unwrap();
