@@ -110,6 +110,8 @@ pub mod shared {
 
     /// The block's ticket for its channel.
     pub const TICKET: u32 = 0;
+    /// Not zero once a thread has voted against a verdict.
+    pub const VOTES: u32 = 4;
     /// The mbarrier that counts the runs' maxima.
     pub const MAXIMA_MBARRIER: u32 = 8;
     const MBARRIERS: u32 = 16;

@@ -166,8 +166,6 @@ fn dropping_waits_for_no_peer(machine: &Machine) {
 #[test]
 #[cfg_attr(not(feature = "cuda"), ignore = "needs a GPU and `--features cuda`")]
 fn gpu_memory_is_given_back() {
-    /// What the driver's own pools may grow by. Leaking one page a round would be many times that.
-    const SLACK: usize = 32 << 20;
     let machine = Machine::gpu();
     let devices = machine.devices(2);
     let config =
@@ -179,13 +177,16 @@ fn gpu_memory_is_given_back() {
     assert!(free_gpu_bytes() >= awake + workspace, "suspending freed too little of {workspace}");
     drop(group);
 
-    let before = free_gpu_bytes();
-    for round in 0..200 {
-        Communicator::connect_all(&config(round), &devices).unwrap();
-    }
-    let lost = before.saturating_sub(free_gpu_bytes());
-    println!("200 rounds took {lost} bytes");
-    assert!(lost <= SLACK);
+    // The first rounds let the driver's own pools reach their size.
+    let [first, second] = [(); 2].map(|()| {
+        let before = free_gpu_bytes();
+        for round in 0..200 {
+            Communicator::connect_all(&config(round), &devices).unwrap();
+        }
+        before.saturating_sub(free_gpu_bytes())
+    });
+    println!("200 rounds took {first} bytes, and 200 more {second}");
+    assert!(first <= 32 << 20 && second == 0);
 }
 
 /// On the first GPU, which holds at least rank 0.

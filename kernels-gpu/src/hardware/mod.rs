@@ -145,6 +145,9 @@ pub trait Thread: Copy {
     /// A bit for each lane that passes true. The whole warp takes part.
     fn ballot(self, vote: bool) -> u32;
     /// Whether any thread passes true. The whole block takes part, and its accesses are ordered.
+    ///
+    /// It is for giving up: once a thread has passed true it must go on doing so, and a slow thread
+    /// may hear of it one call early. [`shared::VOTES`](crate::layout::shared::VOTES) starts as 0.
     fn block_any(self, vote: bool) -> bool;
     /// Waits for the whole block, and orders its accesses.
     fn block_sync(self);

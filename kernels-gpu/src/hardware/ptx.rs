@@ -298,17 +298,22 @@ impl Thread for Ptx {
         votes
     }
 
-    // The control warp and the data warps come from different places in the code. So the block's
-    // barrier is not `.aligned`, and has the thread count by which compute-sanitizer knows that.
+    // Not `barrier.red`, which compute-sanitizer cannot follow across two places in the code.
     fn block_any(self, vote: bool) -> bool {
+        let votes = self.shared(shared::VOTES);
         let any: u32;
+        // Relaxed: the barrier orders the votes before the load.
         effect!(
-            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; barrier.red.or.pred p, 2, {2}, p; selp.u32 {0}, 1, 0, p; }}",
-            out(reg32) any, in(reg32) u32::from(vote), in(reg32) block_threads()
+            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; @p st.relaxed.cta.shared.b32 [{0}], 1; }}",
+            in(reg32) votes, in(reg32) u32::from(vote)
         );
+        self.block_sync();
+        effect!("ld.relaxed.cta.shared.b32 {}, [{}];", out(reg32) any, in(reg32) votes);
         any != 0
     }
 
+    // The control warp and the data warps come from different places in the code. So the barrier is
+    // not `.aligned`, and has the thread count by which compute-sanitizer knows that.
     fn block_sync(self) {
         effect!("barrier.sync 2, {};", in(reg32) block_threads());
     }

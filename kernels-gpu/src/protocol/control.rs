@@ -10,7 +10,7 @@ use super::patience::Patience;
 use super::turn::Turn;
 use crate::context::Context;
 use crate::hardware::{Target, Thread, WARP_SIZE};
-use crate::layout::Layout;
+use crate::layout::{Layout, shared};
 use crate::pack::Pack;
 
 /// The control warp's hold on its channel.
@@ -28,6 +28,7 @@ impl<'a, T: Thread> Control<'a, T> {
     pub(crate) fn new(cx: Context<'a, T>) -> Self {
         if cx.lane() == 0 {
             Turn::draw_ticket(cx);
+            cx.thread.store_shared(shared::VOTES, 0);
         }
         Self { cx, turn: Turn::default(), suspect: Finding::NOBODY, flaw: None }
     }
