@@ -177,16 +177,11 @@ fn gpu_memory_is_given_back() {
     assert!(free_gpu_bytes() >= awake + workspace, "suspending freed too little of {workspace}");
     drop(group);
 
-    // The first rounds let the driver's own pools reach their size.
-    let [first, second] = [(); 2].map(|()| {
-        let before = free_gpu_bytes();
-        for round in 0..200 {
-            Communicator::connect_all(&config(round), &devices).unwrap();
-        }
-        before.saturating_sub(free_gpu_bytes())
-    });
-    println!("200 rounds took {first} bytes, and 200 more {second}");
-    assert!(first <= 32 << 20 && second == 0);
+    let before = free_gpu_bytes();
+    for round in 0..200 {
+        Communicator::connect_all(&config(round), &devices).unwrap();
+    }
+    assert_eq!(before.saturating_sub(free_gpu_bytes()), 0, "bytes lost in 200 rounds");
 }
 
 /// On the first GPU, which holds at least rank 0.

@@ -1,10 +1,12 @@
 //! Loading and launching kernels.
 
+use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use allfuse_kernels::hardware::Constants;
+use parking_lot::Mutex;
 
 use super::context::Context;
 use super::driver::*;
@@ -13,27 +15,33 @@ use crate::platform::{Arguments, Kernel, LaunchShape};
 use crate::threads::each_on_a_thread;
 use crate::{RawStream, Result};
 
-pub(super) fn load(
-    context: &Arc<Context>,
-    name: &str,
-    variants: &[String],
-    constants: Constants,
-) -> Result<Vec<Box<dyn Kernel>>> {
-    let names: Vec<_> = variants.iter().map(|variant| format!("{name}__{variant}")).collect();
-    let cubins = each_on_a_thread(&names, |name| ptx::compile(context, name, constants))?;
-    let load = |driver: &Driver, name, cubin| {
-        let module =
-            cust::module::Module::from_cubin(cubin, &[]).map_err(failed("cuModuleLoadData"))?;
-        let module = Module { module: ManuallyDrop::new(module), context: Arc::clone(context) };
-        let raw = module.module.get_function(name).map_err(failed("cuModuleGetFunction"))?.to_raw();
-        // A lazy load at the first launch would wait for kernels that are waiting for this one.
-        // SAFETY: the function's module is loaded.
-        unsafe { driver.cuFuncLoad(raw) }?;
-        Ok(Box::new(Function { raw, module }) as _)
-    };
-    context.enter(|driver| {
-        names.iter().zip(cubins).map(|(name, cubin)| load(driver, name, cubin)).collect()
-    })
+/// A kernel's name and constants.
+type Key = (String, [(&'static str, u32); 2]);
+
+/// The kernels of one device. They stay loaded for as long as it lives, because the driver keeps a
+/// few kilobytes of GPU memory for every module that it has unloaded.
+#[derive(Default)]
+pub(super) struct Kernels(Mutex<HashMap<Key, Function>>);
+
+impl Kernels {
+    pub(super) fn load(
+        &self,
+        context: &Arc<Context>,
+        module: &str,
+        variants: &[String],
+        constants: Constants,
+    ) -> Result<Vec<Box<dyn Kernel>>> {
+        let key = |variant| (format!("{module}__{variant}"), constants.marks());
+        let keys: Vec<Key> = variants.iter().map(key).collect();
+        let mut loaded = self.0.lock();
+        let missing: Vec<_> = keys.iter().filter(|key| !loaded.contains_key(key)).collect();
+        let cubins =
+            each_on_a_thread(&missing, |(name, _)| ptx::compile(context, name, constants))?;
+        for (key, cubin) in missing.into_iter().zip(cubins) {
+            loaded.insert(key.clone(), Function::load(context, &key.0, &cubin)?);
+        }
+        Ok(keys.iter().map(|key| Box::new(loaded[key].clone()) as _).collect())
+    }
 }
 
 struct Module {
@@ -56,9 +64,26 @@ impl Drop for Module {
     }
 }
 
+#[derive(Clone)]
 struct Function {
     raw: CUfunction,
-    module: Module,
+    module: Arc<Module>,
+}
+
+impl Function {
+    fn load(context: &Arc<Context>, name: &str, cubin: &[u8]) -> Result<Self> {
+        context.enter(|driver| {
+            let module =
+                cust::module::Module::from_cubin(cubin, &[]).map_err(failed("cuModuleLoadData"))?;
+            let module = Module { module: ManuallyDrop::new(module), context: Arc::clone(context) };
+            let raw =
+                module.module.get_function(name).map_err(failed("cuModuleGetFunction"))?.to_raw();
+            // A lazy load at the first launch would wait for kernels that are waiting for this one.
+            // SAFETY: the function's module is loaded.
+            unsafe { driver.cuFuncLoad(raw) }?;
+            Ok(Self { raw, module: Arc::new(module) })
+        })
+    }
 }
 
 // SAFETY: as for its module.

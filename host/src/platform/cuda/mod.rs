@@ -24,6 +24,7 @@ pub(crate) struct Cuda {
     context: Arc<Context>,
     name: String,
     sm_count: u32,
+    kernels: kernel::Kernels,
 }
 
 impl Cuda {
@@ -55,7 +56,7 @@ impl Cuda {
 
     fn new(context: Arc<Context>) -> Result<Self> {
         let name = context.device.name().map_err(failed("cuDeviceGetName"))?;
-        Ok(Self { name, sm_count: context.sm_count()?, context })
+        Ok(Self { name, sm_count: context.sm_count()?, context, kernels: Default::default() })
     }
 
     fn own(&self, address: DeviceAddress, on_host: bool) -> Box<dyn Memory> {
@@ -119,7 +120,7 @@ impl Platform for Cuda {
         variants: &[String],
         constants: Constants,
     ) -> Result<Vec<Box<dyn Kernel>>> {
-        kernel::load(&self.context, module, variants, constants)
+        self.kernels.load(&self.context, module, variants, constants)
     }
 }
 
