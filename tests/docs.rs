@@ -3,3 +3,7 @@
 #[doc = include_str!("../docs/patterns.md")]
 #[cfg(doctest)]
 struct Patterns;
+
+#[doc = include_str!("../README.md")]
+#[cfg(doctest)]
+struct Readme;

@@ -55,7 +55,7 @@ impl<'a, T: Thread> Link<'a, T> {
     }
 
     /// After pulling: breaks the link if a rank has given up, and so may have overwritten its
-    /// registered input. Its alarm is older than that by a whole roll call, so no fence is needed.
+    /// registered input. It assumes that the alarm, raised before that, also lands before it.
     pub(super) fn confirm_pull(&mut self) {
         self.broken |= self.cx.is_registered() && fault::alarm_is_raised(self.cx);
     }
