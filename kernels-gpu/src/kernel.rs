@@ -71,7 +71,7 @@ fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize
 
 /// The tile, without addresses held between rounds where registers matter more than latency.
 fn sparing<T: Thread, E: Element, O: Output, const K: usize>(tile: Tile<T, K>) -> Tile<T, K> {
-    if O::NEEDS_REGISTERS && (K == 4 || E::PER_PACK == 4) { tile.afresh() } else { tile }
+    if O::NEEDS_REGISTERS && (K > 1 || E::PER_PACK == 4) { tile.afresh() } else { tile }
 }
 
 fn complete<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(

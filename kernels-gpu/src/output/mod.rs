@@ -20,7 +20,7 @@ use crate::tile::Tile;
 
 /// The last stage of an all-reduce.
 pub trait Output {
-    /// Whether its kernels for f32, or for four packs a thread, would otherwise spill.
+    /// Whether its kernels for f32, or for several packs a thread, would otherwise spill.
     const NEEDS_REGISTERS: bool = false;
 
     /// What a thread loads while it waits for the sum.

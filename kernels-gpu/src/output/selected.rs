@@ -7,7 +7,7 @@ use crate::context::Context;
 use crate::element::Element;
 use crate::hardware::Thread;
 use crate::pack::Pack;
-use crate::protocol::Link;
+use crate::protocol::{Link, WIDTH};
 use crate::stages::Stages;
 use crate::tile::Tile;
 
@@ -47,8 +47,8 @@ impl Output for Selected {
         let has_norm = tile.cx.has(Stages::NORM);
         Operands {
             norm: if has_norm { Norm::load::<T, E, K>(tile) } else { norm::Operands::UNUSED },
-            // With more packs the poll needs the registers.
-            bias: (K == 1).then(|| load_bias(tile)),
+            // With more packs, or a full batch of ranks, the poll needs the registers.
+            bias: (K == 1 && tile.cx.world_size < WIDTH as u32).then(|| load_bias(tile)),
             given_scale: quantize::load_given_scale(tile.cx),
         }
     }
