@@ -119,7 +119,8 @@ fn supervise<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(cx: Co
             break false;
         }
     };
-    control.give_up(u32::from(verdict_is_due) + rounds.count() as u32);
+    let verdicts = u32::from(verdict_is_due) + rounds.count() as u32;
+    control.give_up(verdicts, S::STREAMS && cx.is_registered());
 }
 
 /// The numbers of the block's rounds, of which there is at least one.

@@ -91,11 +91,14 @@ impl<'a, T: Thread> Control<'a, T> {
     }
 
     /// Raises the alarm, which also ends the data warps' waits, and spoils the remaining verdicts.
-    pub(crate) fn give_up(self, verdicts: u32) {
+    pub(crate) fn give_up(self, verdicts: u32, peers_read_input: bool) {
         let cx = self.cx;
         let accusers = cx.thread.ballot(self.suspect != Finding::NOBODY);
         let speaks = cx.lane() == accusers.trailing_zeros() % WARP_SIZE;
         let reports = speaks && fault::raise(cx, self.finding());
+        if speaks && peers_read_input {
+            fault::withdraw_input(cx);
+        }
         for _ in 0..verdicts {
             cx.thread.block_any(true);
         }

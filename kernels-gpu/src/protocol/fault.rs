@@ -129,6 +129,17 @@ pub(super) fn raise<T: Thread>(cx: Context<T>, mut finding: Finding) -> bool {
     true
 }
 
+/// Warns the peers that read this rank's input, before NaNs or the next kernel replace it. Every
+/// block does so for itself: the rank's first may be held up, or belong to another stream.
+pub(super) fn withdraw_input<T: Thread>(cx: Context<T>) {
+    for peer in (0..cx.args.group.world_size).filter(|&peer| peer != cx.rank()) {
+        // SAFETY: the alarm in that rank's workspace.
+        unsafe { cx.thread.store_word_relaxed_sys(cx.remote(peer, Layout::ALARM), 0) };
+    }
+    // Completes the alarms before the input changes, for each reader's `Link::confirm_pull`.
+    cx.thread.fence_sys();
+}
+
 /// Calls the roll and hands the records to the host.
 pub(super) fn report<T: Thread>(cx: Context<T>) {
     let thread = cx.thread;

@@ -55,7 +55,7 @@ impl<'a, T: Thread> Link<'a, T> {
     }
 
     /// After pulling: breaks the link if a rank has given up, and so may have overwritten its
-    /// registered input. It assumes that the alarm, raised before that, also lands before it.
+    /// registered input. Relaxed: it assumes that this load does not overtake those of the pull.
     pub(super) fn confirm_pull(&mut self) {
         self.broken |= self.cx.is_registered() && fault::alarm_is_raised(self.cx);
     }

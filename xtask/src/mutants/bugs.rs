@@ -99,6 +99,29 @@ pub const BUGS: &[Patch] = &[
         file: "kernels-gpu/src/protocol/link.rs",
         edits: &[("fault::alarm_is_raised(self.cx)", "false")],
     },
+    Patch {
+        name: "only-the-reporter-warns",
+        file: "kernels-gpu/src/protocol/control.rs",
+        edits: &[("speaks && peers_read_input", "reports && peers_read_input")],
+    },
+    Patch {
+        name: "warn-after-the-nans",
+        file: "kernels-gpu/src/protocol/control.rs",
+        edits: &[
+            ("fault::withdraw_input(cx);", ""),
+            ("if reports {", "if speaks { fault::withdraw_input(cx) } if reports {"),
+        ],
+    },
+    Patch {
+        name: "no-index-check",
+        file: "kernels-gpu/src/input/experts.rs",
+        edits: &[("if bad_lanes != 0", "if false")],
+    },
+    Patch {
+        name: "no-wait-for-maxima",
+        file: "kernels-gpu/src/output/maxima.rs",
+        edits: &[("MAXIMA_MBARRIER, tile.round % 2)", "MAXIMA_MBARRIER, 1)")],
+    },
 ];
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use allfuse_kernels::hardware::Address;
+use allfuse_kernels::layout::Layout;
 use allfuse_kernels::pack::{PACK_BYTES, Pack};
 
 use super::super::machine::Span;
@@ -112,6 +113,13 @@ impl Atlas {
     /// Whether other ranks can reach the line.
     pub(super) fn is_shared(&self, line: Line) -> bool {
         self.regions[line.region as usize].is_shared
+    }
+
+    /// Whether the line is a workspace's alarm.
+    pub(super) fn is_alarm(&self, line: Line) -> bool {
+        let is_borrowed =
+            matches!(self.regions[line.region as usize].contents, Contents::Borrowed(_));
+        is_borrowed && self.is_shared(line) && line.pack == Layout::ALARM / PACK_BYTES
     }
 
     /// What the line holds until a kernel writes it.

@@ -5,7 +5,9 @@
 //! - before another access to it that the store [precedes](Author::precedes), except that a plain
 //!   access does not wait for a multicast store, whose address is an alias;
 //! - when a release pattern that follows the store synchronises with an acquire pattern;
-//! - at the end of its kernel or a release at GPU scope, if it is a plain store to that GPU's memory.
+//! - at the end of its kernel or a release at GPU scope, if it is a plain store to that GPU's memory;
+//! - at its own thread's next fence, if it raises an alarm. That stands in for the acquiring fence
+//!   that a reader of registered memory goes without.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
@@ -149,6 +151,8 @@ impl Memory {
             Request::Fence => {
                 let own = self.observed.extract_if(.., |(reader, _)| reader.is_thread(author));
                 own.collect::<Vec<_>>().into_iter().for_each(|(_, release)| self.acquire(release));
+                let atlas = Rc::clone(&self.atlas);
+                self.land_all(|it| it.author.is_thread(author) && atlas.is_alarm(it.line));
             }
             Request::FenceOnGpu => self.land_local(|store| store.precedes(author)),
             _ => {}
@@ -169,9 +173,8 @@ impl Memory {
 
     /// What has landed in a rank's tensor or host page.
     pub(super) fn read(&self, rank: usize, start: Address, bytes: usize) -> Vec<u32> {
-        let addresses = (start..start + bytes as u64).step_by(PACK_BYTES as usize);
-        let lines = addresses.map(|address| self.atlas.locate(rank, Span::pack(address), false));
-        lines.flat_map(|line| self.peek(line).0).collect()
+        let word = |at| self.peek(self.atlas.locate(rank, Span::word(at), false)).0[first_word(at)];
+        (start..start + bytes as u64).step_by(size_of::<u32>()).map(word).collect()
     }
 
     /// Lands those of these words that are in flight in a store that `chooses` picks.

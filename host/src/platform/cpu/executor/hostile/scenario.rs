@@ -1,4 +1,4 @@
-//! What a seed stands for: ranks, a few mixed calls, perhaps a mishap, and what must come of it.
+//! What a seed stands for: ranks, a few mixed calls, and perhaps a mishap.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -6,15 +6,17 @@ use std::time::Duration;
 use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
-use super::job::{Job, Seat, Staged, plans};
+use super::job::Job;
 use super::simulation::Simulation;
 use super::team::{MAX_CALLS, Make, TIMEOUT, Team};
 use super::temper::any_magnitude;
-use crate::{CallInfo, Fault};
+use super::tensors::{Seat, Tensors};
+use crate::plan::Path;
 
 /// The packs of a call times the pairs of ranks, which is what its simulation costs.
 const BUDGET: usize = 1200;
-const FREEZE: Duration = TIMEOUT.saturating_mul(2);
+pub(super) const BAD_INDEX: i32 = 1000;
+pub(super) const FREEZE: Duration = TIMEOUT.saturating_mul(2);
 
 #[derive(Clone, Debug)]
 pub(super) enum Mishap {
@@ -41,8 +43,12 @@ pub(super) enum Mishap {
     Mismatch(Box<Job>),
     /// The victim's calls have other numbers from the fateful one on.
     OutOfStep,
+    /// In the victim's fateful call, which is this one, an index names no row of the experts.
+    BadIndex(Box<Job>),
     /// Every rank deals its calls to two streams that nothing orders.
     TwoStreams,
+    /// The victim alone makes the last call, on a second stream.
+    Intrusion,
     /// Every GPU holds fewer blocks than the planner verified, but at least a cluster.
     Crowding,
 }
@@ -52,8 +58,8 @@ pub(super) struct Scenario {
     pub make: Make,
     pub jobs: Vec<Job>,
     pub mishap: Mishap,
-    victim: usize,
-    fateful_call: usize,
+    pub victim: usize,
+    pub fateful_call: usize,
     /// Often just short of where the header's number or the host's counter wraps.
     first_number: u32,
     seed: u64,
@@ -64,7 +70,7 @@ pub(super) struct Scenario {
 pub(super) struct Teams(HashMap<Make, Team>);
 
 impl Teams {
-    fn get(&mut self, make: Make) -> &Team {
+    pub(super) fn get(&mut self, make: Make) -> &Team {
         self.0.entry(make).or_insert_with(|| Team::connect(make))
     }
 }
@@ -81,9 +87,9 @@ impl Scenario {
         let make = Make { ranks, multicast: rng.bool(), sm_count };
         let team = teams.get(make);
         let job = |rng: &mut Rng| Job::random(team, (BUDGET / (ranks * ranks)).max(3), rng);
-        let jobs: Vec<_> = (0..rng.usize(3..=MAX_CALLS)).map(|_| job(rng)).collect();
-        let fateful_call = rng.usize(..jobs.len());
-        let mishap = match rng.usize(..if ranks > 1 { 22 } else { 1 }) {
+        let mut jobs: Vec<_> = (0..rng.usize(3..=MAX_CALLS)).map(|_| job(rng)).collect();
+        let (victim, fateful_call) = (rng.usize(..ranks), rng.usize(..jobs.len()));
+        let mishap = match rng.usize(..if ranks > 1 { 24 } else { 1 }) {
             1 => Mishap::Absence,
             2 => Mishap::AbortedAbsence { after_ns: any_magnitude(rng, 1 << 28) },
             3 => Mishap::Abort { after_ns: any_magnitude(rng, 1 << 22) },
@@ -93,10 +99,17 @@ impl Scenario {
             8 | 9 => Mishap::TwoStreams,
             10 => Mishap::Crowding,
             11 => Mishap::Freeze { after_stores: any_magnitude(rng, 1 << 11) },
+            12 if jobs[fateful_call].shape().tokens > 0 => {
+                jobs[fateful_call] = Job::routed(team, jobs[fateful_call].fusion.clone(), rng);
+                let mut bad = jobs[fateful_call].clone();
+                let indices = bad.fusion.experts[victim].indices.as_mut().unwrap();
+                *rng.choice(indices.iter_mut()).unwrap() = BAD_INDEX;
+                Mishap::BadIndex(Box::new(bad))
+            }
+            13 => Mishap::Intrusion,
             _ => Mishap::None,
         };
-        let identity =
-            |job: &Job| (job.shape(), job.problem.norm.is_some(), job.plan, job.registered);
+        let identity = |job: &Job| (job.shape(), job.pattern(), job.plan, job.registered);
         let mishap = match mishap {
             Mishap::Mismatch(other) if identity(&other) == identity(&jobs[fateful_call]) => {
                 Mishap::OutOfStep
@@ -104,8 +117,7 @@ impl Scenario {
             mishap => mishap,
         };
         let first_number = rng.choice([7, 1 << 31, 0u32]).unwrap().wrapping_sub(rng.u32(1..4));
-        let (victim, seed) = (rng.usize(..ranks), rng.u64(..));
-        Self { make, jobs, mishap, victim, fateful_call, first_number, seed }
+        Self { make, jobs, mishap, victim, fateful_call, first_number, seed: rng.u64(..) }
     }
 
     /// Tiny calls of two rounds on two streams of one rank: cheap enough to try many times for the
@@ -113,61 +125,38 @@ impl Scenario {
     pub(super) fn race(seed: u64, teams: &mut Teams) -> Self {
         let make = Make { ranks: 1, multicast: false, sm_count: 1 };
         let problem = Problem::random(Format::F32, 1, 2, 4, seed);
-        let plan = plans(teams.get(make), &problem)[0];
-        let (jobs, mishap) = (vec![Job::new(problem, plan); 2], Mishap::TwoStreams);
+        Self::intrusion(make, vec![Job::small(teams.get(make), problem, Path::OneShot); 2], seed)
+    }
+
+    /// Rank 0's second stream stops its first, whose registered input rank 1 may still be pulling.
+    pub(super) fn withdrawal(seed: u64, teams: &mut Teams) -> Self {
+        let make = Make { ranks: 2, multicast: false, sm_count: 1 };
+        let team = teams.get(make);
+        // A cache line for each rank to add.
+        let problem = Problem::random(Format::F32, 2, 1, 36, seed).plain();
+        let in_place = seed.is_multiple_of(2);
+        let path = if in_place { Path::PullTwoStage } else { Path::PullOneStage };
+        let pull = Job { registered: true, in_place, ..Job::small(team, problem.clone(), path) };
+        Self::intrusion(make, vec![pull, Job::small(team, problem, Path::OneShot)], seed)
+    }
+
+    fn intrusion(make: Make, jobs: Vec<Job>, seed: u64) -> Self {
+        let mishap = Mishap::Intrusion;
         Self { make, jobs, mishap, victim: 0, fateful_call: 0, first_number: 0, seed }
     }
 
-    /// Panics unless it ends as it must. Returns the faults that the ranks report.
-    pub(super) fn run(&self, teams: &mut Teams) -> Vec<Fault> {
-        let team = teams.get(self.make);
-        let (mut simulation, staged) = self.stage(team);
-        let elapsed = simulation.run();
-        // However many calls are queued, only one waits for its deadline.
-        let waits = match self.mishap {
-            Mishap::Absence | Mishap::Death { .. } | Mishap::TwoStreams | Mishap::Crowding => {
-                TIMEOUT
-            }
-            Mishap::Freeze { .. } => FREEZE,
-            _ => Duration::ZERO,
-        };
-        let longest = waits + Duration::from_secs(1);
-        assert!(elapsed < longest, "waits ran to their deadline: it took {elapsed:?}");
-
-        let expected: Vec<_> = self.jobs.iter().map(|job| job.problem.solve()).collect();
-        let mut faults = Vec::new();
-        for rank in (0..self.make.ranks).filter(|&rank| !simulation.gpus[rank].is_dead()) {
-            let fault = team.fault(rank, &simulation.memory);
-            let is_doomed = self.is_certain() && staged[rank].len() > self.fateful_call;
-            let is_fitting = fault.as_ref().map_or(!is_doomed, |fault| self.explains(fault));
-            assert!(is_fitting, "rank {rank} reports {fault:?}");
-            for (call, &staged) in staged[rank].iter().enumerate() {
-                let outputs = self.job(rank, call).outputs(staged, &simulation.memory);
-                let is_before = call < self.fateful_call;
-                let verdict = if is_doomed && !is_before {
-                    assert!(outputs.are_all_nan(), "rank {rank} returns numbers from call {call}");
-                    Ok(())
-                } else if fault.is_none() || matches!(self.mishap, Mishap::Absence) {
-                    expected[call].check(&outputs)
-                } else {
-                    expected[call].check_right_or_nan(&outputs)
-                };
-                verdict.unwrap_or_else(|wrong| panic!("rank {rank}, call {call}: {wrong}"));
-            }
-            faults.extend(fault);
-        }
-        faults
-    }
-
-    fn stage(&self, team: &Team) -> (Simulation, Vec<Vec<Staged>>) {
+    pub(super) fn stage(&self, team: &Team) -> (Simulation, Vec<Vec<Tensors>>) {
         let mut rng = Rng::with_seed(self.seed);
         let (mut gpus, mut atlas) = team.begin(self.first_number);
         let mut staged = vec![Vec::new(); gpus.len()];
         for call in 0..self.jobs.len() {
             let is_second = call == 1 || call > 1 && rng.bool();
-            let stream = usize::from(matches!(self.mishap, Mishap::TwoStreams) && is_second);
+            let intrudes = matches!(self.mishap, Mishap::Intrusion) && call + 1 == self.jobs.len();
+            let is_dealt = matches!(self.mishap, Mishap::TwoStreams) && is_second;
+            let stream = usize::from(intrudes || is_dealt);
             for (rank, gpu) in gpus.iter_mut().enumerate() {
                 match self.mishap {
+                    _ if intrudes && rank != self.victim => continue,
                     _ if rank != self.victim || call < self.fateful_call => {}
                     Mishap::Absence | Mishap::AbortedAbsence { .. } => continue,
                     Mishap::OutOfStep => {
@@ -175,8 +164,8 @@ impl Scenario {
                     }
                     _ => {}
                 }
-                let seat = Seat { rank, stream, call };
-                staged[rank].push(self.job(rank, call).queue(team, seat, gpu, &mut atlas));
+                let (job, seat) = (self.job(rank, call), Seat { rank, stream, call });
+                staged[rank].push(Tensors::queue(job, team, seat, gpu, &mut atlas));
             }
         }
         // Room to spare lets more launches overlap.
@@ -199,52 +188,23 @@ impl Scenario {
         (simulation, staged)
     }
 
-    /// Whether the fateful call cannot succeed in any schedule.
-    fn is_certain(&self) -> bool {
-        use Mishap::*;
-        matches!(self.mishap, Absence | AbortedAbsence { .. } | Mismatch(_) | OutOfStep)
-    }
-
-    fn explains(&self, fault: &Fault) -> bool {
-        use Mishap::*;
-        match (&self.mishap, fault) {
-            (Absence, Fault::Timeout { rank, call, missing }) => {
-                *missing == [self.victim] && self.is_call(*rank, self.fateful_call, call)
-            }
-            // A rank that has finished its last call does not answer the roll call either.
-            (Death { .. }, Fault::Timeout { missing, .. }) => missing.contains(&self.victim),
-            (Abort { .. } | AbortedAbsence { .. }, Fault::Aborted { rank }) => {
-                *rank == self.aborter()
-            }
-            (Mismatch(_) | OutOfStep, Fault::Mismatch { rank, call, peer, peer_call }) => {
-                [*rank, *peer].contains(&self.victim)
-                    && self.is_call(*rank, self.fateful_call, call)
-                    && self.is_call(*peer, self.fateful_call, peer_call)
-            }
-            (TwoStreams, Fault::Mismatch { .. } | Fault::Overlap { .. }) => true,
-            (TwoStreams | Crowding | Freeze { .. }, Fault::Timeout { .. }) => true,
-            _ => false,
-        }
-    }
-
-    fn is_call(&self, rank: usize, call: usize, info: &CallInfo) -> bool {
-        let (job, number) = (self.job(rank, call), self.number(rank, call) % (1 << 31));
-        (info.number, info.shape, info.plan) == (number, job.shape(), job.plan)
-    }
-
-    fn job(&self, rank: usize, call: usize) -> &Job {
+    pub(super) fn job(&self, rank: usize, call: usize) -> &Job {
         match &self.mishap {
-            Mishap::Mismatch(other) if (rank, call) == (self.victim, self.fateful_call) => other,
+            Mishap::Mismatch(other) | Mishap::BadIndex(other)
+                if (rank, call) == (self.victim, self.fateful_call) =>
+            {
+                other
+            }
             _ => &self.jobs[call],
         }
     }
 
-    fn number(&self, rank: usize, call: usize) -> u32 {
+    pub(super) fn number(&self, rank: usize, call: usize) -> u32 {
         let has_skipped = matches!(self.mishap, Mishap::OutOfStep) && rank == self.victim;
         self.first_number.wrapping_add(call as u32 + u32::from(has_skipped))
     }
 
-    fn aborter(&self) -> usize {
+    pub(super) fn aborter(&self) -> usize {
         let is_absent = matches!(self.mishap, Mishap::AbortedAbsence { .. });
         (self.victim + usize::from(is_absent)) % self.make.ranks
     }

@@ -9,6 +9,7 @@ use super::atlas::Atlas;
 use super::gpu::Gpu;
 use super::memory::Memory;
 use super::puppet::Kernel;
+use super::stages;
 use crate::harness::Producer;
 use crate::platform::Queue;
 use crate::platform::cpu::Cpu;
@@ -62,7 +63,10 @@ impl Team {
         let options = |rank| CpuOptions::new().multicast(make.multicast).sm_count(sm_count(rank));
         let cpus: Vec<_> = (0..make.ranks).map(|rank| Arc::new(Cpu::new(options(rank)))).collect();
         let devices: Vec<_> = cpus.iter().map(|cpu| Device(cpu.clone())).collect();
-        let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
+        let allow_all = |config, &dtype| {
+            stages::patterns().fold(config, |config: Config, it| config.pattern(dtype, it))
+        };
+        let config = DType::ALL.iter().fold(Config::new(DType::Bf16), allow_all);
         let config = config.max_hidden(MAX_HIDDEN).timeout(TIMEOUT);
         let config = config.registered_bytes(MAX_CALLS * REGISTERED_BYTES);
         let communicators = Communicator::connect_all(&config, &devices).unwrap();

@@ -4,9 +4,10 @@ use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
 use super::super::explorer::explore;
-use super::super::job::{Job, Seat, plans, plant_sentinel};
+use super::super::job::{Job, plant_sentinel};
 use super::super::memory::Memory;
 use super::super::team::{Make, Team};
+use super::super::tensors::{Seat, Tensors};
 use crate::Strategy;
 use crate::plan::Path::{self, OneShot, PullOneStage, PullTwoStage, TwoShot};
 
@@ -46,9 +47,7 @@ fn explore_each_broadcast(ranks: usize, paths: [Path; 2]) {
                 plant_sentinel(&mut problem, &mut Rng::with_seed(call as u64));
             }
             let path = paths[2 * call / ROWS.len()];
-            let plans = plans(&team, &problem).into_iter().filter(|it| it.variant.path() == path);
-            let plan = plans.min_by_key(|plan| (plan.threads_per_block(), plan.packs_per_thread()));
-            let mut job = Job::new(problem, plan.unwrap());
+            let mut job = Job::small(&team, problem, path);
             job.registered = job.plan.strategy() == Strategy::Pull && call % 2 == 1;
             job.in_place = job.registered && path == PullTwoStage && rows > 1;
             job
@@ -60,12 +59,12 @@ fn explore_each_broadcast(ranks: usize, paths: [Path; 2]) {
         for (call, job) in jobs.iter().enumerate() {
             for (rank, gpu) in gpus.iter_mut().enumerate() {
                 let seat = Seat { rank, stream: 0, call };
-                staged.push((job, job.queue(&team, seat, gpu, &mut atlas)));
+                staged.push((job, Tensors::queue(job, &team, seat, gpu, &mut atlas)));
             }
         }
         let census = explore(&gpus, Memory::new(atlas), |memory| {
-            for &(job, staged) in &staged {
-                let verdict = job.problem.solve().check(&job.outputs(staged, memory));
+            for (job, tensors) in &staged {
+                let verdict = job.fusion.solve().check(&tensors.outputs(&job.fusion, memory));
                 verdict.unwrap_or_else(|wrong| panic!("{job:?}: {wrong}"));
             }
             (0..ranks).for_each(|rank| assert_eq!(team.fault(rank, memory), None));

@@ -13,7 +13,8 @@ use crate::plan::{Module, Variant};
 use crate::{DType, Fault, Pattern};
 
 const IN_CI: u64 = 2000;
-const RACES: u64 = 3000;
+/// The rarest race, with an input that is replaced in place, takes thousands of seeds. These have it.
+const RACES: Range<u64> = 10_000..13_000;
 
 #[test]
 fn every_schedule_ends_as_it_must() {
@@ -38,13 +39,24 @@ fn every_schedule_ends_as_it_must() {
 /// The lanes of a control warp must not part ways over whose turn it is.
 #[test]
 fn a_turn_may_pass_at_any_moment() {
+    assert!((1..RACES.count()).contains(&faults_in(Scenario::race)), "the races all end alike");
+}
+
+/// The block that reports a fault may be another stream's, so every block must warn its readers.
+#[test]
+fn a_registered_input_may_be_abandoned_at_any_moment() {
+    assert_eq!(faults_in(Scenario::withdrawal), RACES.count());
+}
+
+/// Each must end as it should. Returns how many did so with a fault.
+fn faults_in(race: fn(u64, &mut Teams) -> Scenario) -> usize {
     let mut teams = Teams::default();
-    let overlaps = (0..RACES).filter(|&seed| {
-        let race = Scenario::race(seed, &mut teams);
+    let faulty = RACES.filter(|&seed| {
+        let race = race(seed, &mut teams);
         let faults = catch_unwind(AssertUnwindSafe(|| race.run(&mut teams)));
-        !faults.unwrap_or_else(|_| panic!("race {seed} fails")).is_empty()
+        !faults.unwrap_or_else(|_| panic!("seed {seed} fails: {race:#?}")).is_empty()
     });
-    assert!((1..RACES).contains(&(overlaps.count() as u64)), "the races all end alike");
+    faulty.count()
 }
 
 /// Runs seeds until they are used up, and returns what they covered.
@@ -74,17 +86,19 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
     }
     let mut features = Vec::new();
     for job in &scenario.jobs {
-        let (plan, fused) = (job.plan, job.problem.norm.is_some());
+        let (plan, fused) = (job.plan, job.fusion.problem.norm.is_some());
         let (variant, multicast) = (plan.variant, scenario.make.multicast);
         features.push(format!("{}, multicast {multicast}", variant.name()));
         features.extend(job.registered.then(|| format!("Registered{:?}", variant.path())));
-        let rounds = job.problem.tokens().div_ceil(plan.blocks() / plan.cluster_size());
+        let rounds = job.shape().tokens.div_ceil(plan.blocks() / plan.cluster_size());
+        let in_cluster = plan.cluster_size() > 1;
+        if job.fusion.quantizer.is_some() && rounds > 2 {
+            features.push(format!("maxima reused, cluster {in_cluster}"));
+        }
+        features
+            .extend(job.fusion.experts.first().map(|_| format!("experts, {:?}", variant.path())));
         if fused && rounds > RING_DEPTH as usize {
-            features.push(format!(
-                "{:?} reused, cluster {}",
-                variant.path(),
-                plan.cluster_size() > 1
-            ));
+            features.push(format!("{:?} reused, cluster {in_cluster}", variant.path()));
         }
     }
     features
@@ -96,10 +110,11 @@ fn required() -> impl Iterator<Item = String> {
     let launches = variants.flat_map(|variant| {
         let kernel = |multicast| format!("{}, multicast {multicast}", variant.name());
         let reuse = |cluster| format!("{:?} reused, cluster {cluster}", variant.path());
-        [kernel(false), kernel(true), reuse(false), reuse(true)]
+        let experts = format!("experts, {:?}", variant.path());
+        [kernel(false), kernel(true), reuse(false), reuse(true), experts]
     });
-    let faults =
-        "Absence AbortedAbsence Death Freeze Mismatch OutOfStep TwoStreams Crowding Overlap";
+    let faults = "Absence AbortedAbsence Death Freeze Mismatch OutOfStep BadIndex TwoStreams Intrusion Crowding Overlap";
     let registered = ["RegisteredPullOneStage", "RegisteredPullTwoStage"];
-    launches.chain(faults.split(' ').chain(registered).map(String::from))
+    let maxima = ["maxima reused, cluster false", "maxima reused, cluster true"];
+    launches.chain(faults.split(' ').chain(registered).chain(maxima).map(String::from))
 }

@@ -1,25 +1,26 @@
 //! No plan sends more to its peers than the textbook form of its strategy.
 
 use allfuse_kernels::pack::PACK_BYTES;
-use allfuse_reference::{Format, Problem};
+use allfuse_reference::{Format, Fusion, Problem};
 use fastrand::Rng;
 
-use super::super::job::{Job, Seat, plans};
+use super::super::job::{Job, plans};
 use super::super::simulation::Simulation;
 use super::super::team::{Make, Team};
+use super::super::tensors::{Seat, Tensors};
+use crate::Strategy;
 use crate::plan::{Path, Work};
-use crate::{Call, RmsNorm, Strategy};
 
 #[test]
 fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
     for (ranks, multicast) in [(2, false), (3, false), (3, true), (8, false)] {
         let team = Team::connect(Make { ranks, multicast, sm_count: 2 });
         let fused = Problem::random(Format::Bf16, ranks, 2, 8 * 67, 0);
-        for problem in [fused.clone().plain(), fused] {
-            for plan in plans(&team, &problem).into_iter().filter(|it| it.threads_per_block() < 200)
+        for fusion in [fused.clone().plain(), fused].map(Fusion::from) {
+            for plan in plans(&team, &fusion).into_iter().filter(|it| it.threads_per_block() < 200)
             {
-                let job = Job::new(problem.clone(), plan);
-                let (w, size) = (ranks as u64, problem.inputs[0].bytes().len() as u64);
+                let job = Job::new(fusion.clone(), plan);
+                let (w, size) = (ranks as u64, fusion.problem.inputs[0].bytes().len() as u64);
                 // Over all ranks.
                 let path = plan.variant.path();
                 let data = match (path, multicast) {
@@ -41,7 +42,7 @@ fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
 fn bytes_sent(team: &Team, job: &Job) -> u64 {
     let (mut gpus, mut atlas) = team.begin(0);
     for (rank, gpu) in gpus.iter_mut().enumerate() {
-        job.queue(team, Seat { rank, stream: 0, call: 0 }, gpu, &mut atlas);
+        Tensors::queue(job, team, Seat { rank, stream: 0, call: 0 }, gpu, &mut atlas);
     }
     let mut simulation = Simulation::new(gpus, atlas, Rng::with_seed(0));
     simulation.run();
@@ -49,10 +50,6 @@ fn bytes_sent(team: &Team, job: &Job) -> u64 {
 }
 
 fn tiles(job: &Job) -> u64 {
-    let call = match job.problem.norm {
-        Some(_) => Call::fused(job.shape(), 0, RmsNorm::new(0, 0)),
-        None => Call::all_reduce(job.shape(), 0, 0),
-    };
-    let tiling = Work::of(&call, None).tiling(job.plan);
+    let tiling = Work::of(&Tensors::default().call(&job.fusion), None).tiling(job.plan);
     u64::from(tiling.rows * tiling.cluster_size)
 }

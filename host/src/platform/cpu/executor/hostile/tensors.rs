@@ -1,0 +1,183 @@
+//! A job's tensors on one simulated GPU, and the kernels that write, reduce and overwrite them.
+
+use std::time::Duration;
+
+use allfuse_kernels::hardware::Address;
+use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Quantizer, Tensor};
+
+use super::atlas::Atlas;
+use super::gpu::Gpu;
+use super::job::{Job, Operand, shape};
+use super::memory::Memory;
+use super::team::Team;
+use crate::{Call, DType, Input, MoeFinalize, MoeReduction, Quantized, RmsNorm};
+
+/// In tensors that are yet to be written: an ordinary number in every type, and so never excused.
+const UNWRITTEN: u8 = 0x45;
+
+/// Who makes a call, on which stream, and as which of its calls.
+#[derive(Clone, Copy)]
+pub(super) struct Seat {
+    pub rank: usize,
+    pub stream: usize,
+    pub call: usize,
+}
+
+/// Where a rank's tensors are. Those that the call lacks are at zero.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tensors {
+    rank: usize,
+    input: Address,
+    indices: Address,
+    expert_weights: Address,
+    shared_expert: Address,
+    bias: Address,
+    residual: Address,
+    weight: Address,
+    total: Address,
+    normed: Address,
+    quantized: Address,
+    scales: Address,
+}
+
+impl Tensors {
+    /// Gives a rank the job's tensors, and queues its kernels on a stream of that rank's GPU.
+    pub(super) fn queue(
+        job: &Job,
+        team: &Team,
+        Seat { rank, stream, call }: Seat,
+        gpu: &mut Gpu,
+        atlas: &mut Atlas,
+    ) -> Self {
+        let (member, Fusion { problem, experts, bias, .. }) = (&team.ranks[rank], &job.fusion);
+        let [rows, _, quantized, scales] = output_bytes(&job.fusion);
+        let copy = |from, to, bytes, delay| {
+            // SAFETY: the launch is only captured.
+            member.capture(|raw| unsafe { member.producer.copy(from, to, bytes, delay, raw) })
+        };
+        let buffer = job.registered.then(|| member.registered[call]);
+        let mut unwritten = |bytes| atlas.add_tensor(rank, &vec![UNWRITTEN; bytes], true);
+        let overwrite = buffer.filter(|_| !job.in_place);
+        let overwrite = overwrite.map(|buffer| copy(unwritten(rows), buffer, rows, Duration::ZERO));
+        let [total, normed, quantized, scales] = [rows, rows, quantized, scales].map(unwritten);
+
+        let mut operand = |operand, values: Option<&[u8]>| {
+            let Some(values) = values else { return 0 };
+            // The producer copies whole packs.
+            let is_produced = job.produced == Some(operand) && values.len().is_multiple_of(16);
+            let bytes = if is_produced { &vec![UNWRITTEN; values.len()] } else { values };
+            let is_replaced =
+                job.in_place && [Operand::Input, Operand::Residual].contains(&operand);
+            let tensor = match buffer.filter(|_| operand == Operand::Input) {
+                Some(buffer) => {
+                    atlas.fill(rank, buffer, bytes);
+                    buffer
+                }
+                None => atlas.add_tensor(rank, bytes, is_produced || is_replaced),
+            };
+            if is_produced {
+                let source = atlas.add_tensor(rank, values, false);
+                gpu.queue(stream, copy(source, tensor, values.len(), Duration::from_micros(1)));
+            }
+            tensor
+        };
+        let (norm, experts) = (problem.norm.as_ref(), experts.get(rank));
+        let input = experts.map_or(&problem.inputs[rank], |experts| &experts.rows);
+        let indices = experts.and_then(|experts| experts.indices.as_deref());
+        let indices = operand(Operand::Indices, indices.map(bytemuck::cast_slice));
+        let mut operand =
+            |which, values: Option<&Tensor>| operand(which, values.map(Tensor::bytes));
+        let mut tensors = Self {
+            rank,
+            input: operand(Operand::Input, Some(input)),
+            indices,
+            expert_weights: operand(Operand::Routing, experts.and_then(|it| it.weights.as_ref())),
+            shared_expert: operand(Operand::Shared, experts.and_then(|it| it.shared.as_ref())),
+            bias: operand(Operand::Bias, bias.as_ref()),
+            residual: operand(Operand::Residual, norm.and_then(|norm| norm.residual.as_ref())),
+            weight: operand(Operand::Weight, norm.map(|norm| &norm.weight)),
+            total,
+            normed,
+            quantized,
+            scales,
+        };
+        if job.in_place {
+            tensors.replace_operands(&job.fusion);
+        }
+
+        let call = tensors.call(&job.fusion).plan(job.plan).pdl(job.pdl).release(job.release);
+        // SAFETY: the launch is only captured.
+        gpu.queue(stream, member.capture(|raw| unsafe { member.communicator.launch(&call, raw) }));
+        overwrite.into_iter().for_each(|kernel| gpu.queue(stream, kernel));
+        tensors
+    }
+
+    pub(super) fn call(&self, fusion: &Fusion) -> Call {
+        let (shape, input) = (shape(&fusion.problem), self.input(fusion));
+        let call = match &fusion.problem.norm {
+            None => Call::all_reduce(shape, input, self.total),
+            Some(values) => {
+                let norm = self.norm(fusion.quantizer).residual_out(self.total);
+                let residual = values.residual.iter().map(|_| self.residual);
+                Call::fused(shape, input, residual.fold(norm, RmsNorm::residual_in))
+            }
+        };
+        if fusion.bias.is_some() { call.bias(self.bias) } else { call }
+    }
+
+    /// The outputs, once the quantised ones have been found to follow from them.
+    pub(super) fn outputs(&self, fusion: &Fusion, memory: &Memory) -> Outputs {
+        let starts = [self.total, self.normed, self.quantized, self.scales];
+        let sizes = output_bytes(fusion);
+        let [total, normed, values, scales] = std::array::from_fn(|i| {
+            bytemuck::pod_collect_to_vec(&memory.read(self.rank, starts[i], sizes[i]))
+        });
+        let tensor = |bytes| Tensor::from_bytes(fusion.problem.format(), bytes);
+        let normed = fusion.problem.norm.is_some().then(|| tensor(normed));
+        let outputs = Outputs { total: Some(tensor(total)), normed };
+        let verdict = fusion.check_quantized(&outputs, &QuantizedBytes { values, scales });
+        verdict.unwrap_or_else(|wrong| panic!("rank {}: {wrong}", self.rank));
+        outputs
+    }
+
+    /// Points each output at the operand that it may replace.
+    fn replace_operands(&mut self, fusion: &Fusion) {
+        if self.residual != 0 {
+            self.total = self.residual;
+        }
+        if fusion.experts.is_empty() {
+            *if fusion.problem.norm.is_some() { &mut self.normed } else { &mut self.total } =
+                self.input;
+        }
+    }
+
+    fn input(&self, fusion: &Fusion) -> Input {
+        let Some(experts) = fusion.experts.get(self.rank) else { return self.input.into() };
+        if experts.indices.is_none() {
+            let reduction = MoeReduction::new(self.input, self.expert_weights, experts.slots);
+            return reduction.shared_expert(self.shared_expert).into();
+        }
+        let rows = experts.rows.len() / fusion.problem.hidden;
+        let finalize = MoeFinalize::new(self.input, rows, self.indices, experts.slots);
+        finalize.weights(self.expert_weights, DType::F32).shared_expert(self.shared_expert).into()
+    }
+
+    fn norm(&self, quantizer: Option<Quantizer>) -> RmsNorm {
+        let quantized = match quantizer {
+            None => return RmsNorm::new(self.weight, self.normed),
+            Some(Quantizer::PerToken) => Quantized::fp8_per_token(self.quantized, self.scales),
+            Some(Quantizer::PerGroup(size)) => {
+                Quantized::fp8_per_group(self.quantized, self.scales, size)
+            }
+            Some(other) => panic!("no schedule draws {other:?}"),
+        };
+        RmsNorm::quantized(self.weight, quantized).normed(self.normed)
+    }
+}
+
+/// The sizes of the total, of `normed`, of the quantised values and of their scales.
+fn output_bytes(Fusion { problem, quantizer, .. }: &Fusion) -> [usize; 4] {
+    let (rows, elements) = (problem.inputs[0].bytes().len(), problem.inputs[0].len());
+    let groups = quantizer.map(|quantizer| elements / quantizer.group_size(problem.hidden));
+    [rows, rows, groups.map_or(0, |_| elements), groups.unwrap_or(0) * size_of::<f32>()]
+}
