@@ -100,6 +100,20 @@ pub const BUGS: &[Patch] = &[
         edits: &[("fault::alarm_is_raised(self.cx)", "false")],
     },
     Patch {
+        name: "no-index-check",
+        file: "kernels-gpu/src/input/experts.rs",
+        edits: &[("if bad_lanes != 0", "if false")],
+    },
+    Patch {
+        name: "no-wait-for-maxima",
+        file: "kernels-gpu/src/output/maxima.rs",
+        edits: &[("MAXIMA_MBARRIER, tile.round % 2)", "MAXIMA_MBARRIER, 1)")],
+    },
+];
+
+/// Too rare to show among mixed calls. The race for a registered input must catch them.
+pub const RARE_BUGS: &[Patch] = &[
+    Patch {
         name: "only-the-reporter-warns",
         file: "kernels-gpu/src/protocol/control.rs",
         edits: &[("speaks && peers_read_input", "reports && peers_read_input")],
@@ -112,16 +126,6 @@ pub const BUGS: &[Patch] = &[
             ("if reports {", "if speaks { fault::withdraw_input(cx) } if reports {"),
         ],
     },
-    Patch {
-        name: "no-index-check",
-        file: "kernels-gpu/src/input/experts.rs",
-        edits: &[("if bad_lanes != 0", "if false")],
-    },
-    Patch {
-        name: "no-wait-for-maxima",
-        file: "kernels-gpu/src/output/maxima.rs",
-        edits: &[("MAXIMA_MBARRIER, tile.round % 2)", "MAXIMA_MBARRIER, 1)")],
-    },
 ];
 
 #[cfg(test)]
@@ -130,7 +134,7 @@ mod tests {
 
     #[test]
     fn every_patch_still_applies() {
-        for patch in BUGS.iter().chain([&NO_SELF_TEST]) {
+        for patch in BUGS.iter().chain(RARE_BUGS).chain([&NO_SELF_TEST]) {
             let path = format!("{}/../{}", env!("CARGO_MANIFEST_DIR"), patch.file);
             patch.apply(&std::fs::read_to_string(path).unwrap()).unwrap();
         }

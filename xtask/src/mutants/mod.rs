@@ -9,41 +9,44 @@ use clap::builder::PossibleValuesParser;
 use regex::Regex;
 use xshell::{Shell, cmd};
 
-use self::bugs::{BUGS, NO_SELF_TEST, Patch};
+use self::bugs::{BUGS, NO_SELF_TEST, Patch, RARE_BUGS};
 use crate::hostile::SCHEDULES;
 
+const RACE: &str = "hostile::tests::schedules::a_registered_input";
 const EXHAUSTIVE: &str = "hostile::tests::exhaustive::two_ranks";
 
 /// Plant known bugs in a copy of the kernels, and demand that the hostile schedules catch each.
 #[derive(clap::Args)]
 pub struct Args {
     /// The bugs to plant [default: all].
-    #[arg(value_parser = PossibleValuesParser::new(BUGS.iter().map(|bug| bug.name)))]
+    #[arg(value_parser = PossibleValuesParser::new(bugs_and_tests().map(|(bug, _)| bug.name)))]
     bugs: Vec<String>,
 }
 
 impl Args {
     pub fn run(self, shell: &Shell) -> Result<()> {
         let scratch = Scratch::copy(shell)?;
-        let is_chosen = |bug: &&Patch| self.bugs.is_empty() || self.bugs.contains(&bug.name.into());
+        let is_chosen = |bug: &Patch| self.bugs.is_empty() || self.bugs.contains(&bug.name.into());
         let failed_seed = Regex::new(r"seed (\d+) fails")?;
         let mut last_seed = 0;
-        for bug in BUGS.iter().filter(is_chosen) {
+        for (bug, test) in bugs_and_tests().filter(|(bug, _)| is_chosen(bug)) {
             let source = shell.read_file(bug.file)?;
             scratch.write(bug.file, bug.apply(&source)?)?;
-            let Some(failure) = scratch.failure(SCHEDULES, None)? else {
+            let Some(failure) = scratch.failure(test, None)? else {
                 bail!("no schedule catches `{}`", bug.name)
             };
             let seed = failed_seed.captures(&failure);
             let seed: u64 =
                 seed.with_context(|| format!("no seed is to blame:\n{failure}"))?[1].parse()?;
-            last_seed = last_seed.max(seed);
+            if test == SCHEDULES {
+                last_seed = last_seed.max(seed);
+            }
             println!("{}\n  seed {seed}: {}", bug.name, complaint(&failure));
             let exhaustive = scratch.failure(EXHAUSTIVE, None)?;
             println!("  exhaustive: {}", exhaustive.as_deref().map_or("not caught", complaint));
             scratch.write(bug.file, source)?;
         }
-        for test in [SCHEDULES, EXHAUSTIVE] {
+        for test in [SCHEDULES, RACE, EXHAUSTIVE] {
             if let Some(failure) = scratch.failure(test, Some(last_seed + 1))? {
                 bail!("the checks fail even without a bug:\n{failure}");
             }
@@ -51,6 +54,11 @@ impl Args {
         println!("Every bug was caught, and the same checks pass without one.");
         Ok(())
     }
+}
+
+/// Each bug, and the test that must catch it.
+fn bugs_and_tests() -> impl Iterator<Item = (&'static Patch, &'static str)> {
+    BUGS.iter().map(|bug| (bug, SCHEDULES)).chain(RARE_BUGS.iter().map(|bug| (bug, RACE)))
 }
 
 /// The first line of the first panic.
