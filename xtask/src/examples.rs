@@ -16,11 +16,12 @@ impl Args {
         check_quotations(shell)?;
         let _inside = shell.push_dir("examples");
         cmd!(shell, "cargo fmt --check").run()?;
-        // One package at a time: together, the second would turn on `cuda` for the first.
-        for package in ["allfuse-candle", "allfuse-cudarc"] {
-            cmd!(shell, "cargo clippy --quiet -p {package} --all-targets -- -D warnings").run()?;
-            cmd!(shell, "cargo build --quiet -p {package}").run()?;
-        }
+        // Clippy lints while it builds. `cargo clippy` would go through all of candle a second time.
+        let _clippy = shell.push_env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
+        let _strict = shell.push_env("RUSTFLAGS", "-D warnings");
+        // By itself, or it would turn on `cuda` for candle too. It is only linked, not run.
+        let unoptimised = "--config=profile.dev.package.allfuse.opt-level=0";
+        cmd!(shell, "cargo build --quiet {unoptimised} -p allfuse-cudarc --all-targets").run()?;
         cmd!(shell, "cargo test --quiet -p allfuse-candle").run()?;
         for weights in [Some("--random-weights"), None] {
             let report = cmd!(shell, "cargo run --quiet -p allfuse-candle -- --check {weights...}")

@@ -10,6 +10,16 @@ use super::{PTX_DIR, device_cargo, modules};
 /// The most PTX that the library may embed.
 const BUDGET_BYTES: usize = 6_000_000;
 
+/// For the device crate alone: with these `core` takes three times as long to build.
+const LLVM_ARGS: [&str; 4] = [
+    // A call, or an array indexed in a loop, would put values in local memory.
+    "-Cllvm-args=-inline-threshold=100000",
+    "-Cllvm-args=-unroll-threshold=100000",
+    // Loops over the ranks get their bounds only when the driver compiles them.
+    "-Cllvm-args=-unroll-runtime=false",
+    "-Cllvm-args=-unroll-max-upperbound=0",
+];
+
 /// Builds the device crate into the PTX modules that the library embeds.
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,6 +52,7 @@ fn compile(shell: &Shell) -> Result<String> {
     let output = scratch.path().join("kernels.ptx");
     device_cargo(shell, "rustc")
         .args(["--crate-type", "staticlib", "--"])
+        .args(LLVM_ARGS)
         .arg(format!("--emit=asm={}", output.display()))
         .quiet()
         .run()

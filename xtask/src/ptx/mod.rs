@@ -10,16 +10,7 @@ use xshell::{Cmd, Shell, cmd};
 /// Where the generated modules are committed.
 const PTX_DIR: &str = "host/ptx";
 
-const RUSTFLAGS: [&str; 6] = [
-    "-Ctarget-cpu=sm_90",
-    "-Ctarget-feature=+ptx83",
-    // A call, or an array indexed in a loop, would put values in local memory.
-    "-Cllvm-args=-inline-threshold=100000",
-    "-Cllvm-args=-unroll-threshold=100000",
-    // Loops over the ranks get their bounds only when the driver compiles them.
-    "-Cllvm-args=-unroll-runtime=false",
-    "-Cllvm-args=-unroll-max-upperbound=0",
-];
+const RUSTFLAGS: [&str; 2] = ["-Ctarget-cpu=sm_90", "-Ctarget-feature=+ptx83"];
 
 /// A cargo command on the device crate, for the GPU.
 fn device_cargo<'a>(shell: &'a Shell, subcommand: &str) -> Cmd<'a> {
