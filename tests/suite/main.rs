@@ -32,6 +32,7 @@ mod aliasing;
 mod deployment;
 mod faults;
 mod fusions;
+mod lifetime;
 mod numerics;
 mod ordering;
 mod plans;

@@ -1,5 +1,6 @@
 //! Calls in sequence: stale slots, late ranks, overlapping kernels and replayed graphs.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 use std::time::Duration;
 
@@ -15,9 +16,17 @@ everywhere!(
     each_call_sees_the_residual_of_the_last,
     graphs_replay_on_new_inputs_between_eager_calls,
     each_rank_can_have_its_own_thread,
+    a_panic_ends_a_capture,
 );
 
 const LATE: Duration = Duration::from_millis(1);
+
+fn a_panic_ends_a_capture(machine: &Machine) {
+    let stream = machine.devices(1)[0].stream().unwrap();
+    let capture = || stream.capture(|| resume_unwind(Box::new("the application panics")));
+    assert!(catch_unwind(AssertUnwindSafe(capture)).is_err());
+    assert_eq!(stream.upload(&[7_u32]).unwrap().read().unwrap(), [7]);
+}
 
 fn old_data_never_passes_for_new(machine: &Machine) {
     machine.for_each_world(|group| {

@@ -1,9 +1,9 @@
 //! Launch shapes: each is offered only where it fits, and none changes a bit.
 
-use allfuse::{Call, RmsNorm, Shape, Strategy};
+use allfuse::{Call, Config, CpuOptions, DType, Device, RmsNorm, Shape, Strategy};
 use allfuse_reference::Format::{self, Bf16, F32};
 
-use crate::rig::{Group, Job, Machine, STRATEGIES, Staged, dtype};
+use crate::rig::{Group, Job, Machine, Mode, STRATEGIES, Staged, dtype};
 
 everywhere!(
     every_plan_has_the_same_bits,
@@ -84,4 +84,12 @@ fn every_hidden_size_has_a_plan_that_covers_it(machine: &Machine) {
             Ok(())
         });
     });
+}
+
+#[test]
+fn any_number_of_sms_can_be_planned_for() {
+    let device = Device::cpu(CpuOptions::new().sm_count(u32::MAX));
+    let group = Group::connect(&[device], &Config::new(DType::Bf16));
+    let job = group.job(Bf16, 3, 520, 0);
+    group.run_all(Mode::Eager, &[job.clone().plain(), job]);
 }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use allfuse::{
-    Bootstrap, Call, Communicator, Config, CpuOptions, DeviceAddress, RawStream, Release, RmsNorm,
+    Bootstrap, Call, Communicator, Config, CpuOptions, DeviceAddress, RawStream, RmsNorm,
     Shape, bf16, f16,
 };
 use candle_core::{DType, Device, Error, Layout, Result, Storage, Tensor, WithDType, bail};
@@ -146,8 +146,6 @@ impl Reducer {
     /// # Safety
     /// As for `Communicator::launch`.
     unsafe fn launch(&self, call: Call, stream: RawStream) -> Result<()> {
-        // On a shared GPU, a successor that starts early could take the SMs that a peer needs.
-        let call = if self.lockstep.is_some() { call.release(Release::Late) } else { call };
         self.meet()?;
         // SAFETY: the caller's promise.
         unsafe { self.communicator.launch(&call, stream) }.map_err(Error::wrap)?;

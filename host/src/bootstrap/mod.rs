@@ -53,6 +53,26 @@ pub trait Bootstrap {
     fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError>;
 }
 
+macro_rules! forward {
+    ($($pointer:ty),*) => {$(
+        impl<B: Bootstrap + ?Sized> Bootstrap for $pointer {
+            fn rank(&self) -> usize {
+                (**self).rank()
+            }
+
+            fn world_size(&self) -> usize {
+                (**self).world_size()
+            }
+
+            fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
+                (**self).all_gather(mine, timeout)
+            }
+        }
+    )*};
+}
+
+forward!(Box<B>, &mut B);
+
 pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
     if rank >= world_size {
         let cause = format!("rank {rank} is not below the world size, {world_size}").into();

@@ -167,6 +167,9 @@ impl fmt::Display for Strategy {
 #[non_exhaustive]
 pub enum Release {
     /// As soon as the previous kernel has finished, so that its launch overlaps this call.
+    ///
+    /// Among ranks that share one context it counts as `Late`: the next kernel could otherwise
+    /// take the SMs of a peer that this call is waiting for.
     #[default]
     Early,
     /// When this call has written its outputs.

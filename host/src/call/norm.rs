@@ -42,7 +42,8 @@ impl RmsNorm {
         Self { weight, normed, quantized: None, residual_in, residual_out, eps, weight_bias: 0.0 }
     }
 
-    /// Writes `normed` to this tensor, beside any quantised form.
+    /// Sets the one tensor that `normed` goes to. After [`quantized`](Self::quantized) that is an
+    /// output more; after [`new`](Self::new) it replaces the tensor given there.
     pub fn normed(self, tensor: DeviceAddress) -> Self {
         Self { normed: Some(tensor), ..self }
     }

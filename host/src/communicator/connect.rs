@@ -91,17 +91,22 @@ impl Communicator {
     ///
     /// Until [`resume`](Self::resume), calls are refused and graphs must not be replayed.
     /// Suspending again does nothing.
+    ///
+    /// # Errors
+    /// A [`Fault`](crate::Fault) of an earlier call, which resuming would erase, or the driver's
+    /// refusal to release something. In both cases the communicator is suspended all the same.
     pub fn suspend(&mut self) -> Result<()> {
-        if !self.is_suspended() {
-            self.engine.stream.device.0.synchronize()?;
-            self.memory.suspend();
+        if self.is_suspended() {
+            return Ok(());
         }
-        Ok(())
+        self.engine.stream.device.0.synchronize()?;
+        let released = self.memory.suspend();
+        self.status().and(released)
     }
 
     /// Puts a new workspace at the old addresses, so that graphs captured before
     /// [`suspend`](Self::suspend) can be replayed again. Every rank must call this, with any
-    /// bootstrap that gives it the same rank.
+    /// bootstrap that gives it the same rank. Ranks that hold several take them in the same order.
     ///
     /// It does nothing unless the communicator is suspended.
     ///

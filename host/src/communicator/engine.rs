@@ -31,6 +31,8 @@ pub(super) struct Engine {
     pub monitor: Monitor,
     /// For set-up's own work.
     pub stream: Stream,
+    /// Whether a peer runs on the same SMs, which a successor that started early could take from it.
+    shares_sms: bool,
     modules: Vec<(Module, Vec<Box<dyn Kernel>>)>,
 }
 
@@ -41,6 +43,8 @@ impl Engine {
         let platform = &*device.0;
         let neighbours = group.ranks_on_my_device(&*platform.sharing())?;
         let sharers = if platform.has_own_sms() { 1 } else { neighbours as u32 };
+        // Builds from two commits can have one version number.
+        group.agree(&[("the kernels' checksum", &platform.kernels_checksum())])?;
 
         let (mut modules, mut residency) = (Vec::new(), Vec::new());
         for module in config.modules() {
@@ -62,7 +66,7 @@ impl Engine {
             .stream()
             .and_then(|stream| Ok((Monitor::new(platform, rank, world_size)?, stream)));
         let (monitor, stream) = group.confirm("making its stream", own)?;
-        Ok(Self { rank, world_size, limits, monitor, stream, modules })
+        Ok(Self { rank, world_size, limits, monitor, stream, shares_sms: sharers > 1, modules })
     }
 
     /// Gives this rank's workspace and the monitor their starting state. No kernel may be running.
@@ -117,7 +121,7 @@ impl Engine {
             sum,
             norm,
             registered: registered.map_or(0, |place| place.offset),
-            release_early: call.release == Release::Early,
+            release_early: call.release == Release::Early && !self.shares_sms,
             staged: call.stage_args(),
         };
         let (_, kernels) = self

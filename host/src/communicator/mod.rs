@@ -169,7 +169,9 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if let Err(error) = self.engine.stop() {
-            tracing::warn!(%error, "could not wait for the communicator's kernels");
+            tracing::warn!(%error, "could not wait for the kernels, so their memory is leaked");
+            self.memory.leak();
+            std::mem::forget(self.monitor());
         }
     }
 }

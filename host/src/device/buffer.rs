@@ -10,6 +10,9 @@ use crate::platform::Memory;
 use crate::{DeviceAddress, Error, Result};
 
 /// Device memory that belongs to a stream. Copies and `Drop` wait for that stream's work.
+///
+/// So neither belongs in a capture of that stream. On CUDA they make the capture fail, and a buffer
+/// that is dropped there is leaked.
 #[derive(Debug)]
 pub struct Buffer<T> {
     memory: ManuallyDrop<Box<dyn Memory>>,
@@ -90,9 +93,10 @@ impl<T: Pod> Buffer<T> {
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         // Queued work may still use the memory. If it cannot be waited for, as in a capture, leak.
-        if self.stream.synchronize().is_ok() {
+        match self.stream.synchronize() {
             // SAFETY: dropped only here.
-            unsafe { ManuallyDrop::drop(&mut self.memory) };
+            Ok(()) => unsafe { ManuallyDrop::drop(&mut self.memory) },
+            Err(error) => tracing::warn!(%error, "could not wait for a buffer, so it is leaked"),
         }
     }
 }

@@ -52,7 +52,7 @@ impl Device {
         Ok(Self(Arc::new(cuda::Cuda::primary(ordinal)?)))
     }
 
-    /// The CUDA context that is current on this thread.
+    /// The CUDA context that is current on this thread. It must have all of its GPU's SMs.
     ///
     /// # Safety
     /// The context must outlive this device and everything made from it.
@@ -66,7 +66,8 @@ impl Device {
     ///
     /// With enough GPUs each rank gets its own. Otherwise ranks share GPUs, each in a green context
     /// of at least 8 SMs: set `CUDA_DEVICE_MAX_CONNECTIONS=32` before the driver starts, or their
-    /// streams may queue behind one another.
+    /// streams may queue behind one another. The driver lets only one thread at a time use such a
+    /// context, so keep each rank's streams and buffers with its thread.
     pub fn for_ranks(backend: Backend, world_size: usize) -> Result<Vec<Self>> {
         crate::config::check_world_size(world_size)?;
         match backend {

@@ -1,6 +1,7 @@
 //! Streams, and the graphs and events made on them.
 
 use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -67,9 +68,10 @@ impl Stream {
     /// Records what `launches` puts on this stream as a graph, instead of running it.
     pub fn capture(&self, launches: impl FnOnce() -> Result<()>) -> Result<Graph> {
         self.queue.begin_capture()?;
-        let launched = launches();
+        // A panic must not leave the stream capturing, and so deaf to all later work.
+        let launched = catch_unwind(AssertUnwindSafe(launches));
         let replay = self.queue.end_capture();
-        launched?;
+        launched.unwrap_or_else(|panic| resume_unwind(panic))?;
         Ok(Graph(replay?))
     }
 

@@ -49,7 +49,7 @@ impl Limits {
         if work.module.has_rows() {
             self.sm_count / work.tokens >= work.row_packs.div_ceil(block_packs).max(2)
         } else {
-            work.packs() < u64::from(self.sm_count * block_packs)
+            work.packs() < u64::from(self.sm_count) * u64::from(block_packs)
         }
     }
 
@@ -61,7 +61,8 @@ impl Limits {
         };
         let most = most.clamp(1, MAX_WARPS);
         if !work.module.has_rows() {
-            let per_sm = work.packs().div_ceil((warp_packs * self.sm_count.max(1)).into());
+            let per_sm =
+                work.packs().div_ceil(warp_packs.into()).div_ceil(self.sm_count.max(1).into());
             let warps = per_sm.clamp(FEWEST_WARPS.into(), MAX_WARPS.into()).next_power_of_two();
             return (warps as u32).min(1 << most.ilog2());
         }

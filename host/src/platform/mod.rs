@@ -38,6 +38,8 @@ pub(crate) trait Platform: Send + Sync {
     /// Waits for the work on all of the device's streams.
     fn synchronize(&self) -> Result<()>;
 
+    /// The same for builds that embed the same device code.
+    fn kernels_checksum(&self) -> u32;
     /// Loads these variants of a module, completely, so that no launch has to.
     fn load(
         &self,

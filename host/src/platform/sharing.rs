@@ -99,6 +99,11 @@ impl<T: Copy> Held<T> {
     pub(crate) fn get(&self) -> T {
         self.value
     }
+
+    /// Gives it back now. A drop would only log a failure.
+    pub(crate) fn release(mut self) -> Result<()> {
+        self.release.take().map_or(Ok(()), |release| release())
+    }
 }
 
 impl<T> Drop for Held<T> {

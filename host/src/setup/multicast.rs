@@ -8,9 +8,9 @@ use crate::{Error, Result};
 
 /// A mapped multicast object. The fields are in the order in which they must be released.
 pub(super) struct Multicast {
-    _mapping: Held<()>,
-    _binding: Held<()>,
-    _object: Arc<Memory>,
+    mapping: Held<()>,
+    binding: Held<()>,
+    object: Arc<Memory>,
 }
 
 /// The granularity that multicast between these ranks needs.
@@ -67,6 +67,13 @@ impl Multicast {
         // SAFETY: the caller's promise.
         let mapping = unsafe { sharing.map_multicast(&object, address, members) };
         let mapping = group.confirm("mapping the multicast object", mapping)?;
-        Ok(Self { _mapping: mapping, _binding: binding, _object: object })
+        Ok(Self { mapping, binding, object })
+    }
+
+    /// Stops at a failure, and drops the rest.
+    pub(super) fn release(self) -> Result<()> {
+        self.mapping.release()?;
+        self.binding.release()?;
+        Arc::into_inner(self.object).map_or(Ok(()), Held::release)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::multicast::{self, Multicast};
 use super::transport::Declined;
 use super::{Broadcast, Group, HandleKind, Policy, Transport, handles};
-use crate::platform::sharing::{Held, Identity, Memory, Sharing};
+use crate::platform::sharing::{Held, Identity, Memory, Sharing, random};
 use crate::{Error, Result};
 
 /// Where a rank sees the group's memory.
@@ -29,6 +29,8 @@ pub(crate) struct SharedMemory {
     addresses: Addresses,
     policy: Policy,
     transport: Transport,
+    /// Tells it from other communicators of the same ranks.
+    id: u128,
 }
 
 /// What a suspended communicator keeps, because captured graphs have it baked in.
@@ -44,8 +46,17 @@ struct Addresses {
 /// What stands behind the addresses. The fields are in the order in which they must be released.
 struct Backing {
     multicast: Option<Multicast>,
-    _mappings: Vec<Held<()>>,
+    mappings: Vec<Held<()>>,
     own: Arc<Memory>,
+}
+
+impl Backing {
+    /// Stops at a failure, and drops the rest.
+    fn release(mut self) -> Result<()> {
+        self.multicast.take().map_or(Ok(()), Multicast::release)?;
+        self.mappings.drain(..).try_for_each(Held::release)?;
+        Arc::into_inner(self.own).map_or(Ok(()), Held::release)
+    }
 }
 
 impl SharedMemory {
@@ -64,13 +75,14 @@ impl SharedMemory {
     ) -> Result<Self> {
         let _span = tracing::info_span!("set-up", rank = group.rank()).entered();
         agree(group, policy, bytes_per_rank)?;
+        let id = group.exchange("naming the communicator", random())?[0];
         let ranks = group.identities(&*sharing)?;
         let mut declined = Declined::default();
         let addresses =
             Addresses::reserve(sharing, group, &ranks, bytes_per_rank, policy, &mut declined)?;
         let (backing, transport) =
             addresses.attach(group, &ranks, policy, declined, initialise, self_test)?;
-        Ok(Self { backing: Some(backing), addresses, policy, transport })
+        Ok(Self { backing: Some(backing), addresses, policy, transport, id })
     }
 
     /// The same for life, suspended or not.
@@ -86,7 +98,8 @@ impl SharedMemory {
         self.backing.is_none()
     }
 
-    /// Fails on every rank unless all have the place in `group` that they had at first.
+    /// Fails on every rank unless all have the place in `group` that they had at first, and are
+    /// here for the same communicator.
     pub(crate) fn confirm_places(&self, group: &mut Group) -> Result<()> {
         let (Addresses { rank, world_size, .. }, found) =
             (&self.addresses, (group.rank(), group.world_size()));
@@ -99,12 +112,18 @@ impl SharedMemory {
             );
             Err(Error::InvalidConfig { reason })
         };
-        group.confirm("checking its bootstrap", same)
+        group.confirm("checking its bootstrap", same)?;
+        group.agree(&[("which communicator this is", &format!("{:032x}", self.id))])
     }
 
     /// Releases the memory and the multicast object. No kernel of this rank may still use them.
-    pub(crate) fn suspend(&mut self) {
-        self.backing = None;
+    pub(crate) fn suspend(&mut self) -> Result<()> {
+        self.backing.take().map_or(Ok(()), Backing::release)
+    }
+
+    /// Leaves the memory mapped for good, for kernels that may still be running.
+    pub(crate) fn leak(&mut self) {
+        std::mem::forget(self.backing.take());
     }
 
     /// Puts new memory behind the same window, as [`establish`](Self::establish) would.
@@ -115,7 +134,7 @@ impl SharedMemory {
         self_test: Hook,
     ) -> Result<()> {
         let _span = tracing::info_span!("resume", rank = group.rank()).entered();
-        self.suspend();
+        self.backing = None;
         self.confirm_places(group)?;
         let addresses = &self.addresses;
         let policy = Policy { broadcast: Some(self.transport.broadcast), ..self.policy };
@@ -229,7 +248,7 @@ impl Addresses {
         };
         group.confirm("mapping its own memory", map(self.rank, Arc::clone(&own)))?;
         handles::share(&**sharing, group, kind, Some(&own), &mut map)?;
-        Ok(Backing { multicast: None, _mappings: mappings, own })
+        Ok(Backing { multicast: None, mappings, own })
     }
 
     fn multicast(

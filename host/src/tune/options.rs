@@ -61,8 +61,14 @@ impl TuneOptions {
     }
 
     /// Sets the time that the shapes share. Any that it does not reach, the longest, stay untuned.
+    /// A shape that has been begun is finished, so tuning can take a little longer.
     pub fn budget(self, budget: Duration) -> Self {
         Self { budget, ..self }
+    }
+
+    /// The [`len`](crate::Tuning::len) of the communicator's tuning, if the budget is enough.
+    pub fn shape_count(&self, communicator: &Communicator) -> Result<usize> {
+        Ok(self.cells(communicator)?.len())
     }
 
     /// What to time, the fewest tokens first.

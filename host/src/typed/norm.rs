@@ -58,7 +58,9 @@ impl<'a, T: Element> AllReduce<'a, T, Norm<'a, T>> {
         Self::new(input, weight.element_count(), norm)
     }
 
-    /// As [`RmsNorm::normed`].
+    /// Sets the one tensor that `normed` goes to. After
+    /// [`rms_norm_quantized`](Self::rms_norm_quantized) that is an output more; otherwise it replaces
+    /// the tensor given at first.
     pub fn normed(mut self, tensor: &'a mut impl DeviceSlice<T>) -> Self {
         match &mut self.fusion.output {
             Output::Normed(normed) => *normed = tensor,

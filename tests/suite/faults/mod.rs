@@ -19,7 +19,7 @@ fn connect(machine: &Machine, world_size: usize, timeout: Duration) -> Group {
 }
 
 /// Puts the outputs over the inputs, so that only the call can have written a NaN there.
-fn in_place(job: Job) -> Job {
+pub fn in_place(job: Job) -> Job {
     match job.problem.norm {
         Some(_) => Job { total: Place::OverResidual, normed: Place::OverInput, ..job },
         None => Job { total: Place::OverInput, ..job },

@@ -70,6 +70,11 @@ impl Platform for Cpu {
         self.streams.synchronize()
     }
 
+    /// The emulator embeds none.
+    fn kernels_checksum(&self) -> u32 {
+        0
+    }
+
     fn load(
         &self,
         module: &str,

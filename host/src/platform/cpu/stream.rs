@@ -22,30 +22,42 @@ pub(super) enum Task {
 
 /// The streams of one device.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Streams(Arc<Mutex<Vec<Weak<Stream>>>>);
+pub(super) struct Streams(Arc<Mutex<Vec<Member>>>);
+
+/// It stays until its stream's last kernel has ended, which may be well into the stream's drop.
+#[derive(Debug)]
+struct Member {
+    stream: Weak<Stream>,
+    tasks: Sender<Task>,
+}
 
 impl Streams {
     pub(super) fn create(&self) -> Result<Arc<Stream>> {
         let (tasks, inbox) = channel();
         let worker = std::thread::Builder::new().name("allfuse-cpu".into());
         worker.spawn(|| work(inbox)).map_err(Error::system("starting a stream's thread"))?;
-        let stream = Arc::new(Stream { tasks, captured: Mutex::new(None), siblings: self.clone() });
-        let mut streams = self.0.lock();
-        streams.retain(|stream| stream.strong_count() > 0);
-        streams.push(Arc::downgrade(&stream));
+        let (captured, siblings) = (Mutex::new(None), self.clone());
+        let stream = Arc::new(Stream { tasks: tasks.clone(), captured, siblings });
+        self.0.lock().push(Member { stream: Arc::downgrade(&stream), tasks });
         Ok(stream)
     }
 
     pub(super) fn find(&self, raw: RawStream) -> Result<Arc<Stream>> {
-        let streams = self.0.lock();
-        let stream = streams.iter().find(|stream| stream.as_ptr().addr() == raw.0);
+        let members = self.0.lock();
+        let member = members.iter().find(|member| member.is(raw));
         let reason = "the CPU back end takes only streams made by the same device";
-        stream.and_then(Weak::upgrade).ok_or(Error::StreamMisuse { reason })
+        member.and_then(|member| member.stream.upgrade()).ok_or(Error::StreamMisuse { reason })
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
-        let streams: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
-        streams.iter().map(|stream| stream.drain()).fold(Ok(()), Result::and)
+        let queues: Vec<_> = self.0.lock().iter().map(|member| member.tasks.clone()).collect();
+        queues.iter().map(drain).fold(Ok(()), Result::and)
+    }
+}
+
+impl Member {
+    fn is(&self, raw: RawStream) -> bool {
+        self.stream.as_ptr().addr() == raw.0
     }
 }
 
@@ -68,20 +80,21 @@ impl Stream {
     pub(super) fn take_captured(&self) -> Vec<Task> {
         self.captured.lock().take().unwrap_or_default()
     }
-
-    fn drain(&self) -> Result<()> {
-        let (report, answer) = channel();
-        self.tasks.send(Task::Report(report)).expect("the worker outlives its stream");
-        let outcome = answer.recv().expect("the worker answers every report");
-        outcome.map_err(|cause| Error::Emulation { cause })
-    }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         // Once it is gone, nothing could wait for its kernels before freeing their memory.
-        let _ = self.drain();
+        let _ = drain(&self.tasks);
+        self.siblings.0.lock().retain(|member| !member.is(self.raw()));
     }
+}
+
+fn drain(tasks: &Sender<Task>) -> Result<()> {
+    let (report, answer) = channel();
+    tasks.send(Task::Report(report)).expect("the worker outlives its senders");
+    let outcome = answer.recv().expect("the worker answers every report");
+    outcome.map_err(|cause| Error::Emulation { cause })
 }
 
 /// As on a GPU, a crashed kernel fails everything after it.
@@ -112,7 +125,7 @@ impl Queue for Stream {
                 reason: "a stream cannot be waited for in a capture",
             });
         }
-        self.drain()
+        drain(&self.tasks)
     }
 
     unsafe fn write(&self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {

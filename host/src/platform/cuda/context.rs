@@ -32,7 +32,8 @@ enum Ownership {
 
 // SAFETY: a context handle may be used from any thread.
 unsafe impl Send for Context {}
-// SAFETY: the driver serialises calls on one context.
+// SAFETY: the driver serialises calls on one context. It does not promise that for a green one,
+// which `Device::for_ranks` therefore tells users to keep to one thread at a time.
 unsafe impl Sync for Context {}
 
 impl Context {
@@ -66,7 +67,15 @@ impl Context {
         // SAFETY: writes one integer.
         let ordinal = output(|ordinal| unsafe { driver.cuCtxGetDevice(ordinal) })?;
         let device = supported_device(ordinal as usize)?;
-        Ok(Arc::new(Self { driver, device, raw, ownership: Ownership::Borrowed }))
+        let context = Self { driver, device, raw, ownership: Ownership::Borrowed };
+        let all_sms = device.get_attribute(DeviceAttribute::MultiprocessorCount);
+        // Kernels compile on several threads, and a green context may be current on only one.
+        if context.sm_count()? < all_sms.map_err(failed("cuDeviceGetAttribute"))? as u32 {
+            let reason =
+                "the current context is a green one, with only some of its GPU's SMs".into();
+            return Err(Error::UnsupportedDevice { reason });
+        }
+        Ok(Arc::new(context))
     }
 
     /// Splits the GPU into green contexts with equal, disjoint sets of SMs.

@@ -114,6 +114,10 @@ impl Platform for Cuda {
         self.context.enter(|driver| unsafe { driver.cuCtxSynchronize() })
     }
 
+    fn kernels_checksum(&self) -> u32 {
+        *ptx::CHECKSUM
+    }
+
     fn load(
         &self,
         module: &str,

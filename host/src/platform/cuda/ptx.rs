@@ -30,6 +30,12 @@ const MODULES: &[(&str, &str)] = embed![
     "harness"
 ];
 
+pub(super) static CHECKSUM: LazyLock<u32> = LazyLock::new(|| {
+    let mut hasher = crc32fast::Hasher::new();
+    MODULES.iter().for_each(|(_, ptx)| hasher.update(ptx.as_bytes()));
+    hasher.finalize()
+});
+
 const ENTRY: &str = ".visible .entry ";
 
 /// One kernel's machine code. Ranks of a process that ask for the same wait for the first.

@@ -24,6 +24,7 @@ pub(super) struct Spec {
     pub gpu: Option<u8>,
     /// Mapping a peer's memory succeeds, but stores to it are lost, as on some PCIe hosts.
     pub loses_peer_stores: bool,
+    pub cannot_unbind: bool,
     /// What goes wrong, and after how many steps.
     pub fault: Option<(Fault, usize)>,
 }
@@ -78,10 +79,11 @@ impl Machine {
     {
         self.step(name)?;
         let (held, log) = (acquire()?, Arc::clone(&self.log));
+        let is_stuck = name == "bind" && self.spec.cannot_unbind;
         Ok(Held::new(held.get(), move || {
             log.lock().unwrap().push(format!("undo {name}"));
             drop(held);
-            Ok(())
+            if is_stuck { Err(refusal("still bound")) } else { Ok(()) }
         }))
     }
 }

@@ -236,15 +236,27 @@ fn a_dropped_rank_releases_in_order_and_leaves_its_peers_their_mappings() {
 }
 
 #[test]
+fn suspend_reports_a_failed_release_and_makes_the_others() {
+    on_threads(2, |index, member| {
+        let rank = Rank::on(Spec { cannot_unbind: true, ..nvswitch(index) });
+        let mut memory = rank.establish(member, AUTO).unwrap();
+        rank.machine.take_log();
+        assert_says(&failure(memory.suspend()), &["still bound"]);
+        assert_says(&rank.machine.take_log().join(", "), &["undo map, undo map, undo allocate"]);
+        assert!(memory.is_suspended());
+    });
+}
+
+#[test]
 fn resume_restores_the_window_or_fails_by_name() {
     on_threads(3, |index, member| {
         let rank = Rank::on(nvswitch(index));
         let mut memory = rank.establish(member, AUTO).unwrap();
         let window = memory.window();
         rank.machine.take_log();
-        memory.suspend();
+        memory.suspend().unwrap();
         assert_says(&rank.machine.take_log().join(", "), &["undo bind", "undo allocate"]);
-        memory.suspend();
+        memory.suspend().unwrap();
         assert!(memory.is_suspended() && rank.machine.take_log().is_empty());
 
         let alone = rank.resume(&mut memory, &mut Threads::group(1)[0]);
