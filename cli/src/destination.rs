@@ -18,6 +18,8 @@ impl Destination {
     }
 
     fn resolve(path: &Path, input: Option<&Path>) -> Result<Self> {
+        ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "it names a directory");
+        ensure!(path.exists() || !path.is_symlink(), "it is a link to nothing");
         let mut destination = Self(path.to_owned());
         if let Ok(existing) = fs::metadata(path) {
             ensure!(existing.is_file(), "it exists and is not a regular file");

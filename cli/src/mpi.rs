@@ -3,18 +3,28 @@
 use std::env;
 
 use allfuse::Bootstrap;
-use anyhow::Result;
+use anyhow::{Result, ensure};
+
+/// Where launchers put the number of processes.
+const SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 
 /// Whether a launcher started this process: Open MPI's, or one that speaks PMI or PMIx.
 ///
 /// A build without MPI is indifferent to a launcher that started only one process.
 pub fn is_launched() -> bool {
-    let sizes = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].map(env::var_os);
-    if cfg!(feature = "mpi") {
-        sizes.iter().any(Option::is_some) || env::var_os("PMIX_RANK").is_some()
-    } else {
-        sizes.iter().flatten().any(|size| size != "1")
-    }
+    let is_set = |variable| env::var_os(variable).is_some();
+    let has_launcher = || SIZES.into_iter().chain(["PMIX_RANK"]).any(is_set);
+    has_siblings() || cfg!(feature = "mpi") && has_launcher()
+}
+
+/// For a command that holds all its ranks itself. Several of it would fight over GPUs and files.
+pub fn refuse(command: &str) -> Result<()> {
+    ensure!(!has_siblings(), "`{command}` starts its own ranks: run it once, without mpirun");
+    Ok(())
+}
+
+fn has_siblings() -> bool {
+    SIZES.into_iter().filter_map(env::var_os).any(|size| size != "1")
 }
 
 /// Gives `work` the job's bootstrap and this rank's number on its host. A failure ends the job.

@@ -71,6 +71,10 @@ impl Pattern {
         }
     }
 
+    pub fn has_groups(self) -> bool {
+        matches!(self, Self::Fp8Group | Self::Fp8GroupPacked)
+    }
+
     pub fn has_experts(self) -> bool {
         matches!(self, Self::MoeFinalize | Self::MoeReduction)
     }

@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     /// The number of ranks. Under `mpirun` it is the job's
-    #[arg(long, value_parser = options::world_size())]
+    #[arg(long, value_parser = options::world_size(), required = !mpi::is_launched())]
     ranks: Option<usize>,
     /// Hidden sizes
     #[arg(long, required = true, value_delimiter = ',', value_parser = up_to(Shape::MAX_HIDDEN))]
@@ -54,7 +54,7 @@ pub struct Args {
     /// Also tune for inputs in registered memory
     #[arg(long)]
     registered: bool,
-    /// The time that the shapes share [default: 4]
+    /// The time that the shapes share. One that has been begun is finished [default: 4]
     #[arg(long, value_name = "SECONDS", value_parser = options::seconds)]
     budget: Option<Duration>,
     /// Where the kernels run
@@ -65,15 +65,14 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         let (config, options) = self.settings();
-        if !mpi::is_launched() {
-            let ranks = self.ranks.context("say how many ranks to tune for with --ranks")?;
+        if let Some(ranks) = self.ranks.filter(|_| !mpi::is_launched()) {
             let out = Destination::new(&self.out, None)?;
             say(self.device)?;
             let mut team = Team::connect(self.device, ranks, &config)?;
             say(&team)?;
             let start = Instant::now();
             let tuning = team.collectively(|ranks| Communicator::tune_all(ranks, &options))?;
-            return save(&tuning, start, &out);
+            return save(&tuning, summary(&team, &options, &tuning, start)?, &out);
         }
         mpi::run(|bootstrap, local_rank| {
             let size = bootstrap.world_size();
@@ -81,10 +80,12 @@ impl Args {
             ensure!(ranks == size, "--ranks is {ranks}, but mpirun started {size}");
             let out =
                 (bootstrap.rank() == 0).then(|| Destination::new(&self.out, None)).transpose()?;
+            out.iter().try_for_each(|_| say(self.device))?;
             let mut team = Team::join(self.device, local_rank, &config, bootstrap)?;
             let start = Instant::now();
             let tuning = team.ranks[0].communicator.tune(&options, bootstrap)?;
-            out.map_or(Ok(()), |out| say(&team).and_then(|()| save(&tuning, start, &out)))
+            let summary = summary(&team, &options, &tuning, start)?;
+            out.map_or(Ok(()), |out| say(&team).and_then(|()| save(&tuning, summary, &out)))
         })
     }
 
@@ -120,12 +121,20 @@ pub fn with_patterns(
     (config, options)
 }
 
-pub fn summary(tuning: &Tuning, start: Instant) -> String {
-    format!("tuned {} shapes in {:.2} s", tuning.len(), start.elapsed().as_secs_f64())
+pub fn summary(
+    team: &Team,
+    options: &TuneOptions,
+    tuning: &Tuning,
+    start: Instant,
+) -> Result<String> {
+    let line = format!("tuned {} shapes in {:.2} s", tuning.len(), start.elapsed().as_secs_f64());
+    Ok(match options.shape_count(team.communicator())? - tuning.len() {
+        0 => line,
+        left => format!("{line}; the budget ran out, and the longest {left} are untuned"),
+    })
 }
 
-fn save(tuning: &Tuning, start: Instant, out: &Destination) -> Result<()> {
-    let summary = summary(tuning, start);
+fn save(tuning: &Tuning, summary: String, out: &Destination) -> Result<()> {
     out.write(tuning.to_string().as_bytes())?;
     say(summary)
 }

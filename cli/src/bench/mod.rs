@@ -1,115 +1,38 @@
 //! `allfuse bench`: times calls over a grid of shapes.
 
+mod flags;
 mod report;
 mod timing;
 mod workload;
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use allfuse::{Backend, Call, Communicator, Config, Plan, Release, Shape, Strategy, TuneOptions};
-use allfuse_reference::{Format, Fusion, Problem};
-use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
+use allfuse::{Call, Communicator, Config, Plan, Shape, Strategy, TuneOptions};
+use allfuse_reference::{Fusion, Problem};
+use anyhow::{Context, Result};
 use fastrand::Rng;
 
+pub use self::flags::Args;
 use self::report::{Report, Row};
 use self::timing::{Method, Rig};
-use self::workload::{Coverage, Source, Workload};
-use crate::options::{self, DeviceChoice, STRATEGIES, one_of, up_to};
-use crate::patterns::{Numbers, Pattern};
+use self::workload::{Coverage, Workload};
+use crate::patterns::Pattern;
 use crate::staged::{Staged, dtype};
 use crate::team::{Rank, Team};
-use crate::tune;
+use crate::{mpi, tune};
 
-/// Each rank holds up to nine tensors, and the host a few more for each.
-const MAX_TENSOR_BYTES: usize = 1 << 30;
-const MAX_TOP_K: usize = 1024;
 /// No call on a GPU takes nearly this long, so a rank that waits longer has lost its peers.
 const GPU_TIMEOUT: Duration = Duration::from_secs(10);
 /// With `--all-plans`, a plan this many times slower than the best so far gets only its warm-ups.
 const HOPELESS: f64 = 2.0;
 
-/// Time calls over a grid of shapes, and check their results.
-///
-/// Each rank replays a graph of calls on two alternating inputs, and a gate releases all ranks
-/// together. A time is the median over the replays of the slowest rank's time per call.
-#[derive(clap::Args)]
-pub struct Args {
-    /// Rank counts [default: 2,4,8; with --tuning, the file's]
-    #[arg(long, value_delimiter = ',', value_parser = options::world_size())]
-    ranks: Option<Vec<usize>>,
-    /// Hidden sizes [default: 4096,7168,8192; on the CPU 512]
-    #[arg(long, value_delimiter = ',', value_parser = up_to(Shape::MAX_HIDDEN))]
-    hidden: Option<Vec<usize>>,
-    /// Token counts, up to 1 GiB a tensor [default: 1,4,16,64,256,2048; on the CPU 1,4]
-    #[arg(long, value_delimiter = ',', value_parser = up_to(Shape::MAX_TOKENS))]
-    tokens: Option<Vec<usize>>,
-    /// The element type
-    #[arg(long, default_value = "bf16", value_parser = one_of(&Format::ALL))]
-    dtype: Format,
-    /// What a call computes. With a quantiser it writes no `normed`
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "fused,plain")]
-    pattern: Vec<Pattern>,
-    /// The number of elements that share a scale in fp8-group and fp8-group-packed
-    #[arg(long, value_name = "G", default_value_t = Numbers::DEFAULT.group_size)]
-    #[arg(value_parser = up_to(Shape::MAX_HIDDEN))]
-    group_size: usize,
-    /// The experts' rows that make up a token in moe-finalize and moe-reduction
-    #[arg(long, value_name = "K", default_value_t = Numbers::DEFAULT.top_k)]
-    #[arg(value_parser = up_to(MAX_TOP_K))]
-    top_k: usize,
-    /// How the ranks exchange their data
-    #[arg(long, value_delimiter = ',', default_value = "auto", value_parser = one_of(STRATEGIES))]
-    strategy: Vec<Strategy>,
-    /// Programmatic dependent launch
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "off,late,early")]
-    pdl: Vec<Pdl>,
-    #[command(flatten)]
-    source: Source,
-    /// First tune each communicator for the grid, and say how long that took
-    #[arg(long, group = "tuned")]
-    tune: bool,
-    /// Use the plans in this file from `allfuse tune`
-    #[arg(long, value_name = "FILE", group = "tuned")]
-    tuning: Option<PathBuf>,
-    /// Also time the plan that would be chosen without tuning
-    #[arg(long, requires = "tuned")]
-    untuned: bool,
-    /// Time every launch shape of the strategies, not only the planner's choice
-    #[arg(long)]
-    all_plans: bool,
-    /// Print CSV, and everything else on standard error
-    #[arg(long)]
-    csv: bool,
-    /// Where the kernels run
-    #[arg(long, value_enum, default_value_t)]
-    device: DeviceChoice,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Pdl {
-    /// Each kernel starts after the one before it
-    Off,
-    /// The next kernel may start when a call has written its outputs
-    Late,
-    /// The next kernel may start as soon as a call does
-    Early,
-}
-
-impl Pdl {
-    fn apply(self, call: Call) -> Call {
-        let release = if self == Self::Early { Release::Early } else { Release::Late };
-        call.pdl(self != Self::Off).release(release)
-    }
-}
-
 impl Args {
     pub fn run(self) -> Result<()> {
+        mpi::refuse("bench")?;
+        self.check_numbers()?;
         let shapes = self.shapes()?;
         let tuning = self.tuning.as_deref().map(tune::read).transpose()?;
-        let default_ranks = tuning.as_ref().map_or(vec![2, 4, 8], |file| vec![file.world_size()]);
-        let world_sizes = self.ranks.as_ref().unwrap_or(&default_ranks);
+        let world_sizes = &self.world_sizes(tuning.as_ref())?;
         let cells: Vec<_> = shapes
             .iter()
             .flat_map(|&shape| self.pattern.iter().map(move |&p| (shape, p)))
@@ -131,7 +54,7 @@ impl Args {
             } else if self.tune {
                 let start = Instant::now();
                 let tuning = team.collectively(|ranks| Communicator::tune_all(ranks, &options))?;
-                report.remark(tune::summary(&tuning, start))?;
+                report.remark(tune::summary(&team, &options, &tuning, start)?)?;
             }
             let rig = Rig::new(&team)?;
             for (&(shape, pattern), untuned) in cells.iter().zip(untuned) {
@@ -169,37 +92,6 @@ impl Args {
         Ok(communicator.plan(&example.call())?)
     }
 
-    fn on_cpu(&self) -> bool {
-        self.device.backend() == Backend::Cpu
-    }
-
-    fn shapes(&self) -> Result<Vec<Shape>> {
-        let defaults: [&[usize]; 2] = match self.on_cpu() {
-            true => [&[512], &[1, 4]],
-            false => [&[4096, 7168, 8192], &[1, 4, 16, 64, 256, 2048]],
-        };
-        let has_experts = self.pattern.iter().any(|pattern| pattern.has_experts());
-        let rows_per_token = if has_experts { self.top_k } else { 1 };
-        let Source { registered, .. } = self.source;
-        ensure!(!(registered && has_experts), "experts' rows gain nothing from --registered");
-        let (most, limit) = match registered {
-            true => (MAX_TENSOR_BYTES / 2, "512 MiB a registered"),
-            false => (MAX_TENSOR_BYTES, "1 GiB a"),
-        };
-        let mut shapes = Vec::new();
-        for &hidden in self.hidden.as_deref().unwrap_or(defaults[0]) {
-            for &tokens in self.tokens.as_deref().unwrap_or(defaults[1]) {
-                let shape = Shape::new(tokens, hidden, dtype(self.dtype));
-                ensure!(
-                    rows_per_token * bytes(shape) <= most,
-                    "{shape} is over bench's {limit} tensor"
-                );
-                shapes.push(shape);
-            }
-        }
-        Ok(shapes)
-    }
-
     fn fusion(
         &self,
         pattern: Pattern,
@@ -208,10 +100,8 @@ impl Args {
         hidden: usize,
         seed: u64,
     ) -> Fusion {
-        let numbers =
-            Numbers { group_size: self.group_size, top_k: self.top_k, ..Numbers::DEFAULT };
         let mut fusion = Problem::random(self.dtype, ranks, rows, hidden, seed).into();
-        pattern.apply(&mut fusion, numbers, &mut Rng::with_seed(!seed));
+        pattern.apply(&mut fusion, self.numbers(), &mut Rng::with_seed(!seed));
         fusion
     }
 

@@ -7,9 +7,8 @@ use anyhow::{Error, Result, ensure};
 use clap::ValueEnum;
 use indicatif::ProgressBar;
 
+use super::flags::{Args, Pdl};
 use super::timing::Time;
-use super::workload::Source;
-use super::{Args, Pdl};
 use crate::console::{note, progress, say};
 use crate::patterns::Pattern;
 
@@ -33,7 +32,10 @@ pub struct Row<'a> {
 
 impl Row<'_> {
     /// Names and values. Bandwidths are in GB/s, as nccl-tests defines them.
-    fn columns(&self, source: Source) -> [(&'static str, String); 22] {
+    fn columns(&self, args: &Args) -> [(&'static str, String); 24] {
+        let (source, numbers) = (args.source, args.numbers());
+        let given =
+            |applies: bool, number: usize| if applies { number.to_string() } else { "".into() };
         let Self { communicator, shape, pattern, pdl, plan, auto, untuned, time } = *self;
         let (ranks, device) = (communicator.world_size(), communicator.device().to_string());
         let algbw = super::bytes(shape) as f64 / time.micros / 1e3;
@@ -61,6 +63,8 @@ impl Row<'_> {
             ("plan", plan.to_string()),
             ("workspace_bytes", communicator.workspace_bytes().to_string()),
             ("device", device.split(',').next().unwrap_or_default().into()),
+            ("group_size", given(pattern.has_groups(), numbers.group_size)),
+            ("top_k", given(pattern.has_experts(), numbers.top_k)),
         ]
     }
 }
@@ -92,8 +96,8 @@ impl<'a> Report<'a> {
     }
 
     pub fn add(&mut self, row: &Row) -> Result<()> {
-        let Args { csv, all_plans, untuned, source, .. } = *self.args;
-        let columns = row.columns(source);
+        let Args { csv, all_plans, untuned, .. } = *self.args;
+        let columns = row.columns(self.args);
         let shown = if all_plans || untuned { PLAN_COLUMNS } else { MAIN_COLUMNS };
         let columns = if csv { &columns } else { &columns[..shown] };
         let longest =

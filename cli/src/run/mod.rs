@@ -3,23 +3,21 @@
 mod input;
 mod output;
 mod quant;
+mod verdict;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use allfuse::{Bootstrap, Config, Strategy};
-use allfuse_reference::{Expected, Format, Fusion, Outputs, QuantizedBytes, Tensor};
+use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Tensor};
 use anyhow::{Context, Result, ensure};
 
-use crate::console::{note, say};
+use crate::console::say;
 use crate::destination::Destination;
-use crate::options::{DeviceChoice, STRATEGIES, one_of};
+use crate::options::{self, DeviceChoice, STRATEGIES, one_of};
 use crate::staged::{Staged, dtype};
 use crate::team::Team;
-use crate::{patterns, processes};
-
-/// How long a rank's process may stay stopped.
-const PATIENCE: Duration = Duration::from_secs(60);
+use crate::{mpi, patterns, processes};
 
 /// Replay tensors dumped from a serving stack, and print the error against a float64 reference.
 #[derive(clap::Args)]
@@ -47,6 +45,9 @@ pub struct Args {
     /// Give each rank a process of its own
     #[arg(long)]
     processes: bool,
+    /// How long a rank waits for another before it gives up
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = options::seconds)]
+    timeout: Duration,
     /// Where the kernels run
     #[arg(long, value_enum, default_value_t)]
     device: DeviceChoice,
@@ -57,12 +58,13 @@ type Written = (Outputs, QuantizedBytes);
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        mpi::refuse("run")?;
         let fusion = self.fusion()?;
         let problem = &fusion.problem;
         let destination =
             self.out.as_deref().map(|out| Destination::new(out, Some(&self.input))).transpose()?;
         let config = Config::new(dtype(problem.format())).max_hidden(problem.hidden);
-        let mut config = patterns::allow(config, &fusion);
+        let mut config = patterns::allow(config.timeout(self.timeout), &fusion);
         if self.strategy == Strategy::Pull {
             config = config.registered_bytes(problem.inputs[0].bytes().len().max(1));
         }
@@ -74,15 +76,12 @@ impl Args {
         };
 
         let expected = fusion.solve();
-        check_agreement(&fusion, &expected, &outputs)?;
+        verdict::check(&fusion, &expected, &outputs)?;
         if let Some(destination) = &destination {
             destination.write(&output::encode(&fusion, expected.total_name(), &outputs)?)?;
         }
         say(format_args!("{}\n{how}", self.device))?;
-        report(&expected, &outputs[0].0, problem.format())?;
-        if fusion.quantizer.is_some() {
-            say("quantized, scales: exact for that normed, the same on every rank")?;
-        }
+        verdict::report(&fusion, &expected, &outputs[0].0)?;
         self.out.iter().try_for_each(|out| say(format_args!("wrote {}", out.display())))
     }
 
@@ -102,7 +101,7 @@ impl Args {
             Ok((how, [&outputs.total, &outputs.normed].map(bytes), values, scales))
         };
         // SAFETY: no thread has been started and no device opened.
-        let ranks = unsafe { processes::run(problem.inputs.len(), PATIENCE, one_rank) }?;
+        let ranks = unsafe { processes::run(problem.inputs.len(), self.timeout, one_rank) }?;
         let how = ranks[0].0.clone();
         let tensor = |bytes| Tensor::from_bytes(problem.format(), bytes);
         let outputs = ranks.into_iter().map(|(_, [total, normed], values, scales)| {
@@ -151,33 +150,4 @@ fn execute(team: &Team, fusion: &Fusion, strategy: Strategy) -> Result<(String, 
     let how = format!("{team}\ncall: {}, {plan}", staged[0].shape);
     let read = |staged: &Staged| Ok((staged.read()?, staged.read_quantized()?));
     Ok((how, staged.iter().map(read).collect::<Result<_>>()?))
-}
-
-/// What holds for any input at all: an exact sum and quantising, and the same bits on every rank.
-fn check_agreement(fusion: &Fusion, expected: &Expected, written: &[Written]) -> Result<()> {
-    let (first, first_bytes) = &written[0];
-    first.total.iter().try_for_each(|total| expected.check_total(total))?;
-    fusion.check_quantized(first, first_bytes)?;
-    for (rank, (outputs, bytes)) in written.iter().enumerate() {
-        let is_same = outputs.same_bits(first) && bytes == first_bytes;
-        ensure!(is_same, "rank {rank}'s results differ from rank 0's");
-    }
-    Ok(())
-}
-
-fn report(expected: &Expected, outputs: &Outputs, format: Format) -> Result<()> {
-    say(format_args!("{}: exact, max error 0, the same on every rank", expected.total_name()))?;
-    let Some(normed) = &outputs.normed else { return Ok(()) };
-    let accuracy = expected.accuracy(normed);
-    say(format_args!(
-        "normed: max error {:.3} ulp ({:.3e}) against float64, the same on every rank",
-        accuracy.ulps, accuracy.absolute
-    ))?;
-    if let Err(mismatch) = expected.check(outputs) {
-        note(format_args!(
-            "warning: that is over the {} ulp promised for rows whose squares fit in f32: {mismatch}",
-            format.tolerance()
-        ));
-    }
-    Ok(())
 }

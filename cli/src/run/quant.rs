@@ -37,7 +37,7 @@ impl Flags {
         };
         let quantizer = self.quant.and_then(|pattern| pattern.quantizer(numbers));
         let has_scale = quantizer.and_then(Quantizer::given_scale).is_some();
-        let has_groups = matches!(quantizer, Some(Quantizer::PerGroup(_) | Quantizer::Packed(_)));
+        let has_groups = self.quant.is_some_and(Pattern::has_groups);
         ensure!(has_scale || self.scale.is_none(), "--scale is for --quant fp8-static or nvfp4");
         ensure!(has_groups || self.group_size.is_none(), "--group-size is for --quant fp8-group");
         Ok(quantizer)

@@ -54,6 +54,16 @@ fn all_plans_lists_each_once_and_marks_the_automatic_one() {
 }
 
 #[test]
+fn a_patterns_number_is_in_its_rows_or_else_refused() {
+    let flags = "--ranks 1 --hidden 64 --tokens 1 --pdl off --group-size 32 --top-k 3";
+    let rows = rows("cpu", &format!("{flags} --pattern fp8-group,moe-finalize"));
+    let numbers: Vec<_> = rows.iter().map(|row| [&row["group_size"], &row["top_k"]]).collect();
+    assert_eq!(numbers, [["32", ""], ["", "3"]]);
+    Folder::new().refuses(&format!("bench {flags} --pattern fp8-group"), &["--top-k"]);
+    Folder::new().refuses(&format!("bench {flags} --pattern moe-finalize"), &["--group-size"]);
+}
+
+#[test]
 fn registered_inputs_are_tuned_and_pulled() {
     let flags = "--ranks 2 --hidden 16 --tokens 70 --pdl early --registered --strategy pull";
     for more in ["--tune", "--producer"] {

@@ -80,16 +80,20 @@ fn zero_tokens_give_empty_tensors() {
 }
 
 #[test]
-fn nans_pass_through_and_overflowing_squares_get_a_warning() {
+fn nans_and_squares_beyond_f32_get_a_warning() {
     for dtype in [Dtype::F16, Dtype::BF16, Dtype::F32] {
         let tensors = [("input", dtype, &[2, 3, 8][..]), ("weight", dtype, &[8])];
         let [_, warnings] =
             Folder::with_input(&dump(&tensors, 0xff)).succeeds("run in --device cpu");
-        assert_eq!(warnings, "");
+        assert!(warnings.contains("24 of 24 elements of normed are NaN"), "{warnings}");
+        assert!(!warnings.contains("squares"), "{warnings}");
     }
     let tensors = [("input", Dtype::BF16, &[2, 3, 8][..]), ("weight", Dtype::BF16, &[8])];
-    let [_, warnings] = Folder::with_input(&dump(&tensors, 0x70)).succeeds("run in --device cpu");
-    assert!(warnings.contains("squares"), "{warnings}");
+    for too_large_or_small in [0x70, 0x08] {
+        let folder = Folder::with_input(&dump(&tensors, too_large_or_small));
+        let [_, warnings] = folder.succeeds("run in --device cpu --eps 0");
+        assert!(warnings.contains("the squares of token 0 do not fit"), "{warnings}");
+    }
 }
 
 #[test]
@@ -102,6 +106,23 @@ fn an_old_output_is_replaced_through_its_link_and_stays_private() {
     assert!(folder.path("out").is_symlink());
     assert_eq!(fs::metadata(folder.path("old")).unwrap().permissions().mode() & 0o777, 0o600);
     assert!(SafeTensors::deserialize(&folder.read("old")).is_ok());
+}
+
+#[test]
+fn a_link_to_nothing_is_not_replaced() {
+    let folder = Folder::with_input(SAMPLE);
+    symlink("absent", folder.path("dangling")).unwrap();
+    folder.refuses("run in --device cpu --out dangling", &["a link to nothing"]);
+}
+
+#[test]
+fn commands_that_hold_every_rank_refuse_to_be_launched_many_times() {
+    for command in ["run in --out out", "bench"] {
+        let folder = Folder::with_input(SAMPLE);
+        let output = folder.command(command).env("OMPI_COMM_WORLD_SIZE", "2").output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("without mpirun"), "{output:?}");
+        assert!(!output.status.success() && !folder.path("out").exists());
+    }
 }
 
 #[test]

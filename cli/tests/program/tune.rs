@@ -27,12 +27,20 @@ pub fn bench_follows_the_file(device: &str) {
         rows[1].starts_with("2,64,1,fused,one-shot,") && rows[1].contains(",true,one-shot"),
         "{csv}"
     );
-    folder.refuses(&format!("{bench} --ranks 1"), &["other hardware", "world size is 2, not 1"]);
+    folder.refuses(&format!("{bench} --ranks 1"), &["--ranks has 1", "for 2 ranks"]);
 }
 
 #[test]
 fn the_file_decides_the_plans() {
     bench_follows_the_file("cpu");
+}
+
+#[test]
+fn it_says_how_much_the_budget_left_untuned() {
+    let shapes = "--ranks 1 --hidden 64 --pattern fused --max-tokens 4";
+    let [said, _] =
+        Folder::new().succeeds(&format!("tune --device cpu {shapes} --out file --budget 1e-9"));
+    assert!(said.contains("tuned 1 shapes") && said.contains("2 are untuned"), "{said}");
 }
 
 #[test]

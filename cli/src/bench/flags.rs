@@ -1,0 +1,150 @@
+//! The flags of `allfuse bench`, and the grid that they ask for.
+
+use std::path::PathBuf;
+
+use allfuse::{Backend, Call, Release, Shape, Strategy, Tuning};
+use allfuse_reference::Format;
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use super::bytes;
+use super::workload::Source;
+use crate::options::{self, DeviceChoice, STRATEGIES, one_of, up_to};
+use crate::patterns::{Numbers, Pattern};
+use crate::staged::dtype;
+
+/// Each rank holds up to nine tensors, and the host a few more for each.
+const MAX_TENSOR_BYTES: usize = 1 << 30;
+const MAX_TOP_K: usize = 1024;
+
+/// Time calls over a grid of shapes, and check their results.
+///
+/// Each rank replays a graph of calls on two alternating inputs, and a gate releases all ranks
+/// together. A time is the median over the replays of the slowest rank's time per call.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Rank counts [default: 2,4,8; with --tuning, the file's]
+    #[arg(long, value_delimiter = ',', value_parser = options::world_size())]
+    pub(super) ranks: Option<Vec<usize>>,
+    /// Hidden sizes [default: 4096,7168,8192; on the CPU 512]
+    #[arg(long, value_delimiter = ',', value_parser = up_to(Shape::MAX_HIDDEN))]
+    pub(super) hidden: Option<Vec<usize>>,
+    /// Token counts, up to 1 GiB a tensor [default: 1,4,16,64,256,2048; on the CPU 1,4]
+    #[arg(long, value_delimiter = ',', value_parser = up_to(Shape::MAX_TOKENS))]
+    pub(super) tokens: Option<Vec<usize>>,
+    /// The element type
+    #[arg(long, default_value = "bf16", value_parser = one_of(&Format::ALL))]
+    pub(super) dtype: Format,
+    /// What a call computes. With a quantiser it writes no `normed`
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "fused,plain")]
+    pub(super) pattern: Vec<Pattern>,
+    /// The number of elements that share a scale in fp8-group and fp8-group-packed [default: 128]
+    #[arg(long, value_name = "G", value_parser = up_to(Shape::MAX_HIDDEN))]
+    pub(super) group_size: Option<usize>,
+    /// The experts' rows that make up a token in moe-finalize and moe-reduction [default: 8]
+    #[arg(long, value_name = "K", value_parser = up_to(MAX_TOP_K))]
+    pub(super) top_k: Option<usize>,
+    /// How the ranks exchange their data
+    #[arg(long, value_delimiter = ',', default_value = "auto", value_parser = one_of(STRATEGIES))]
+    pub(super) strategy: Vec<Strategy>,
+    /// Programmatic dependent launch
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "off,late,early")]
+    pub(super) pdl: Vec<Pdl>,
+    #[command(flatten)]
+    pub(super) source: Source,
+    /// First tune each communicator for the grid, and say how long that took
+    #[arg(long, group = "tuned")]
+    pub(super) tune: bool,
+    /// Use the plans in this file from `allfuse tune`
+    #[arg(long, value_name = "FILE", group = "tuned")]
+    pub(super) tuning: Option<PathBuf>,
+    /// Also time the plan that would be chosen without tuning
+    #[arg(long, requires = "tuned")]
+    pub(super) untuned: bool,
+    /// Time every launch shape of the strategies, not only the planner's choice
+    #[arg(long)]
+    pub(super) all_plans: bool,
+    /// Print CSV, and everything else on standard error
+    #[arg(long)]
+    pub(super) csv: bool,
+    /// Where the kernels run
+    #[arg(long, value_enum, default_value_t)]
+    pub(super) device: DeviceChoice,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Pdl {
+    /// Each kernel starts after the one before it
+    Off,
+    /// The next kernel may start when a call has written its outputs
+    Late,
+    /// The next kernel may start as soon as a call does
+    Early,
+}
+
+impl Pdl {
+    pub(super) fn apply(self, call: Call) -> Call {
+        let release = if self == Self::Early { Release::Early } else { Release::Late };
+        call.pdl(self != Self::Off).release(release)
+    }
+}
+
+impl Args {
+    /// Refuses a number that no pattern would use.
+    pub(super) fn check_numbers(&self) -> Result<()> {
+        let any = |has: fn(Pattern) -> bool| self.pattern.iter().copied().any(has);
+        let (groups, experts) = (any(Pattern::has_groups), any(Pattern::has_experts));
+        ensure!(groups || self.group_size.is_none(), "--group-size is for --pattern fp8-group");
+        ensure!(experts || self.top_k.is_none(), "--top-k is for the moe patterns");
+        Ok(())
+    }
+
+    pub(super) fn numbers(&self) -> Numbers {
+        Numbers {
+            group_size: self.group_size.unwrap_or(Numbers::DEFAULT.group_size),
+            top_k: self.top_k.unwrap_or(Numbers::DEFAULT.top_k),
+            ..Numbers::DEFAULT
+        }
+    }
+
+    pub(super) fn world_sizes(&self, tuning: Option<&Tuning>) -> Result<Vec<usize>> {
+        let Some(tuned) = tuning.map(Tuning::world_size) else {
+            return Ok(self.ranks.clone().unwrap_or(vec![2, 4, 8]));
+        };
+        for &ranks in self.ranks.iter().flatten() {
+            ensure!(ranks == tuned, "--ranks has {ranks}, but the tuning is for {tuned} ranks");
+        }
+        Ok(vec![tuned])
+    }
+
+    pub(super) fn on_cpu(&self) -> bool {
+        self.device.backend() == Backend::Cpu
+    }
+
+    pub(super) fn shapes(&self) -> Result<Vec<Shape>> {
+        let defaults: [&[usize]; 2] = match self.on_cpu() {
+            true => [&[512], &[1, 4]],
+            false => [&[4096, 7168, 8192], &[1, 4, 16, 64, 256, 2048]],
+        };
+        let has_experts = self.pattern.iter().any(|pattern| pattern.has_experts());
+        let rows_per_token = if has_experts { self.numbers().top_k } else { 1 };
+        let Source { registered, .. } = self.source;
+        ensure!(!(registered && has_experts), "experts' rows gain nothing from --registered");
+        let (most, limit) = match registered {
+            true => (MAX_TENSOR_BYTES / 2, "512 MiB a registered"),
+            false => (MAX_TENSOR_BYTES, "1 GiB a"),
+        };
+        let mut shapes = Vec::new();
+        for &hidden in self.hidden.as_deref().unwrap_or(defaults[0]) {
+            for &tokens in self.tokens.as_deref().unwrap_or(defaults[1]) {
+                let shape = Shape::new(tokens, hidden, dtype(self.dtype));
+                ensure!(
+                    rows_per_token * bytes(shape) <= most,
+                    "{shape} is over bench's {limit} tensor"
+                );
+                shapes.push(shape);
+            }
+        }
+        Ok(shapes)
+    }
+}
