@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use allfuse::{
-    Bootstrap, Call, Communicator, Config, CpuOptions, DeviceAddress, RawStream, RmsNorm,
-    Shape, bf16, f16,
+    Bootstrap, Call, Communicator, Config, CpuOptions, DeviceAddress, RawStream, RmsNorm, Shape,
+    bf16, f16,
 };
 use candle_core::{DType, Device, Error, Layout, Result, Storage, Tensor, WithDType, bail};
 
