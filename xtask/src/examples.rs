@@ -21,7 +21,8 @@ impl Args {
         let _strict = shell.push_env("RUSTFLAGS", "-D warnings");
         // By itself, or it would turn on `cuda` for candle too. It is only linked, not run.
         let unoptimised = "--config=profile.dev.package.allfuse.opt-level=0";
-        cmd!(shell, "cargo build --quiet {unoptimised} -p allfuse-cudarc --all-targets").run()?;
+        cmd!(shell, "cargo build --quiet --locked {unoptimised} -p allfuse-cudarc --all-targets")
+            .run()?;
         cmd!(shell, "cargo test --quiet -p allfuse-candle").run()?;
         for weights in [Some("--random-weights"), None] {
             let report = cmd!(shell, "cargo run --quiet -p allfuse-candle -- --check {weights...}")
