@@ -119,12 +119,9 @@ pub const RARE_BUGS: &[Patch] = &[
         edits: &[("speaks && peers_read_input", "reports && peers_read_input")],
     },
     Patch {
-        name: "warn-after-the-nans",
-        file: "kernels-gpu/src/protocol/control.rs",
-        edits: &[
-            ("fault::withdraw_input(cx);", ""),
-            ("if reports {", "if speaks { fault::withdraw_input(cx) } if reports {"),
-        ],
+        name: "no-warning-in-two-stages",
+        file: "kernels-gpu/src/kernel.rs",
+        edits: &[("S::STREAMS && cx.is_registered()", "S::PEERS_READ_TO_THE_END")],
     },
 ];
 

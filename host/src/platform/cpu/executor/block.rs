@@ -154,7 +154,8 @@ impl Mbarrier<'_> {
 
     pub(super) fn complete(&self, bytes: u32) {
         assert!(self.phase.get() < 2, "an mbarrier was used before it was initialised");
-        self.pending.update(|pending| pending - bytes);
+        let pending = self.pending.get().checked_sub(bytes);
+        self.pending.set(pending.expect("an mbarrier's bytes were announced twice in one phase"));
         if self.pending.get() == 0 {
             self.phase.update(|phase| phase ^ 1);
             self.pending.set(Self::UNANNOUNCED);
