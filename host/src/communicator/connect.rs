@@ -93,15 +93,16 @@ impl Communicator {
     /// Suspending again does nothing.
     ///
     /// # Errors
-    /// A [`Fault`](crate::Fault) of an earlier call, which resuming would erase, or the driver's
-    /// refusal to release something. In both cases the communicator is suspended all the same.
+    /// The driver's refusal to release something, or else a [`Fault`](crate::Fault) of an earlier
+    /// call, which resuming would erase. In both cases the communicator is suspended all the same.
+    /// It stays awake only if its calls cannot be waited for.
     pub fn suspend(&mut self) -> Result<()> {
         if self.is_suspended() {
             return Ok(());
         }
         self.engine.stream.device.0.synchronize()?;
         let released = self.memory.suspend();
-        self.status().and(released)
+        released.and(self.status())
     }
 
     /// Puts a new workspace at the old addresses, so that graphs captured before

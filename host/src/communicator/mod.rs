@@ -171,7 +171,7 @@ impl Drop for Communicator {
         if let Err(error) = self.engine.stop() {
             tracing::warn!(%error, "could not wait for the kernels, so their memory is leaked");
             self.memory.leak();
-            std::mem::forget(self.monitor());
+            std::mem::forget((self.monitor(), self.device().clone()));
         }
     }
 }

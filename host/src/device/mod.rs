@@ -52,7 +52,7 @@ impl Device {
         Ok(Self(Arc::new(cuda::Cuda::primary(ordinal)?)))
     }
 
-    /// The CUDA context that is current on this thread. It must have all of its GPU's SMs.
+    /// The CUDA context that is current on this thread. It must not be a green context.
     ///
     /// # Safety
     /// The context must outlive this device and everything made from it.

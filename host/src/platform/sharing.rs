@@ -100,6 +100,11 @@ impl<T: Copy> Held<T> {
         self.value
     }
 
+    /// Keeps it for good.
+    pub(crate) fn leak(&mut self) {
+        std::mem::forget(self.release.take());
+    }
+
     /// Gives it back now. A drop would only log a failure.
     pub(crate) fn release(mut self) -> Result<()> {
         self.release.take().map_or(Ok(()), |release| release())

@@ -124,6 +124,8 @@ impl SharedMemory {
     /// Leaves the memory mapped for good, for kernels that may still be running.
     pub(crate) fn leak(&mut self) {
         std::mem::forget(self.backing.take());
+        self.addresses.unicast.leak();
+        self.addresses.multicast.iter_mut().for_each(Held::leak);
     }
 
     /// Puts new memory behind the same window, as [`establish`](Self::establish) would.
