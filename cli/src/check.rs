@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::hash::{DefaultHasher, Hasher};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use allfuse::{Backend, Bootstrap, Call, Config, DType, Release, Strategy};
 use allfuse_reference::{Format, Fusion, Problem};
@@ -11,7 +11,7 @@ use fastrand::Rng;
 use indicatif::ProgressBar;
 
 use crate::console::{progress, say};
-use crate::options::{self, DeviceChoice, STRATEGIES};
+use crate::options::{self, DeviceChoice, Patience, STRATEGIES};
 use crate::patterns::{Numbers, Pattern, allow, pattern_of};
 use crate::staged::Staged;
 use crate::team::{Rank, Team};
@@ -49,9 +49,8 @@ pub struct Args {
     #[arg(long, value_name = "K", default_value_t = 100)]
     #[arg(value_parser = options::up_to(usize::MAX))]
     iterations: usize,
-    /// How long a rank waits for another before it gives up
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = options::seconds)]
-    timeout: Duration,
+    #[command(flatten)]
+    patience: Patience,
     /// Picks the calls and their values
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -85,7 +84,7 @@ impl Args {
         if self.processes {
             // SAFETY: no thread has been started and no device opened.
             unsafe {
-                processes::run(world_size, self.timeout, |bootstrap, rank| {
+                processes::run(world_size, self.patience.timeout, |bootstrap, rank| {
                     self.check_one_rank(bootstrap, rank)
                 })
             }?;
@@ -104,8 +103,9 @@ impl Args {
             say(&team)?;
         }
         let digest = self.check(&team)?.to_le_bytes();
-        let digests =
-            bootstrap.all_gather(&digest, self.timeout).map_err(anyhow::Error::from_boxed)?;
+        let digests = bootstrap
+            .all_gather(&digest, self.patience.timeout)
+            .map_err(anyhow::Error::from_boxed)?;
         match digests.chunks(digest.len()).position(|other| other != &digests[..digest.len()]) {
             Some(rank) => bail!("rank {rank}'s bits differ from rank 0's"),
             None => Ok(()),
@@ -116,7 +116,10 @@ impl Args {
         let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
         let example = |index| Case::draw(3 * index + 2, 1, 2, &mut Rng::with_seed(0)).fusion;
         let config = (0..STAGED.len()).fold(config, |config, index| allow(config, &example(index)));
-        config.max_hidden(MAX_HIDDEN).registered_bytes(REGISTERED_BYTES).timeout(self.timeout)
+        config
+            .max_hidden(MAX_HIDDEN)
+            .registered_bytes(REGISTERED_BYTES)
+            .timeout(self.patience.timeout)
     }
 
     /// Checks the ranks that this process holds. Every process draws the same cases from the seed.

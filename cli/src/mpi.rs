@@ -12,9 +12,11 @@ const SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 ///
 /// A build without MPI is indifferent to a launcher that started only one process.
 pub fn is_launched() -> bool {
-    let is_set = |variable| env::var_os(variable).is_some();
-    let has_launcher = || SIZES.into_iter().chain(["PMIX_RANK"]).any(is_set);
-    has_siblings() || cfg!(feature = "mpi") && has_launcher()
+    if cfg!(feature = "mpi") {
+        SIZES.into_iter().chain(["PMIX_RANK"]).any(|variable| env::var_os(variable).is_some())
+    } else {
+        has_siblings()
+    }
 }
 
 /// For a command that holds all its ranks itself. Several of it would fight over GPUs and files.

@@ -43,6 +43,13 @@ impl Display for DeviceChoice {
     }
 }
 
+#[derive(clap::Args)]
+pub struct Patience {
+    /// How long a rank waits for another before it gives up
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    pub timeout: Duration,
+}
+
 /// Parses one of `values` by the name that it displays.
 pub fn one_of<T>(values: &'static [T]) -> impl TypedValueParser<Value = T>
 where

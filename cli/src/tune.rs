@@ -84,8 +84,9 @@ impl Args {
             let mut team = Team::join(self.device, local_rank, &config, bootstrap)?;
             let start = Instant::now();
             let tuning = team.ranks[0].communicator.tune(&options, bootstrap)?;
-            let summary = summary(&team, &options, &tuning, start)?;
-            out.map_or(Ok(()), |out| say(&team).and_then(|()| save(&tuning, summary, &out)))
+            let Some(out) = out else { return Ok(()) };
+            say(&team)?;
+            save(&tuning, summary(&team, &options, &tuning, start)?, &out)
         })
     }
 

@@ -92,11 +92,14 @@ impl Pdl {
 impl Args {
     /// Refuses a number that no pattern would use.
     pub(super) fn check_numbers(&self) -> Result<()> {
-        let any = |has: fn(Pattern) -> bool| self.pattern.iter().copied().any(has);
-        let (groups, experts) = (any(Pattern::has_groups), any(Pattern::has_experts));
+        let (groups, experts) = (self.any(Pattern::has_groups), self.any(Pattern::has_experts));
         ensure!(groups || self.group_size.is_none(), "--group-size is for --pattern fp8-group");
         ensure!(experts || self.top_k.is_none(), "--top-k is for the moe patterns");
         Ok(())
+    }
+
+    fn any(&self, has: fn(Pattern) -> bool) -> bool {
+        self.pattern.iter().copied().any(has)
     }
 
     pub(super) fn numbers(&self) -> Numbers {
@@ -126,7 +129,7 @@ impl Args {
             true => [&[512], &[1, 4]],
             false => [&[4096, 7168, 8192], &[1, 4, 16, 64, 256, 2048]],
         };
-        let has_experts = self.pattern.iter().any(|pattern| pattern.has_experts());
+        let has_experts = self.any(Pattern::has_experts);
         let rows_per_token = if has_experts { self.numbers().top_k } else { 1 };
         let Source { registered, .. } = self.source;
         ensure!(!(registered && has_experts), "experts' rows gain nothing from --registered");

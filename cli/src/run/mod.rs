@@ -6,7 +6,6 @@ mod quant;
 mod verdict;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use allfuse::{Bootstrap, Config, Strategy};
 use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Tensor};
@@ -14,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::console::say;
 use crate::destination::Destination;
-use crate::options::{self, DeviceChoice, STRATEGIES, one_of};
+use crate::options::{DeviceChoice, Patience, STRATEGIES, one_of};
 use crate::staged::{Staged, dtype};
 use crate::team::Team;
 use crate::{mpi, patterns, processes};
@@ -45,9 +44,8 @@ pub struct Args {
     /// Give each rank a process of its own
     #[arg(long)]
     processes: bool,
-    /// How long a rank waits for another before it gives up
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = options::seconds)]
-    timeout: Duration,
+    #[command(flatten)]
+    patience: Patience,
     /// Where the kernels run
     #[arg(long, value_enum, default_value_t)]
     device: DeviceChoice,
@@ -64,7 +62,7 @@ impl Args {
         let destination =
             self.out.as_deref().map(|out| Destination::new(out, Some(&self.input))).transpose()?;
         let config = Config::new(dtype(problem.format())).max_hidden(problem.hidden);
-        let mut config = patterns::allow(config.timeout(self.timeout), &fusion);
+        let mut config = patterns::allow(config.timeout(self.patience.timeout), &fusion);
         if self.strategy == Strategy::Pull {
             config = config.registered_bytes(problem.inputs[0].bytes().len().max(1));
         }
@@ -76,12 +74,12 @@ impl Args {
         };
 
         let expected = fusion.solve();
-        verdict::check(&fusion, &expected, &outputs)?;
+        let excused = verdict::check(&fusion, &expected, &outputs)?;
         if let Some(destination) = &destination {
             destination.write(&output::encode(&fusion, expected.total_name(), &outputs)?)?;
         }
         say(format_args!("{}\n{how}", self.device))?;
-        verdict::report(&fusion, &expected, &outputs[0].0)?;
+        verdict::report(&fusion, &expected, &outputs[0].0, excused)?;
         self.out.iter().try_for_each(|out| say(format_args!("wrote {}", out.display())))
     }
 
@@ -101,7 +99,8 @@ impl Args {
             Ok((how, [&outputs.total, &outputs.normed].map(bytes), values, scales))
         };
         // SAFETY: no thread has been started and no device opened.
-        let ranks = unsafe { processes::run(problem.inputs.len(), self.timeout, one_rank) }?;
+        let ranks =
+            unsafe { processes::run(problem.inputs.len(), self.patience.timeout, one_rank) }?;
         let how = ranks[0].0.clone();
         let tensor = |bytes| Tensor::from_bytes(problem.format(), bytes);
         let outputs = ranks.into_iter().map(|(_, [total, normed], values, scales)| {

@@ -9,23 +9,27 @@ use crate::console::{note, say};
 /// Below this the squares that matter are subnormal in f32.
 const LEAST_MEAN_SQUARE: f64 = 1e-30;
 
-/// Fails if a promise is broken.
-pub fn check(fusion: &Fusion, expected: &Expected, written: &[Written]) -> Result<()> {
+/// Fails if a promise is broken. If `normed` is off where none was made, returns the token to blame.
+pub fn check(fusion: &Fusion, expected: &Expected, written: &[Written]) -> Result<Option<usize>> {
     let (first, first_bytes) = &written[0];
-    match first_row_beyond_f32(&fusion.problem, expected) {
-        None => expected.check(first)?,
-        Some(_) => first.total.iter().try_for_each(|total| expected.check_total(total))?,
-    }
+    first.total.iter().try_for_each(|total| expected.check_total(total))?;
+    let excuse = |mismatch| first_row_beyond_f32(&fusion.problem, expected).ok_or(mismatch);
+    let excused = expected.check(first).err().map(excuse).transpose()?;
     fusion.check_quantized(first, first_bytes)?;
     for (rank, (outputs, bytes)) in written.iter().enumerate() {
         let is_same = outputs.same_bits(first) && bytes == first_bytes;
         ensure!(is_same, "rank {rank}'s results differ from rank 0's");
     }
-    Ok(())
+    Ok(excused)
 }
 
 /// Describes outputs that have passed [`check`].
-pub fn report(fusion: &Fusion, expected: &Expected, outputs: &Outputs) -> Result<()> {
+pub fn report(
+    fusion: &Fusion,
+    expected: &Expected,
+    outputs: &Outputs,
+    excused: Option<usize>,
+) -> Result<()> {
     say(format_args!("{}: exact, max error 0, the same on every rank", expected.total_name()))?;
     if let Some(accuracy) = outputs.normed.as_ref().map(|normed| expected.accuracy(normed)) {
         let (ulps, absolute) = (accuracy.ulps, accuracy.absolute);
@@ -37,12 +41,12 @@ pub fn report(fusion: &Fusion, expected: &Expected, outputs: &Outputs) -> Result
     if fusion.quantizer.is_some() {
         say("quantized, scales: exact for that normed, the same on every rank")?;
     }
-    warn(&fusion.problem, expected, outputs);
+    warn(&fusion.problem, expected, outputs, excused);
     Ok(())
 }
 
 /// Points out what is as it must be, but hardly what the user wants.
-fn warn(problem: &Problem, expected: &Expected, outputs: &Outputs) {
+fn warn(problem: &Problem, expected: &Expected, outputs: &Outputs, excused: Option<usize>) {
     for (name, tensor) in [expected.total_name(), "normed"].into_iter().zip(outputs.tensors()) {
         let mut odd = tensor.values().enumerate().filter(|(_, value)| !value.is_finite());
         if let Some((first, _)) = odd.next() {
@@ -53,9 +57,7 @@ fn warn(problem: &Problem, expected: &Expected, outputs: &Outputs) {
             ));
         }
     }
-    if let (Some(token), Err(_)) =
-        (first_row_beyond_f32(problem, expected), expected.check(outputs))
-    {
+    if let Some(token) = excused {
         note(format_args!(
             "warning: the squares of token {token} do not fit in f32, so normed is not held to \
              its {} ulp",

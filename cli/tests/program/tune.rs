@@ -28,6 +28,9 @@ pub fn bench_follows_the_file(device: &str) {
         "{csv}"
     );
     folder.refuses(&format!("{bench} --ranks 1"), &["--ranks has 1", "for 2 ranks"]);
+    tuning["hardware"]["gpu"] = json!("another GPU");
+    fs::write(folder.path("file"), tuning.to_string()).unwrap();
+    folder.refuses(&bench, &["other hardware", "another GPU"]);
 }
 
 #[test]

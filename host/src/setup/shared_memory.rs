@@ -52,9 +52,9 @@ struct Backing {
 
 impl Backing {
     /// Stops at a failure, and drops the rest.
-    fn release(mut self) -> Result<()> {
-        self.multicast.take().map_or(Ok(()), Multicast::release)?;
-        self.mappings.drain(..).try_for_each(Held::release)?;
+    fn release(self) -> Result<()> {
+        self.multicast.map_or(Ok(()), Multicast::release)?;
+        self.mappings.into_iter().try_for_each(Held::release)?;
         Arc::into_inner(self.own).map_or(Ok(()), Held::release)
     }
 }

@@ -10,7 +10,7 @@ use super::{PTX_DIR, device_cargo, modules};
 /// The most PTX that the library may embed.
 const BUDGET_BYTES: usize = 6_000_000;
 
-/// For the device crate alone: with these `core` takes three times as long to build.
+/// For the device crate alone: with these `core` takes far longer to build.
 const LLVM_ARGS: [&str; 4] = [
     // A call, or an array indexed in a loop, would put values in local memory.
     "-Cllvm-args=-inline-threshold=100000",

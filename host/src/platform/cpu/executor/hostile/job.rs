@@ -94,7 +94,7 @@ impl Job {
         Self::launched_anyhow(team, fusion, is_long, rng)
     }
 
-    /// A call whose inputs come through indices, unless it has no tokens.
+    /// A call whose inputs come through indices.
     pub(super) fn routed(team: &Team, mut fusion: Fusion, rng: &mut Rng) -> Self {
         stages::add_routed_experts(&mut fusion, rng);
         Self::launched_anyhow(team, fusion, false, rng)

@@ -66,8 +66,11 @@ impl Tensors {
             // The producer copies whole packs.
             let is_produced = job.produced == Some(operand) && values.len().is_multiple_of(16);
             let bytes = if is_produced { &vec![UNWRITTEN; values.len()] } else { values };
-            let is_replaced =
-                job.in_place && [Operand::Input, Operand::Residual].contains(&operand);
+            let is_replaced = match operand {
+                Operand::Input => job.in_place && experts.is_empty(),
+                Operand::Residual => job.in_place,
+                _ => false,
+            };
             let tensor = match buffer.filter(|_| operand == Operand::Input) {
                 Some(buffer) => {
                     atlas.fill(rank, buffer, bytes);
