@@ -144,6 +144,11 @@ pub trait Thread: Copy {
     fn warp_max(self, value: u32) -> u32;
     /// A bit for each lane that passes true. The whole warp takes part.
     fn ballot(self, vote: bool) -> u32;
+    /// True if this lane passes true, and on a GPU if any lane does: it keeps a warp together.
+    /// The whole warp takes part.
+    fn spread(self, vote: bool) -> bool {
+        self.ballot(vote) != 0
+    }
     /// Whether any thread passes true. The whole block takes part, and its accesses are ordered.
     ///
     /// It is for giving up: once a thread has passed true it must go on doing so, and a slow thread

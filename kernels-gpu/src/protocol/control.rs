@@ -6,7 +6,7 @@
 //! next round will fill.
 
 use super::fault::{self, Cause, Finding};
-use super::patience::Patience;
+use super::patience::wait_until;
 use super::turn::Turn;
 use crate::context::Context;
 use crate::hardware::{Target, Thread, WARP_SIZE};
@@ -112,20 +112,17 @@ impl<'a, T: Thread> Control<'a, T> {
         let cx = self.cx;
         let slot = self.slot(cx.rank(), peer);
         let mut header = cx.args.header;
-        let mut patience = Patience::new(cx);
-        loop {
+        wait_until(cx, || {
             // SAFETY: a header slot of this rank.
             // Acquire: pairs with the fence in `shake_hands`. The verdict's barrier passes it to the block.
             header = unsafe { cx.thread.load_acquire_sys(slot, header) };
-            if header == cx.args.header {
-                // SAFETY: the same slot.
-                unsafe { cx.thread.store_relaxed_sys(slot, Pack::EMPTY) };
-                return true;
-            }
-            if header.has_arrived() || !patience.lasts() {
-                return false;
-            }
-        }
+            header.has_arrived()
+        });
+        let agrees = header == cx.args.header;
+        let slot = Target::when(slot.enabled & agrees, slot.address);
+        // SAFETY: the same slot.
+        unsafe { cx.thread.store_relaxed_sys(slot, Pack::EMPTY) };
+        agrees
     }
 
     fn finding(&self) -> Finding {

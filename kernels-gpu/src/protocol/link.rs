@@ -7,7 +7,7 @@
 use core::array::from_fn;
 
 use super::fault;
-use super::patience::Patience;
+use super::patience::wait_until;
 use super::reduce::{Addend, WIDTH, for_addends, reduce};
 use super::turn::Turn;
 use crate::context::Context;
@@ -103,7 +103,8 @@ impl<'a, T: Thread> Link<'a, T> {
         });
     }
 
-    /// Waits for a pack in each used slot. The other `packs` stay as they are, and must be sendable.
+    /// The whole warp: waits for a pack in each used slot. The other `packs` stay as they are, and
+    /// must be sendable.
     pub(super) fn poll<const N: usize>(
         &mut self,
         slots: [Slot; N],
@@ -111,20 +112,14 @@ impl<'a, T: Thread> Link<'a, T> {
     ) -> [Pack; N] {
         let cx = self.cx;
         let slots: [_; N] = from_fn(|i| self.target(cx.local(0), 0, slots[i]));
-        let mut patience = Patience::new(cx);
-        loop {
+        self.broken |= !wait_until(cx, || {
             for i in 0..N {
                 // SAFETY: the slot lies in this rank's buffer.
                 packs[i] = unsafe { cx.thread.load_relaxed_sys(slots[i], packs[i]) };
             }
-            if Pack::all_arrived(&packs) {
-                return packs;
-            }
-            if !patience.lasts() {
-                self.broken = true;
-                return packs;
-            }
-        }
+            Pack::all_arrived(&packs)
+        });
+        packs
     }
 
     /// Puts the sentinel back in slots that have been polled.

@@ -12,7 +12,7 @@
 use core::array::from_fn;
 
 use super::reduce::{WIDTH, reduce};
-use super::slices::{self, LINE_PACKS, slice_capacity};
+use super::slices::{self, LINE_PACKS, Share, slice_capacity};
 use super::{Link, Strategy};
 use crate::context::Context;
 use crate::element::Element;
@@ -99,9 +99,9 @@ impl Strategy for PullTwoStage {
             stage(link, ahead, own);
         }
         let tile = Tile::<T, K>::new_or_empty(cx, ahead.round.wrapping_sub(addends_lead(cx)));
-        slices::for_own(tile, |line, position| {
-            let [sum] = pull_sums::<T, E, 1>(cx, addend(tile, position), |_| true);
-            let to = Target::when(!link.is_broken(), slice_sum(tile, cx.rank(), line));
+        slices::for_own(tile, |Share { exists, line, position }| {
+            let [sum] = pull_sums::<T, E, 1>(cx, addend(tile, position), |_| exists);
+            let to = Target::when(exists & !link.is_broken(), slice_sum(tile, cx.rank(), line));
             // SAFETY: a place in this rank's ring of sums.
             unsafe { cx.thread.store_relaxed_sys(to, sum) };
         });

@@ -2,7 +2,7 @@
 //!
 //! A tile is dealt to the ranks a cache line at a time, and a rank's lines are its *slice*.
 
-use crate::hardware::Thread;
+use crate::hardware::{Thread, WARP_SIZE};
 use crate::tile::Tile;
 
 /// The number of packs in a cache line.
@@ -19,22 +19,28 @@ pub(super) fn locate<T: Thread, const K: usize>(tile: Tile<T, K>, k: usize) -> (
     (wrap(first_owner(tile) + turn, tile.cx.world_size), line)
 }
 
-/// Deals this rank's slice to the data threads, a pack to each. Visits this thread's packs, with
-/// their line in the slice and their position in the tile.
-pub(super) fn for_own<T: Thread, const K: usize>(
-    tile: Tile<T, K>,
-    mut visit: impl FnMut(u32, u32),
-) {
+/// A thread's pack of this rank's slice.
+#[derive(Clone, Copy)]
+pub(super) struct Share {
+    /// False for the lanes beyond the slice's end, which only keep their warp company.
+    pub exists: bool,
+    /// Its line in the slice.
+    pub line: u32,
+    /// Its place in the tile.
+    pub position: u32,
+}
+
+/// Deals this rank's slice to the data threads, a pack to each, and visits it a whole warp at a time.
+pub(super) fn for_own<T: Thread, const K: usize>(tile: Tile<T, K>, mut visit: impl FnMut(Share)) {
     let cx = tile.cx;
     let turn = wrap(cx.rank() + cx.world_size - first_owner(tile), cx.world_size);
-    let mut line = cx.thread.thread_idx() / LINE_PACKS;
-    loop {
-        let position = (line * cx.world_size + turn) * LINE_PACKS + cx.lane() % LINE_PACKS;
-        if position >= tile.len {
-            return;
-        }
-        visit(line, position);
-        line += cx.args.tiling.data_threads / LINE_PACKS;
+    let start_of = |line| (line * cx.world_size + turn) * LINE_PACKS;
+    let mut first_line = cx.warp * (WARP_SIZE / LINE_PACKS);
+    while start_of(first_line) < tile.len {
+        let line = first_line + cx.lane() / LINE_PACKS;
+        let position = start_of(line) + cx.lane() % LINE_PACKS;
+        visit(Share { exists: position < tile.len, line, position });
+        first_line += cx.args.tiling.data_threads / LINE_PACKS;
     }
 }
 

@@ -6,7 +6,7 @@
 use core::array::from_fn;
 
 use super::link::Slot;
-use super::slices::{self, LINE_PACKS, slice_capacity};
+use super::slices::{self, LINE_PACKS, Share, slice_capacity};
 use super::{Link, Strategy};
 use crate::element::Element;
 use crate::hardware::Thread;
@@ -46,10 +46,10 @@ impl Strategy for TwoShot {
         tile: Tile<T, K>,
         _: [Pack; K],
     ) -> [Pack; K] {
-        slices::for_own(tile, |line, position| {
-            let addend = |source, _| addend_slot(tile, line, 0, source);
+        slices::for_own(tile, |Share { exists: used, line, position }| {
+            let addend = |source, _| Slot { used, ..addend_slot(tile, line, 0, source) };
             let [sum] = link.poll_sums::<E, 1>(addend, [Pack::ZERO]);
-            let slot = Slot { used: true, start: position * PACK_BYTES, step: 0 };
+            let slot = Slot { used, start: position * PACK_BYTES, step: 0 };
             link.broadcast([slot], [sum.sendable()], true);
             // Only now, because every rank is waiting for the broadcast.
             link.clear_addends::<1>(addend);

@@ -82,7 +82,7 @@ pub const BUGS: &[Patch] = &[
     Patch {
         name: "no-header-check",
         file: "kernels-gpu/src/protocol/control.rs",
-        edits: &[("if header == cx.args.header", "if header.has_arrived()")],
+        edits: &[("agrees = header == cx.args.header", "agrees = header.has_arrived()")],
     },
     Patch {
         name: "no-channel-lock",

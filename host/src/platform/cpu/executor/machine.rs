@@ -9,6 +9,8 @@ use super::thread::Place;
 pub(super) trait Machine: Sized + 'static {
     /// How many failed polls are worth one look at the clock.
     const POLLS_PER_CHECK: u32;
+    /// Whether a warp polls until all its lanes have succeeded, as on a GPU.
+    const POLLS_BY_WARP: bool;
 
     /// Returns the words that were read, if any, at the front of a pack.
     ///

@@ -104,21 +104,18 @@ impl Executor {
 
 /// Runs a warp until none of its lanes gets further. Returns whether any is polling.
 fn run_warp(warp: &mut [Thread], grid: &Grid) -> bool {
-    let mut polls = true;
-    loop {
-        let mut resumed = false;
-        for lane in warp.iter_mut() {
-            if lane.can_go_on() || (polls && lane.is_polling()) {
-                lane.resume();
-                resumed = true;
-                if !lane.is_polling() {
-                    grid.note_progress();
-                }
-            }
-        }
-        if !resumed {
-            return warp.iter().any(Thread::is_polling);
-        }
-        polls = false;
+    let is_polling = |warp: &[Thread]| warp.iter().any(Thread::is_polling);
+    let mut resume = |is_ready: fn(&Thread) -> bool| {
+        warp.iter_mut().filter(|lane| is_ready(lane)).map(Thread::resume).count() > 0
+    };
+    let was_polling = resume(Thread::is_polling);
+    let mut went_on = was_polling;
+    while resume(Thread::can_go_on) {
+        went_on = true;
     }
+    // The votes of a poll that fails again are no progress.
+    if went_on && !(was_polling && is_polling(warp)) {
+        grid.note_progress();
+    }
+    is_polling(warp)
 }

@@ -43,6 +43,7 @@ impl Grid {
 impl Machine for Rc<Grid> {
     /// A failed poll may cost a sleep, so look at the clock often.
     const POLLS_PER_CHECK: u32 = 4;
+    const POLLS_BY_WARP: bool = true;
 
     // Every caller's request is of one kind, so the match folds away.
     #[inline(always)]

@@ -275,6 +275,10 @@ impl<M: Machine> Thread for Emulated<M> {
         place.meet(&place.warp.barrier, Meeting::Vote, u32::from(vote) << place.lane())
     }
 
+    fn spread(self, vote: bool) -> bool {
+        if M::POLLS_BY_WARP { self.ballot(vote) != 0 } else { vote }
+    }
+
     fn block_any(self, vote: bool) -> bool {
         self.place().meet(&self.place().block.barrier, Meeting::Vote, vote.into()) != 0
     }

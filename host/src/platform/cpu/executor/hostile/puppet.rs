@@ -23,6 +23,8 @@ pub(super) struct Puppet {
 
 impl Machine for Puppet {
     const POLLS_PER_CHECK: u32 = 1;
+    /// A lane that goes on as soon as it can has more ways to race.
+    const POLLS_BY_WARP: bool = false;
 
     unsafe fn perform(place: &Place<Self>, request: Request) -> Pack {
         place.cluster.machine.request.set(Some(request));
