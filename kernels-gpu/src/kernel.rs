@@ -88,39 +88,42 @@ fn complete<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(
     O::finish::<T, E, K>(link, tile, sum, operands);
 }
 
-/// The control warp: vouch for each round, and look ahead to the next.
+/// The control warp: see every round through, or else give up.
 fn supervise<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
     let mut control = Control::new(cx);
-    let mut rounds = rounds::<T, S>(cx);
-    let verdict_is_due = loop {
-        let Some(round) = rounds.next() else {
-            if control.close(S::PEERS_READ_TO_THE_END) {
-                return;
-            }
-            break false;
-        };
-        cx.thread.wait_for_previous_grid();
-        if round == 0 && !control.open() {
-            break true;
-        }
-        if !control.accepts(I::inspect(Tile::<T, K>::new_or_empty(cx, round))) {
-            break true;
-        }
-        // Streaming has enough loads in flight, and prefetches only add to the cache's traffic.
-        if !S::STREAMS && cx.has_tile(round + 1) && cx.lane() == 0 {
-            let next = Tile::<T, K>::new(cx, round + 1);
-            I::prefetch(next);
-            O::prefetch(next);
-        }
-        if S::shakes_hands(cx, round) && !control.shake_hands(round != 0) {
-            break true;
-        }
-        if !control.vouch() {
-            break false;
-        }
-    };
-    let verdicts = u32::from(verdict_is_due) + rounds.count() as u32;
-    control.give_up(verdicts, S::STREAMS && cx.is_registered());
+    let all_went_well = rounds::<T, S>(cx)
+        .all(|round| supervise_round::<T, I, S, O, K>(cx, &mut control, round))
+        && control.close(S::PEERS_READ_TO_THE_END);
+    if !all_went_well {
+        let meetings = rounds::<T, S>(cx).count() as u32;
+        control.give_up(meetings, S::STREAMS && cx.is_registered());
+    }
+}
+
+/// Looks ahead to the next round, and vouches for this one. Returns whether all is well.
+fn supervise_round<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(
+    cx: Context<T>,
+    control: &mut Control<T>,
+    round: u32,
+) -> bool {
+    cx.thread.wait_for_previous_grid();
+    let tile = Tile::<T, K>::new_or_empty(cx, round);
+    if (round == 0 && !control.open()) || !control.accepts(I::inspect(tile)) {
+        return false;
+    }
+    // Streaming has enough loads in flight, and prefetches only add to the cache's traffic.
+    if !S::STREAMS && cx.has_tile(round + 1) && cx.lane() == 0 {
+        let next = Tile::<T, K>::new(cx, round + 1);
+        I::prefetch(next);
+        O::prefetch(next);
+    }
+    if !S::shakes_hands(cx, round) {
+        return control.vouch();
+    }
+    if round != 0 {
+        control.publish();
+    }
+    control.shake_hands() && control.vouch()
 }
 
 /// The numbers of the block's rounds, of which there is at least one.

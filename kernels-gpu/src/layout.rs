@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! workspace = alarm, reporter, a fault record per rank, then a channel per block
-//! channel   = tickets, turn, buffer 0, buffer 1, a ring of addends, a ring of sums
+//! channel   = tickets, turn, buffer 0, buffer 1, spare header slots, a ring of addends, a ring of sums
 //! buffer    = a header slot per rank, then the data slots
 //! ```
 //!
@@ -53,6 +53,8 @@ impl Layout {
     pub const TURN: u32 = LINE_BYTES / 2;
     /// Within a channel, buffer 0's first data slot.
     pub const DATA: u32 = LINE_BYTES + HEADERS_BYTES;
+    /// In place of a buffer: the spare header slots, which lie where a third buffer's would.
+    pub const SPARE: u32 = 2;
     const RECORDS: u32 = 2 * LINE_BYTES;
     const CHANNELS: u32 = (Self::RECORDS + RECORDS_BYTES).next_multiple_of(LINE_BYTES);
 
@@ -100,7 +102,7 @@ impl Layout {
 
     /// Within a channel, the start of the rings.
     pub const fn rings(self) -> u32 {
-        LINE_BYTES + 2 * self.buffer_bytes
+        LINE_BYTES + 2 * self.buffer_bytes + HEADERS_BYTES
     }
 }
 

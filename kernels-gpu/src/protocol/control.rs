@@ -17,6 +17,10 @@ use crate::pack::Pack;
 pub(crate) struct Control<'a, T> {
     cx: Context<'a, T>,
     turn: Turn,
+    /// The buffer whose header slots the latest handshake used.
+    headers: u32,
+    /// How often it has met the data warps.
+    meetings: u32,
     /// The peer whose header this lane missed or disagreed with.
     suspect: u32,
     /// What is wrong with this rank's own operands.
@@ -30,7 +34,14 @@ impl<'a, T: Thread> Control<'a, T> {
             Turn::draw_ticket(cx);
             cx.thread.store_shared(shared::VOTES, 0);
         }
-        Self { cx, turn: Turn::default(), suspect: Finding::NOBODY, flaw: None }
+        Self {
+            cx,
+            turn: Turn::default(),
+            headers: 0,
+            meetings: 0,
+            suspect: Finding::NOBODY,
+            flaw: None,
+        }
     }
 
     /// Returns whether the channel is this block's and no rank has given up.
@@ -47,37 +58,38 @@ impl<'a, T: Thread> Control<'a, T> {
         flaw.is_none()
     }
 
-    /// Exchanges headers with every peer, a peer to each lane. Returns whether all are equal.
-    pub(crate) fn shake_hands(&mut self, follows_verdict: bool) -> bool {
-        let cx = self.cx;
-        if follows_verdict {
-            // Releases the block's accesses, seen through the verdict's barrier, to each peer's
-            // acquiring load of this header. Between calls the kernel boundary does that.
-            cx.thread.fence_sys();
-        }
-        cx.for_ranks_of_lane(|peer| {
-            // SAFETY: this rank's header slot on the peer.
-            unsafe { cx.thread.store_relaxed_sys(self.slot(peer, cx.rank()), cx.args.header) };
-        });
-        cx.for_ranks_of_lane(|peer| {
-            if !self.take_header(peer) {
-                self.suspect = peer;
-            }
-        });
-        let all_agree = cx.thread.ballot(self.suspect != Finding::NOBODY) == 0;
-        self.turn.buffer ^= u32::from(all_agree);
-        all_agree
+    /// Releases the block's accesses, seen through the last verdict's barrier, to each peer's
+    /// acquiring load of the next header. Between calls the kernel boundary does that.
+    pub(crate) fn publish(&self) {
+        self.cx.thread.fence_sys();
     }
 
-    /// Meets the data warps for the round's verdict, and returns it.
-    pub(crate) fn vouch(&self) -> bool {
+    /// Exchanges headers with every peer. Returns whether all are equal.
+    pub(crate) fn shake_hands(&mut self) -> bool {
+        self.headers = self.turn.buffer;
+        self.turn.buffer ^= 1;
+        self.exchange_headers()
+    }
+
+    /// The same without publishing anything, at most once after each [`Self::shake_hands`]. It tells
+    /// the peers only that the block's earlier loads have returned and its stores are on their way.
+    ///
+    /// One set of slots is enough, as the next `shake_hands` publishes their clearing.
+    pub(crate) fn shake_hands_again(&mut self) -> bool {
+        self.headers = Layout::SPARE;
+        self.exchange_headers()
+    }
+
+    /// Meets the data warps. Returns whether all is well with them.
+    pub(crate) fn vouch(&mut self) -> bool {
+        self.meetings += 1;
         !self.cx.thread.block_any(false)
     }
 
     /// Frees the channel for the next call, after waiting for the peers' last verdicts if asked.
     pub(crate) fn close(&mut self, awaits_peers: bool) -> bool {
         let cx = self.cx;
-        if awaits_peers && !self.shake_hands(true) {
+        if awaits_peers && !self.shake_hands_again() {
             return false;
         }
         // A rank that gave up on this one went on to overwrite its input, perhaps while it was read.
@@ -90,8 +102,9 @@ impl<'a, T: Thread> Control<'a, T> {
         true
     }
 
-    /// Raises the alarm, which also ends the data warps' waits, and spoils the remaining verdicts.
-    pub(crate) fn give_up(self, verdicts: u32, peers_read_input: bool) {
+    /// Raises the alarm, which also ends the data warps' waits, and spoils what remains of the
+    /// block's `meetings`.
+    pub(crate) fn give_up(self, meetings: u32, peers_read_input: bool) {
         let cx = self.cx;
         let accusers = cx.thread.ballot(self.suspect != Finding::NOBODY);
         let speaks = cx.lane() == accusers.trailing_zeros() % WARP_SIZE;
@@ -99,12 +112,27 @@ impl<'a, T: Thread> Control<'a, T> {
         if speaks && peers_read_input {
             fault::withdraw_input(cx);
         }
-        for _ in 0..verdicts {
+        for _ in self.meetings..meetings {
             cx.thread.block_any(true);
         }
         if reports {
             fault::report(cx);
         }
+    }
+
+    /// A peer to each lane.
+    fn exchange_headers(&mut self) -> bool {
+        let cx = self.cx;
+        cx.for_ranks_of_lane(|peer| {
+            // SAFETY: this rank's header slot on the peer.
+            unsafe { cx.thread.store_relaxed_sys(self.slot(peer, cx.rank()), cx.args.header) };
+        });
+        cx.for_ranks_of_lane(|peer| {
+            if !self.take_header(peer) {
+                self.suspect = peer;
+            }
+        });
+        cx.thread.ballot(self.suspect != Finding::NOBODY) == 0
     }
 
     /// Waits for a peer's header, if one is due, and clears its slot if it equals this rank's.
@@ -114,7 +142,7 @@ impl<'a, T: Thread> Control<'a, T> {
         let mut header = cx.args.header;
         wait_until(cx, || {
             // SAFETY: a header slot of this rank.
-            // Acquire: pairs with the fence in `shake_hands`. The verdict's barrier passes it to the block.
+            // Acquire: pairs with the fence in `publish`. The verdict's barrier passes it to the block.
             header = unsafe { cx.thread.load_acquire_sys(slot, header) };
             header.has_arrived()
         });
@@ -147,6 +175,6 @@ impl<'a, T: Thread> Control<'a, T> {
         let layout = cx.args.group.layout;
         let are_peers = receiver != sender && receiver.max(sender) < cx.world_size;
         let slot = cx.remote(receiver, cx.channel + Layout::header(sender.min(cx.world_size)));
-        Target::when(are_peers, slot + layout.distance_to(self.turn.buffer))
+        Target::when(are_peers, slot + layout.distance_to(self.headers))
     }
 }

@@ -34,7 +34,7 @@ pub trait Strategy {
     /// Whether it is a pipeline, with a [`lead`](Self::lead), for tensors too long for the L2 cache.
     const STREAMS: bool = false;
     /// Whether peers may be reading this rank's addends until their last verdict, so that the call
-    /// must end with one more handshake.
+    /// must end with a [second handshake](Control::shake_hands_again).
     const PEERS_READ_TO_THE_END: bool = false;
 
     /// The number of packs that a thread fetches for one step of [`Self::receive`].

@@ -72,7 +72,7 @@ pub const BUGS: &[Patch] = &[
     Patch {
         name: "no-fence-between-rounds",
         file: "kernels-gpu/src/protocol/control.rs",
-        edits: &[("cx.thread.fence_sys();", "")],
+        edits: &[("self.cx.thread.fence_sys();", "")],
     },
     Patch {
         name: "no-acquire",
