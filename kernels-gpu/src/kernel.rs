@@ -50,7 +50,7 @@ fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize
         cx.thread.wait_for_previous_grid();
         let ask = || (round == 0).then(|| Turn::ask(cx));
         let turn = if I::BRANCHES { None } else { ask() };
-        let is_sent = !S::STREAMS || (ahead.len != 0 && !cx.is_registered());
+        let is_sent = !S::IS_PIPELINE || (ahead.len != 0 && !cx.is_registered());
         let loaded = if is_sent { I::load::<T, E, K>(ahead) } else { I::nothing() };
         if let Some(turn) = if I::BRANCHES { ask() } else { turn } {
             link.open(turn);
@@ -61,11 +61,14 @@ fn carry<T: Thread, E: Element, I: Input, S: Strategy, O: Output, const K: usize
         if round < lead {
             link.verdict();
         } else {
-            let tile = if S::STREAMS { Tile::new(cx, round - lead) } else { ahead };
+            let tile = if S::IS_PIPELINE { Tile::new(cx, round - lead) } else { ahead };
             complete::<T, E, S, O, K>(&mut link, sparing::<T, E, O, K>(tile), own);
         }
-        ahead =
-            if S::STREAMS { Tile::new_or_empty(cx, round + 1) } else { Tile::new(cx, round + 1) };
+        ahead = if S::IS_PIPELINE {
+            Tile::new_or_empty(cx, round + 1)
+        } else {
+            Tile::new(cx, round + 1)
+        };
     }
 }
 
@@ -79,6 +82,7 @@ fn complete<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(
     tile: Tile<T, K>,
     own: [Pack; K],
 ) {
+    let own = S::relay::<T, E, K>(link, tile, own);
     // These loads cost nothing while the packs are on their way, if the registers can be spared.
     let has_room = S::fetches(K as u32, tile.cx.world_size) <= WIDTH as u32;
     let has_room = has_room && !(O::NEEDS_REGISTERS && K == 4 && E::PER_PACK == 4);
@@ -95,8 +99,8 @@ fn supervise<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(cx: Co
         .all(|round| supervise_round::<T, I, S, O, K>(cx, &mut control, round))
         && control.close(S::PEERS_READ_TO_THE_END);
     if !all_went_well {
-        let meetings = rounds::<T, S>(cx).count() as u32;
-        control.give_up(meetings, S::STREAMS && cx.is_registered());
+        let meetings = rounds::<T, S>(cx).count() as u32 * (1 + 2 * S::ANNOUNCEMENTS);
+        control.give_up(meetings, S::IS_PIPELINE && cx.is_registered());
     }
 }
 
@@ -123,7 +127,11 @@ fn supervise_round<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(
     if round != 0 {
         control.publish();
     }
-    control.shake_hands() && control.vouch()
+    let peers_agree = match S::ANNOUNCEMENTS {
+        0 => control.shake_hands(),
+        count => control.announce(count == 2, tile.capacity()),
+    };
+    peers_agree && control.vouch()
 }
 
 /// The numbers of the block's rounds, of which there is at least one.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! workspace = alarm, reporter, a fault record per rank, then a channel per block
-//! channel   = tickets, turn, buffer 0, buffer 1, spare header slots, a ring of addends, a ring of sums
+//! channel   = tickets, turn, buffer 0, buffer 1, spare header slots, two boards, two rings
 //! buffer    = a header slot per rank, then the data slots
 //! ```
 //!
@@ -22,6 +22,8 @@ pub const MAX_DATA_THREADS: u32 = 512;
 pub const MAX_BLOCK_THREADS: u32 = MAX_DATA_THREADS + WARP_SIZE;
 /// The most packs in a tile that goes through slots or through the ring of addends.
 pub const MAX_TILE_PACKS: u32 = 4 * MAX_DATA_THREADS;
+/// The most packs in a tile that goes through a board.
+pub const BOARD_PACKS: u32 = 2 * MAX_DATA_THREADS;
 /// The number of tiles that a ring holds.
 pub const RING_DEPTH: u32 = 4;
 /// The most packs in a row: 65,536 f32.
@@ -100,9 +102,14 @@ impl Layout {
         buffer as u64 * self.buffer_bytes as u64
     }
 
-    /// Within a channel, the start of the rings.
+    /// Within a channel, the start of a board.
+    pub const fn board(self, board: u32) -> u32 {
+        LINE_BYTES + 2 * self.buffer_bytes + HEADERS_BYTES + board * BOARD_PACKS * PACK_BYTES
+    }
+
+    /// Within a channel, the start of the rings: that of addends, then that of sums.
     pub const fn rings(self) -> u32 {
-        LINE_BYTES + 2 * self.buffer_bytes + HEADERS_BYTES
+        self.board(2)
     }
 }
 

@@ -1,5 +1,7 @@
 //! The unit of every transfer.
 
+use core::array::from_fn;
+
 use crate::hardware::Thread;
 
 /// The size of a [`Pack`].
@@ -28,6 +30,11 @@ impl Pack {
     /// The same pack, of which the compiler remembers nothing.
     pub(crate) fn opaque(self, thread: impl Thread) -> Self {
         Self(self.0.map(|word| thread.opaque(word.into()) as u32))
+    }
+
+    /// One of two packs, chosen without a branch or an address.
+    pub(crate) fn select(is_first: bool, first: Self, second: Self) -> Self {
+        Self(from_fn(|i| if is_first { first.0[i] } else { second.0[i] }))
     }
 
     /// Whether all of the pack has been written. Its words may land one at a time, in any order.

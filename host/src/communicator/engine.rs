@@ -11,9 +11,7 @@ use crate::fault::CallInfo;
 use crate::plan::{Limits, Module, Residency, Variant, Work};
 use crate::platform::Kernel;
 use crate::setup::{Group, Window};
-use crate::{
-    Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Strategy, Stream,
-};
+use crate::{Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Stream};
 
 /// A checked call, and how it will run.
 pub(super) struct Planned<'a> {
@@ -98,7 +96,7 @@ impl Engine {
         timeout: Duration,
         stream: RawStream,
     ) -> Result<()> {
-        let registered = work.registered.filter(|_| plan.strategy() == Strategy::Pull);
+        let registered = work.registered.filter(|_| plan.variant.path().reads_in_place());
         let (sum, norm) = match call.output {
             Output::Sum(sum) => (sum, NormArgs::default()),
             Output::Norm(norm) => (norm.residual_out.unwrap_or(0), norm.args()),

@@ -1,6 +1,6 @@
 //! The few plans that are worth timing.
 
-use super::{Limits, Path, Plan, Work};
+use super::{Limits, Plan, Work};
 
 /// A path that the model puts this many times behind the best would not win on any fabric.
 const HOPELESS: u64 = 4;
@@ -9,10 +9,10 @@ const GRIDS_PER_PATH: usize = 6;
 impl Limits {
     /// The likeliest first: the automatic grid of each path, then those nearest to them.
     pub(crate) fn candidates(&self, work: Work) -> Vec<Plan> {
-        let mut paths = Path::ALL.map(|path| (self.predict(work, path), path));
-        paths.sort_by_key(|&(time, _)| time);
-        let hopeful = paths.iter().filter(|(time, _)| *time <= HOPELESS * paths[0].0);
-        let automatic = hopeful.filter_map(|&(_, path)| self.grid_for(work, path));
+        let paths = self.rank_paths(work);
+        let best = paths.clone().next().map_or(0, |(time, _)| time);
+        let hopeful = paths.filter(|&(time, _)| time <= HOPELESS * best);
+        let automatic = hopeful.filter_map(|(_, path)| self.grid_for(work, path));
         let mut plans: Vec<_> =
             automatic.flat_map(|plan| self.neighbours(work, plan).enumerate()).collect();
         plans.sort_by_key(|&(place, _)| place);

@@ -15,13 +15,19 @@ const FEWEST_WARPS: u32 = 4;
 
 impl Limits {
     pub(super) fn choose(&self, work: Work, strategy: Strategy) -> Option<Plan> {
-        let paths =
-            Path::ALL.into_iter().filter(|path| path.serves(strategy) && work.allows(*path));
-        self.grid_for(work, paths.min_by_key(|&path| self.predict(work, path))?)
+        let mut paths = self.rank_paths(work).filter(|&(_, path)| work.is_served(strategy, path));
+        paths.find_map(|(_, path)| self.grid_for(work, path))
+    }
+
+    /// The paths that the work can take, each after the model's time for it, fastest first.
+    pub(super) fn rank_paths(&self, work: Work) -> impl Iterator<Item = (u64, Path)> + Clone {
+        let mut paths = Path::ALL.map(|path| (self.predict(work, path), path));
+        paths.sort_by_key(|&(time, _)| time);
+        paths.into_iter().filter(move |&(_, path)| work.allows(path))
     }
 
     /// The model's time for a path, in nanoseconds.
-    pub(super) fn predict(&self, work: Work, path: Path) -> u64 {
+    fn predict(&self, work: Work, path: Path) -> u64 {
         let (ranks, sm_count) = (self.world_size.into(), self.sm_count.max(1).into());
         let fabric = Fabric { ranks, sm_count, multicast: self.multicast };
         fabric.nanoseconds(path, work.packs() * u64::from(PACK_BYTES), work.registered.is_some())

@@ -14,7 +14,7 @@ use std::fmt;
 
 use allfuse_kernels::args::Tiling;
 use allfuse_kernels::hardware::WARP_SIZE;
-use allfuse_kernels::layout::{MAX_CLUSTER_SIZE, MAX_DATA_THREADS, MAX_TILE_PACKS};
+use allfuse_kernels::layout::{BOARD_PACKS, MAX_CLUSTER_SIZE, MAX_DATA_THREADS, MAX_TILE_PACKS};
 use allfuse_kernels::pack::PACK_BYTES;
 use allfuse_kernels::protocol::PullTwoStage;
 pub(crate) use limits::{Limits, Residency};
@@ -96,16 +96,8 @@ impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { variant, cluster_size, clusters, .. } = self;
         let (threads, packs) = (self.threads_per_block(), variant.packs());
-        let stages = match variant.path() {
-            Path::PullOneStage => "one-stage ",
-            Path::PullTwoStage => "two-stage ",
-            Path::OneShot | Path::TwoShot => "",
-        };
-        let strategy = self.strategy();
-        write!(
-            f,
-            "{stages}{strategy} on {clusters}x{cluster_size} blocks of {threads} threads x{packs}"
-        )
+        let path = variant.path().name();
+        write!(f, "{path} on {clusters}x{cluster_size} blocks of {threads} threads x{packs}")
     }
 }
 
@@ -189,7 +181,17 @@ impl Work {
     }
 
     fn allows(&self, path: Path) -> bool {
-        !(self.overwrites_registered && path == Path::PullOneStage)
+        path.is_for(self.module.dtype)
+            && !(self.overwrites_registered && path == Path::PullOneStage)
+    }
+
+    /// Whether a path is what was asked for. To pull a registered input is to leave it where it is.
+    fn is_served(&self, strategy: Strategy, path: Path) -> bool {
+        match strategy {
+            Strategy::Auto => true,
+            Strategy::Pull if self.registered.is_some() => path.reads_in_place(),
+            _ => path.strategy() == strategy,
+        }
     }
 
     fn packs(&self) -> u64 {
@@ -240,6 +242,7 @@ impl Limits {
     fn longest_tile(&self, work: Work, path: Path) -> u32 {
         match (path, work.registered) {
             (Path::PullTwoStage, Some(_)) => PullTwoStage::longest_registered_tile(self.world_size),
+            (Path::PostedOneStage | Path::PostedTwoStage, _) => BOARD_PACKS,
             _ => MAX_TILE_PACKS,
         }
     }
@@ -247,9 +250,8 @@ impl Limits {
     /// The plan with this kernel and block size, if the workspace and the GPUs can hold it.
     fn fit(&self, work: Work, variant: Variant, warps: u32) -> Option<Plan> {
         let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1 };
-        let is_loaded = Variant::of(work.module).any(|loaded| loaded == variant);
         let is_too_long = plan.tile_packs() > self.longest_tile(work, variant.path());
-        if !is_loaded || !work.allows(variant.path()) || is_too_long {
+        if !variant.is_in(work.module) || !work.allows(variant.path()) || is_too_long {
             return None;
         }
         if work.module.has_rows() {

@@ -35,7 +35,7 @@ impl Fabric {
         // A multicast also comes back to its sender.
         let senders = ranks - u64::from(!multicast);
         let copies = u64::from(!registered);
-        // Pushing takes two packs a thread in each round, and pulling four.
+        // A thread carries two or four packs in each round.
         let rounds =
             |packs| bytes.div_ceil(sm_count * u64::from(MAX_DATA_THREADS * PACK_BYTES) * packs);
         let trips = |loads: u64| loads.div_ceil(WIDTH as u64);
@@ -44,6 +44,14 @@ impl Fabric {
             Path::OneShot => (0, rounds(2), senders * bytes, SLOT_ACCESSES * senders * bytes),
             Path::TwoShot => {
                 (0, 2 * rounds(2), (ranks - 1 + senders) * slice, SLOT_ACCESSES * 2 * bytes)
+            }
+            Path::PostedOneStage => {
+                let hops = (1 + trips(2 * ranks)) * rounds(2);
+                (0, hops, (ranks - 1) * bytes, (ranks + 1) * bytes)
+            }
+            Path::PostedTwoStage => {
+                let hops = (3 + trips(ranks) * 4u64.div_ceil(ranks)) * rounds(4);
+                (0, hops, 2 * (ranks - 1) * slice, 2 * bytes + 2 * (ranks - 1) * slice)
             }
             Path::PullOneStage => {
                 let hops = trips(4 * ranks) * rounds(4);
@@ -82,7 +90,10 @@ mod tests {
     fn latency_decides_short_inputs_and_traffic_long_ones() {
         use Path::*;
         assert_eq!(winners(2, false, false), [(1, OneShot), (2048, PullOneStage)]);
-        assert_eq!(winners(8, true, false), [(1, OneShot), (8, TwoShot), (512, PullTwoStage)]);
+        assert_eq!(
+            winners(8, true, false),
+            [(1, OneShot), (8, TwoShot), (256, PostedTwoStage), (1024, PullTwoStage)]
+        );
         assert_eq!(winners(8, true, true), [(1, OneShot), (8, TwoShot), (256, PullTwoStage)]);
     }
 }

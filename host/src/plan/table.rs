@@ -40,7 +40,8 @@ impl Limits {
         if (Bucket { tokens, ..*bucket }) != exact {
             return None;
         }
-        let mut allowed = ranking.iter().filter(|timed| timed.variant.path().serves(strategy));
+        let mut allowed =
+            ranking.iter().filter(|timed| work.is_served(strategy, timed.variant.path()));
         allowed.find_map(|timed| self.fit(work, timed.variant, timed.warps))
     }
 }

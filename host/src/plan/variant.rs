@@ -10,23 +10,49 @@ use crate::{DType, Strategy};
 pub(crate) enum Path {
     OneShot,
     TwoShot,
+    PostedOneStage,
+    PostedTwoStage,
     PullOneStage,
     PullTwoStage,
 }
 
 impl Path {
-    pub(super) const ALL: [Self; 4] =
-        [Self::OneShot, Self::TwoShot, Self::PullOneStage, Self::PullTwoStage];
-
-    pub(super) fn serves(self, strategy: Strategy) -> bool {
-        strategy == Strategy::Auto || strategy == self.strategy()
-    }
+    pub(crate) const ALL: [Self; 6] = [
+        Self::OneShot,
+        Self::TwoShot,
+        Self::PostedOneStage,
+        Self::PostedTwoStage,
+        Self::PullOneStage,
+        Self::PullTwoStage,
+    ];
 
     pub(crate) fn strategy(self) -> Strategy {
         match self {
             Self::OneShot => Strategy::OneShot,
             Self::TwoShot => Strategy::TwoShot,
-            Self::PullOneStage | Self::PullTwoStage => Strategy::Pull,
+            _ => Strategy::Pull,
+        }
+    }
+
+    /// Whether peers read a registered input where it lies. Other paths copy it like any input.
+    pub(crate) fn reads_in_place(self) -> bool {
+        matches!(self, Self::PullOneStage | Self::PullTwoStage)
+    }
+
+    /// The boards are too small for the widest rows of f32.
+    pub(super) fn is_for(self, dtype: DType) -> bool {
+        dtype != DType::F32 || !matches!(self, Self::PostedOneStage | Self::PostedTwoStage)
+    }
+
+    /// As plans print it. Tuning files hold these.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::OneShot => "one-shot",
+            Self::TwoShot => "two-shot",
+            Self::PostedOneStage => "one-stage posted pull",
+            Self::PostedTwoStage => "two-stage posted pull",
+            Self::PullOneStage => "one-stage pull",
+            Self::PullTwoStage => "two-stage pull",
         }
     }
 
@@ -35,7 +61,7 @@ impl Path {
         match self {
             Self::OneShot => OneShot::slots(tile_packs, world_size),
             Self::TwoShot => TwoShot::slots(tile_packs, world_size),
-            Self::PullOneStage | Self::PullTwoStage => 0,
+            _ => 0,
         }
     }
 }
@@ -45,27 +71,32 @@ impl Path {
 pub(crate) struct Variant(u8);
 
 impl Variant {
-    /// Each path and its packs per thread.
-    const ALL: [(Path, u32); 9] = [
-        (Path::OneShot, 1),
-        (Path::OneShot, 2),
-        (Path::TwoShot, 1),
-        (Path::TwoShot, 2),
-        (Path::PullOneStage, 4),
-        (Path::PullTwoStage, 4),
-        (Path::OneShot, 4),
-        (Path::TwoShot, 4),
-        (Path::PullTwoStage, 8),
+    /// Each path, its packs per thread, and its [index](Self::index) in the modules that have it.
+    const ALL: [(Path, u32, usize); 11] = [
+        (Path::OneShot, 1, 0),
+        (Path::OneShot, 2, 1),
+        (Path::TwoShot, 1, 2),
+        (Path::TwoShot, 2, 3),
+        (Path::PullOneStage, 4, 4),
+        (Path::PullTwoStage, 4, 5),
+        (Path::PullTwoStage, 8, 5),
+        (Path::OneShot, 4, 6),
+        (Path::PostedOneStage, 2, 6),
+        (Path::TwoShot, 4, 7),
+        (Path::PostedTwoStage, 4, 7),
     ];
-    /// The plain kernels have this one in the place of the other two-stage kernel.
-    const LONG: Self = Self(8);
-    const SHORT: Self = Self(5);
 
-    /// The kernels of a module, in the order of their indices. Only f32 pushes four packs.
+    /// The kernels of a module, in the order of their indices.
     pub(crate) fn of(module: Module) -> impl Iterator<Item = Self> + Clone {
-        let count = if module.dtype == DType::F32 { 8 } else { 6 };
-        let two_stage = if module.has_rows() { Self::SHORT } else { Self::LONG };
-        (0..count).map(Self).map(move |each| if each == Self::SHORT { two_stage } else { each })
+        (0..Self::ALL.len() as u8).map(Self).filter(move |variant| variant.is_in(module))
+    }
+
+    pub(super) fn is_in(self, module: Module) -> bool {
+        match (self.path(), self.packs()) {
+            (Path::OneShot | Path::TwoShot, 4) => module.dtype == DType::F32,
+            (Path::PullTwoStage, packs) => packs == if module.has_rows() { 4 } else { 8 },
+            (path, _) => path.is_for(module.dtype),
+        }
     }
 
     /// Four bits.
@@ -79,7 +110,7 @@ impl Variant {
 
     /// Its place in its module.
     pub(crate) fn index(self) -> usize {
-        if self == Self::LONG { Self::SHORT } else { self }.0.into()
+        Self::ALL[usize::from(self.0)].2
     }
 
     pub(crate) fn path(self) -> Path {
@@ -95,6 +126,8 @@ impl Variant {
         let path = match self.path() {
             Path::OneShot => "one_shot",
             Path::TwoShot => "two_shot",
+            Path::PostedOneStage => "posted_one",
+            Path::PostedTwoStage => "posted_two",
             Path::PullOneStage => "pull_one",
             Path::PullTwoStage => "pull_two",
         };

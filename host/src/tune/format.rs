@@ -7,7 +7,7 @@ use allfuse_kernels::stages::Stages;
 use serde::{Deserialize, Serialize};
 
 use super::{Hardware, Tuning};
-use crate::plan::{Bucket, MAX_WARPS, Module, Path, Table, Timed, Variant};
+use crate::plan::{Bucket, MAX_WARPS, Module, Table, Timed, Variant};
 use crate::{DType, Error, Pattern, Result};
 
 const VERSION: u64 = 1;
@@ -94,7 +94,7 @@ impl Entry {
     fn new(bucket: &Bucket, plans: &[Timed]) -> Self {
         let Bucket { module: Module { dtype, pattern }, hidden, registered, tokens } = *bucket;
         let choice = |&Timed { variant, warps, nanoseconds }| Choice {
-            path: path_name(variant.path()).into(),
+            path: variant.path().name().into(),
             packs: variant.packs(),
             warps,
             ns: nanoseconds,
@@ -128,7 +128,7 @@ impl Choice {
         if !(1..=MAX_WARPS).contains(&warps) {
             return Err(format!("has {warps} warps; a block has 1 to {MAX_WARPS}"));
         }
-        let is_it = |known: &Variant| path_name(known.path()) == path && known.packs() == packs;
+        let is_it = |known: &Variant| known.path().name() == path && known.packs() == packs;
         let variant = Variant::of(module).find(is_it);
         let variant = variant.ok_or_else(|| format!("has no kernel: {path:?} at {packs} packs"))?;
         Ok(Timed { variant, warps, nanoseconds: ns })
@@ -137,15 +137,6 @@ impl Choice {
 
 fn stage_names(stages: Stages) -> impl Iterator<Item = &'static str> {
     STAGES.into_iter().filter_map(move |(stage, name)| stages.has(stage).then_some(name))
-}
-
-fn path_name(path: Path) -> &'static str {
-    match path {
-        Path::OneShot => "one-shot",
-        Path::TwoShot => "two-shot",
-        Path::PullOneStage => "one-stage pull",
-        Path::PullTwoStage => "two-stage pull",
-    }
 }
 
 fn invalid(reason: impl fmt::Display) -> Error {

@@ -80,6 +80,14 @@ impl<'a, T: Thread> Control<'a, T> {
         self.exchange_headers()
     }
 
+    /// Shakes hands each time that the data warps have posted, and then lets them read. Their tile has
+    /// room for `capacity` packs. Returns whether all is well.
+    pub(crate) fn announce(&mut self, is_twice: bool, capacity: u32) -> bool {
+        self.turn.boards = self.turn.boards.after(capacity);
+        let first = self.vouch() && self.shake_hands() && self.vouch();
+        first && (!is_twice || (self.vouch() && self.shake_hands_again() && self.vouch()))
+    }
+
     /// Meets the data warps. Returns whether all is well with them.
     pub(crate) fn vouch(&mut self) -> bool {
         self.meetings += 1;

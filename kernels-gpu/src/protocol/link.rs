@@ -6,9 +6,10 @@
 
 use core::array::from_fn;
 
+use super::board::Boards;
 use super::fault;
 use super::patience::wait_until;
-use super::reduce::{Addend, WIDTH, for_addends, reduce};
+use super::reduce::{Addend, Addends, WIDTH};
 use super::turn::Turn;
 use crate::context::Context;
 use crate::element::Element;
@@ -18,13 +19,14 @@ use crate::pack::Pack;
 
 /// The slots of the current round.
 pub struct Link<'a, T> {
-    cx: Context<'a, T>,
+    pub(super) cx: Context<'a, T>,
     buffer: u32,
+    pub(super) boards: Boards,
     /// A broken link sends nothing more and waits for nothing more.
     broken: bool,
 }
 
-/// A data slot of the current buffer, if it is in use.
+/// A data slot of the current buffer or board, if it is in use.
 ///
 /// Strategies keep `start + step` within the number of slots that they ask for.
 #[derive(Clone, Copy)]
@@ -36,22 +38,33 @@ pub(super) struct Slot {
     pub step: u32,
 }
 
+impl Slot {
+    pub(super) fn only_if(self, used: bool) -> Self {
+        Self { used: self.used & used, ..self }
+    }
+}
+
 impl<'a, T: Thread> Link<'a, T> {
     pub(crate) fn new(cx: Context<'a, T>) -> Self {
-        Self { cx, buffer: 0, broken: true }
+        Self { cx, buffer: 0, boards: Boards::default(), broken: true }
     }
 
     /// Finds out from [`Turn::ask`]'s word whether the channel is this block's.
     pub(crate) fn open(&mut self, turn: u32) {
         let turn = Turn::read(self.cx, turn);
-        (self.buffer, self.broken) = (turn.buffer, !turn.has_come);
+        (self.buffer, self.boards, self.broken) = (turn.buffer, turn.boards, !turn.has_come);
     }
 
     /// Ends the round with the whole block. Returns whether what it received can be trusted.
     pub(crate) fn verdict(&mut self) -> bool {
-        self.broken = self.cx.thread.block_any(self.broken);
+        self.meet();
         self.buffer ^= 1;
         !self.broken
+    }
+
+    /// The whole block: breaks every link if one is broken, or if the control warp has given up.
+    pub(super) fn meet(&mut self) {
+        self.broken = self.cx.thread.block_any(self.broken);
     }
 
     /// After pulling: breaks the link if a rank has given up, and so may have overwritten its
@@ -92,12 +105,11 @@ impl<'a, T: Thread> Link<'a, T> {
             }
             return;
         }
-        for_addends::<T, K>(cx, |receivers| {
+        Addends::<T, K>::new(cx).for_each(|receivers| {
             for i in 0..WIDTH {
                 let Addend { rank, k, exists } = receivers[i];
                 if exists {
-                    let used = slots[k].used & (to_self || rank != cx.rank());
-                    self.send(rank, Slot { used, ..slots[k] }, packs[k]);
+                    self.send(rank, slots[k].only_if(to_self || rank != cx.rank()), packs[k]);
                 }
             }
         });
@@ -105,16 +117,20 @@ impl<'a, T: Thread> Link<'a, T> {
 
     /// The whole warp: waits for a pack in each used slot. The other `packs` stay as they are, and
     /// must be sendable.
-    pub(super) fn poll<const N: usize>(
+    pub(super) fn poll<const N: usize>(&mut self, slots: [Slot; N], packs: [Pack; N]) -> [Pack; N] {
+        self.wait_for(from_fn(|i| self.target(self.cx.local(0), 0, slots[i])), packs)
+    }
+
+    /// The same for slots anywhere in the workspaces.
+    pub(super) fn wait_for<const N: usize>(
         &mut self,
-        slots: [Slot; N],
+        slots: [Target; N],
         mut packs: [Pack; N],
     ) -> [Pack; N] {
         let cx = self.cx;
-        let slots: [_; N] = from_fn(|i| self.target(cx.local(0), 0, slots[i]));
         self.broken |= !wait_until(cx, || {
             for i in 0..N {
-                // SAFETY: the slot lies in this rank's buffer.
+                // SAFETY: the slot lies in a buffer or on a board.
                 packs[i] = unsafe { cx.thread.load_relaxed_sys(slots[i], packs[i]) };
             }
             Pack::all_arrived(&packs)
@@ -138,15 +154,14 @@ impl<'a, T: Thread> Link<'a, T> {
         slot_of: impl Fn(u32, usize) -> Slot,
         own: [Pack; K],
     ) -> [Pack; K] {
-        reduce::<T, E, K>(self.cx, |addends| {
-            let stand_ins = from_fn(|i| if addends[i].exists { own[i % K] } else { Pack::ZERO });
-            self.poll(slots_of(addends, &slot_of), stand_ins)
+        Addends::new(self.cx).reduce::<E>(|addends| {
+            self.poll(slots_of(addends, &slot_of), addends.map(|addend| addend.stand_in(own)))
         })
     }
 
     /// Clears the slots of [`Self::poll_sums`].
     pub(super) fn clear_addends<const K: usize>(&self, slot_of: impl Fn(u32, usize) -> Slot) {
-        for_addends::<T, K>(self.cx, |addends| self.clear(slots_of(addends, &slot_of)));
+        Addends::<T, K>::new(self.cx).for_each(|addends| self.clear(slots_of(addends, &slot_of)));
     }
 
     fn target(&self, workspace: Address, distance: u64, slot: Slot) -> Target {
@@ -159,8 +174,5 @@ impl<'a, T: Thread> Link<'a, T> {
 }
 
 fn slots_of(addends: [Addend; WIDTH], slot_of: impl Fn(u32, usize) -> Slot) -> [Slot; WIDTH] {
-    from_fn(|i| {
-        let slot = slot_of(addends[i].rank, addends[i].k);
-        Slot { used: slot.used & addends[i].exists, ..slot }
-    })
+    from_fn(|i| slot_of(addends[i].rank, addends[i].k).only_if(addends[i].exists))
 }

@@ -3,11 +3,13 @@
 //! A block works in rounds. Its data warps move a tile in each, while its control warp checks that
 //! the peers are making the same call. All then meet at one barrier, which gives the verdict.
 
+mod board;
 mod control;
 pub mod fault;
 mod link;
 mod one_shot;
 mod patience;
+mod posted;
 mod pull;
 mod reduce;
 mod slices;
@@ -17,6 +19,7 @@ mod two_shot;
 pub(crate) use control::Control;
 pub(crate) use link::Link;
 pub use one_shot::OneShot;
+pub use posted::{PostedOneStage, PostedTwoStage};
 pub(crate) use pull::ring_packs;
 pub use pull::{PullOneStage, PullTwoStage};
 pub use reduce::WIDTH;
@@ -31,10 +34,15 @@ use crate::tile::Tile;
 
 /// A way to turn every rank's tile into their sum, added in rank order and rounded once.
 pub trait Strategy {
-    /// Whether it is a pipeline, with a [`lead`](Self::lead), for tensors too long for the L2 cache.
+    /// Whether it is for long tensors, which should leave the L2 cache to the exchange.
     const STREAMS: bool = false;
+    /// Whether it is a pipeline, with a [`lead`](Self::lead), which can read a registered input.
+    const IS_PIPELINE: bool = false;
+    /// How often in a round the data warps stop for a handshake, up to twice. Otherwise it runs
+    /// beside their work.
+    const ANNOUNCEMENTS: u32 = 0;
     /// Whether peers may be reading this rank's addends until their last verdict, so that the call
-    /// must end with a [second handshake](Control::shake_hands_again).
+    /// must end with a second handshake.
     const PEERS_READ_TO_THE_END: bool = false;
 
     /// The number of packs that a thread fetches for one step of [`Self::receive`].
@@ -57,8 +65,18 @@ pub trait Strategy {
         own: [Pack; K],
     );
 
+    /// Does this rank's part for its peers, if that needs registers which [`Self::receive`] can
+    /// spare. Takes what this round sent, and returns what is to be kept.
+    fn relay<T: Thread, E: Element, const K: usize>(
+        _: &mut Link<T>,
+        _: Tile<T, K>,
+        own: [Pack; K],
+    ) -> [Pack; K] {
+        own
+    }
+
     /// Gets the sums of a tile, which mean nothing until the round's verdict is good. `own` is what
-    /// this round sent.
+    /// [`Self::relay`] kept.
     fn receive<T: Thread, E: Element, const K: usize>(
         link: &mut Link<T>,
         tile: Tile<T, K>,

@@ -45,10 +45,7 @@ impl Strategy for OneShot {
     ) -> [Pack; K] {
         // A multicast also comes back to its sender, and could land after an unpolled clear.
         let unpolled = if link.is_multicast() { u32::MAX } else { tile.cx.rank() };
-        let slot_of = |source, k| {
-            let slot = slot(tile, source, k);
-            Slot { used: slot.used & (source != unpolled), ..slot }
-        };
+        let slot_of = |source, k| slot(tile, source, k).only_if(source != unpolled);
         let sums = link.poll_sums::<E, K>(slot_of, own.map(Pack::sendable));
         link.clear_addends::<K>(slot_of);
         sums

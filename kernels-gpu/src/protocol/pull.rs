@@ -11,7 +11,7 @@
 
 use core::array::from_fn;
 
-use super::reduce::{WIDTH, reduce};
+use super::reduce::{Addends, WIDTH};
 use super::slices::{self, LINE_PACKS, Share, slice_capacity};
 use super::{Link, Strategy};
 use crate::context::Context;
@@ -28,6 +28,7 @@ pub struct PullOneStage;
 
 impl Strategy for PullOneStage {
     const STREAMS: bool = true;
+    const IS_PIPELINE: bool = true;
     const PEERS_READ_TO_THE_END: bool = true;
 
     fn fetches(packs_per_thread: u32, world_size: u32) -> u32 {
@@ -74,6 +75,7 @@ impl PullTwoStage {
 
 impl Strategy for PullTwoStage {
     const STREAMS: bool = true;
+    const IS_PIPELINE: bool = true;
 
     fn fetches(packs_per_thread: u32, _: u32) -> u32 {
         packs_per_thread
@@ -156,7 +158,7 @@ fn pull_sums<T: Thread, E: Element, const K: usize>(
     first: Address,
     holds: impl Fn(usize) -> bool,
 ) -> [Pack; K] {
-    reduce::<T, E, K>(cx, |addends| {
+    Addends::new(cx).reduce::<E>(|addends| {
         from_fn(|i| {
             let addend = addends[i];
             let from = first + cx.distance_to(addend.rank) + addend.k as u64 * u64::from(RUN_BYTES);

@@ -20,35 +20,59 @@ pub(super) struct Addend {
     pub exists: bool,
 }
 
-/// Makes `K` sums, of addends that `fetch` brings a batch at a time.
-pub(super) fn reduce<T: Thread, E: Element, const K: usize>(
-    cx: Context<T>,
-    mut fetch: impl FnMut([Addend; WIDTH]) -> [Pack; WIDTH],
-) -> [Pack; K] {
-    let mut sums = [E::widen(cx.thread, E::IDENTITY); K];
-    for_addends::<T, K>(cx, |addends| {
-        let packs = fetch(addends);
-        for i in 0..WIDTH {
-            if addends[i].exists {
-                sums[i % K] = E::zip(sums[i % K], E::widen(cx.thread, packs[i]), |a, b| a + b);
-            }
-        }
-    });
-    sums.map(|sum| E::round(cx.thread, sum))
+impl Addend {
+    /// What it is if it is not fetched: one of this rank's `own`.
+    pub(super) fn stand_in<const K: usize>(self, own: [Pack; K]) -> Pack {
+        if self.exists { own[self.k] } else { Pack::ZERO }
+    }
 }
 
-/// Visits `K` packs for each rank, ranks ascending, a batch at a time.
-pub(super) fn for_addends<T: Thread, const K: usize>(
-    cx: Context<T>,
-    mut visit: impl FnMut([Addend; WIDTH]),
-) {
-    // Sums that outlive a batch take two registers for each word, which leaves fewer to fetch with.
-    let is_tight = K > 1 && K as u32 * cx.world_size > WIDTH as u32;
-    let batch = ((WIDTH / K) as u32) >> u32::from(is_tight);
-    cx.for_batches_of_ranks(batch, |first| {
-        visit(from_fn(|i| {
-            let rank = first + (i / K) as u32;
-            Addend { rank, k: i % K, exists: ((i / K) as u32) < batch && rank < cx.world_size }
-        }));
-    });
+/// `K` packs for each rank, ranks ascending, a batch at a time.
+#[derive(Clone, Copy)]
+pub(super) struct Addends<'a, T, const K: usize> {
+    cx: Context<'a, T>,
+    /// Whether registers are short if one batch does not hold them all.
+    is_tight: bool,
+}
+
+impl<'a, T: Thread, const K: usize> Addends<'a, T, K> {
+    pub(super) fn new(cx: Context<'a, T>) -> Self {
+        // Sums that outlive a batch take two registers for each word.
+        Self { cx, is_tight: K > 1 }
+    }
+
+    /// For a thread that holds other packs meanwhile.
+    pub(super) fn sparing(cx: Context<'a, T>) -> Self {
+        Self { cx, is_tight: true }
+    }
+
+    /// Makes the `K` sums, of batches that `fetch` brings.
+    pub(super) fn reduce<E: Element>(
+        self,
+        mut fetch: impl FnMut([Addend; WIDTH]) -> [Pack; WIDTH],
+    ) -> [Pack; K] {
+        let thread = self.cx.thread;
+        let mut sums = [E::widen(thread, E::IDENTITY); K];
+        self.for_each(|addends| {
+            let packs = fetch(addends);
+            for i in 0..WIDTH {
+                if addends[i].exists {
+                    sums[i % K] = E::zip(sums[i % K], E::widen(thread, packs[i]), |a, b| a + b);
+                }
+            }
+        });
+        sums.map(|sum| E::round(thread, sum))
+    }
+
+    pub(super) fn for_each(self, mut visit: impl FnMut([Addend; WIDTH])) {
+        let world_size = self.cx.world_size;
+        let is_halved = self.is_tight && K as u32 * world_size > WIDTH as u32;
+        let batch = ((WIDTH / K) as u32) >> u32::from(is_halved);
+        self.cx.for_batches_of_ranks(batch, |first| {
+            visit(from_fn(|i| {
+                let rank = first + (i / K) as u32;
+                Addend { rank, k: i % K, exists: ((i / K) as u32) < batch && rank < world_size }
+            }));
+        });
+    }
 }

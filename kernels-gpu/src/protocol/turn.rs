@@ -1,17 +1,20 @@
-//! Whose turn it is on a channel, and which of its two buffers comes next.
+//! Whose turn it is on a channel, and which of its buffers and boards come next.
 //!
 //! A ticket lock that never waits. The kernels of one stream draw their tickets in order, since each
 //! draws before it releases the next, and each finds its turn come. A kernel that does not has
 //! overlapped another call, or follows one that gave up: it must not touch the channel.
 
+use super::board::Boards;
 use crate::context::Context;
 use crate::hardware::Thread;
 use crate::layout::{Layout, shared};
 
 /// The lowest bit of the turn word is the next buffer: the whole epoch, so nothing can overflow.
 const BUFFER: u32 = 1;
+/// The bits that a call hands to the next: that one, and above it the [`Boards`].
+const STATE: u32 = (2 << Boards::BITS) - 1;
 /// Tickets count in the other bits, and may wrap.
-const TICKET_STEP: u32 = 2;
+const TICKET_STEP: u32 = STATE + 1;
 
 /// A block's claim to its channel.
 #[derive(Clone, Copy, Default)]
@@ -19,6 +22,7 @@ pub(crate) struct Turn {
     ticket: u32,
     pub(super) has_come: bool,
     pub(super) buffer: u32,
+    pub(super) boards: Boards,
 }
 
 impl Turn {
@@ -47,12 +51,14 @@ impl Turn {
         if cx.args.release_early {
             cx.thread.release_next_grid();
         }
-        Self { ticket, has_come: turn | BUFFER == ticket, buffer: turn & BUFFER }
+        let (buffer, boards) = (turn & BUFFER, Boards((turn & STATE) >> 1));
+        Self { ticket, has_come: turn | STATE == ticket, buffer, boards }
     }
 
     /// One thread of the block, after its last verdict: hands the channel to the next ticket.
     pub(super) fn pass<T: Thread>(self, cx: Context<T>) {
-        let turn = self.ticket.wrapping_add(TICKET_STEP) & !BUFFER | self.buffer;
+        let turn =
+            self.ticket.wrapping_add(TICKET_STEP) & !STATE | self.boards.0 << 1 | self.buffer;
         // SAFETY: a word of this block's channel.
         // Release: completes the block's clears before a kernel of another stream can `ask` for this.
         unsafe { cx.thread.store_word_release_gpu(cx.local(cx.channel + Layout::TURN), turn) };

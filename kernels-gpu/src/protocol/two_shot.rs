@@ -37,7 +37,7 @@ impl Strategy for TwoShot {
         for k in 0..K {
             let (owner, line) = slices::locate(tile, k);
             let addend = addend_slot(tile, line, tile.cx.rank(), 0);
-            link.send(owner, Slot { used: tile.holds(k), ..addend }, own[k].sendable());
+            link.send(owner, addend.only_if(tile.holds(k)), own[k].sendable());
         }
     }
 
@@ -47,7 +47,7 @@ impl Strategy for TwoShot {
         _: [Pack; K],
     ) -> [Pack; K] {
         slices::for_own(tile, |Share { exists: used, line, position }| {
-            let addend = |source, _| Slot { used, ..addend_slot(tile, line, 0, source) };
+            let addend = |source, _| addend_slot(tile, line, 0, source).only_if(used);
             let [sum] = link.poll_sums::<E, 1>(addend, [Pack::ZERO]);
             let slot = Slot { used, start: position * PACK_BYTES, step: 0 };
             link.broadcast([slot], [sum.sendable()], true);

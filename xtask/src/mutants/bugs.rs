@@ -64,8 +64,7 @@ pub const BUGS: &[Patch] = &[
         edits: &[(
             "link.poll_sums::<E, K>(slot_of,",
             "link.poll_sums::<E, K>(|source, k| {
-                let slot = slot_of(source, k);
-                Slot { used: slot.used & (source != tile.cx.rank()), ..slot }
+                slot_of(source, k).only_if(source != tile.cx.rank())
             },",
         )],
     },
@@ -87,7 +86,7 @@ pub const BUGS: &[Patch] = &[
     Patch {
         name: "no-channel-lock",
         file: "kernels-gpu/src/protocol/turn.rs",
-        edits: &[("turn | BUFFER == ticket", "true")],
+        edits: &[("turn | STATE == ticket", "true")],
     },
     Patch {
         name: "no-last-handshake",
@@ -121,7 +120,7 @@ pub const RARE_BUGS: &[Patch] = &[
     Patch {
         name: "no-warning-in-two-stages",
         file: "kernels-gpu/src/kernel.rs",
-        edits: &[("S::STREAMS && cx.is_registered()", "S::PEERS_READ_TO_THE_END")],
+        edits: &[("S::IS_PIPELINE && cx.is_registered()", "S::PEERS_READ_TO_THE_END")],
     },
 ];
 

@@ -32,10 +32,13 @@ pub(super) fn split(ptx: &str) -> Result<BTreeMap<String, String>> {
     Ok(modules)
 }
 
-/// Drops comments and blank lines, and the labels' record of the order of compilation.
+/// Drops comments, blank lines and padding, and the labels' record of the order of compilation.
 fn normalise(ptx: &str) -> Result<String> {
     let ptx = Regex::new(r"\$L__BB\d+_")?.replace_all(ptx, "$$L");
-    let code = ptx.lines().filter_map(|line| line.split("//").next()).map(str::trim_end);
+    // A register's name needs no sign, and there are half a million of them.
+    let ptx = Regex::new(r"%((?:r|rd|rs|p)[\d<])")?.replace_all(&ptx, "$1");
+    let ptx = ptx.replace(" \t", " ").replace(", ", ",");
+    let code = ptx.lines().filter_map(|line| line.split("//").next()).map(str::trim);
     Ok(code.filter(|line| !line.is_empty()).flat_map(|line| [line, "\n"]).collect())
 }
 

@@ -11,7 +11,7 @@ use super::stages;
 use super::team::Team;
 use super::tensors::Tensors;
 use crate::plan::Path;
-use crate::{DType, Pattern, Plan, Release, Shape, Strategy};
+use crate::{DType, Pattern, Plan, Release, Shape};
 
 /// The packs in a row, on both sides of a cache line and of a warp's reach.
 const ROWS: [usize; 15] = [1, 1, 2, 3, 8, 9, 17, 31, 33, 34, 40, 65, 97, 130, 161];
@@ -114,7 +114,7 @@ impl Job {
         let operands = [Input, Input, Indices, Routing, Shared, Bias, Residual, Weight];
         let (plan, in_place) = (rng.choice(plans).unwrap(), rng.bool());
         let has_input = fusion.problem.tokens() > 0 && fusion.experts.is_empty();
-        let registered = plan.strategy() == Strategy::Pull && has_input && rng.bool();
+        let registered = plan.variant.path().reads_in_place() && has_input && rng.bool();
         Self {
             fusion,
             plan,

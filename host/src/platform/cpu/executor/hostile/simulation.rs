@@ -48,7 +48,7 @@ pub(super) struct Simulation {
     pub memory: Memory,
     /// The bytes that have been stored to or loaded from another GPU. A multicast counts once.
     pub bytes_sent: u64,
-    temper: Temper,
+    pub temper: Temper,
     agenda: Agenda<Event>,
     /// `None` once it has finished.
     residents: Vec<Option<Resident>>,

@@ -57,6 +57,11 @@ impl Temper {
         }
     }
 
+    /// From now on no store overtakes another.
+    pub(super) fn land_stores_at_once(&mut self) {
+        (self.latency_ns, self.straggling) = ([0; 3], Odds(None));
+    }
+
     pub(super) fn pause(&mut self, rank: usize) -> u64 {
         self.rng.u64(1..=self.pace_ns[rank])
     }

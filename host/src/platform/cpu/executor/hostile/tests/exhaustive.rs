@@ -8,12 +8,11 @@ use super::super::job::{Job, plant_sentinel};
 use super::super::memory::Memory;
 use super::super::team::{Make, Team};
 use super::super::tensors::{Seat, Tensors};
-use crate::Strategy;
-use crate::plan::Path::{self, OneShot, PullOneStage, PullTwoStage, TwoShot};
+use crate::plan::Path::{self, OneShot, PullTwoStage, TwoShot};
 
-const PATHS: [Path; 4] = [OneShot, TwoShot, PullOneStage, PullTwoStage];
-/// The rows of each call; a call of one row is plain. Both buffers, and a place in each ring, are
-/// used again within a launch and by later launches.
+const PATHS: [Path; 6] = Path::ALL;
+/// The rows of each call; a call of one row is plain. Both buffers, both boards and a place in each
+/// ring are used again within a launch and by later launches.
 const ROWS: [usize; 4] = [5, 1, 1, 2];
 
 #[test]
@@ -34,21 +33,21 @@ fn four_ranks() {
     PATHS.into_iter().for_each(|path| explore_each_broadcast(4, [path; 2]));
 }
 
-/// The first half of the calls takes one path, and the second half the other. Every other pull has a
+/// The first half of the calls takes one path, and the second half the other. Every other call that can has a
 /// registered input, which is overwritten in place or by the next kernel.
 fn explore_each_broadcast(ranks: usize, paths: [Path; 2]) {
     let broadcasts = paths.iter().any(|path| [OneShot, TwoShot].contains(path));
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
         let team = Team::connect(Make { ranks, multicast, sm_count: 1 });
         let job = |(call, rows): (usize, usize)| {
-            let mut problem = Problem::random(Format::F32, ranks, rows, 4, call as u64);
+            let mut problem = Problem::random(Format::Bf16, ranks, rows, 8, call as u64);
             if rows == 1 {
                 problem.norm = None;
                 plant_sentinel(&mut problem, &mut Rng::with_seed(call as u64));
             }
             let path = paths[2 * call / ROWS.len()];
             let mut job = Job::small(&team, problem, path);
-            job.registered = job.plan.strategy() == Strategy::Pull && call % 2 == 1;
+            job.registered = path.reads_in_place() && call % 2 == 1;
             job.in_place = job.registered && path == PullTwoStage && rows > 1;
             job
         };

@@ -106,7 +106,9 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
 
 /// Keeps a change of the planner from quietly narrowing the test.
 fn required() -> impl Iterator<Item = String> {
-    let variants = Variant::of(Module { dtype: DType::F32, pattern: Pattern::fused() });
+    let variants = [DType::F32, DType::Bf16]
+        .into_iter()
+        .flat_map(|dtype| Variant::of(Module { dtype, pattern: Pattern::fused() }));
     let launches = variants.flat_map(|variant| {
         let kernel = |multicast| format!("{}, multicast {multicast}", variant.name());
         let reuse = |cluster| format!("{:?} reused, cluster {cluster}", variant.path());

@@ -8,7 +8,6 @@ use super::super::job::{Job, plans};
 use super::super::simulation::Simulation;
 use super::super::team::{Make, Team};
 use super::super::tensors::{Seat, Tensors};
-use crate::Strategy;
 use crate::plan::{Path, Work};
 
 #[test]
@@ -25,13 +24,18 @@ fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
                 let path = plan.variant.path();
                 let data = match (path, multicast) {
                     (Path::OneShot | Path::TwoShot, true) => w * size,
-                    (Path::OneShot | Path::PullOneStage, _) => w * (w - 1) * size,
-                    (Path::TwoShot | Path::PullTwoStage, _) => 2 * (w - 1) * size,
+                    (Path::OneShot | Path::PostedOneStage | Path::PullOneStage, _) => {
+                        w * (w - 1) * size
+                    }
+                    (Path::TwoShot | Path::PostedTwoStage | Path::PullTwoStage, _) => {
+                        2 * (w - 1) * size
+                    }
                 };
-                // Pulling runs ahead of its handshakes, and needs up to two more for each block.
-                let extra = if plan.strategy() == Strategy::Pull { 2 * plan.blocks() } else { 0 };
-                let most =
-                    data + w * (w - 1) * (tiles(&job) + extra as u64) * u64::from(PACK_BYTES);
+                // A pipeline runs ahead of its handshakes, and needs up to two more for each block.
+                let extra = if path.reads_in_place() { 2 * plan.blocks() } else { 0 };
+                let per_tile = if path == Path::PostedTwoStage { 2 } else { 1 };
+                let headers = per_tile * tiles(&job) + extra as u64;
+                let most = data + w * (w - 1) * headers * u64::from(PACK_BYTES);
                 let sent = bytes_sent(&team, &job);
                 assert!(data < sent && sent <= most, "{sent} bytes, {:?}: {job:?}", team.make);
             }
@@ -45,6 +49,8 @@ fn bytes_sent(team: &Team, job: &Job) -> u64 {
         Tensors::queue(job, team, Seat { rank, stream: 0, call: 0 }, gpu, &mut atlas);
     }
     let mut simulation = Simulation::new(gpus, atlas, Rng::with_seed(0));
+    // A pack that its announcement overtakes is read again.
+    simulation.temper.land_stores_at_once();
     simulation.run();
     simulation.bytes_sent
 }
