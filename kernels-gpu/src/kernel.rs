@@ -95,12 +95,13 @@ fn complete<T: Thread, E: Element, S: Strategy, O: Output, const K: usize>(
 /// The control warp: see every round through, or else give up.
 fn supervise<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(cx: Context<T>) {
     let mut control = Control::new(cx);
+    let is_read_in_place = S::IS_PIPELINE && cx.is_registered();
     let all_went_well = rounds::<T, S>(cx)
         .all(|round| supervise_round::<T, I, S, O, K>(cx, &mut control, round))
-        && control.close(S::PEERS_READ_TO_THE_END);
+        && control.close(S::PEERS_READ_TO_THE_END, is_read_in_place);
     if !all_went_well {
         let meetings = rounds::<T, S>(cx).count() as u32 * (1 + 2 * S::ANNOUNCEMENTS);
-        control.give_up(meetings, S::IS_PIPELINE && cx.is_registered());
+        control.give_up(meetings, is_read_in_place);
     }
 }
 
@@ -110,16 +111,17 @@ fn supervise_round<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(
     control: &mut Control<T>,
     round: u32,
 ) -> bool {
-    cx.thread.wait_for_previous_grid();
-    let tile = Tile::<T, K>::new_or_empty(cx, round);
-    if (round == 0 && !control.open()) || !control.accepts(I::inspect(tile)) {
-        return false;
-    }
     // Streaming has enough loads in flight, and prefetches only add to the cache's traffic.
-    if !S::STREAMS && cx.has_tile(round + 1) && cx.lane() == 0 {
+    let looks_ahead = !S::STREAMS && cx.has_tile(round + 1);
+    cx.thread.wait_for_previous_grid();
+    if looks_ahead && cx.lane() == 0 {
         let next = Tile::<T, K>::new(cx, round + 1);
         I::prefetch(next);
         O::prefetch(next);
+    }
+    let tile = Tile::<T, K>::new_or_empty(cx, round);
+    if (round == 0 && !control.open()) || !control.accepts(I::inspect(tile)) {
+        return false;
     }
     if !S::shakes_hands(cx, round) {
         return control.vouch();

@@ -91,17 +91,18 @@ impl<'a, T: Thread> Control<'a, T> {
     /// Meets the data warps. Returns whether all is well with them.
     pub(crate) fn vouch(&mut self) -> bool {
         self.meetings += 1;
-        !self.cx.thread.block_any(false)
+        // The lanes may hear of a vote at different times, and the warp must not split over it.
+        self.cx.thread.ballot(self.cx.thread.block_any(false)) == 0
     }
 
     /// Frees the channel for the next call, after waiting for the peers' last verdicts if asked.
-    pub(crate) fn close(&mut self, awaits_peers: bool) -> bool {
+    pub(crate) fn close(&mut self, awaits_peers: bool, peers_read_input: bool) -> bool {
         let cx = self.cx;
         if awaits_peers && !self.shake_hands_again() {
             return false;
         }
         // A rank that gave up on this one went on to overwrite its input, perhaps while it was read.
-        if cx.is_registered() && cx.thread.ballot(fault::alarm_is_raised(cx)) != 0 {
+        if peers_read_input && cx.thread.ballot(fault::alarm_is_raised(cx)) != 0 {
             return false;
         }
         if cx.lane() == 0 {

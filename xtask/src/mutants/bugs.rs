@@ -120,7 +120,7 @@ pub const RARE_BUGS: &[Patch] = &[
     Patch {
         name: "no-warning-in-two-stages",
         file: "kernels-gpu/src/kernel.rs",
-        edits: &[("S::IS_PIPELINE && cx.is_registered()", "S::PEERS_READ_TO_THE_END")],
+        edits: &[("meetings, is_read_in_place", "meetings, S::PEERS_READ_TO_THE_END")],
     },
 ];
 
