@@ -115,7 +115,7 @@ impl Layout {
 
 /// The offsets within a block's shared memory. Rounds alternate between two of each array.
 pub mod shared {
-    use super::{MAX_ROW_PACKS, WARP_SIZE};
+    use super::{MAX_DATA_THREADS, MAX_ROW_PACKS, WARP_SIZE};
 
     /// The block's ticket for its channel.
     pub const TICKET: u32 = 0;
@@ -127,8 +127,14 @@ pub mod shared {
     const RUN_SUMS: u32 = 32;
     const RUN_SUMS_BYTES: u32 = MAX_ROW_PACKS / WARP_SIZE * 4;
     const RUN_MAXIMA: u32 = RUN_SUMS + 2 * RUN_SUMS_BYTES;
+    const SINKS: u32 = RUN_MAXIMA + 2 * RUN_SUMS_BYTES;
     /// The size of it all.
-    pub const BYTES: u32 = RUN_MAXIMA + 2 * RUN_SUMS_BYTES;
+    pub const BYTES: u32 = sink(MAX_DATA_THREADS);
+
+    /// A data thread's word that nobody reads.
+    pub const fn sink(thread: u32) -> u32 {
+        SINKS + thread * 4
+    }
 
     /// The mbarrier that counts a round's run sums.
     pub const fn mbarrier(round: u32) -> u32 {

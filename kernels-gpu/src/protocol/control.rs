@@ -72,7 +72,7 @@ impl<'a, T: Thread> Control<'a, T> {
     }
 
     /// The same without publishing anything, at most once after each [`Self::shake_hands`]. It tells
-    /// the peers only that the block's earlier loads have returned and its stores are on their way.
+    /// the peers only that the block's stores are on their way, and the loads that it has used are over.
     ///
     /// One set of slots is enough, as the next `shake_hands` publishes their clearing.
     pub(crate) fn shake_hands_again(&mut self) -> bool {

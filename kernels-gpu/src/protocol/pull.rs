@@ -17,7 +17,7 @@ use super::{Link, Strategy};
 use crate::context::Context;
 use crate::element::Element;
 use crate::hardware::{Address, Target, Thread};
-use crate::layout::{MAX_TILE_PACKS, RING_DEPTH};
+use crate::layout::{MAX_TILE_PACKS, RING_DEPTH, shared};
 use crate::pack::{PACK_BYTES, Pack};
 use crate::tile::{RUN_BYTES, Tile};
 
@@ -57,6 +57,7 @@ impl Strategy for PullOneStage {
         _: [Pack; K],
     ) -> [Pack; K] {
         let sums = pull_sums::<T, E, K>(tile.cx, addend(tile, tile.position(0)), |k| tile.holds(k));
+        finish_loading(tile.cx, sums);
         link.confirm_pull();
         sums
     }
@@ -126,6 +127,13 @@ impl Strategy for PullTwoStage {
         link.confirm_pull();
         sums
     }
+}
+
+/// Has the loads behind these sums return before the verdict, after which the peers hear that they
+/// may overwrite their addends. A barrier alone lets loads stay in flight, but not a store of them.
+fn finish_loading<T: Thread, const K: usize>(cx: Context<T>, sums: [Pack; K]) {
+    let word = (0..K).fold(0, |word, k| word ^ sums[k].0[0]);
+    cx.thread.store_shared(shared::sink(cx.thread.thread_idx()), word);
 }
 
 /// The round in which the first tile's addends may be read. A registered input is complete when
