@@ -107,6 +107,8 @@ pub(super) fn host_aborted<T: Thread>(cx: Context<T>) -> bool {
 
 /// Stops every rank. Returns whether this thread is the first of its rank, which must `report`.
 pub(super) fn raise<T: Thread>(cx: Context<T>, mut finding: Finding) -> bool {
+    // Before the election: the losers warn the peers, whose alarms come back.
+    let was_alarmed = alarm_is_raised(cx);
     // SAFETY: a word of this rank's workspace. Relaxed: it only elects one thread.
     if unsafe { cx.thread.fetch_add_relaxed_sys(cx.local(Layout::REPORTER), 1) } != SENTINEL {
         return false;
@@ -114,7 +116,7 @@ pub(super) fn raise<T: Thread>(cx: Context<T>, mut finding: Finding) -> bool {
     // A wait does not say why it ended, nor a missed turn whether an earlier call gave up.
     if finding.cause == Cause::Timeout && host_aborted(cx) {
         finding.cause = Cause::Abort;
-    } else if finding.cause != Cause::Mismatch && alarm_is_raised(cx) {
+    } else if finding.cause != Cause::Mismatch && was_alarmed {
         finding.cause = Cause::Alarm;
     }
     let record = Record::new(cx.args.header, finding);
