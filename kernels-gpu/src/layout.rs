@@ -127,7 +127,9 @@ pub mod shared {
     const RUN_SUMS: u32 = 32;
     const RUN_SUMS_BYTES: u32 = MAX_ROW_PACKS / WARP_SIZE * 4;
     const RUN_MAXIMA: u32 = RUN_SUMS + 2 * RUN_SUMS_BYTES;
-    const SINKS: u32 = RUN_MAXIMA + 2 * RUN_SUMS_BYTES;
+    /// Not zero once a thread has found that it is not the block's turn.
+    pub const MISSED_TURN: u32 = RUN_MAXIMA + 2 * RUN_SUMS_BYTES;
+    const SINKS: u32 = MISSED_TURN + 4;
     /// The size of it all.
     pub const BYTES: u32 = sink(MAX_DATA_THREADS);
 

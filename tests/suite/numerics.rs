@@ -17,11 +17,11 @@ everywhere!(
     a_row_has_the_same_bits_anywhere_in_any_batch,
 );
 
-/// Runs a job with each strategy, which must agree.
+/// Runs a job on each path, which must agree.
 fn run_each(group: &Group, job: &Job) -> Outputs {
-    let [one, two, pull] = STRATEGIES.map(|strategy| group.run(&job.using(strategy)));
-    assert!(one.same_bits(&two) && one.same_bits(&pull), "{job:?}: the strategies differ");
-    one
+    let mut outputs = group.run_all(Mode::Eager, &group.on_each_path(job));
+    assert!(outputs.iter().all(|each| each.same_bits(&outputs[0])), "{job:?}: the paths differ");
+    outputs.remove(0)
 }
 
 /// Every element of the job's sum or residual must have the bits of `value`.

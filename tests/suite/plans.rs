@@ -1,9 +1,9 @@
 //! Launch shapes: each is offered only where it fits, and none changes a bit.
 
-use allfuse::{Call, Config, CpuOptions, DType, Device, RmsNorm, Shape, Strategy};
+use allfuse::{Call, Config, CpuOptions, DType, Device, Plan, RmsNorm, Shape, Strategy};
 use allfuse_reference::Format::{self, Bf16, F32};
 
-use crate::rig::{Group, Job, Machine, Mode, STRATEGIES, Staged, dtype};
+use crate::rig::{Group, Job, Machine, Mode, STRATEGIES, Staged, dtype, path};
 
 everywhere!(
     every_plan_has_the_same_bits,
@@ -13,11 +13,16 @@ everywhere!(
 );
 
 fn run_every_plan(group: &Group, job: &Job) {
+    run_plans(group, job, |_| true);
+}
+
+fn run_plans(group: &Group, job: &Job, is_wanted: impl Fn(Plan) -> bool) {
     let (automatic, plans) = (group.run(job), group.plans(job));
     for strategy in STRATEGIES {
         assert!(plans.iter().any(|plan| plan.strategy() == strategy), "{job:?}: no {strategy}");
     }
-    for plan in plans {
+    assert!(plans.iter().any(|&plan| is_wanted(plan)), "{job:?}: no such plan");
+    for plan in plans.into_iter().filter(|&plan| is_wanted(plan)) {
         let job = Job { plan: Some(plan), ..job.clone() };
         assert_eq!(group.run(&job), automatic, "{job:?}");
     }
@@ -29,6 +34,10 @@ fn every_plan_has_the_same_bits(machine: &Machine) {
         let job = group.job(F32, tokens, hidden, 0);
         run_every_plan(group, &job);
         run_every_plan(group, &job.plain());
+        // Only the 16-bit types are posted.
+        run_plans(group, &group.job(Bf16, tokens, 2 * hidden, 0), |plan| {
+            path(plan).contains("posted")
+        });
     });
 }
 

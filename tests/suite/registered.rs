@@ -5,7 +5,7 @@ use std::time::Duration;
 use allfuse::{Config, DType, Error, Fault, Strategy};
 use allfuse_reference::Format::Bf16;
 
-use crate::rig::{Group, Job, Machine, Mode, Place, Role, Staged};
+use crate::rig::{Group, Job, Machine, Mode, Place, Role, Staged, path};
 
 everywhere!(
     registered_inputs_have_the_same_bits,
@@ -32,6 +32,9 @@ fn registered_inputs_have_the_same_bits(machine: &Machine) {
             for job in [fused.clone(), fused.plain()] {
                 let usual = group.run(&job.using(Strategy::OneShot));
                 let apart = registered(&job);
+                let chosen =
+                    group.communicator().plan(&Staged::new(&group, &apart).call(0)).unwrap();
+                assert!(path(chosen).ends_with("stage pull"), "{chosen} copies the input");
                 let in_place = Job { total: Place::OverInput, ..apart.clone() };
                 let plans =
                     group.plans(&apart).into_iter().filter(|p| p.strategy() == Strategy::Pull);
@@ -51,8 +54,8 @@ fn an_input_may_be_overwritten_once_the_call_has_completed(machine: &Machine) {
     let input = Staged::new(&group, &registered(&job(0)));
     let steps: Vec<_> = (1..=4).map(|seed| Staged::new(&group, &job(seed))).collect();
     let plans = group.plans(&registered(&job(0)));
-    let plans: Vec<_> =
-        plans.into_iter().filter(|plan| plan.strategy() == Strategy::Pull).collect();
+    let plans = ["one-stage pull", "two-stage pull"]
+        .map(|name| *plans.iter().rfind(|&&plan| path(plan) == name).unwrap());
 
     for mode in Mode::ALL {
         group.perform(mode, steps.len(), |rank, step| {
@@ -62,8 +65,7 @@ fn an_input_may_be_overwritten_once_the_call_has_completed(machine: &Machine) {
             rank.copy_late(from, to, input.bytes(Role::Input), delay)?;
             let call =
                 allfuse::Call::all_reduce(job(0).shape(), to, staged.address(r, Role::Total));
-            // The first plans have one stage, and the last two.
-            rank.launch(&call.plan(plans[step % 2 * (plans.len() - 1)]))
+            rank.launch(&call.plan(plans[step % 2]))
         });
         steps.iter().for_each(|staged| _ = staged.verify());
     }

@@ -91,7 +91,8 @@ fn soak(machine: &Machine, per_graph: usize, calls: usize) {
     assert_eq!(audits[RANKS - 1].wrong_elements(), [planted]);
 }
 
-/// Mostly a decode step, sometimes many short rows, which take several rounds.
+/// Mostly a decode step, sometimes many short rows, which take several rounds. Some have
+/// any plan, which the planner would not choose.
 fn job(machine: &Machine, group: &Group, rng: &mut Rng) -> Job {
     let widths = machine.size([8, 40, 64, 264, 272, 520], [8, 1024, 2880, 4096, 7168, 8192]);
     let (tokens, hidden) = match rng.usize(..machine.size(8, 64)) {
@@ -101,7 +102,14 @@ fn job(machine: &Machine, group: &Group, rng: &mut Rng) -> Job {
     let job = group.job(Bf16, tokens, hidden, rng.usize(..1 << 20));
     let job = if rng.usize(..4) == 0 { job.plain() } else { job };
     let release = if rng.usize(..8) == 0 { Release::Late } else { Release::Early };
-    Job { strategy: rng.choice(STRATEGIES).unwrap(), pdl: rng.usize(..16) > 0, release, ..job }
+    let plan = (rng.usize(..4) == 0).then(|| rng.choice(group.plans(&job)).unwrap());
+    Job {
+        plan,
+        strategy: rng.choice(STRATEGIES).unwrap(),
+        pdl: rng.usize(..16) > 0,
+        release,
+        ..job
+    }
 }
 
 /// The calls of one replay. Their outputs lie end to end.
@@ -146,7 +154,8 @@ impl Script {
         } else {
             Call::all_reduce(job.shape(), address(Role::Input), total)
         };
-        call.strategy(job.strategy).pdl(job.pdl).release(job.release)
+        let call = call.strategy(job.strategy).pdl(job.pdl).release(job.release);
+        job.plan.map_or(call, |plan| call.plan(plan))
     }
 
     fn verify(&self, outputs: &[u16]) {

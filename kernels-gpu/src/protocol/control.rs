@@ -167,7 +167,7 @@ impl<'a, T: Thread> Control<'a, T> {
         if let Some(flaw) = self.flaw {
             return flaw;
         }
-        if !self.turn.has_come {
+        if Turn::was_missed(cx) {
             return Finding::of(Cause::Overlap);
         }
         // SAFETY: a header slot of this rank, or none. Relaxed: it is only reported.

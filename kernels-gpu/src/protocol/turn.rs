@@ -33,6 +33,7 @@ impl Turn {
         // SAFETY: a word of this block's channel. Relaxed: it guards no other data.
         let ticket = unsafe { cx.thread.fetch_add_relaxed_sys(tickets, TICKET_STEP) };
         cx.thread.store_shared(shared::TICKET, ticket);
+        cx.thread.store_shared(shared::MISSED_TURN, 0);
     }
 
     /// Every thread of the block: starts loading the word that says whose turn it is.
@@ -52,7 +53,16 @@ impl Turn {
             cx.thread.release_next_grid();
         }
         let (buffer, boards) = (turn & BUFFER, Boards((turn & STATE) >> 1));
-        Self { ticket, has_come: turn | STATE == ticket, buffer, boards }
+        let has_come = turn | STATE == ticket;
+        if !has_come {
+            cx.thread.store_shared(shared::MISSED_TURN, 1);
+        }
+        Self { ticket, has_come, buffer, boards }
+    }
+
+    /// Whether a thread that this one has met since looked too early, even if this one did not.
+    pub(super) fn was_missed<T: Thread>(cx: Context<T>) -> bool {
+        cx.thread.load_shared(shared::MISSED_TURN) != 0
     }
 
     /// One thread of the block, after its last verdict: hands the channel to the next ticket.

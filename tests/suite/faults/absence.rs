@@ -89,8 +89,8 @@ fn another_thread_can_abort_a_wait(machine: &Machine) {
 
 fn a_rank_can_be_dropped_with_work_queued(machine: &Machine) {
     let mut group = connect(machine, 2, FAR);
-    let jobs = STRATEGIES.map(|strategy| in_place(group.job(Bf16, 3, 520, 0)).using(strategy));
-    let queued = jobs.map(|job| Staged::new(&group, &job));
+    let jobs = group.on_each_path(&in_place(group.job(Bf16, 3, 520, 0)));
+    let queued: Vec<_> = jobs.iter().map(|job| Staged::new(&group, job)).collect();
     let (dropped, start) = (group.ranks.pop().unwrap(), Instant::now());
     queued.iter().try_for_each(|call| call.launch(&dropped)).unwrap();
     drop(dropped);

@@ -2,11 +2,13 @@
 //!
 //! Those on one rank wait for no other kernel, so they also run where the tool serialises kernels.
 
-use allfuse::{Call, Config, DType, Fault, Plan, RmsNorm, Shape};
+use std::collections::BTreeSet;
+
+use allfuse::{Call, Config, DType, Fault, RmsNorm, Shape};
 use allfuse_reference::Format::Bf16;
 
 use super::{assert_nan, fault_of, in_place, revive};
-use crate::rig::{Job, Machine, STRATEGIES, Staged};
+use crate::rig::{Job, Machine, STRATEGIES, Staged, path};
 
 everywhere!(many_rounds_on_one_rank, many_rounds_on_two_ranks, giving_up_on_two_ranks);
 
@@ -23,11 +25,11 @@ fn many_rounds(machine: &Machine, world_size: usize) {
     let group = machine.connect(world_size, Config::new(DType::Bf16));
     // Only planned, with rows enough to fill any grid.
     let long = Call::fused(Shape::new(1 << 16, 1032, DType::Bf16), 0, RmsNorm::new(0, 0));
-    let plans = group.communicator().plans(&long).unwrap();
-    for (strategy, clustered) in STRATEGIES.into_iter().flat_map(|s| [(s, false), (s, true)]) {
-        let suits =
-            |plan: &&Plan| plan.strategy() == strategy && (plan.cluster_size() > 1) == clustered;
-        let plan = *plans.iter().find(suits).unwrap();
+    let mut plans = group.communicator().plans(&long).unwrap();
+    let mut kinds = BTreeSet::new();
+    plans.retain(|&plan| kinds.insert((path(plan), plan.cluster_size() > 1)));
+    assert_eq!(plans.len(), 12, "six paths, alone and in a cluster");
+    for plan in plans {
         let job = group.job(Bf16, 3 * plan.blocks() / plan.cluster_size(), 1032, 0);
         group.run(&Job { plan: Some(plan), guarded: false, ..job });
     }

@@ -3,6 +3,7 @@
 //! Allocating, freeing or waiting while only some ranks have launched a call would stall them. So
 //! tensors are staged first, and each step here covers every rank.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allfuse::harness::Producer;
@@ -92,6 +93,13 @@ impl Group {
 
     pub fn plans(&self, job: &Job) -> Vec<Plan> {
         self.communicator().plans(&Staged::new(self, job).call(0)).unwrap()
+    }
+
+    /// The job with a plan of each path that it can take.
+    pub fn on_each_path(&self, job: &Job) -> Vec<Job> {
+        let first_plans: BTreeMap<_, _> =
+            self.plans(job).into_iter().rev().map(|plan| (super::path(plan), plan)).collect();
+        first_plans.into_values().map(|plan| Job { plan: Some(plan), ..job.clone() }).collect()
     }
 
     /// Runs a job and holds every rank's outputs to the contract.

@@ -5,7 +5,7 @@ mod job;
 mod machine;
 mod staged;
 
-use allfuse::{DType, Strategy};
+use allfuse::{DType, Plan, Strategy};
 use allfuse_reference::Format;
 
 pub use group::{Group, Mode, Rank};
@@ -15,6 +15,11 @@ pub use staged::{Role, Staged};
 
 /// The strategies that a call can force.
 pub const STRATEGIES: [Strategy; 3] = [Strategy::OneShot, Strategy::TwoShot, Strategy::Pull];
+
+/// The way that a plan's data travels, such as `two-stage pull`. `Strategy::Pull` has several.
+pub fn path(plan: Plan) -> String {
+    plan.to_string().split(" on ").next().unwrap().to_owned()
+}
 
 pub fn dtype(format: Format) -> DType {
     match format {

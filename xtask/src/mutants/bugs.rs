@@ -94,6 +94,32 @@ pub const BUGS: &[Patch] = &[
         edits: &[("PEERS_READ_TO_THE_END: bool = true", "PEERS_READ_TO_THE_END: bool = false")],
     },
     Patch {
+        name: "no-spare-header-slots",
+        file: "kernels-gpu/src/protocol/control.rs",
+        edits: &[("self.headers = Layout::SPARE;", "return self.shake_hands();")],
+    },
+    Patch {
+        name: "trust-the-announcement",
+        file: "kernels-gpu/src/protocol/board.rs",
+        edits: &[
+            (
+                "self.wait_for(targets, own)",
+                "from_fn(|i| unsafe { self.cx.thread.load_relaxed_sys(targets[i], own[i]) })",
+            ),
+            ("let targets =", "let targets: [_; N] ="),
+        ],
+    },
+    Patch {
+        name: "wipe-only-this-tile",
+        file: "kernels-gpu/src/protocol/board.rs",
+        edits: &[("first < self.boards.stale_packs()", "first < capacity")],
+    },
+    Patch {
+        name: "forget-the-boards",
+        file: "kernels-gpu/src/protocol/turn.rs",
+        edits: &[(" | self.boards.0 << 1", "")],
+    },
+    Patch {
         name: "pull-despite-alarm",
         file: "kernels-gpu/src/protocol/link.rs",
         edits: &[("fault::alarm_is_raised(self.cx)", "false")],

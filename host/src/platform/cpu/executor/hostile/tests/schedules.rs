@@ -48,13 +48,17 @@ fn a_registered_input_may_be_abandoned_at_any_moment() {
     assert_eq!(faults_in(Scenario::withdrawal), RACES.count());
 }
 
-/// Each must end as it should. Returns how many did so with a fault.
+/// Each must end as it should, and an overlap not as a timeout. Returns how many did so with a fault.
 fn faults_in(race: fn(u64, &mut Teams) -> Scenario) -> usize {
     let mut teams = Teams::default();
     let faulty = RACES.filter(|&seed| {
         let race = race(seed, &mut teams);
         let faults = catch_unwind(AssertUnwindSafe(|| race.run(&mut teams)));
-        !faults.unwrap_or_else(|_| panic!("seed {seed} fails: {race:#?}")).is_empty()
+        let faults = faults.unwrap_or_else(|_| panic!("seed {seed} fails: {race:#?}"));
+        let blames_nobody =
+            |fault: &Fault| matches!(fault, Fault::Timeout { missing, .. } if missing.is_empty());
+        assert!(!faults.iter().any(blames_nobody), "seed {seed} hides its cause: {faults:?}");
+        !faults.is_empty()
     });
     faulty.count()
 }
