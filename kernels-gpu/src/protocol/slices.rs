@@ -33,7 +33,9 @@ pub(super) struct Share {
 /// Deals this rank's slice to the data threads, a pack to each, and visits it a whole warp at a time.
 pub(super) fn for_own<T: Thread, const K: usize>(tile: Tile<T, K>, mut visit: impl FnMut(Share)) {
     let cx = tile.cx;
-    let turn = wrap(cx.rank() + cx.world_size - first_owner(tile), cx.world_size);
+    // With more packs the registers are worth more than the time.
+    let rank = if K > 2 { tile.renew(cx.rank()) } else { cx.rank() };
+    let turn = wrap(rank + cx.world_size - first_owner(tile), cx.world_size);
     let start_of = |line| (line * cx.world_size + turn) * LINE_PACKS;
     let mut first_line = cx.warp * (WARP_SIZE / LINE_PACKS);
     while start_of(first_line) < tile.len {
