@@ -100,6 +100,7 @@ fn supervise<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(cx: Co
         .all(|round| supervise_round::<T, I, S, O, K>(cx, &mut control, round))
         && control.close(S::PEERS_READ_TO_THE_END, is_read_in_place);
     if !all_went_well {
+        // The block meets before and after each announcement, and for the verdict.
         let meetings = rounds::<T, S>(cx).count() as u32 * (1 + 2 * S::ANNOUNCEMENTS);
         control.give_up(meetings, is_read_in_place);
     }
@@ -131,7 +132,7 @@ fn supervise_round<T: Thread, I: Input, S: Strategy, O: Output, const K: usize>(
     }
     let peers_agree = match S::ANNOUNCEMENTS {
         0 => control.shake_hands(),
-        count => control.announce(count == 2, tile.capacity()),
+        _ => control.announce::<S>(tile.capacity()),
     };
     peers_agree && control.vouch()
 }

@@ -3,7 +3,7 @@
 use allfuse_reference::Format;
 
 use crate::rig::Place::{Nowhere, OverInput, OverResidual, Own};
-use crate::rig::{Job, Machine, Mode, STRATEGIES};
+use crate::rig::{Job, Machine, Mode};
 
 everywhere!(outputs_may_replace_inputs);
 
@@ -19,14 +19,14 @@ fn outputs_may_replace_inputs(machine: &Machine) {
         (Nowhere, OverResidual),
     ];
     machine.for_each_world(|group| {
-        for strategy in STRATEGIES {
-            let job = group.job(Format::Bf16, tokens, hidden, 0).using(strategy);
+        for job in group.on_each_path(&group.job(Format::Bf16, tokens, hidden, 0)) {
             let apart = group.run(&job);
             let jobs = places.map(|(total, normed)| Job { total, normed, ..job.clone() });
             for (job, outputs) in jobs.iter().zip(group.run_all(Mode::Eager, &jobs)) {
                 assert_eq!(outputs.normed, apart.normed, "{job:?}");
             }
-            group.run(&Job { total: OverInput, ..job.plain() });
         }
+        let plain = Job { total: OverInput, ..group.job(Format::Bf16, tokens, hidden, 0).plain() };
+        group.run_all(Mode::Eager, &group.on_each_path(&plain));
     });
 }

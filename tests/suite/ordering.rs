@@ -54,8 +54,8 @@ fn old_data_never_passes_for_new(machine: &Machine) {
 /// input read too soon is NaN, and an output written too soon is overwritten with NaN.
 fn no_tensor_is_touched_before_the_previous_kernel_ends(machine: &Machine) {
     machine.with_group(2, |group| {
-        for (strategy, mode) in STRATEGIES.into_iter().flat_map(|s| Mode::ALL.map(|m| (s, m))) {
-            let job = group.job(Bf16, 3, 1024, 0).using(strategy);
+        let jobs = group.on_each_path(&group.job(Bf16, 3, 1024, 0));
+        for (job, mode) in jobs.into_iter().flat_map(|job| Mode::ALL.map(|m| (job.clone(), m))) {
             let without_pdl = group.run(&Job { pdl: false, ..job.clone() });
             let source = Staged::new(group, &job);
             for role in [Role::Input, Role::Residual, Role::Weight, Role::Total, Role::Normed] {
@@ -66,7 +66,7 @@ fn no_tensor_is_touched_before_the_previous_kernel_ends(machine: &Machine) {
                     rank.copy_late(from, to, staged.bytes(role), LATE)?;
                     staged.launch(rank)
                 });
-                assert_eq!(staged.verify(), without_pdl, "{role:?}, {strategy}, {mode:?}");
+                assert_eq!(staged.verify(), without_pdl, "{role:?}, {mode:?}, {job:?}");
             }
         }
     });

@@ -146,8 +146,9 @@ pub enum Strategy {
     OneShot,
     /// Every rank sums a slice and broadcasts it: two hops, fewer bytes.
     TwoShot,
-    /// Ranks read from one another after a handshake: the fewest stores, for long inputs. It reads
-    /// a [registered](crate::Communicator::allocate) input where it lies, and copies any other first.
+    /// Ranks read from one another after a handshake: the fewest stores, for all but short inputs.
+    /// When asked for, it reads a [registered](crate::Communicator::allocate) input where it lies,
+    /// which `Auto` may find slower. Any other input is copied first.
     Pull,
 }
 

@@ -35,10 +35,12 @@ impl Fabric {
         // A multicast also comes back to its sender.
         let senders = ranks - u64::from(!multicast);
         let copies = u64::from(!registered);
-        // A thread carries two or four packs in each round.
+        // An SM moves two packs for each of 512 threads in a round, or four in a pipeline.
         let rounds =
             |packs| bytes.div_ceil(sm_count * u64::from(MAX_DATA_THREADS * PACK_BYTES) * packs);
         let trips = |loads: u64| loads.div_ceil(WIDTH as u64);
+        // Between two rounds the posting waits for a fence, which counts as a hop.
+        let posting = |hops: u64| ((hops + 1) * rounds(2)).saturating_sub(1);
 
         let (handshakes, hops, over_link, in_memory) = match path {
             Path::OneShot => (0, rounds(2), senders * bytes, SLOT_ACCESSES * senders * bytes),
@@ -46,11 +48,11 @@ impl Fabric {
                 (0, 2 * rounds(2), (ranks - 1 + senders) * slice, SLOT_ACCESSES * 2 * bytes)
             }
             Path::PostedOneStage => {
-                let hops = (1 + trips(2 * ranks)) * rounds(2);
+                let hops = posting(1 + trips(2 * ranks));
                 (0, hops, (ranks - 1) * bytes, (ranks + 1) * bytes)
             }
             Path::PostedTwoStage => {
-                let hops = (3 + trips(ranks) * 4u64.div_ceil(ranks)) * rounds(4);
+                let hops = posting(3 + trips(ranks) * 4u64.div_ceil(ranks));
                 (0, hops, 2 * (ranks - 1) * slice, 2 * bytes + 2 * (ranks - 1) * slice)
             }
             Path::PullOneStage => {
@@ -90,10 +92,7 @@ mod tests {
     fn latency_decides_short_inputs_and_traffic_long_ones() {
         use Path::*;
         assert_eq!(winners(2, false, false), [(1, OneShot), (2048, PullOneStage)]);
-        assert_eq!(
-            winners(8, true, false),
-            [(1, OneShot), (8, TwoShot), (256, PostedTwoStage), (1024, PullTwoStage)]
-        );
+        assert_eq!(winners(8, true, false), [(1, OneShot), (8, TwoShot), (512, PullTwoStage)]);
         assert_eq!(winners(8, true, true), [(1, OneShot), (8, TwoShot), (256, PullTwoStage)]);
     }
 }

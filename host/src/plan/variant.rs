@@ -30,7 +30,8 @@ impl Path {
         match self {
             Self::OneShot => Strategy::OneShot,
             Self::TwoShot => Strategy::TwoShot,
-            _ => Strategy::Pull,
+            Self::PostedOneStage | Self::PostedTwoStage => Strategy::Pull,
+            Self::PullOneStage | Self::PullTwoStage => Strategy::Pull,
         }
     }
 
@@ -61,7 +62,8 @@ impl Path {
         match self {
             Self::OneShot => OneShot::slots(tile_packs, world_size),
             Self::TwoShot => TwoShot::slots(tile_packs, world_size),
-            _ => 0,
+            Self::PostedOneStage | Self::PostedTwoStage => 0,
+            Self::PullOneStage | Self::PullTwoStage => 0,
         }
     }
 }

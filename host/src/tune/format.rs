@@ -1,4 +1,4 @@
-//! A tuning as text. Users keep these, so a change of any name here needs a new version.
+//! A tuning as text. Users keep these, so no name may change without a new version.
 
 use std::fmt;
 use std::str::FromStr;

@@ -2,8 +2,8 @@
 //!
 //! A board rests at the sentinel, so a reader that comes too early can tell, and all accesses are
 //! relaxed. Peers may read a board until they send their next header, which can be in a later call.
-//! So the next round that posts uses the other board and wipes this one, and the handshake after that
-//! publishes the wiping.
+//! So the next round that posts uses the other board and wipes this one, and the handshake after
+//! that publishes the wiping.
 
 use core::array::from_fn;
 
@@ -14,8 +14,8 @@ use crate::hardware::{Target, Thread, WARP_SIZE};
 use crate::layout::BOARD_PACKS;
 use crate::pack::{PACK_BYTES, Pack};
 
-/// The clean board in the lowest bit, then the number of runs last posted on the other. It goes from
-/// call to call in the turn word.
+/// The clean board in the lowest bit, then the number of runs last posted on the other. It goes
+/// from call to call in the turn word. The control warp and each data thread step their own copy.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Boards(pub u32);
 
@@ -68,8 +68,8 @@ impl<T: Thread> Link<'_, T> {
         })
     }
 
-    /// The whole warp: reads each slot from that rank's board. For this rank, and for an unused slot,
-    /// the sendable pack in `own` stands in.
+    /// The whole warp: reads each slot from that rank's board. For this rank, and for an unused
+    /// slot, the sendable pack in `own` stands in.
     pub(super) fn read<const N: usize>(
         &mut self,
         sources: [(u32, Slot); N],

@@ -2,9 +2,10 @@
 //!
 //! The handshake is an exchange of headers, through Lamport slots of their own. It does two jobs
 //! off the data's path. Equal headers show that the peers' packs belong to this call. And a peer's
-//! header says that all it did in earlier rounds is visible, such as clearing the buffer that the
-//! next round will fill.
+//! first header of a round says that all it did in earlier rounds is visible, such as clearing the
+//! buffer that the next round will fill.
 
+use super::Strategy;
 use super::fault::{self, Cause, Finding};
 use super::patience::wait_until;
 use super::turn::Turn;
@@ -71,8 +72,8 @@ impl<'a, T: Thread> Control<'a, T> {
         self.exchange_headers()
     }
 
-    /// The same without publishing anything, at most once after each [`Self::shake_hands`]. It tells
-    /// the peers only that the block's stores are on their way, and the loads that it has used are over.
+    /// The same without publishing anything, at most once after each [`Self::shake_hands`]. It
+    /// says only that the block's stores are on their way, and the loads that it has used are over.
     ///
     /// One set of slots is enough, as the next `shake_hands` publishes their clearing.
     pub(crate) fn shake_hands_again(&mut self) -> bool {
@@ -80,9 +81,11 @@ impl<'a, T: Thread> Control<'a, T> {
         self.exchange_headers()
     }
 
-    /// Shakes hands each time that the data warps have posted, and then lets them read. Their tile has
-    /// room for `capacity` packs. Returns whether all is well.
-    pub(crate) fn announce(&mut self, is_twice: bool, capacity: u32) -> bool {
+    /// Shakes hands each time that the data warps have posted, and then lets them read. Their tile
+    /// has room for `capacity` packs. Returns whether all is well.
+    pub(crate) fn announce<S: Strategy>(&mut self, capacity: u32) -> bool {
+        const { assert!(S::ANNOUNCEMENTS <= 2, "there is one set of spare slots") };
+        let is_twice = S::ANNOUNCEMENTS == 2;
         self.turn.boards = self.turn.boards.after(capacity);
         let first = self.vouch() && self.shake_hands() && self.vouch();
         first && (!is_twice || (self.vouch() && self.shake_hands_again() && self.vouch()))
@@ -151,7 +154,7 @@ impl<'a, T: Thread> Control<'a, T> {
         let mut header = cx.args.header;
         wait_until(cx, || {
             // SAFETY: a header slot of this rank.
-            // Acquire: pairs with the fence in `publish`. The verdict's barrier passes it to the block.
+            // Acquire: pairs with the fence in `publish`. The next meeting passes it to the block.
             header = unsafe { cx.thread.load_acquire_sys(slot, header) };
             header.has_arrived()
         });

@@ -1,7 +1,7 @@
 //! How ranks exchange packs: the strategies, and the safeguards that they share.
 //!
 //! A block works in rounds. Its data warps move a tile in each, while its control warp checks that
-//! the peers are making the same call. All then meet at one barrier, which gives the verdict.
+//! the peers are making the same call. All then meet at a barrier, which gives the verdict.
 
 mod board;
 mod control;
@@ -58,7 +58,7 @@ pub trait Strategy {
         true
     }
 
-    /// Sends this thread's packs of the round's tile, which is empty after the last. It never waits.
+    /// Sends this thread's packs of the round's tile, without waiting. A pipeline's last are empty.
     fn send<T: Thread, E: Element, const K: usize>(
         link: &Link<T>,
         tile: Tile<T, K>,

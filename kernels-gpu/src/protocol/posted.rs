@@ -1,9 +1,10 @@
-//! Pulling with no fence to wait for: a rank posts its tile on a [board](super::board), a handshake
-//! announces it, and the peers read it in the same round.
+//! Pulling within one round: a rank posts its tile on a [board](super::board), a handshake
+//! announces it, and the peers read it. No fence comes between the posting and the reading, and a
+//! call of one round has none at system scope.
 //!
-//! A pack is stored twice, to post it and to wipe it, however many ranks there are. That suits inputs
-//! too long for Lamport slots and too short to fill a [pipeline](super::pull). The announcement may
-//! overtake the packs: it only keeps the readers from polling across the link.
+//! A pack is stored twice, to post it and to wipe it, however many ranks there are. That suits
+//! inputs too long for Lamport slots and too short to fill a [pipeline](super::pull). The
+//! announcement may overtake the packs: it only keeps the readers from polling across the link.
 
 use core::array::from_fn;
 
@@ -102,7 +103,7 @@ impl Strategy for PostedTwoStage {
     }
 }
 
-/// The rank that adds this warp's `k`th run. Each block goes on dealing where the one before stopped.
+/// The rank that adds this warp's `k`th run. A block goes on dealing where the one before stopped.
 fn owner<T: Thread, const K: usize>(tile: Tile<T, K>, k: usize) -> u32 {
     let earlier_runs = tile.cx.thread.block_idx() * (tile.capacity() / WARP_SIZE);
     tile.cx.deal(earlier_runs + tile.first_run() + k as u32).1

@@ -30,7 +30,7 @@ pub(super) struct Share {
     pub position: u32,
 }
 
-/// Deals this rank's slice to the data threads, a pack to each, and visits it a whole warp at a time.
+/// Deals this rank's slice to the data threads, a pack to each. Whole warps visit it.
 pub(super) fn for_own<T: Thread, const K: usize>(tile: Tile<T, K>, mut visit: impl FnMut(Share)) {
     let cx = tile.cx;
     // With more packs the registers are worth more than the time.

@@ -61,6 +61,7 @@ impl Turn {
     }
 
     /// Whether a thread that this one has met since looked too early, even if this one did not.
+    /// Others may be storing the word meanwhile, which only decides how a fault is named.
     pub(super) fn was_missed<T: Thread>(cx: Context<T>) -> bool {
         cx.thread.load_shared(shared::MISSED_TURN) != 0
     }

@@ -11,7 +11,7 @@ use allfuse::bootstrap::Threads;
 use allfuse::{Config, DType, Error, Fault};
 use allfuse_reference::Format::Bf16;
 
-use crate::rig::{Group, Job, Machine, Place, STRATEGIES, Staged};
+use crate::rig::{Group, Job, Machine, Place, Staged};
 
 /// A group of the test's own, which it may leave broken.
 fn connect(machine: &Machine, world_size: usize, timeout: Duration) -> Group {
@@ -49,7 +49,6 @@ pub fn revive(group: &mut Group) {
             scope.spawn(move || rank.communicator.reset(&mut bootstrap).unwrap());
         }
     });
-    for (seed, strategy) in STRATEGIES.iter().chain(STRATEGIES.iter().rev()).enumerate() {
-        group.run(&group.job(Bf16, 4, 264, seed).using(*strategy));
-    }
+    let jobs = group.on_each_path(&group.job(Bf16, 4, 264, 0));
+    jobs.iter().for_each(|job| _ = group.run(job));
 }

@@ -8,7 +8,7 @@ use allfuse::{Call, Config, DType, Fault, RmsNorm, Shape};
 use allfuse_reference::Format::Bf16;
 
 use super::{assert_nan, fault_of, in_place, revive};
-use crate::rig::{Job, Machine, STRATEGIES, Staged, path};
+use crate::rig::{Job, Machine, Staged, path};
 
 everywhere!(many_rounds_on_one_rank, many_rounds_on_two_ranks, giving_up_on_two_ranks);
 
@@ -38,9 +38,11 @@ fn many_rounds(machine: &Machine, world_size: usize) {
 fn giving_up_on_two_ranks(machine: &Machine) {
     let mut group = machine.connect(2, Config::new(DType::Bf16));
     let job = in_place(Job { guarded: false, ..group.job(Bf16, machine.size(9, 300), 4096, 0) });
-    let staged = STRATEGIES.map(|strategy| Staged::new(&group, &job.using(strategy)));
-    group.on_each(|rank| staged[rank.index].launch(rank));
-    (0..2).for_each(|rank| assert!(matches!(fault_of(&group, rank), Fault::Mismatch { .. })));
-    (0..2).for_each(|rank| assert_nan(&staged[rank], rank));
-    revive(&mut group);
+    for pair in group.on_each_path(&job).chunks(2) {
+        let staged: Vec<_> = pair.iter().map(|job| Staged::new(&group, job)).collect();
+        group.on_each(|rank| staged[rank.index].launch(rank));
+        (0..2).for_each(|rank| assert!(matches!(fault_of(&group, rank), Fault::Mismatch { .. })));
+        (0..2).for_each(|rank| assert_nan(&staged[rank], rank));
+        revive(&mut group);
+    }
 }

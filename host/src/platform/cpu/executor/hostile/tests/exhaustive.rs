@@ -33,8 +33,8 @@ fn four_ranks() {
     PATHS.into_iter().for_each(|path| explore_each_broadcast(4, [path; 2]));
 }
 
-/// The first half of the calls takes one path, and the second half the other. Every other call that can has a
-/// registered input, which is overwritten in place or by the next kernel.
+/// The first half of the calls takes one path, and the second half the other. Every other call in a
+/// pipeline has a registered input, which is overwritten in place or by the next kernel.
 fn explore_each_broadcast(ranks: usize, paths: [Path; 2]) {
     let broadcasts = paths.iter().any(|path| [OneShot, TwoShot].contains(path));
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {

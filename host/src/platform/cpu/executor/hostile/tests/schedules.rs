@@ -48,7 +48,7 @@ fn a_registered_input_may_be_abandoned_at_any_moment() {
     assert_eq!(faults_in(Scenario::withdrawal), RACES.count());
 }
 
-/// Each must end as it should, and an overlap not as a timeout. Returns how many did so with a fault.
+/// Each must end as it should, and an overlap not as a timeout. Returns how many had a fault.
 fn faults_in(race: fn(u64, &mut Teams) -> Scenario) -> usize {
     let mut teams = Teams::default();
     let faulty = RACES.filter(|&seed| {
