@@ -242,7 +242,7 @@ impl Limits {
     fn longest_tile(&self, work: Work, path: Path) -> u32 {
         match (path, work.registered) {
             (Path::PullTwoStage, Some(_)) => PullTwoStage::longest_registered_tile(self.world_size),
-            (Path::PostedOneStage | Path::PostedTwoStage, _) => BOARD_PACKS,
+            _ if path.is_posted() => BOARD_PACKS,
             _ => MAX_TILE_PACKS,
         }
     }

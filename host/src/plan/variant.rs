@@ -42,7 +42,11 @@ impl Path {
 
     /// The boards are too small for the widest rows of f32.
     pub(super) fn is_for(self, dtype: DType) -> bool {
-        dtype != DType::F32 || !matches!(self, Self::PostedOneStage | Self::PostedTwoStage)
+        dtype != DType::F32 || !self.is_posted()
+    }
+
+    pub(crate) fn is_posted(self) -> bool {
+        matches!(self, Self::PostedOneStage | Self::PostedTwoStage)
     }
 
     /// As plans print it. Tuning files hold these.

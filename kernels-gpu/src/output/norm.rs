@@ -71,13 +71,14 @@ pub(super) fn normalize<T: Thread, E: Element, const K: usize>(
 ) -> [Pack; K] {
     let Context { thread, args, .. } = tile.cx;
     let norm = &args.norm;
-    // First, so that the control warp can pass the turn on while the norm is computed.
-    let is_good = link.verdict();
+    // A short call takes it first, so that passing the turn on overlaps the norm. Long calls are
+    // quicker with one barrier less.
+    let verdict = (K <= 2).then(|| link.verdict());
     let weight = operands.weight.unwrap_or_else(|| tile.load_row(norm.weight));
     let residual = from_fn(|k| E::add(thread, sum[k], operands.residual_in[k]));
     let squares = residual.map(|pack| sum_of_squares::<E>(thread, pack));
 
-    row_sum::contribute(tile, squares, is_good);
+    let is_good = row_sum::contribute(link, tile, squares, verdict);
     let Some(total) = row_sum::total(tile, is_good) else {
         tile.store(args.sum, [Pack::EMPTY; K]);
         return [Pack::EMPTY; K];

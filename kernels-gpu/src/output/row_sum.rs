@@ -7,6 +7,7 @@
 use crate::context::Context;
 use crate::hardware::{Thread, WARP_SIZE};
 use crate::layout::shared;
+use crate::protocol::Link;
 use crate::tile::Tile;
 
 /// The run sums are read in groups of this many, padded with zeros.
@@ -58,14 +59,16 @@ pub(super) fn expect<T: Thread, const K: usize>(tile: Tile<T, K>) {
     }
 }
 
-/// The data warps: hands their runs' sums to the cluster, after the round's verdict.
+/// The data warps: hands their runs' sums to the cluster. Takes the round's verdict, unless it is
+/// given, and returns it.
 ///
 /// The addend of a pack outside the row must be zero.
 pub(super) fn contribute<T: Thread, const K: usize>(
+    link: &mut Link<T>,
     tile: Tile<T, K>,
     addends: [f32; K],
-    is_good: bool,
-) {
+    verdict: Option<bool>,
+) -> bool {
     let cx = tile.cx;
     // Each lane delivers one of the warp's runs to one block.
     let lanes_per_run = WARP_SIZE / K as u32;
@@ -75,12 +78,19 @@ pub(super) fn contribute<T: Thread, const K: usize>(
     let delivers = (run < runs(cx)) & (block < cx.args.tiling.cluster_size);
     let to = shared::run_sum(tile.round, run);
 
-    let word = if is_good { sum } else { POISON }.to_bits();
-    if delivers & is_cluster(cx) {
-        cx.thread.store_async(block, to, word, shared::mbarrier(tile.round));
-    } else if delivers {
-        cx.thread.store_shared(to, word);
+    // A lone block needs no mbarrier: a barrier publishes its sums, if need be the verdict's.
+    if delivers & !is_cluster(cx) {
+        cx.thread.store_shared(to, sum.to_bits());
     }
+    if verdict.is_some() && !is_cluster(cx) {
+        cx.thread.sync_first(cx.args.tiling.data_threads);
+    }
+    let is_good = verdict.unwrap_or_else(|| link.verdict());
+    if delivers & is_cluster(cx) {
+        let sum = if is_good { sum } else { POISON };
+        cx.thread.store_async(block, to, sum.to_bits(), shared::mbarrier(tile.round));
+    }
+    is_good
 }
 
 /// The data warps: the row's total, unless this block's verdict or another's was bad.
@@ -91,8 +101,6 @@ pub(super) fn total<T: Thread, const K: usize>(tile: Tile<T, K>, is_good: bool) 
     let cx = tile.cx;
     if is_cluster(cx) {
         cx.thread.wait_mbarrier(shared::mbarrier(tile.round), tile.round / 2 % 2);
-    } else {
-        cx.thread.sync_first(cx.args.tiling.data_threads);
     }
     let four = |run| {
         let pack = cx.thread.load_shared_pack(shared::run_sum(tile.round, run));

@@ -110,11 +110,6 @@ pub const BUGS: &[Patch] = &[
         ],
     },
     Patch {
-        name: "wipe-only-this-tile",
-        file: "kernels-gpu/src/protocol/board.rs",
-        edits: &[("first < self.boards.stale_packs()", "first < capacity")],
-    },
-    Patch {
         name: "forget-the-boards",
         file: "kernels-gpu/src/protocol/turn.rs",
         edits: &[(" | self.boards.0 << 1", "")],
@@ -150,13 +145,20 @@ pub const RARE_BUGS: &[Patch] = &[
     },
 ];
 
+/// It takes three posted calls to show. The calls with changing tiles must catch it.
+pub const BOARD_BUGS: &[Patch] = &[Patch {
+    name: "wipe-only-this-tile",
+    file: "kernels-gpu/src/protocol/board.rs",
+    edits: &[("first < self.boards.stale_packs()", "first < capacity")],
+}];
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn every_patch_still_applies() {
-        for patch in BUGS.iter().chain(RARE_BUGS).chain([&NO_SELF_TEST]) {
+        for patch in BUGS.iter().chain(RARE_BUGS).chain(BOARD_BUGS).chain([&NO_SELF_TEST]) {
             let path = format!("{}/../{}", env!("CARGO_MANIFEST_DIR"), patch.file);
             patch.apply(&std::fs::read_to_string(path).unwrap()).unwrap();
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
-use super::job::Job;
+use super::job::{Job, plans};
 use super::simulation::Simulation;
 use super::team::{MAX_CALLS, Make, TIMEOUT, Team};
 use super::temper::any_magnitude;
@@ -138,6 +138,24 @@ impl Scenario {
         let path = if in_place { Path::PullTwoStage } else { Path::PullOneStage };
         let pull = Job { registered: true, in_place, ..Job::small(team, problem.clone(), path) };
         Self::intrusion(make, vec![pull, Job::small(team, problem, Path::OneShot)], seed)
+    }
+
+    /// Posted calls on one channel, whose tiles shrink and grow.
+    pub(super) fn changing_tiles(seed: u64, teams: &mut Teams) -> Self {
+        let make = Make { ranks: 2, multicast: false, sm_count: 1 };
+        let (team, rng) = (teams.get(make), &mut Rng::with_seed(seed));
+        let job = |_| {
+            let hidden = 8 * rng.choice([8, 130]).unwrap();
+            let fusion =
+                Problem::random(Format::Bf16, 2, rng.usize(1..=2), hidden, rng.u64(..)).into();
+            let mut plans = plans(team, &fusion);
+            plans.retain(|plan| plan.variant.path().is_posted() && plan.cluster_size() == 1);
+            Job::new(fusion, rng.choice(plans).unwrap())
+        };
+        Self {
+            mishap: Mishap::None,
+            ..Self::intrusion(make, (0..MAX_CALLS).map(job).collect(), seed)
+        }
     }
 
     fn intrusion(make: Make, jobs: Vec<Job>, seed: u64) -> Self {

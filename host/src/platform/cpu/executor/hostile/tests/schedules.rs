@@ -39,19 +39,28 @@ fn every_schedule_ends_as_it_must() {
 /// The lanes of a control warp must not part ways over whose turn it is.
 #[test]
 fn a_turn_may_pass_at_any_moment() {
-    assert!((1..RACES.count()).contains(&faults_in(Scenario::race)), "the races all end alike");
+    assert!(
+        (1..RACES.count()).contains(&faults_in(Scenario::race, RACES)),
+        "the races all end alike"
+    );
 }
 
 /// The block that reports a fault may be another stream's, so every block must warn its readers.
 #[test]
 fn a_registered_input_may_be_abandoned_at_any_moment() {
-    assert_eq!(faults_in(Scenario::withdrawal), RACES.count());
+    assert_eq!(faults_in(Scenario::withdrawal, RACES), RACES.count());
+}
+
+/// What one call leaves on a board, the next must wipe, though its own tile may be shorter.
+#[test]
+fn a_board_is_wiped_whatever_tile_comes_next() {
+    assert_eq!(faults_in(Scenario::changing_tiles, 0..200), 0);
 }
 
 /// Each must end as it should, and an overlap not as a timeout. Returns how many had a fault.
-fn faults_in(race: fn(u64, &mut Teams) -> Scenario) -> usize {
+fn faults_in(race: fn(u64, &mut Teams) -> Scenario, seeds: Range<u64>) -> usize {
     let mut teams = Teams::default();
-    let faulty = RACES.filter(|&seed| {
+    let faulty = seeds.filter(|&seed| {
         let race = race(seed, &mut teams);
         let faults = catch_unwind(AssertUnwindSafe(|| race.run(&mut teams)));
         let faults = faults.unwrap_or_else(|_| panic!("seed {seed} fails: {race:#?}"));
