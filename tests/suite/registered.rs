@@ -76,11 +76,14 @@ fn ranks_that_pass_different_buffers_are_told(machine: &Machine) {
     let job = registered(&group.job(Bf16, 4, 264, 0));
     let staged = [(); 2].map(|()| Staged::new(&group, &job));
     group.on_each(|rank| staged[rank.index].launch(rank));
-    for rank in &group.ranks {
-        assert!(staged[rank.index].read(rank.index).are_all_nan());
-        let Err(Error::Fault(fault)) = rank.communicator.status() else { panic!("no fault") };
-        let Fault::Mismatch { call, peer_call, .. } = *fault else { panic!("{fault}") };
-        assert_eq!((call.registered_page, peer_call.registered_page), (Some(0), Some(1)));
+    for reporter in &group.ranks {
+        assert!(staged[reporter.index].read(reporter.index).are_all_nan());
+        let Err(Error::Fault(fault)) = reporter.communicator.status() else { panic!("no fault") };
+        let Fault::Mismatch { rank, call, peer, peer_call, .. } = *fault else { panic!("{fault}") };
+        // Either rank may be the one that noticed.
+        let mut pages = [(rank, call.registered_page), (peer, peer_call.registered_page)];
+        pages.sort();
+        assert_eq!(pages, [(0, Some(0)), (1, Some(1))]);
     }
 }
 
