@@ -62,8 +62,8 @@ impl Config {
         self.dtype(dtype)
     }
 
-    /// Lowers the widest row from [`Shape::MAX_HIDDEN`]. Above 8 ranks, narrower rows let more
-    /// blocks work at once within the workspace's 64 MiB.
+    /// Lowers the widest row from [`Shape::MAX_HIDDEN`]. From about 8 ranks on, narrower rows let
+    /// more blocks work at once within the workspace's 64 MiB.
     pub fn max_hidden(self, max_hidden: usize) -> Self {
         Self { max_hidden, ..self }
     }
