@@ -87,7 +87,6 @@ mod tests {
         winners
     }
 
-    /// docs/tuning.md lists these.
     #[test]
     fn latency_decides_short_inputs_and_traffic_long_ones() {
         use Path::*;
