@@ -62,7 +62,13 @@ impl Machine {
             Some(Fault::Fail) => return Err(refusal(&format!("planted fault in {name}"))),
             Some(Fault::Dawdle) => std::thread::sleep(Duration::from_millis(20)),
             Some(Fault::Die) => kill_process(getpid(), Signal::KILL).unwrap(),
-            Some(Fault::Freeze) => kill_process(getpid(), Signal::STOP).unwrap(),
+            Some(Fault::Freeze) => {
+                kill_process(getpid(), Signal::STOP).unwrap();
+                // The main thread takes the signal, and this one runs on until it has.
+                loop {
+                    std::thread::park();
+                }
+            }
             None => {}
         }
         Ok(())
