@@ -50,5 +50,8 @@ pub fn revive(group: &mut Group) {
         }
     });
     let jobs = group.on_each_path(&group.job(Bf16, 4, 264, 0));
-    jobs.iter().for_each(|job| _ = group.run(job));
+    // New inputs each time, so that what an earlier call left behind cannot pass.
+    for (seed, job) in jobs.iter().chain(jobs.iter().rev()).enumerate() {
+        group.run(&Job { plan: job.plan, ..group.job(Bf16, 4, 264, seed) });
+    }
 }
