@@ -154,8 +154,7 @@ impl Script {
         } else {
             Call::all_reduce(job.shape(), address(Role::Input), total)
         };
-        let call = call.strategy(job.strategy).pdl(job.pdl).release(job.release);
-        job.plan.map_or(call, |plan| call.plan(plan))
+        job.configure(call)
     }
 
     fn verify(&self, outputs: &[u16]) {

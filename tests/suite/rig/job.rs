@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use allfuse::{Plan, Release, Shape, Strategy};
+use allfuse::{Call, Plan, Release, Shape, Strategy};
 use allfuse_reference::{Format, Norm, Problem, Tensor};
 
 use super::dtype;
@@ -76,6 +76,12 @@ impl Job {
 
     pub fn using(&self, strategy: Strategy) -> Self {
         Self { strategy, ..self.clone() }
+    }
+
+    /// The call with this job's strategy or plan, and its way of launching.
+    pub fn configure(&self, call: Call) -> Call {
+        let call = call.strategy(self.strategy).pdl(self.pdl).release(self.release);
+        self.plan.into_iter().fold(call, Call::plan)
     }
 
     /// This fused job, and each simpler pattern on the same input.

@@ -86,8 +86,7 @@ impl Staged {
                 Call::fused(job.shape(), address(Role::Input), norm)
             }
         };
-        let call = call.strategy(job.strategy).pdl(job.pdl).release(job.release);
-        job.plan.into_iter().fold(call, Call::plan)
+        job.configure(call)
     }
 
     pub fn launch(&self, rank: &Rank) -> Result<()> {

@@ -155,10 +155,11 @@ pub const BOARD_BUGS: &[Patch] = &[Patch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::mutants::bugs_and_tests;
 
     #[test]
     fn every_patch_still_applies() {
-        for patch in BUGS.iter().chain(RARE_BUGS).chain(BOARD_BUGS).chain([&NO_SELF_TEST]) {
+        for patch in bugs_and_tests().map(|(bug, _)| bug).chain([&NO_SELF_TEST]) {
             let path = format!("{}/../{}", env!("CARGO_MANIFEST_DIR"), patch.file);
             patch.apply(&std::fs::read_to_string(path).unwrap()).unwrap();
         }

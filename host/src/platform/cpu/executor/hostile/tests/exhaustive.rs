@@ -10,27 +10,28 @@ use super::super::team::{Make, Team};
 use super::super::tensors::{Seat, Tensors};
 use crate::plan::Path::{self, OneShot, PullTwoStage, TwoShot};
 
-const PATHS: [Path; 6] = Path::ALL;
 /// The rows of each call; a call of one row is plain. Both buffers, both boards and a place in each
 /// ring are used again within a launch and by later launches.
 const ROWS: [usize; 4] = [5, 1, 1, 2];
 
 #[test]
 fn two_ranks() {
-    for (first, second) in PATHS.into_iter().flat_map(|first| PATHS.map(|second| (first, second))) {
+    for (first, second) in
+        Path::ALL.into_iter().flat_map(|first| Path::ALL.map(|second| (first, second)))
+    {
         explore_each_broadcast(2, [first, second]);
     }
 }
 
 #[test]
 fn three_ranks() {
-    PATHS.into_iter().for_each(|path| explore_each_broadcast(3, [path; 2]));
+    Path::ALL.into_iter().for_each(|path| explore_each_broadcast(3, [path; 2]));
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn four_ranks() {
-    PATHS.into_iter().for_each(|path| explore_each_broadcast(4, [path; 2]));
+    Path::ALL.into_iter().for_each(|path| explore_each_broadcast(4, [path; 2]));
 }
 
 /// The first half of the calls takes one path, and the second half the other. Every other call in a
