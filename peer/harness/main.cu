@@ -1,6 +1,8 @@
 // Times every variant of some sides in some cells, on the same streams and tensors. It reads a job
 // (job.h) and prints a row for each case (rows.h).
+#include <array>
 #include <iostream>
+#include <map>
 
 #include "check.h"
 #include "job.h"
@@ -10,6 +12,7 @@
 
 // The ranks divide these among themselves, as `Device::for_ranks` does on an H100.
 constexpr int kSharedSms = 128;
+constexpr size_t kGemmMeasurements = 5;
 constexpr unsigned kSetUpSeconds = 30, kCaseSeconds = 10;
 // allfuse has the driver compile kernels for each pattern.
 constexpr unsigned kPatternSeconds = 10;
@@ -85,21 +88,23 @@ class Bench {
   }
 
   // Without a call to align them the ranks drift, so this is the median of several measurements.
+  // Patterns with the same GEMMs share it, which keeps that drift out of their ratios.
   double time_gemms(Cell const& cell) const {
     begin_case(job_.case_key(cell, kLayer), kSetUpSeconds);
     workload_.prepare_layer(cell);
-    std::vector<double> times(3);
-    for (double& us : times) {
+    std::vector<double>& times = gemm_times_[{cell.hidden, stride_of(cell.pattern, cell.hidden), cell.tokens}];
+    while (times.size() < kGemmMeasurements) {
       const Time time = timer_.measure(calls_in_graph(cell), [&](int rank, int index) {
         workload_.run_gemms(workload_.call(cell, {}, rank, index), index);
         return cudaSuccess;
       });
       REQUIRE(time.status != "ok");
-      us = time.us;
+      times.push_back(time.us);
     }
     std::sort(times.begin(), times.end());
-    print_case(times[1], times[2] - times[0], "ok");
-    return times[1];
+    const double median = times[times.size() / 2];
+    print_case(median, times.back() - times.front(), "ok");
+    return median;
   }
 
   void time_side(Cell const& cell, std::string const& name, Entrant const& side, double gemms_us) const {
@@ -179,6 +184,7 @@ class Bench {
   const World world_;
   const Timer timer_;
   const Workload workload_;
+  mutable std::map<std::array<int, 3>, std::vector<double>> gemm_times_;
 };
 
 int main() {

@@ -37,7 +37,14 @@ impl Devices {
     }
 
     fn connect(&self, config: &Config) -> Option<Box<Group>> {
-        reported(Communicator::connect_all(config, &self.devices)).map(Group).map(Box::new)
+        let ranks = reported(Communicator::connect_all(config, &self.devices))?;
+        // The fallback to host memory would be timed in place of a broken kernel.
+        let declined = &ranks[0].transport().declined;
+        if let Some(reason) = declined.iter().find(|reason| reason.contains("self-test")) {
+            eprintln!("allfuse: {reason}");
+            return None;
+        }
+        Some(Box::new(Group(ranks)))
     }
 }
 

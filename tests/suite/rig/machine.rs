@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::env;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use allfuse::{Backend, Broadcast, Config, CpuOptions, DType, Device};
@@ -42,6 +42,9 @@ impl Machine {
         static GPU: Mutex<Machine> = Mutex::new(Machine::new(None));
         let queues = "CUDA_DEVICE_MAX_CONNECTIONS";
         assert!(env::var_os(queues).is_some(), "ranks that share a GPU need {queues}=32");
+        // Or the context would end with each test's devices, and take seconds to start again.
+        static CONTEXT: OnceLock<Device> = OnceLock::new();
+        CONTEXT.get_or_init(|| Device::cuda(0).unwrap());
         // A test that failed took its group with it, so the rest are sound.
         GPU.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -76,7 +79,12 @@ impl Machine {
             true => config.broadcast(Broadcast::Multicast),
             false => config,
         };
-        Group::connect(&self.devices(world_size), &demands.apply(config).timeout(timeout))
+        let group =
+            Group::connect(&self.devices(world_size), &demands.apply(config).timeout(timeout));
+        // The fallback to host memory would hide a broken kernel from every test.
+        let declined = &group.communicator().transport().declined;
+        assert!(!declined.iter().any(|reason| reason.contains("self-test")), "{declined:?}");
+        group
     }
 
     /// For a test that connects by itself: adds the generation and the transport that are under test.
