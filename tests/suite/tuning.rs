@@ -276,8 +276,8 @@ fn every_collective_is_tuned_and_follows_its_entries() {
     Communicator::load_tuning_all(&mut ranks, &edited).unwrap();
     for call in calls {
         let plan = ranks[0].plan(&call).unwrap();
-        // A kernel may have a control warp.
-        assert!((96..=128).contains(&plan.threads_per_block()), "{plan}");
+        // A kernel has one or two helper warps.
+        assert!((128..=160).contains(&plan.threads_per_block()), "{plan}");
         assert!(!ranks[0].plans(&call).unwrap().contains(&plan), "{plan} is a usual one");
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use allfuse_kernels::abi::spans::Operation;
 
 /// A kind of [`Call`](crate::Call). All but the first have kernels that load only on request: see
-/// [`Config::collective`](crate::Config::collective). **Those have run only on the emulator.**
+/// [`Config::collective`](crate::Config::collective).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Collective {

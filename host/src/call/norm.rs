@@ -12,8 +12,8 @@ use crate::{DeviceAddress, Error, Quantized, Result};
 /// normed   = rn(residual * (1 / sqrt(mean(residual^2) + eps)) * (weight_bias + weight))
 /// ```
 ///
-/// The forms from [`pre_norm`](Self::pre_norm) on each need their [`Pattern`](crate::Pattern), and
-/// **have run only on the emulator**. The order is sum, bias, norm before the add, multiplier, add, norm.
+/// The forms from [`pre_norm`](Self::pre_norm) on each need their [`Pattern`](crate::Pattern).
+/// The order is sum, bias, norm before the add, multiplier, add, norm.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct RmsNorm {

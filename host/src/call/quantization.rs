@@ -11,8 +11,6 @@ const MX_GROUP: usize = 32;
 /// A way to quantise `y`, the rounded `normed`. FP8 is E4M3 and FP4 is E2M1, both saturating and
 /// rounding to nearest even; `amax` is the largest `|y|` of those that share a scale. `up(x)` is
 /// the least power of two that is not below `x` or 2^-127.
-///
-/// Those from [`Nvfp4Swizzled8x4`](Self::Nvfp4Swizzled8x4) on **have run only on the emulator**.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Quantization {

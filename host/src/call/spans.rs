@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use allfuse_kernels::abi::args::{NormArgs, Tiling};
+use allfuse_kernels::abi::bands::Bands;
 use allfuse_kernels::abi::kernel::Fusions;
 use allfuse_kernels::abi::spans::SpanArgs;
 use allfuse_kernels::hardware::PACK_BYTES;
@@ -154,6 +155,7 @@ impl Call {
         &self,
         world_size: usize,
         tiling: Tiling,
+        tile_packs: u32,
         header: [u32; 2],
     ) -> SpanArgs {
         if self.collective == Collective::AllReduce {
@@ -185,6 +187,10 @@ impl Call {
             sources: if self.collective.has_root() { 1 } else { world_size as u32 },
             first_column,
             operation: self.op.operation(),
+            bands: match self.collective.only_moves() {
+                true => Bands::adjacent(tiling, tile_packs),
+                false => Bands::across_shares(tiling, tile_packs, share_rows),
+            },
         }
     }
 }

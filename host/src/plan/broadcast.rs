@@ -18,10 +18,10 @@ impl Multicast {
     /// Whether a call with this many bytes on each rank uses it.
     pub(super) fn suits(self, path: Path, world_size: u32, bytes: u64) -> bool {
         let ranks = u64::from(world_size);
-        let broadcast_bytes = if path.is_one_stage() { bytes } else { bytes / ranks };
+        let broadcast_bytes = if path == Path::TwoShot { bytes / ranks } else { bytes };
         // One store takes the place of one to each peer.
         let saved_bytes = ranks.saturating_sub(2) * broadcast_bytes;
-        path.pushes()
+        path.broadcasts()
             && match self {
                 Self::Unavailable => false,
                 Self::Available => saved_bytes >= WORTHWHILE_BYTES,

@@ -3,8 +3,8 @@
 //! The rules for the grid were fitted on an H100. They are about SMs, so they hold on any fabric.
 
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
-use allfuse_kernels::hardware::PACK_BYTES;
-use allfuse_kernels::hardware::WARP_SIZE;
+use allfuse_kernels::abi::workspace::MAX_TILE_PACKS;
+use allfuse_kernels::hardware::{PACK_BYTES, WARP_SIZE};
 
 use super::model::Fabric;
 use super::{Limits, Link, MAX_WARPS, Path, Plan, Variant, Work};
@@ -54,23 +54,34 @@ impl Limits {
         // One pack a thread is quicker while each scheduler has at most one warp.
         let is_sparse =
             work.packs() <= u64::from(self.useful_sms()) * u64::from(FEWEST_WARPS * WARP_SIZE);
-        let fewest_packs = if is_sparse { 1 } else { 2 };
+        let has_choice = work.module.collective == Collective::AllReduce;
+        let fewest_packs = if is_sparse || !has_choice { 1 } else { 2 };
         let mut variants = Variant::of(work.module)
             .filter(|variant| variant.path() == path && variant.packs() >= fewest_packs);
         let ruled = variants.find_map(|variant| self.fit(work, variant, self.warps(work, variant)));
-        // Only the widest rows on the smallest shares of a GPU get this far.
+        // The rule knows neither what a GPU can hold, nor that a kernel has no loop.
         ruled.or_else(|| {
             let plans = self.plans(work).filter(|plan| plan.variant.path() == path);
-            plans.min_by_key(|&plan| work.rounds(plan))
+            let distance = |plan: Plan| plan.warps.abs_diff(self.warps(work, plan.variant));
+            plans.min_by_key(|&plan| (work.rounds(plan), distance(plan)))
         })
     }
 
     fn warps(&self, work: Work, variant: Variant) -> u32 {
         let warp_packs = WARP_SIZE * variant.packs();
+        let slot_warps = self.layout.narrow_bytes() / PACK_BYTES / (warp_packs * self.world_size);
         let most = match variant.path() {
-            Path::OneShot => {
-                self.layout.narrow_bytes() / PACK_BYTES / (warp_packs * self.world_size)
+            Path::OneShot | Path::PushedScatter => slot_warps,
+            Path::PushedGather => {
+                (slot_warps / 2).min(Path::PushedGather.longest_tile() / warp_packs)
             }
+            // A band should have a row of every rank, if a cluster can then cover the row.
+            Path::Scatter | Path::Sharded if work.module.collective.has_shares() => (MAX_TILE_PACKS
+                / (warp_packs * self.world_size))
+                .max(work.row_packs.div_ceil(warp_packs * MAX_CLUSTER_SIZE))
+                .max(FEWEST_WARPS),
+            // Small blocks share an SM, and each fills a buffer for a handshake.
+            Path::Gather => FEWEST_WARPS,
             path => self.longest_tile(work, path) / warp_packs,
         };
         let most = most.clamp(1, MAX_WARPS);
@@ -81,13 +92,15 @@ impl Limits {
             let warps = per_sm.clamp(FEWEST_WARPS.into(), MAX_WARPS.into()).next_power_of_two();
             return (warps as u32).min(1 << most.ilog2());
         }
-        // Its block reads a whole row of logits.
+        // Its block reads a whole row of logits, and should have an SM's worth of warps if it can.
         if work.module.collective == Collective::Argmax {
-            return most;
+            let share = MAX_WARPS * self.useful_sms() / work.tokens.max(1);
+            return 1 << share.clamp(FEWEST_WARPS, MAX_WARPS).ilog2();
         }
         let row_warps = work.row_packs.div_ceil(warp_packs).max(1);
         // Each block of a cluster costs a handshake, so only a lone row is worth the largest.
         let worthwhile = match (variant.path(), work.tokens) {
+            _ if self.link == Link::HostMemory => 1,
             _ if !self.arch.generation().has_clusters() => {
                 let received = work.row_packs * PACK_BYTES * (self.world_size - 1);
                 (received / WORTH_A_BLOCK_BYTES).clamp(1, MAX_CLUSTER_SIZE / 2)

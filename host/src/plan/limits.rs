@@ -236,7 +236,7 @@ mod tests {
         for world_size in [1, 2, 8, 72] {
             let limits = limits(&Config::new(DType::F32).arch(Arch::Sm80), world_size);
             let inboxes = limits.private_bytes() - private::BYTES as usize;
-            assert_eq!(inboxes, limits.channels as usize * (28 << 10));
+            assert_eq!(inboxes, limits.channels as usize * (36 << 10));
             assert!(limits.workspace_bytes() + inboxes <= WORKSPACE_BUDGET as usize);
         }
     }

@@ -3,6 +3,7 @@
 //! Only those of [`Link::OneGpu`] are fitted to times of these kernels. The others are round ones.
 
 use allfuse_kernels::abi::kernel::{Kernel, MAX_CHANNELS, Path};
+use allfuse_kernels::abi::workspace::HOST_CHANNELS;
 
 /// The slowest way that any two ranks are joined by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +23,10 @@ impl Link {
     /// Whether the kernel is of use there. With peer access, the all-reduce of rows has better ones
     /// than the flagged.
     pub(super) fn carries(self, kernel: &Kernel) -> bool {
-        kernel.has_spans() || kernel.path.is_flagged() == (self == Self::HostMemory)
+        match self {
+            Self::HostMemory => kernel.path.is_flagged(),
+            _ => kernel.has_spans() || !kernel.path.is_flagged(),
+        }
     }
 
     /// Enough to fill the link. Each further block only adds its handshakes.
@@ -31,7 +35,7 @@ impl Link {
             Self::OneGpu | Self::NvLink => MAX_CHANNELS,
             Self::Pcie => 32,
             // A round waits for a fence, a flag and a read, each across the bus.
-            Self::HostMemory => 64,
+            Self::HostMemory => HOST_CHANNELS,
         }
     }
 

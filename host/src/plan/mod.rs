@@ -19,9 +19,7 @@ use allfuse_kernels::abi::args::Tiling;
 pub(crate) use allfuse_kernels::abi::kernel::Path;
 use allfuse_kernels::abi::kernel::{MAX_CLUSTER_SIZE, MAX_DATA_THREADS};
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::abi::workspace::{
-    MAX_TILE_PACKS, STAGING_PACKS, longest_registered_tile, longest_tile_of_f32_sums,
-};
+use allfuse_kernels::abi::workspace::{longest_registered_tile, longest_tile_of_f32_sums};
 use allfuse_kernels::hardware::{PACK_BYTES, WARP_SIZE};
 pub(crate) use broadcast::Multicast;
 pub(crate) use limits::{Limits, Residency};
@@ -109,7 +107,7 @@ impl Plan {
         self.variant.kernel().block_threads(self.warps * WARP_SIZE)
     }
 
-    fn tile_packs(&self) -> u32 {
+    pub(crate) fn tile_packs(&self) -> u32 {
         self.warps * WARP_SIZE * self.variant.packs()
     }
 }
@@ -225,8 +223,10 @@ impl Work {
         u64::from(self.tokens) * u64::from(self.row_packs)
     }
 
+    /// What a rank has for its peers. Of a split norm's row that is one pack.
     fn bytes(&self) -> u64 {
-        self.packs() * u64::from(PACK_BYTES)
+        let is_summed_up = self.module.collective == Collective::SplitNorm;
+        u64::from(PACK_BYTES) * if is_summed_up { self.tokens.into() } else { self.packs() }
     }
 
     fn runs_per_row(&self) -> u32 {
@@ -289,8 +289,7 @@ impl Limits {
             (Path::PullTwoStage, Some(_)) if self.arch >= Arch::Sm90 => {
                 longest_registered_tile(self.world_size)
             }
-            _ if path.is_posted() => STAGING_PACKS,
-            _ => MAX_TILE_PACKS,
+            _ => path.longest_tile(),
         }
     }
 

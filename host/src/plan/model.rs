@@ -54,6 +54,9 @@ impl Fabric {
 
         // A slot or a staging buffer is stored to twice: to fill it and to clear it.
         let (handshakes, hops, stored_bytes, loaded_bytes) = match path {
+            Path::PushedScatter | Path::PushedGather | Path::PushedSummary => {
+                (0, 1, 2 * peers * bytes, peers * bytes)
+            }
             Path::OneShot => (0, in_turn(1, 2), 2 * peers * bytes, peers * bytes),
             Path::TwoShot => (0, in_turn(2, 2), 4 * peers * slice, 2 * peers * slice),
             Path::PostedOneStage => (0, in_turn(1 + trips(2 * ranks), 2), 2 * bytes, peers * bytes),

@@ -55,7 +55,7 @@ impl Module {
                 (Fusions::Rows, _) => collective == AllReduce && has_rows,
                 (Fusions::None, _) => collective == AllReduce && !has_rows,
                 (Fusions::Norm, _) => collective == ReduceScatter && has_rows,
-                (Fusions::Flat, Path::Scatter) => {
+                (Fusions::Flat, Path::Scatter | Path::PushedScatter) => {
                     matches!(collective, Reduce | ReduceScatter) && !has_rows
                 }
                 (Fusions::Flat, _) => collective == FlatAllReduce,

@@ -21,6 +21,9 @@ pub(crate) fn path_name(path: Path) -> &'static str {
         Path::Sharded => "scatter and gather",
         Path::Gather => "gather",
         Path::Summary => "summary",
+        Path::PushedScatter => "pushed scatter",
+        Path::PushedGather => "pushed gather",
+        Path::PushedSummary => "pushed summary",
     }
 }
 
@@ -28,6 +31,7 @@ pub(super) fn strategy_of(path: Path) -> Strategy {
     match path {
         Path::OneShot | Path::FlaggedOneStage => Strategy::OneShot,
         Path::Scatter | Path::Gather | Path::Summary => Strategy::OneShot,
+        Path::PushedScatter | Path::PushedGather | Path::PushedSummary => Strategy::OneShot,
         Path::TwoShot | Path::FlaggedTwoStage | Path::Sharded => Strategy::TwoShot,
         Path::PostedOneStage | Path::PostedTwoStage => Strategy::Pull,
         Path::PullOneStage | Path::PullTwoStage => Strategy::Pull,

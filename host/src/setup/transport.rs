@@ -24,7 +24,7 @@ pub enum Broadcast {
 pub enum TransportKind {
     /// On the GPUs, which map one another's memory over NVLink or PCIe.
     Peer,
-    /// In pinned host memory, for GPUs that cannot. It has never been run on a real GPU.
+    /// In pinned host memory, for GPUs that cannot. It has run only among ranks that share a GPU.
     Host,
 }
 

@@ -1,6 +1,7 @@
 //! A thread together with its launch's arguments.
 
 use super::args::Args;
+use super::bands;
 use super::fault::Header;
 use super::kernel::{Fusions, Kernel, Path, Rounds};
 use super::spans::Operation;
@@ -109,11 +110,17 @@ impl<T: Thread> Context<T> {
         rank.wrapping_sub(self.args.spans.root) < self.args.spans.sources
     }
 
+    /// In a collective with owners: whether this rank adds the block's row of a round.
+    pub(crate) fn owns(self, round: u32) -> bool {
+        bands::row_and_owner(self, self.row(round), 0).1 == self.rank
+    }
+
     /// Two-shot in a loop has no register to spare on many ranks, or with sums in f32. Few ranks are
-    /// many with groups of any size, and on older GPUs, where the assembler keeps more in registers.
+    /// many with groups of any size or two norms, and on older GPUs, where the assembler keeps more in registers.
     pub(crate) fn lacks_registers(self) -> bool {
         let is_older = self.thread.constants().generation < Generation::HOPPER;
-        let few = if is_older | self.has(Stages::FP8_GROUP | Stages::FP8_PACKED) { 4 } else { 8 };
+        let is_heavy = self.has(Stages::FP8_GROUP | Stages::FP8_PACKED | Stages::PRE_NORM);
+        let few = if is_older | is_heavy { 4 } else { 8 };
         let holds_much = self.world_size > few || self.has(Stages::F32_RESIDUAL);
         self.kernel.path == Path::TwoShot && !self.is_one_round() && holds_much
     }
@@ -141,6 +148,13 @@ impl<T: Thread> Context<T> {
         self.kernel.path.reads_in_place() && self.args.registered != 0
     }
 
+    /// Whether alarms and headers lie [apart, for host memory](super::workspace). With several peers to
+    /// a lane there are no registers for that.
+    pub(crate) fn spreads_polled_words(self) -> bool {
+        let may_spread = self.kernel.path.is_flagged() && self.world_size <= WARP_SIZE;
+        may_spread && self.args.group.layout.is_in_host_memory()
+    }
+
     /// Whether the channel's packs may stay in the L2 cache between calls.
     pub(crate) fn is_cached(self) -> bool {
         self.channel < self.args.cached_channels.into()
@@ -151,7 +165,17 @@ impl<T: Thread> Context<T> {
         self.data_warps() * self.kernel.packs
     }
 
-    /// The row of the block's tile in a round.
+    /// Whether a block takes a [band](super::bands) of rows in each round, instead of one.
+    pub(crate) fn has_bands(self) -> bool {
+        matches!(self.kernel.path, Path::Scatter | Path::Sharded | Path::Gather)
+    }
+
+    /// The number of tiles that a block takes in a round.
+    pub(crate) fn band_rows(self) -> u32 {
+        if self.has_bands() { self.args.spans.bands.rows.max(1) } else { 1 }
+    }
+
+    /// The row of the block's tile in a round, or its band.
     pub(crate) fn row(self, round: u32) -> u32 {
         round.wrapping_mul(self.args.tiling.clusters).wrapping_add(self.cluster)
     }
@@ -159,7 +183,9 @@ impl<T: Thread> Context<T> {
     /// Whether the block has a tile in a round. Rounds just before the first wrap around, and so
     /// do their rows.
     pub(crate) fn has_tile(self, round: u32) -> bool {
-        if self.is_one_round() { round == 0 } else { self.row(round) < self.args.tiling.rows }
+        let end =
+            if self.has_bands() { self.args.spans.bands.count } else { self.args.tiling.rows };
+        if self.is_one_round() { round == 0 } else { self.row(round) < end }
     }
 
     /// An offset in the workspace of `rank`.
@@ -184,7 +210,12 @@ impl<T: Thread> Context<T> {
 
     /// The quotient and remainder of a small number by the world size.
     pub(crate) fn deal(self, number: u32) -> (u32, u32) {
-        let quotient = self.thread.constants().per_rank.divide(number);
+        // The usual world sizes get a shift, which takes fewer registers. The driver folds no logarithm.
+        let log = (0..3).fold(0, |log, i| log + u32::from(self.world_size > 1 << i));
+        let quotient = match self.world_size == 1 << log {
+            true => number >> log,
+            false => self.thread.constants().per_rank.divide(number),
+        };
         (quotient, number - quotient * self.world_size)
     }
 

@@ -46,13 +46,21 @@ pub enum Path {
     Gather,
     /// Flagged, one pack for each row.
     Summary,
+    /// A scatter of one round, through Lamport slots.
+    PushedScatter,
+    /// A gather of one round, through Lamport slots.
+    PushedGather,
+    /// A summary of one round, through Lamport slots.
+    PushedSummary,
 }
 
 impl Path {
     /// Every path.
-    pub const ALL: [Self; 12] = {
+    pub const ALL: [Self; 15] = {
         let [a, b, c, d, e, f, g, h] = Self::ALL_REDUCES;
-        [a, b, c, d, e, f, g, h, Self::Scatter, Self::Sharded, Self::Gather, Self::Summary]
+        let [i, j, k, l] = [Self::Scatter, Self::Sharded, Self::Gather, Self::Summary];
+        let [m, n, o] = [Self::PushedScatter, Self::PushedGather, Self::PushedSummary];
+        [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o]
     };
 
     /// The paths of an all-reduce.
@@ -69,7 +77,12 @@ impl Path {
 
     /// Whether it stores to the peers' Lamport slots.
     pub const fn pushes(self) -> bool {
-        matches!(self, Self::OneShot | Self::TwoShot)
+        self.broadcasts() || matches!(self, Self::PushedScatter)
+    }
+
+    /// Whether it stores one pack to the slots of all peers, which a multicast can do.
+    pub const fn broadcasts(self) -> bool {
+        matches!(self, Self::OneShot | Self::TwoShot | Self::PushedGather | Self::PushedSummary)
     }
 
     /// Whether it goes through the staging buffers.
@@ -82,9 +95,19 @@ impl Path {
         !(self.pushes() || self.is_posted() || self.reads_in_place())
     }
 
+    /// The most packs in a tile that is copied.
+    pub const fn longest_tile(self) -> u32 {
+        match self {
+            Self::PostedOneStage | Self::PostedTwoStage => STAGING_PACKS,
+            // On older GPUs a larger block would leave it too few registers.
+            Self::PushedGather => MAX_DATA_THREADS / 2,
+            _ => MAX_TILE_PACKS,
+        }
+    }
+
     /// Whether each row is added by one rank.
     pub const fn has_owners(self) -> bool {
-        matches!(self, Self::Scatter | Self::Sharded)
+        matches!(self, Self::Scatter | Self::Sharded | Self::PushedScatter)
     }
 
     /// Whether peers read a registered input where it lies. Other paths copy it like any input.
@@ -103,8 +126,8 @@ impl Path {
     /// Whether it is for long tensors, which should leave the L2 cache to the exchange. Short ones
     /// stay in it, for the next kernel.
     pub const fn streams(self) -> bool {
-        matches!(self, Self::PostedTwoStage | Self::PullOneStage | Self::PullTwoStage)
-            || self.has_owners()
+        self.reads_in_place()
+            || matches!(self, Self::PostedTwoStage | Self::Scatter | Self::Sharded | Self::Gather)
     }
 }
 
@@ -195,11 +218,20 @@ impl Kernel {
     /// Its launch bound, which decides how many registers a thread may have. For older GPUs the
     /// assembler needs more of them, so there it is no more than the longest tile takes.
     pub fn most_threads(&self, generation: Generation) -> u32 {
-        let longest_tile = if self.path.is_posted() { STAGING_PACKS } else { MAX_TILE_PACKS };
+        let longest_tile = self.path.longest_tile();
         match generation < Generation::HOPPER {
             true => self.block_threads(MAX_DATA_THREADS.min(longest_tile / self.packs)),
             false => MAX_BLOCK_THREADS,
         }
+    }
+
+    /// How many of its largest blocks an SM must hold. With two, the next call can start beside this
+    /// one. Only the basic one-shot on two ranks gets by with so few registers.
+    pub fn blocks_per_sm(&self, constants: Constants) -> u32 {
+        let is_basic = !self.has_spans() && !Stages(constants.stages).has_more_than_norm();
+        let is_lean = is_basic && self.path == Path::OneShot && self.rounds == Rounds::One;
+        let is_hopper = constants.generation == Generation::HOPPER;
+        if is_lean && is_hopper && self.packs == 2 && constants.world_size == 2 { 2 } else { 1 }
     }
 }
 

@@ -53,14 +53,13 @@ pub mod shared {
     pub const TICKET: u32 = 0;
     /// Not zero once a thread has given up.
     pub const GAVE_UP: u32 = 4;
-    /// The mbarrier that counts the runs' maxima.
-    pub const MAXIMA_MBARRIER: u32 = 8;
-    const MBARRIERS: u32 = 16;
+    const MAXIMA_MBARRIERS: u32 = 8;
+    const MBARRIERS: u32 = maxima_mbarrier(2);
     /// Not zero once a thread has found that it is not the block's turn.
     pub const MISSED_TURN: u32 = mbarrier(SUM_ARRAYS);
     const SINKS: u32 = (MISSED_TURN + 4).next_multiple_of(16);
     const RUN_MAXIMA: u32 = sink(MAX_DATA_THREADS);
-    const RUN_SUMS: u32 = run_max(2, 0);
+    const RUN_SUMS: u32 = run_max(2, 0, 0);
     /// Every norm has two arrays of run sums, and the further forms have three more.
     const SUM_ARRAYS: u32 = 5;
     const ARRAY_BYTES: u32 = MAX_ROW_PACKS / WARP_SIZE * 4;
@@ -83,14 +82,19 @@ pub mod shared {
         MBARRIERS + array * 8
     }
 
+    /// The mbarrier that counts a set of the runs' maxima.
+    pub const fn maxima_mbarrier(set: u32) -> u32 {
+        MAXIMA_MBARRIERS + set * 8
+    }
+
     /// A sum over one run of a row.
     pub const fn run_sum(array: u32, run: u32) -> u32 {
         RUN_SUMS + array * ARRAY_BYTES + run * 4
     }
 
-    /// The largest magnitude in the group at one of the two ends of a run.
-    pub const fn run_max(end: u32, run: u32) -> u32 {
-        RUN_MAXIMA + end * ARRAY_BYTES + run * 4
+    /// The largest magnitude in the group at one of the two ends of a run, in set 0 or 1.
+    pub const fn run_max(set: u32, end: u32, run: u32) -> u32 {
+        RUN_MAXIMA + (2 * set + end) * ARRAY_BYTES + run * 4
     }
 }
 

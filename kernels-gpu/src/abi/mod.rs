@@ -1,6 +1,7 @@
 //! What the host and the kernels both know.
 
 pub mod args;
+pub mod bands;
 mod context;
 mod elements;
 pub mod epoch;
@@ -8,7 +9,6 @@ pub mod fault;
 pub mod kernel;
 pub mod layout;
 pub mod operands;
-mod shares;
 pub mod spans;
 pub mod stages;
 mod tensors;

@@ -1,5 +1,6 @@
 //! The operands of the collectives other than the all-reduce of rows.
 
+use super::bands::Bands;
 use crate::hardware::Address;
 
 /// How the ranks' values are combined.
@@ -43,4 +44,6 @@ pub struct SpanArgs {
     pub first_column: u32,
     /// For flat tensors.
     pub operation: Operation,
+    /// For scatters and gathers.
+    pub bands: Bands,
 }

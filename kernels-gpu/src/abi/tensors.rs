@@ -119,9 +119,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         }
     }
 
+    /// Stores a pack of a tensor that is written once.
+    ///
     /// # Safety
     /// As for [`Thread::store`].
-    unsafe fn store_once(self, to: Target, pack: Pack) {
+    pub(crate) unsafe fn store_once(self, to: Target, pack: Pack) {
         let (thread, streams) = (self.cx.thread, self.cx.kernel.path.streams());
         // SAFETY: the caller's promise.
         unsafe { if streams { thread.store_streaming(to, pack) } else { thread.store(to, pack) } }

@@ -4,15 +4,19 @@ use core::array::from_fn;
 use core::marker::PhantomData;
 
 use super::stages::Stages;
-use super::{Context, Elements, Precision, shares};
+use super::{Context, Elements, Precision, bands};
 use crate::hardware::{Element, PACK_BYTES, Pack, Thread, WARP_SIZE};
 
 /// A block's part of one row of `E`, of which each warp holds `K` adjacent runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Tile<T, E, const K: usize> {
     pub cx: Context<T>,
-    /// The number of tiles that the block works on before this one.
+    /// The number of rounds that the block works through before this one.
     pub round: u32,
+    /// Its place in its band, and else 0.
+    pub slot: u32,
+    /// The number of tiles that the block visits before it.
+    pub number: u32,
     pub row: u32,
     /// The rank that adds the row, or that a gathered tile comes from. Other collectives have none.
     pub owner: u32,
@@ -30,20 +34,67 @@ pub(crate) struct Tile<T, E, const K: usize> {
 impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     /// The block's tile of a round in which it has one.
     pub(crate) fn new(cx: Context<T>, round: u32) -> Self {
+        Self::in_slot(cx, round, 0)
+    }
+
+    fn in_slot(cx: Context<T>, round: u32, slot: u32) -> Self {
         let tiling = &cx.args.tiling;
         let (row, warp, lane) = (cx.row(round), cx.warp, cx.lane);
-        let (row, owner) =
-            if cx.kernel.path.has_owners() { shares::row_and_owner(cx, row) } else { (row, 0) };
+        let (row, owner) = match cx.kernel.path.has_owners() {
+            true => bands::row_and_owner(cx, row, slot),
+            false => (row.wrapping_mul(cx.band_rows()).wrapping_add(slot), 0),
+        };
         let (len, half, offset) = Default::default();
-        let tile =
-            Self { cx, round, row, owner, len, half, warp, lane, offset, element: PhantomData };
+        let tile = Self {
+            cx,
+            round,
+            slot,
+            number: round,
+            row,
+            owner,
+            len,
+            half,
+            warp,
+            lane,
+            offset,
+            element: PhantomData,
+        };
         let is_last = tile.row.wrapping_add(1) == tiling.rows;
         // Only a plain sum is cut into rows as the host likes.
         let is_short = is_last && !cx.has(Stages::ANY);
         let row_packs =
             tiling.row_packs.min(if is_short { tiling.last_row_packs } else { u32::MAX });
         let len = row_packs.saturating_sub(tile.column()).min(tile.capacity());
-        Self { len, offset: cx.thread.opaque(tile.offset_of(tile.position(0))), ..tile }
+        let tile = Self { len, offset: cx.thread.opaque(tile.offset_of(tile.position(0))), ..tile };
+        tile.empty_if(cx.has_bands() && row >= tiling.rows)
+    }
+
+    /// Visits this tile, and then in turn the others of its band, if there are bands.
+    pub(crate) fn for_each_of_band(self, mut visit: impl FnMut(Self)) {
+        if !self.cx.has_bands() {
+            return visit(self);
+        }
+        let (rows, mut slot) = (self.cx.band_rows(), self.slot);
+        for visited in 0..rows {
+            let tile = Self::in_slot(self.cx, self.round, slot).empty_if(!self.exists());
+            visit(Self { number: self.round * rows + visited, ..tile }.unhoisted());
+            slot = self.slot_after(slot);
+        }
+    }
+
+    /// Of the band that this is the first of, the tile that this rank owns, or else an empty one.
+    pub(crate) fn owned_of_band(self) -> Self {
+        let slot = self.cx.rank().wrapping_sub(self.owner).min(self.cx.band_rows() - 1);
+        Self::in_slot(self.cx, self.round, slot).if_owned().unhoisted()
+    }
+
+    /// The next tile of its band, or after the last the first.
+    pub(crate) fn next_of_band(self) -> Self {
+        Self::in_slot(self.cx, self.round, self.slot_after(self.slot))
+    }
+
+    fn slot_after(self, slot: u32) -> u32 {
+        if slot + 1 == self.cx.band_rows() { 0 } else { slot + 1 }
     }
 
     /// The block's tile of any round: an empty one before the first and after the last.
@@ -65,16 +116,6 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         self.empty_if(self.owner != self.cx.rank())
     }
 
-    /// Empty on its owner.
-    pub(crate) fn unless_owned(self) -> Self {
-        self.empty_if(self.owner == self.cx.rank())
-    }
-
-    /// Empty on the ranks whose inputs are not gathered.
-    pub(crate) fn if_source(self) -> Self {
-        self.empty_if(!self.cx.is_source(self.cx.rank()))
-    }
-
     /// The same tile, as it is gathered from `rank`.
     pub(crate) fn of_source(self, rank: u32) -> Self {
         Self { owner: rank, ..self }.empty_if(!self.cx.is_source(rank))
@@ -89,8 +130,8 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
 
     /// The same for a number.
     pub(crate) fn unhoist(self, number: u32) -> u32 {
-        // The round of a tile that has packs lacks that bit.
-        number | (self.round >> 31)
+        // The round of a tile that has packs lacks that bit. Its number also changes within a band.
+        number | ((self.round & self.number) >> 31)
     }
 
     /// The number of packs that the block has room for.

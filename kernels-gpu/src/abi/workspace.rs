@@ -7,7 +7,9 @@
 //! for each channel: two staging buffers, the ring of addends, the ring of sums
 //! ```
 //!
-//! In host memory the last two lines give way to two flagged buffers for each channel.
+//! In host memory the last two lines give way to two flagged buffers for each channel. Reads of one
+//! cache line cross the bus one after another, so there each channel also has an alarm of its own,
+//! and the second packs of its headers lie apart from the first.
 //!
 //! A fresh workspace is the sentinel in every word. Offsets are the same on every rank.
 
@@ -34,7 +36,11 @@ pub(crate) const FLAGGED_BYTES: u32 = MAX_TILE_PACKS * PACK_BYTES;
 /// The number of tiles that a ring holds.
 pub const RING_DEPTH: u32 = 4;
 
-/// Any rank overwrites this word to stop this one.
+/// The most channels in host memory.
+pub const HOST_CHANNELS: u32 = 64;
+const _: () = assert!(3 * HOST_CHANNELS <= MAX_CHANNELS, "their headers and alarms need room");
+
+/// Any rank overwrites this word to stop this one. In host memory see [`channel_alarm`].
 pub const ALARM: u32 = 0;
 const HEADERS: u32 = record(MAX_WORLD).next_multiple_of(LINE_BYTES);
 
@@ -48,13 +54,23 @@ pub const fn header(world_size: u32, channel: u32, sender: u32) -> u32 {
     HEADERS + 2 * channel * header_set_bytes(world_size) + sender * HEADER_BYTES
 }
 
+/// In host memory: from the first pack of a header to the second.
+pub const fn header_spread(world_size: u32) -> u32 {
+    header(world_size, HOST_CHANNELS, 0) - HEADERS
+}
+
+/// In host memory: what a channel has in place of [`ALARM`].
+pub const fn channel_alarm(world_size: u32, channel: u32) -> u32 {
+    header(world_size, 2 * HOST_CHANNELS + channel, 0)
+}
+
 /// The size of a set of header slots.
 pub const fn header_set_bytes(world_size: u32) -> u32 {
     (world_size * HEADER_BYTES).next_multiple_of(LINE_BYTES)
 }
 
 /// The rows of a Lamport buffer that a tile of this many runs fills, if a sum takes `sum_packs`.
-pub const fn lamport_rows(
+pub fn lamport_rows(
     path: Path,
     runs: u32,
     sum_packs: u32,
@@ -62,7 +78,10 @@ pub const fn lamport_rows(
     per_rank: Divisor,
 ) -> u32 {
     match path {
-        Path::OneShot => runs,
+        Path::OneShot | Path::PushedScatter => runs,
+        // Each run has a second row, for the bits that the sentinel would hide.
+        Path::PushedGather => 2 * runs,
+        Path::PushedSummary => 1,
         // The runs go in groups of one for each rank, with a row for addends and then those for sums.
         Path::TwoShot => (1 + sum_packs) * per_rank.divide(runs + world_size - 1),
         _ => 0,
@@ -123,10 +142,14 @@ impl Layout {
         Self { narrow_bytes: 0, wide_bytes: 0, pull_start, pull_bytes: 2 * FLAGGED_BYTES }
     }
 
+    pub(crate) const fn is_in_host_memory(self) -> bool {
+        self.narrow_bytes == 0
+    }
+
     /// The size of a workspace with the channels that the layout was made for.
     pub const fn bytes(self, channels: u32) -> u32 {
         let (usual, flagged) = (self.staging_buffer(channels, 0), self.flagged_buffer(channels, 0));
-        if self.narrow_bytes == 0 { flagged } else { usual }
+        if self.is_in_host_memory() { flagged } else { usual }
     }
 
     /// The size of each of a channel's Lamport buffers.

@@ -1,13 +1,14 @@
-//! All-gather and broadcast. No word is taken for a flag, so every bit pattern arrives as it was.
+//! All-gather and broadcast. Every bit pattern arrives as it was.
 
 use super::Algorithm;
+use crate::abi::Tile;
 use crate::abi::kernel::Path;
-use crate::exchange::Flagged;
+use crate::exchange::{Flagged, Slots};
 use crate::fusion::{Epilogue, Prologue};
-use crate::hardware::{Element, Pack};
+use crate::hardware::{Element, Pack, Thread, rarely};
 use crate::sync::Warp;
 
-/// Every source posts its tile, and in the next round every rank reads those of all sources.
+/// Every source posts a band of tiles, and every rank reads those of all other sources.
 pub(super) struct Gather;
 
 impl Algorithm for Gather {
@@ -18,19 +19,60 @@ impl Algorithm for Gather {
         input: impl Prologue,
         output: impl Epilogue,
     ) {
-        let mut own = [Pack::ZERO; K];
-        Flagged::<_, E, K>::new(warp).for_each_round(|buffers, next, previous| {
-            let next_own = input.load(next.if_source());
-            buffers.post(next.if_source(), next_own);
-            if let Some(tile) = previous {
-                buffers.read_each_source(tile, own, |tile, packs| {
-                    output.store(tile, packs.map(Into::into), output.load(tile));
-                });
+        warp.for_each_tile::<E, K>(|warp, band| {
+            warp.begin_round(band.round);
+            let mut buffers = Flagged::new(warp);
+            band.for_each_of_band(|tile| {
+                let own_tile = tile.of_source(tile.cx.rank());
+                let own = input.load(own_tile);
+                buffers.write_tile(own_tile, own);
+                store(output, own_tile, own);
+            });
+            buffers.announce();
+            band.for_each_of_band(|tile| {
+                buffers.read_other_sources(tile, |tile, packs| store(output, tile, packs));
+            });
+            if !warp.confirm() {
+                band.for_each_of_band(|tile| spoil(output, tile));
             }
-            if next.exists() {
-                buffers.announce();
-            }
-            own = next_own;
         });
     }
+}
+
+/// For decode: every source sends its tile to all the others.
+pub(super) struct PushedGather;
+
+impl Algorithm for PushedGather {
+    const PATH: Path = Path::PushedGather;
+
+    fn run<E: Element, const K: usize>(
+        warp: &mut impl Warp,
+        input: impl Prologue,
+        output: impl Epilogue,
+    ) {
+        warp.for_each_tile::<E, K>(|warp, tile| {
+            let own = input.load(tile.of_source(tile.cx.rank()));
+
+            let mut slots = Slots::begin_round(warp, tile);
+            slots.send_exactly(own);
+            slots.receive_each_source(own, |tile, packs| store(output, tile, packs));
+            if !slots.retire().confirm() {
+                spoil(output, tile);
+            }
+        });
+    }
+}
+
+fn store<T: Thread, E: Element, const K: usize>(
+    output: impl Epilogue,
+    tile: Tile<T, E, K>,
+    packs: [Pack; K],
+) {
+    output.store(tile, packs.map(Into::into), output.load(tile));
+}
+
+/// After a fault. No thread could have held every source's packs until the verdict.
+fn spoil<T: Thread, E: Element, const K: usize>(output: impl Epilogue, tile: Tile<T, E, K>) {
+    rarely();
+    (0..tile.cx.world_size).for_each(|rank| store(output, tile.of_source(rank), [Pack::EMPTY; K]));
 }

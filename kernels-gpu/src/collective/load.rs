@@ -13,5 +13,11 @@ pub fn ptx_of(module: &str, entry: &str, constants: Constants) -> Result<String,
     let kernel = KERNELS.iter().find(|kernel| entry.rsplit("__").next() == Some(kernel.name));
     let most_threads = kernel.map_or(MAX_BLOCK_THREADS, |it| it.most_threads(constants.generation));
     let (in_clusters, shared_bytes) = (runs_in_clusters(constants), shared::bytes(constants));
-    specialize(module, entry, constants, Launches { most_threads, in_clusters, shared_bytes })
+    let blocks_per_sm = kernel.map_or(1, |it| it.blocks_per_sm(constants));
+    specialize(
+        module,
+        entry,
+        constants,
+        Launches { most_threads, blocks_per_sm, in_clusters, shared_bytes },
+    )
 }

@@ -1,4 +1,7 @@
 //! All-reduce in one hop: the least latency, and the most bytes.
+//!
+//! A *tile* is a block's part of a row, of which each thread holds `K` packs of 16 bytes. A *slot* is a
+//! place for a pack in the receiver's memory, which it polls until the sentinel there is overwritten.
 
 use super::Algorithm;
 use crate::abi::kernel::Path;

@@ -16,7 +16,7 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
             fusion.prepare(cx);
             let mut warp = DataWarp::start(cx);
             A::run::<E, K>(&mut warp, fusion, fusion);
-            warp.await_last_epilogue();
+            warp.await_row();
         }
         Role::Control => {
             let inspect = |round| {
@@ -24,11 +24,14 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
                 if !A::PATH.streams() && cx.has_tile(round + 1) && cx.lane == 0 {
                     fusion.prefetch(Tile::<T, E, K>::new(cx, round + 1));
                 }
-                fusion.inspect(Tile::<T, E, K>::new_or_empty(cx, round))
+                let mut finding = None;
+                Tile::<T, E, K>::new_or_empty(cx, round)
+                    .for_each_of_band(|tile| finding = finding.or(fusion.inspect(tile)));
+                finding
             };
             let mut warp = ControlWarp::start(cx, || fusion.prepare(cx), inspect);
             A::run::<E, K>(&mut warp, Idle, Idle);
-            warp.await_last_epilogue();
+            warp.await_row();
             warp.finish();
             fusion.finish(cx);
         }

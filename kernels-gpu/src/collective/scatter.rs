@@ -2,13 +2,13 @@
 
 use super::Algorithm;
 use crate::abi::kernel::Path;
-use crate::exchange::Flagged;
+use crate::exchange::{Flagged, Slots};
 use crate::fusion::{Epilogue, Prologue};
-use crate::hardware::{Element, Pack};
+use crate::hardware::Element;
 use crate::sync::Warp;
 
-/// Reduce-scatter, and reduce. The other ranks post a tile, and in the next round its owner reads
-/// theirs and adds them up.
+/// Reduce-scatter, and reduce. Every rank posts the rows of a band that others own, then reads and
+/// adds up its own.
 pub(super) struct Scatter;
 
 impl Algorithm for Scatter {
@@ -19,18 +19,39 @@ impl Algorithm for Scatter {
         input: impl Prologue,
         output: impl Epilogue,
     ) {
-        let mut own = [Pack::ZERO; K];
-        Flagged::<_, E, K>::new(warp).for_each_round(|buffers, next, previous| {
-            let next_own = input.load(next);
-            buffers.post(next.unless_owned(), next_own);
-            if let Some(tile) = previous.map(|tile| tile.if_owned()) {
-                let sum = buffers.sum_of_all(tile, own);
-                output.store(tile, buffers.verdict(sum), output.load(tile));
-            }
-            if next.exists() {
-                buffers.announce();
-            }
-            own = next_own;
+        warp.for_each_tile::<E, K>(|warp, band| {
+            let mut buffers = Flagged::new(warp);
+            let own = buffers.post_band(band, |tile| input.load(tile));
+            buffers.announce();
+
+            let share = band.owned_of_band();
+            let sum = buffers.sum_by_runs(share, own);
+            output.store(share, buffers.verdict(sum), output.load(share));
+        });
+    }
+}
+
+/// For decode: the other ranks send a tile to its owner, which adds them up.
+pub(super) struct PushedScatter;
+
+impl Algorithm for PushedScatter {
+    const PATH: Path = Path::PushedScatter;
+
+    fn run<E: Element, const K: usize>(
+        warp: &mut impl Warp,
+        input: impl Prologue,
+        output: impl Epilogue,
+    ) {
+        warp.for_each_tile::<E, K>(|warp, tile| {
+            let (own, share) = (input.load(tile), tile.if_owned());
+            let operands = output.load(share);
+
+            let mut slots = Slots::begin_round(warp, tile);
+            slots.send_to_row_owner(own);
+            let sum = slots.sum_of_owned_row(own);
+            let sum = slots.end_round(sum);
+
+            output.store(share, sum, operands);
         });
     }
 }
@@ -46,19 +67,18 @@ impl Algorithm for Sharded {
         input: impl Prologue,
         output: impl Epilogue,
     ) {
-        warp.for_each_tile::<E, K>(|warp, tile| {
-            let (own, share) = (input.load(tile), tile.if_owned());
-
+        warp.for_each_tile::<E, K>(|warp, band| {
             let mut buffers = Flagged::new(warp);
-            buffers.post(tile.unless_owned(), own);
+            let own = buffers.post_band(band, |tile| input.load(tile));
             buffers.announce();
-            let sum = buffers.sum_of_all(share, own);
-            let result = output.store_share(share, buffers.verdict(sum));
 
-            buffers.post_result(share, result);
+            let share = band.owned_of_band();
+            let sum = buffers.sum_by_runs(share, own);
+            let result = output.store_share(share, buffers.verdict(sum));
+            buffers.write_tile(share, result);
             buffers.announce();
-            let result = buffers.read_result(tile, result);
-            output.store_gathered(tile, buffers.verdict(result));
+
+            buffers.read_results(band, result, |tile, packs| output.store_gathered(tile, packs));
         });
     }
 }

@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use super::Algorithm;
 use crate::abi::kernel::Path;
-use crate::exchange::Flagged;
+use crate::exchange::{Flagged, Slots};
 use crate::fusion::{Epilogue, Prologue, Summary};
 use crate::hardware::Element;
 use crate::sync::Warp;
@@ -32,6 +32,34 @@ impl<S: Summary> Algorithm for Summarize<S> {
             let all = buffers.fold_summaries(tile, own, S::NONE, S::combine);
 
             output.store(tile, buffers.verdict([all.into(); K]), output.load(tile));
+        });
+    }
+}
+
+/// For decode: the same, but every rank sends its pack to all the others.
+pub(super) struct PushedSummary<S>(PhantomData<S>);
+
+impl<S: Summary> Algorithm for PushedSummary<S> {
+    const PATH: Path = Path::PushedSummary;
+
+    fn run<E: Element, const K: usize>(
+        warp: &mut impl Warp,
+        input: impl Prologue,
+        output: impl Epilogue,
+    ) {
+        warp.for_each_tile::<E, K>(|warp, tile| {
+            let operands = output.load(tile);
+            // The prologue works with the row's other blocks, as above.
+            warp.begin_round(tile.round);
+            warp.quick_barrier();
+            let own = input.load(tile)[0];
+            warp.await_row(); // If it gave up on them, the peers must get nothing.
+
+            let mut slots = Slots::new(warp, tile);
+            slots.send_summary(own);
+            let all = slots.fold_summaries(own, S::NONE, S::combine);
+
+            output.store(tile, slots.end_round([all.into(); K]), operands);
         });
     }
 }

@@ -1,12 +1,12 @@
 //! The table of kernels. The PTX entries, the CPU back end and the planner all follow from it.
 
 use super::flagged::{FlaggedOneStage, FlaggedTwoStage};
-use super::gather::Gather;
+use super::gather::{Gather, PushedGather};
 use super::one_shot::OneShot;
 use super::posted::{PostedOneStage, PostedTwoStage};
 use super::pull::{PullOneStage, PullTwoStage};
-use super::scatter::{Scatter, Sharded};
-use super::summarize::Summarize;
+use super::scatter::{PushedScatter, Scatter, Sharded};
+use super::summarize::{PushedSummary, Summarize};
 use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
 use crate::abi::Context;
@@ -42,6 +42,8 @@ macro_rules! fusion {
 
 type OfSquares = Summarize<fusion::SplitNorm>;
 type OfBest = Summarize<fusion::Argmax>;
+type PushedSquares = PushedSummary<fusion::SplitNorm>;
+type PushedBest = PushedSummary<fusion::Argmax>;
 
 /// Makes one kernel a PTX entry point, and returns it from the surrounding `find` if it is asked for.
 macro_rules! entry {
@@ -125,15 +127,19 @@ kernels! {
     // The other collectives, on either transport.
     flat_one_x2      FlaggedOneStage 2 Many Flat [f16 F16, bf16 Bf16, f32 F32];
     flat_two_x2      FlaggedTwoStage 2 Many Flat [f16 F16, bf16 Bf16, f32 F32];
-    flat_scatter_x2  Scatter        2 Many Flat [f16 F16, bf16 Bf16, f32 F32];
-    scatter_x2       Scatter        2 Many Norm [f16 F16, bf16 Bf16];
-    scatter_x4       Scatter        4 Many Norm [f32 F32];
-    sharded_x2       Sharded        2 Many Any  [f16 F16, bf16 Bf16];
-    sharded_x4       Sharded        4 Many Any  [f32 F32];
+    flat_scatter_x4  Scatter        4 Many Flat [f16 F16, bf16 Bf16, f32 F32];
+    scatter_x4       Scatter        4 Many Norm [f16 F16, bf16 Bf16, f32 F32];
+    sharded_x4       Sharded        4 Many Any  [f16 F16, bf16 Bf16, f32 F32];
     split_norm_x2    OfSquares      2 Many SplitNorm [f16 F16, bf16 Bf16];
     split_norm_x4    OfSquares      4 Many SplitNorm [f32 F32];
-    argmax_x4        OfBest         4 Many Argmax [f16 F16, bf16 Bf16, f32 F32];
+    argmax_x1        OfBest         1 Many Argmax [f16 F16, bf16 Bf16, f32 F32];
     // It only moves bytes, so one type serves all.
-    gather_x2        Gather         2 Many Joined [f32 F32];
+    gather_x4        Gather         4 Many Joined [f32 F32];
+    // The same at decode, with peer access.
+    flat_once_x1     OneShot        1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
+    gather_once_x1   PushedGather   1 One  Joined [f32 F32];
+    scatter_once_x1  PushedScatter  1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
+    split_once_x2    PushedSquares  2 One  SplitNorm [f16 F16, bf16 Bf16, f32 F32];
+    argmax_once_x1   PushedBest     1 One  Argmax [f16 F16, bf16 Bf16, f32 F32];
     @harness flush FlushArgs, gate GateArgs, producer ProducerArgs
 }

@@ -1,4 +1,6 @@
 //! All-reduce in two hops: a reduce-scatter, then an all-gather.
+//!
+//! Tiles and slots are as in [one-shot](super::one_shot). A *run* is 32 packs, one to each lane of a warp.
 
 use super::Algorithm;
 use crate::abi::kernel::Path;

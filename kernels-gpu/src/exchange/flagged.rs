@@ -49,9 +49,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
     /// Starts the round, and posts this thread's packs.
     pub(crate) fn post(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) {
         self.warp.begin_round(tile.round);
-        for k in 0..K {
-            self.write(tile, true, k, own[k]);
-        }
+        self.write_tile(tile, own);
     }
 
     /// The same for the runs that other ranks own.
@@ -62,16 +60,34 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         }
     }
 
+    /// The same for the rows of a band that other ranks own. Returns the packs of this rank's, if it has one.
+    pub(crate) fn post_band(
+        &mut self,
+        band: Tile<T, E, K>,
+        load: impl Fn(Tile<T, E, K>) -> [Pack; K],
+    ) -> [Pack; K] {
+        self.warp.begin_round(band.round);
+        // This rank's row comes last, so that no registers hold it meanwhile.
+        let mut packs = [Pack::ZERO; K];
+        band.owned_of_band().next_of_band().for_each_of_band(|tile| {
+            packs = load(tile);
+            self.write_tile(tile.empty_if(tile.owner == tile.cx.rank()), packs);
+        });
+        packs
+    }
+
     /// For a run of the previous tile that this rank owns: posts its sum, in the place that the next
     /// tile leaves free.
     pub(crate) fn post_sum(&mut self, tile: Tile<T, E, K>, k: usize, sum: Elements) {
+        // A tile of 16-bit elements leaves half the buffer free, for the rest of its sums in f32.
+        const { assert!(E::PER_PACK == 4 || K <= 2) };
         tile.for_halves(sum, |tile, pack| self.write(tile, true, k, pack));
     }
 
-    /// For a row that this rank owns: posts what became of its sum.
-    pub(crate) fn post_result(&mut self, tile: Tile<T, E, K>, result: [Pack; K]) {
+    /// Posts this thread's packs, in a round that has begun.
+    pub(crate) fn write_tile(&mut self, tile: Tile<T, E, K>, packs: [Pack; K]) {
         for k in 0..K {
-            self.write(tile, true, k, result[k]);
+            self.write(tile, true, k, packs[k]);
         }
     }
 
@@ -92,11 +108,27 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         self.warp.handshake();
         self.warp.carry((), |channel| channel.epoch.count_handshake());
         self.warp.barrier();
+        // In host memory that takes a microsecond, which the reads of the packs hide.
+        self.warp.look_at_alarm();
     }
 
-    /// Reads every other rank's packs of the previous tile, and adds them and `own` in rank order.
+    /// Reads every other rank's announced packs, and adds them and `own` in rank order.
     pub(crate) fn sum_of_all(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
         self.sum(tile, from_fn(|k| k), own)
+    }
+
+    /// The same a run at a time, which takes fewer trips where registers are short.
+    pub(crate) fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
+        if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 {
+            return self.sum_of_all(tile, own);
+        }
+        // If it were unrolled, the assembler would start all the loads at once, and spill.
+        let mut queue = own.map(Elements::from);
+        for k in 0..tile.cx.thread.opaque(K as u64) as usize {
+            let sum = self.sum_of_run(tile, k, queue[0].pack());
+            queue = from_fn(|i| if i + 1 < K { queue[(i + 1) % K] } else { sum });
+        }
+        queue
     }
 
     /// The same for one run that this rank owns.
@@ -117,35 +149,39 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         })
     }
 
-    /// Reads the result of the row's owner. `own` is this rank's, in case it is that.
-    pub(crate) fn read_result(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Pack; K] {
-        self.warp
-            .carry(own, |channel| from_fn(|k| read(channel, tile, true, tile.owner, k, own[k])))
-    }
-
-    /// Gives `take` each source's packs of the previous tile, or the sentinel after a fault.
-    pub(crate) fn read_each_source(
+    /// Gives `take` the result of each row of a band, or the sentinel after a fault. `own` is that of
+    /// this rank's row.
+    pub(crate) fn read_results(
         &mut self,
-        tile: Tile<T, E, K>,
+        band: Tile<T, E, K>,
         own: [Pack; K],
         take: impl Fn(Tile<T, E, K>, [Pack; K]),
     ) {
         self.warp.carry((), |channel| {
-            Addends::<T, K>::new(tile.cx).for_each(|batch| {
-                let packs = batch.map(|Addend { rank, k, exists }| {
-                    let own = Pack::select(channel.is_broken(), Pack::EMPTY, own[k]);
-                    read(channel, tile.of_source(rank), exists, rank, k, own)
-                });
-                for i in 0..MAX_LOADS / K {
-                    let Addend { rank, exists, .. } = batch[i * K];
-                    if exists {
-                        take(tile.of_source(rank), from_fn(|k| packs[i * K + k]));
-                    }
-                }
+            // It comes first, which frees its registers and sends each rank to another peer.
+            let mut stand_in = own.map(|pack| Pack::select(channel.is_broken(), Pack::EMPTY, pack));
+            band.owned_of_band().for_each_of_band(|tile| {
+                take(tile, from_fn(|k| read(channel, tile, true, tile.owner, k, stand_in[k])));
+                stand_in = [Pack::EMPTY; K];
             });
         });
         // The turn may not pass while a warp is still reading.
         self.warp.barrier();
+    }
+
+    /// Gives `take` the packs of every source but this rank. The verdict is yet to come.
+    pub(crate) fn read_other_sources(
+        &mut self,
+        tile: Tile<T, E, K>,
+        take: impl Fn(Tile<T, E, K>, [Pack; K]),
+    ) {
+        let (cx, spans) = (tile.cx, &tile.cx.args.spans);
+        self.warp.carry((), |channel| {
+            for source in (spans.root..spans.root + spans.sources).filter(|&it| it != cx.rank()) {
+                let packs = from_fn(|k| read(channel, tile, true, source, k, Pack::EMPTY));
+                take(tile.of_source(source), packs);
+            }
+        });
     }
 
     /// Reads every other rank's summary, one to a lane, and combines them and `own` in rank order.
@@ -201,7 +237,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
     }
 }
 
-/// This thread's `k`th pack of the previous tile, from the buffer of `rank`. `own` stands in for this
+/// This thread's `k`th pack of the announced tile, from the buffer of `rank`. `own` stands in for this
 /// rank's, and where nothing is read.
 fn read<T: Thread, E: Element, const K: usize>(
     channel: &Channel<T>,
@@ -238,9 +274,8 @@ impl Buffer {
         rank: u32,
         k: usize,
     ) -> Target {
-        // A tile of 16-bit elements leaves half the buffer free, for the rest of its sums in f32.
-        const { assert!(E::PER_PACK == 4 || K <= 2) };
         let (cx, buffer) = (tile.cx, self.offset(channel) + tile.half * FLAGGED_BYTES / 2);
+        let buffer = buffer + tile.slot * tile.capacity() * PACK_BYTES;
         // Keeps one address in registers, instead of one for each rank and run.
         let first = cx.thread.opaque(cx.remote(0, buffer + tile.position(0) * PACK_BYTES));
         channel

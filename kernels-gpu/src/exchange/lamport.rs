@@ -2,10 +2,12 @@
 
 use core::array::from_fn;
 
+use super::exact;
 use super::lamport_buffer::{self, Buffer, Row};
 use super::owners::owner;
 use super::reduce::Addends;
-use crate::abi::{Elements, Tile};
+use crate::abi::kernel::{MAX_LOADS, Path};
+use crate::abi::{Context, Elements, Tile};
 use crate::hardware::{Element, Pack, Thread};
 use crate::sync::Warp;
 
@@ -22,6 +24,11 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
             warp.carry((), |_| precompute(tile));
         }
         warp.begin_round(tile.round);
+        Self::new(warp, tile)
+    }
+
+    /// The same in a round that has begun.
+    pub(crate) fn new(warp: &'a mut W, tile: Tile<W::Thread, E, K>) -> Self {
         if tile.round != 0 {
             warp.publish();
         }
@@ -80,8 +87,83 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         })
     }
 
+    /// Sends this thread's packs to the rank that owns the row.
+    pub(crate) fn send_to_row_owner(&mut self, own: [Pack; K]) {
+        let tile = self.tile;
+        self.on_buffer((), |buffer| {
+            (0..K).for_each(|k| buffer.send(tile.owner, row_of_run(tile, k), own[k].sendable()));
+        });
+    }
+
+    /// If this rank owns the row: waits for the others' packs, and adds them and `own` in rank order.
+    pub(crate) fn sum_of_owned_row(&mut self, own: [Pack; K]) -> [Elements; K] {
+        let (cx, tile) = (self.tile.cx, self.tile.if_owned());
+        let rows = from_fn(|k| row_of_run(tile, k));
+        self.on_buffer([Elements::ZERO; K], |buffer| {
+            buffer.sum::<E, K>(Addends::new(cx), rows, own.map(Pack::sendable), false)
+        })
+    }
+
+    /// If this rank is a source: sends this thread's packs to every other rank, with all their bits.
+    pub(crate) fn send_exactly(&mut self, own: [Pack; K]) {
+        let tile = self.tile.of_source(self.tile.cx.rank());
+        self.on_buffer((), |buffer| exact::broadcast(buffer, tile, own));
+    }
+
+    /// Gives `take` what each source has [sent exactly](Self::send_exactly). The verdict is yet to come.
+    pub(crate) fn receive_each_source(
+        &mut self,
+        own: [Pack; K],
+        take: impl Fn(Tile<W::Thread, E, K>, [Pack; K]),
+    ) {
+        let tile = self.tile;
+        self.on_buffer((), |buffer| {
+            Addends::<_, K>::with_few_registers(tile.cx).for_each(|batch| {
+                let packs = exact::receive(buffer, tile, batch, own);
+                for i in 0..MAX_LOADS / K {
+                    let source = batch[i * K];
+                    if source.exists & tile.cx.is_source(source.rank) {
+                        take(source.tile(tile), from_fn(|k| packs[i * K + k]));
+                    }
+                }
+            });
+        });
+    }
+
+    /// Sends every other rank one pack for the whole block, which all its threads have.
+    pub(crate) fn send_summary(&mut self, own: Pack) {
+        let row = row_of_summaries(self.tile.cx).only_if(self.tile.cx.warp == 0);
+        self.on_buffer((), |buffer| buffer.broadcast([row], [own.sendable()]));
+    }
+
+    /// Waits for every other rank's summary, and combines them and `own` in rank order.
+    pub(crate) fn fold_summaries(
+        &mut self,
+        own: Pack,
+        mut all: Pack,
+        combine: impl Fn(Pack, Pack) -> Pack,
+    ) -> Pack {
+        let cx = self.tile.cx;
+        self.on_buffer((), |buffer| {
+            Addends::<_, 1>::new(cx).for_each(|batch| {
+                let sources = batch.map(|it| (it.rank, row_of_summaries(cx).only_if(it.exists)));
+                let packs = buffer.receive(sources, [own.sendable(); MAX_LOADS], true);
+                for i in 0..MAX_LOADS {
+                    all = if batch[i].exists { combine(all, packs[i]) } else { all };
+                }
+            });
+            all = Pack(all.0.map(|word| cx.thread.shuffle(word, 0)));
+        });
+        all
+    }
+
     /// Returns `sums` if every peer was in the same call and all their packs arrived, and else NaN.
     pub(crate) fn end_round(self, sums: [Elements; K]) -> [Elements; K] {
+        self.retire().verdict(sums)
+    }
+
+    /// Leaves the buffer for the next round to clear. The verdict must follow.
+    pub(crate) fn retire(self) -> &'a mut W {
         let cx = self.tile.cx;
         // A kernel of one round has a warp for this.
         if !cx.is_one_round() {
@@ -90,7 +172,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
             self.warp.carry((), clear);
         }
         lamport_buffer::rotate(self.warp.channel());
-        self.warp.verdict(sums)
+        self.warp
     }
 
     fn on_buffer<R>(&mut self, idle: R, work: impl FnOnce(&mut Buffer<W::Thread>) -> R) -> R {
@@ -100,7 +182,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
 
 /// Nothing can be sent before the block knows its turn, so this arithmetic costs no time until then.
 fn precompute<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
-    if tile.cx.kernel.path.is_one_stage() {
+    if tile.cx.kernel.path != Path::TwoShot {
         return lamport_buffer::precompute(tile.cx, row_of_run(tile, 0));
     }
     for k in 0..K {
@@ -110,8 +192,16 @@ fn precompute<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
 }
 
 /// In one hop each run has a row.
-fn row_of_run<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize) -> Row {
+pub(super) fn row_of_run<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, E, K>,
+    k: usize,
+) -> Row {
     Row { is_used: tile.holds(k), first: tile.run(0), step: k as u32 }
+}
+
+/// Summaries take one lane of one row.
+fn row_of_summaries<T: Thread>(cx: Context<T>) -> Row {
+    Row { is_used: cx.lane == 0, first: 0, step: 0 }
 }
 
 /// Of a group's rows, the one in which its owners receive their addends.

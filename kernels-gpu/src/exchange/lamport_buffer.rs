@@ -8,7 +8,7 @@
 use core::array::from_fn;
 
 use super::reduce::{Addend, Addends};
-use crate::abi::kernel::MAX_LOADS;
+use crate::abi::kernel::{MAX_LOADS, Path};
 use crate::abi::workspace::{LAMPORT_BUFFERS, RUN_BYTES, lamport_rows};
 use crate::abi::{Context, Elements};
 use crate::hardware::{Address, Element, PACK_BYTES, Pack, Target, Thread};
@@ -25,7 +25,7 @@ pub(super) struct Row {
 }
 
 impl Row {
-    fn only_if(self, is_used: bool) -> Self {
+    pub(super) fn only_if(self, is_used: bool) -> Self {
         Self { is_used: self.is_used & is_used, ..self }
     }
 }
@@ -103,14 +103,25 @@ impl<'a, T: Thread> Buffer<'a, T> {
         own: [Pack; N],
         is_broadcast: bool,
     ) -> [Pack; N] {
-        // A multicast comes back to its sender. If unpolled, it could land after the slot's clear.
-        let unpolled = if is_broadcast & is_multicast(self.cx) { u32::MAX } else { self.cx.rank() };
-        let slots = from_fn(|i| {
-            let (sender, row) = sources[i];
-            self.local_slot(row.only_if(sender != unpolled), sender)
-        });
+        let slots = self.filled_slots(sources, is_broadcast);
         // SAFETY: the slots lie in this rank's buffer.
         unsafe { self.channel.poll(self.thread, slots, own) }
+    }
+
+    /// The whole warp: receives a broadcast in rows that the next round will not clear, and clears them.
+    pub(super) fn take<const N: usize>(
+        &mut self,
+        sources: [(u32, Row); N],
+        own: [Pack; N],
+    ) -> [Pack; N] {
+        let packs = self.receive(sources, own, true);
+        for slot in self.filled_slots(sources, true) {
+            // SAFETY: the slot lies in this rank's buffer.
+            unsafe { self.thread.store_relaxed_sys(slot, Pack::EMPTY) };
+        }
+        // Completes the clears before the verdict, and so before the next call's header.
+        self.thread.fence_sys();
+        packs
     }
 
     /// The whole warp: [receives](Self::receive) from every rank in each row, and adds them up.
@@ -124,6 +135,19 @@ impl<'a, T: Thread> Buffer<'a, T> {
         addends.reduce::<E>(|batch| {
             let source = |Addend { rank, k, exists }| (rank, rows[k].only_if(exists));
             self.receive(batch.map(source), batch.map(|addend| addend.stand_in(own)), is_broadcast)
+        })
+    }
+
+    fn filled_slots<const N: usize>(
+        &self,
+        sources: [(u32, Row); N],
+        is_broadcast: bool,
+    ) -> [Target; N] {
+        // A multicast comes back to its sender. If unpolled, it could land after the slot's clear.
+        let unpolled = if is_broadcast & is_multicast(self.cx) { u32::MAX } else { self.cx.rank() };
+        from_fn(|i| {
+            let (sender, row) = sources[i];
+            self.local_slot(row.only_if(sender != unpolled), sender)
         })
     }
 
@@ -211,10 +235,15 @@ pub(crate) fn clear_beside_the_call<T: Thread>(cx: Context<T>) {
     channel.release_buffers();
 }
 
-/// The number of rows that a round of this call fills.
+/// The number of rows that a round of this call leaves for the next to clear.
 fn rows<T: Thread>(cx: Context<T>) -> u32 {
     let (per_rank, sum_packs) = (cx.thread.constants().per_rank, cx.stages().sum_packs());
-    lamport_rows(cx.kernel.path, cx.tile_runs(), sum_packs, cx.world_size, per_rank)
+    match cx.kernel.path {
+        Path::PushedScatter if !cx.owns(0) => 0,
+        // The rows for low bits are seldom used, so their readers clear them.
+        Path::PushedGather => cx.tile_runs(),
+        path => lamport_rows(path, cx.tile_runs(), sum_packs, cx.world_size, per_rank),
+    }
 }
 
 fn is_multicast<T: Thread>(cx: Context<T>) -> bool {

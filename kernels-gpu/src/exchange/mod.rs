@@ -7,6 +7,7 @@
 //! | [`Ring`] | The sender, in its own memory | A fence and a handshake, some rounds earlier |
 //! | [`Flagged`] | The sender, in its own or in host memory | A fence and a handshake, just before |
 
+mod exact;
 mod flagged;
 mod lamport;
 mod lamport_buffer;

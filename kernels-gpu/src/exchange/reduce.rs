@@ -5,8 +5,8 @@ use core::array::from_fn;
 
 use crate::abi::kernel::MAX_LOADS;
 use crate::abi::spans::Operation;
-use crate::abi::{Context, Elements, Precision};
-use crate::hardware::{Element, Pack, Thread};
+use crate::abi::{Context, Elements, Precision, Tile};
+use crate::hardware::{Element, Pack, Thread, rarely};
 
 /// One of the packs that a thread adds.
 #[derive(Clone, Copy)]
@@ -22,6 +22,14 @@ impl Addend {
     /// What it is if it is not fetched: one of this rank's `own`.
     pub(super) fn stand_in<const K: usize>(self, own: [Pack; K]) -> Pack {
         if self.exists { own[self.k] } else { Pack::ZERO }
+    }
+
+    /// The tile as it is gathered from its rank.
+    pub(super) fn tile<T: Thread, E: Element, const K: usize>(
+        self,
+        tile: Tile<T, E, K>,
+    ) -> Tile<T, E, K> {
+        tile.of_source(self.rank).empty_if(!self.exists)
     }
 }
 
@@ -58,11 +66,20 @@ impl<T: Thread, const K: usize> Addends<T, K> {
         let mut sums = [E::map(E::widen(thread, E::IDENTITY), |zero| identity(operation, zero)); K];
         self.for_each(|addends| {
             let packs = fetch(addends);
-            for i in 0..MAX_LOADS {
-                if addends[i].exists {
-                    let values = E::widen(thread, packs[i]);
-                    sums[i % K] = E::zip(sums[i % K], values, |a, b| combine(operation, a, b));
+            let mut fold = |operation| {
+                for i in 0..MAX_LOADS {
+                    if addends[i].exists {
+                        let values = E::widen(thread, packs[i]);
+                        sums[i % K] = E::zip(sums[i % K], values, |a, b| combine(operation, a, b));
+                    }
                 }
+            };
+            // A choice for each element would make sums several times slower.
+            if matches!(operation, Operation::Sum | Operation::Mean) {
+                fold(Operation::Sum);
+            } else {
+                rarely();
+                fold(operation);
             }
         });
         if operation == Operation::Mean {

@@ -4,54 +4,85 @@ use core::array::from_fn;
 
 use super::bytes::Bytes;
 use super::{Epilogue, Fusion, Prologue, Summary};
-use crate::abi::{Elements, Select, Tile};
-use crate::hardware::{Element, PACK_BYTES, Pack, Target, Thread};
+use crate::abi::kernel::MAX_LOADS;
+use crate::abi::{Context, Elements, Tile};
+use crate::hardware::{Address, Element, PACK_BYTES, Pack, Target, Thread, rarely};
 use crate::sync::row_best::{self, Candidate};
+
+const PACK: u64 = PACK_BYTES as u64;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Argmax;
 
 impl Prologue for Argmax {
-    /// The block reads this rank's whole row, `K` packs a thread at a time.
+    /// The block reads this rank's whole row: the packs that are aligned in memory, and the two ends.
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
-        let (thread, spans) = (tile.cx.thread, &tile.cx.args.spans);
+        let (cx, spans) = (tile.cx, &tile.cx.args.spans);
         let length = if tile.len == 0 { 0 } else { spans.segment_bytes };
-        let row = tile.cx.args.input + u64::from(tile.row) * length;
-        // The packs are aligned in memory, so only the first and the last can be cut short.
-        let mut lead = row as u32 % PACK_BYTES;
-        let (mut first, mut left) = (row - u64::from(lead), u64::from(lead) + length);
-        let (step, size) = (tile.capacity() * PACK_BYTES, element_bytes::<E>() as u32);
-        let (mut best, mut column) =
-            (Candidate::NONE, spans.first_column.wrapping_sub(lead / size));
-        while left > 0 {
-            // Offsets within a step take half the registers of those within the row.
-            let end = left.min(step.into()) as u32;
-            let bounds: [_; K] = from_fn(|k| {
-                let start = tile.position(k) * PACK_BYTES;
-                [start, start + PACK_BYTES].map(|at| at.max(lead).min(end))
-            });
-            // SAFETY: both bounds lie within the row.
-            let bytes =
-                |[at, to]: [u32; 2]| unsafe { Bytes::new(first + u64::from(at), (to - at).into()) };
-            let packs = bounds.map(|bounds| bytes(bounds).load(thread));
-            for k in 0..K {
-                let ([at, to], values) = (bounds[k], E::widen(thread, packs[k]));
-                best = best_in::<E>(values, column.wrapping_add(at / size), (to - at) / size, best);
-            }
-            (first, left) = (first + u64::from(end), left - u64::from(end));
-            (column, lead) = (column.wrapping_add(step / size), lead.saturating_sub(step));
+        let row = cx.args.input + u64::from(tile.row) * length;
+        let head = length.min(row.wrapping_neg() % PACK);
+        let packs = (length - head) / PACK;
+        let tail = head + packs * PACK;
+        let best_of = |pack, offset: u64, bytes: u64| {
+            let column = spans.first_column.wrapping_add((offset / element_bytes::<E>()) as u32);
+            best_in::<E>(E::widen(cx.thread, pack), column, (bytes / element_bytes::<E>()) as u32)
+        };
+
+        // SAFETY: the packs lie within the row.
+        let found = unsafe { best_pack::<T, E>(cx, row + head, packs as u32) };
+        let bytes = if found.key == 0 { 0 } else { PACK };
+        let mut best = best_of(found.pack, head + u64::from(found.place) * PACK, bytes);
+
+        let (start, end) = if cx.lane == 0 { (0, head) } else { (tail, length) };
+        if cx.thread.thread_idx() < 2 && start < end {
+            rarely();
+            // SAFETY: that end of the row.
+            let pack = unsafe { Bytes::new(row + start, end - start) }.load(cx.thread);
+            best = best.or(best_of(pack, start, end - start));
         }
-        [row_best::of_block(tile.cx, tile.round, best).pack(); K]
+        [row_best::of_block(cx, tile.round, best).pack(); K]
     }
 }
 
-/// A thread meets its columns in their order, so an equal key never wins.
-fn best_in<E: Element>(
-    values: E::Values,
-    column: u32,
-    count: u32,
-    mut best: Candidate,
-) -> Candidate {
+/// The first of a thread's packs to have its largest key, which is zero if it has none.
+#[derive(Clone, Copy)]
+struct BestPack {
+    key: u32,
+    pack: Pack,
+    place: u32,
+}
+
+/// Deals the packs to the block's threads. Finding the column in each would take longer than its load.
+///
+/// # Safety
+/// `count` packs of the input lie at `first`.
+unsafe fn best_pack<T: Thread, E: Element>(cx: Context<T>, first: Address, count: u32) -> BestPack {
+    let (thread, step) = (cx.thread, cx.args.tiling.data_threads);
+    let (mut best, mut start) = (BestPack { key: 0, pack: Pack::ZERO, place: 0 }, 0);
+    while start < count {
+        let places: [_; MAX_LOADS] = from_fn(|i| start + thread.thread_idx() + i as u32 * step);
+        let at = |place| Target::when(place < count, first + u64::from(place) * PACK);
+        // SAFETY: the caller's promise.
+        let packs = places.map(|place| unsafe { thread.load(at(place), Pack::ZERO) });
+        for i in 0..MAX_LOADS {
+            if start + i as u32 * step >= count {
+                break;
+            }
+            let values = E::widen(thread, packs[i]);
+            let key =
+                key((1..E::PER_PACK).fold(values[0], |most, i| thread.max_or_nan(most, values[i])));
+            if (places[i] < count) & (key > best.key) {
+                best = BestPack { key, pack: packs[i], place: places[i] };
+            }
+        }
+        start += MAX_LOADS as u32 * step;
+    }
+    best
+}
+
+/// Of the first `count` values, which start at `column`.
+fn best_in<E: Element>(values: E::Values, column: u32, count: u32) -> Candidate {
+    let mut best = Candidate::NONE;
     for i in 0..E::PER_PACK {
         let key = if (i as u32) < count { key(values[i]) } else { 0 };
         if key > best.key {
@@ -69,14 +100,14 @@ fn key(value: f32) -> u32 {
 }
 
 const fn element_bytes<E: Element>() -> u64 {
-    PACK_BYTES as u64 / E::PER_PACK as u64
+    PACK / E::PER_PACK as u64
 }
 
 impl Summary for Argmax {
     const NONE: Pack = Candidate::NONE.pack();
 
     fn combine(earlier: Pack, later: Pack) -> Pack {
-        Pack::select(Candidate::from(later).beats(earlier.into()), later, earlier)
+        Candidate::from(earlier).or(later.into()).pack()
     }
 }
 

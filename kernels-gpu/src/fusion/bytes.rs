@@ -7,7 +7,7 @@ use crate::hardware::{Address, PACK_BYTES, Pack, Target, Thread, rarely};
 /// Some adjacent bytes of a tensor of the arguments.
 #[derive(Clone, Copy)]
 pub(super) struct Bytes {
-    address: Address,
+    pub address: Address,
     count: u32,
 }
 
@@ -55,7 +55,7 @@ impl Bytes {
         }
     }
 
-    fn is_pack(self) -> bool {
+    pub(super) fn is_pack(self) -> bool {
         (self.count == PACK_BYTES) & self.address.is_multiple_of(PACK_BYTES.into())
     }
 

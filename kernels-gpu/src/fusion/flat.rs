@@ -4,8 +4,9 @@ use core::array::from_fn;
 
 use super::bytes::Bytes;
 use super::{Epilogue, Fusion, Prologue};
+use crate::abi::workspace::RUN_BYTES;
 use crate::abi::{Elements, Tile};
-use crate::hardware::{Address, Element, PACK_BYTES, Pack, Thread};
+use crate::hardware::{Address, Element, PACK_BYTES, Pack, Target, Thread};
 
 /// The output is laid out like the input.
 #[derive(Clone, Copy)]
@@ -13,7 +14,12 @@ pub(crate) struct Flat;
 
 impl Prologue for Flat {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
-        from_fn(|k| Piece::new(tile, k).of(tile.cx.args.input, 0).load(tile.cx.thread))
+        let place = |k| Piece::new(tile, k).of(tile.cx.args.input, 0);
+        match whole_packs(tile, place(0)) {
+            // SAFETY: they lie within the tensor.
+            Some(packs) => packs.map(|from| unsafe { tile.load_once(from, Pack::ZERO) }),
+            None => from_fn(|k| place(k).load(tile.cx.thread)),
+        }
     }
 }
 
@@ -28,9 +34,7 @@ impl Epilogue for Flat {
         packs: [Elements; K],
         (): (),
     ) {
-        for k in 0..K {
-            Piece::new(tile, k).of(tile.cx.args.sum, 0).store(tile.cx.thread, packs[k].pack());
-        }
+        store(tile, packs, |piece| piece.of(tile.cx.args.sum, 0));
     }
 }
 
@@ -58,26 +62,50 @@ impl Epilogue for Joined {
         (): (),
     ) {
         let (args, spans) = (tile.cx.args, &tile.cx.args.spans);
-        for k in 0..K {
-            let piece = Piece::new(tile, k);
+        store(tile, packs, |piece| {
             // Other sources' segments, that lie before this one. The tile of a rank that is no source
             // is empty, and its numbers wrap.
             let others = u64::from(piece.segment) * u64::from(spans.sources - 1)
                 + u64::from(tile.owner.wrapping_sub(spans.root));
-            piece
-                .of(args.sum, others.wrapping_mul(spans.segment_bytes))
-                .store(tile.cx.thread, packs[k].pack());
-        }
+            piece.of(args.sum, others.wrapping_mul(spans.segment_bytes))
+        });
     }
 }
 
 impl Fusion for Joined {}
+
+fn store<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, E, K>,
+    packs: [Elements; K],
+    place: impl Fn(Piece) -> Bytes,
+) {
+    let place = |k| place(Piece::new(tile, k));
+    match whole_packs(tile, place(0)) {
+        // SAFETY: they lie within the tensor.
+        Some(to) => (0..K).for_each(|k| unsafe { tile.store_once(to[k], packs[k].pack()) }),
+        None => (0..K).for_each(|k| place(k).store(tile.cx.thread, packs[k].pack())),
+    }
+}
+
+/// The usual case, which spares a division for each pack: all of this thread's are aligned and lie in
+/// the segment of the `first`, or it has none.
+fn whole_packs<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, E, K>,
+    first: Bytes,
+) -> Option<[Target; K]> {
+    let span = (K as u64 - 1) * u64::from(RUN_BYTES) + u64::from(PACK_BYTES);
+    let are_whole = first.is_pack() & (Piece::new(tile, 0).count >= span) & tile.holds(K - 1);
+    let pack =
+        |k| Target::when(are_whole, first.address.wrapping_add(k as u64 * u64::from(RUN_BYTES)));
+    (are_whole | !tile.holds(0)).then(|| from_fn(pack))
+}
 
 /// The bytes of the input that one pack carries.
 #[derive(Clone, Copy)]
 struct Piece {
     segment: u32,
     offset: u64,
+    /// To the end of the segment.
     count: u64,
 }
 

@@ -68,6 +68,7 @@ pub(crate) trait Epilogue: Copy {
 }
 
 /// One pack that stands for a rank's part of a row. A prologue gives it to every thread.
+/// It must mean the same once it is [sendable](Pack::sendable).
 pub(crate) trait Summary {
     /// That of no rank.
     const NONE: Pack;

@@ -14,11 +14,16 @@ pub(super) struct Operands<const K: usize> {
     residual_in: Preloaded<K>,
     weight: Preloaded<K>,
     pre_weight: Preloaded<K>,
+    bias: Preloaded<K>,
 }
 
 impl<const K: usize> Operands<K> {
-    pub(super) const NONE: Self =
-        Self { residual_in: Preloaded::NONE, weight: Preloaded::NONE, pre_weight: Preloaded::NONE };
+    pub(super) const NONE: Self = Self {
+        residual_in: Preloaded::NONE,
+        weight: Preloaded::NONE,
+        pre_weight: Preloaded::NONE,
+        bias: Preloaded::NONE,
+    };
 }
 
 pub(super) fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> Operands<K> {
@@ -28,6 +33,10 @@ pub(super) fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -
         weight: tile.preload(residual + row, || tile.load_weights(args.norm.weight)),
         pre_weight: match tile.cx.has(Stages::PRE_NORM) {
             true => tile.preload(residual + 2 * row, || tile.load_weights(args.staged.pre_weight)),
+            false => Preloaded::NONE,
+        },
+        bias: match tile.cx.has(Stages::LAYER_NORM) && !tile.cx.has(Stages::PRE_NORM) {
+            true => tile.preload(residual + 2 * row, || layer_norm::load_bias(tile)),
             false => Preloaded::NONE,
         },
     }
@@ -53,7 +62,7 @@ pub(super) fn apply<T: Thread, E: Element, const K: usize>(
     let residual = from_fn(|k| sums.add(sum[k], residual_in[k]));
 
     let normed = match cx.has(Stages::LAYER_NORM) {
-        true => finish_layer_norm(tile, residual, weight),
+        true => finish_layer_norm(tile, residual, weight, operands.bias),
         false => finish_rms_norm(tile, residual, weight()),
     };
     tile.store(args.normed_rows(), normed);
@@ -79,9 +88,10 @@ fn finish_layer_norm<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     residual: [Elements; K],
     weight: impl Fn() -> [Elements; K],
+    bias: Preloaded<K>,
 ) -> [Pack; K] {
     // The two passes hide their latency, if there are registers for them meanwhile.
-    let rows = || (weight(), layer_norm::load_bias(tile));
+    let rows = || (weight(), bias.or_load(|| layer_norm::load_bias(tile)));
     let early = (K <= 2).then(rows);
     let moments = layer_norm::measure(tile, residual);
     tile.store_residual(tile.cx.args.sum_rows(), residual);

@@ -41,7 +41,7 @@ impl Epilogue for Selected {
                 true => tile.preload(5, || load_bias(tile)),
                 false => Preloaded::NONE,
             },
-            given: quantize::load_given(cx),
+            given: quantize::begin(tile),
         }
     }
 
@@ -73,7 +73,7 @@ impl Epilogue for Selected {
         normed: [Pack; K],
     ) {
         tile.store(tile.cx.args.normed_rows(), normed);
-        quantize::store(tile, normed, quantize::load_given(tile.cx));
+        quantize::store(tile, normed, quantize::begin(tile));
     }
 }
 

@@ -1,5 +1,8 @@
 //! What is settled when a kernel is loaded, so that one piece of PTX serves every value.
 
+#[cfg(target_arch = "nvptx64")]
+use super::ptx::upper_half_of_product;
+
 /// The values that the loader writes into a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Constants {
@@ -60,7 +63,12 @@ impl Divisor {
     }
 
     /// Exact while the dividend times the divisor is below 2^31.
-    pub const fn divide(self, dividend: u32) -> u32 {
-        (((2 * dividend) as u64 * self.0 as u64) >> 32) as u32
+    pub fn divide(self, dividend: u32) -> u32 {
+        upper_half_of_product(2 * dividend, self.0)
     }
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+fn upper_half_of_product(a: u32, b: u32) -> u32 {
+    ((u64::from(a) * u64::from(b)) >> 32) as u32
 }

@@ -191,6 +191,8 @@ pub trait Thread: Copy {
 
     /// `a * b + c`, rounded once.
     fn fma(self, a: f32, b: f32, c: f32) -> f32;
+    /// The larger, or NaN if either is. Of two zeros it may return either.
+    fn max_or_nan(self, a: f32, b: f32) -> f32;
     /// The correctly rounded square root.
     fn sqrt(self, value: f32) -> f32;
     /// The value of an f16.

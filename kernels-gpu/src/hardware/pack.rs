@@ -25,6 +25,22 @@ impl Pack {
         Self(self.0.map(|word| word.min(SENTINEL - 1)))
     }
 
+    /// What [`Self::sendable`] can lose: the lowest bit of each word.
+    pub(crate) fn low_bits(self) -> Self {
+        Self(self.0.map(|word| word & 1))
+    }
+
+    /// Whether [`Self::sendable`] gives another pack the same form as this one.
+    pub(crate) fn is_ambiguous(self) -> bool {
+        let [a, b, c, d] = self.0;
+        a.max(b).max(c.max(d)) >= SENTINEL - 1
+    }
+
+    /// Undoes [`Self::sendable`].
+    pub(crate) fn with_low_bits(self, low_bits: Self) -> Self {
+        Self(core::array::from_fn(|i| self.0[i] | low_bits.0[i]))
+    }
+
     /// The same pack, of which the compiler remembers nothing.
     pub(crate) fn opaque(self, thread: impl Thread) -> Self {
         Self(self.0.map(|word| thread.opaque(word.into()) as u32))

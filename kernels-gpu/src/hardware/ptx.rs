@@ -137,6 +137,12 @@ fn first_lanes(value: u32) -> u32 {
     first
 }
 
+/// As one instruction: `ptxas` 13.0 can get the upper half of a 64-bit product wrong, where it knows
+/// that a factor is a power of two.
+pub(super) fn upper_half_of_product(a: u32, b: u32) -> u32 {
+    compute!("mul.hi.u32 {}, {}, {};", reg32 a, reg32 b)
+}
+
 impl Thread for Ptx {
     /// About 50 µs of polling.
     const POLLS_PER_CHECK: u32 = 128;
@@ -456,6 +462,10 @@ impl Thread for Ptx {
 
     fn fma(self, a: f32, b: f32, c: f32) -> f32 {
         compute!("fma.rn.f32 {}, {}, {}, {};", reg32 a, reg32 b, reg32 c)
+    }
+
+    fn max_or_nan(self, a: f32, b: f32) -> f32 {
+        compute!("max.NaN.f32 {}, {}, {};", reg32 a, reg32 b)
     }
 
     fn sqrt(self, value: f32) -> f32 {

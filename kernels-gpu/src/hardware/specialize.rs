@@ -35,6 +35,8 @@ impl core::error::Error for Malformed {}
 pub struct Launches {
     /// The most threads in a block. Without it the assembler takes too many registers, or spills early.
     pub most_threads: u32,
+    /// How many such blocks an SM must have registers for.
+    pub blocks_per_sm: u32,
     /// Whether it can only be launched in clusters, which spares it a check.
     pub in_clusters: bool,
     /// The size of a block's shared memory.
@@ -69,7 +71,8 @@ pub fn specialize(
         body = replace_only(&body, &format!("/*={name}*/"), &format!("{value}"))?;
     }
     let clusters = if launches.in_clusters { ".explicitcluster\n" } else { "" };
-    let bounds = format!("{clusters}.maxntid {}\n.minnctapersm 1", launches.most_threads);
+    let Launches { most_threads, blocks_per_sm, .. } = launches;
+    let bounds = format!("{clusters}.maxntid {most_threads}\n.minnctapersm {blocks_per_sm}");
     let body = replace_only(&body, BOUNDS, &bounds)?;
     let (code, end) = body.split_at(body.rfind('}').unwrap_or(body.len()));
     Ok([&preamble, &start, &prune(code), end].concat())
@@ -101,7 +104,8 @@ mod tests {
     const BODY: &str = ")\n/*=bounds*/\n{\nmov r1,/*=generation*/;\nmov r2,/*=world_size*/;\n\
         mov r3,/*=per_rank*/;\nmov r4,/*=stages*/;\n/*sm_89*/ada;\n/*sm_90*/hopper;\n}\n";
 
-    const ALONE: Launches = Launches { most_threads: 32, in_clusters: false, shared_bytes: 64 };
+    const ALONE: Launches =
+        Launches { most_threads: 32, blocks_per_sm: 1, in_clusters: false, shared_bytes: 64 };
 
     fn module(body: &str) -> String {
         format!(

@@ -18,7 +18,7 @@ pub(crate) struct ControlWarp<T, F> {
     ticket: Ticket,
     /// Looks at a round's operands before the peers hear that all is well. Every lane gets the same.
     inspect: F,
-    /// As the call's start found it. Nothing waits for the load until the first barrier.
+    /// Nothing waits for its load until the next barrier.
     alarm: Alarm,
     /// What this lane has found wrong.
     finding: Option<Finding>,
@@ -99,7 +99,10 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> Warp for ControlWarp<T, F> {
             Handshake::precompute(cx);
             self.ticket.share(cx);
             self.channel.take_turn();
-            self.alarm = give_up::load_alarm(cx, !self.channel.is_broken);
+            // Flagged paths start with a fence, which would wait for it.
+            if !cx.kernel.path.is_flagged() {
+                self.look_at_alarm();
+            }
         }
         self.note((self.inspect)(round));
     }
@@ -113,6 +116,10 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> Warp for ControlWarp<T, F> {
 
     fn handshake(&mut self) {
         Handshake::next(&mut self.channel).run(|finding| self.note(finding));
+    }
+
+    fn look_at_alarm(&mut self) {
+        self.alarm = give_up::load_alarm(self.channel.cx, !self.channel.is_broken);
     }
 
     fn barrier(&mut self) {

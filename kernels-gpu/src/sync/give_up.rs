@@ -41,7 +41,11 @@ impl Alarm {
 
 /// Reads the alarm if `enabled`, which it must not be while the workspace may be unmapped.
 pub(super) fn load_alarm<T: Thread>(cx: Context<T>, enabled: bool) -> Alarm {
-    let from = Target::when(enabled, cx.local(workspace::ALARM));
+    let own = workspace::channel_alarm(cx.world_size, cx.channel);
+    let from = Target::when(
+        enabled,
+        cx.local(if cx.spreads_polled_words() { own } else { workspace::ALARM }),
+    );
     // SAFETY: a word of this rank's workspace. Relaxed: it guards no other data.
     Alarm(unsafe { cx.thread.load_word_relaxed_sys(from, SENTINEL) })
 }
@@ -82,12 +86,25 @@ pub(super) fn raise_alarm<T: Thread>(cx: Context<T>, mut finding: Finding) -> Pr
                 store_record(cx, cx.remote(rank, workspace::record(cx.rank())), record);
                 store_word(cx, cx.remote(rank, workspace::ALARM), 0);
             }
+            if cx.spreads_polled_words() {
+                raise_channel_alarms(cx, rank);
+            }
         }
     }
     if cx.is_registered() && is_mapped {
         withdraw_input(cx);
     }
     if is_first { Progress::Reporting } else { Progress::Speaking }
+}
+
+fn raise_channel_alarms<T: Thread>(cx: Context<T>, rank: u32) {
+    // The compiler would unroll a loop whose end it knows.
+    for channel in 0..cx.thread.opaque(workspace::HOST_CHANNELS.into()) as u32 {
+        // SAFETY: an alarm in that rank's workspace. Relaxed: it guards no other data.
+        unsafe {
+            store_word(cx, cx.remote(rank, workspace::channel_alarm(cx.world_size, channel)), 0)
+        };
+    }
 }
 
 /// Warns the peers that read this rank's input, before NaNs or the next kernel replace it. Every

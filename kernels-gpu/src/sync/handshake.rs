@@ -45,7 +45,10 @@ impl<T: Thread> Handshake<T> {
     /// The whole warp. Tells `note` what is wrong with each header that this lane waited for.
     pub(super) fn run(mut self, mut note: impl FnMut(Option<Finding>)) {
         let cx = self.cx;
-        cx.for_ranks_of_lane(|peer| self.send(peer));
+        // The shuffle changes nothing, but keeps many peers' addresses from being held between rounds.
+        let is_tight = cx.has_bands() && cx.world_size > WARP_SIZE;
+        let afresh = |peer| if is_tight { cx.thread.shuffle(peer, cx.lane) } else { peer };
+        cx.for_ranks_of_lane(|peer| self.send(afresh(peer)));
         cx.for_ranks_of_lane(|peer| {
             let finding = self.receive(peer);
             note(finding);
@@ -126,8 +129,15 @@ impl<T: Thread> Handshake<T> {
         let are_peers = (receiver != sender) & (receiver.max(sender) < cx.world_size);
         let set = self.set * workspace::header_set_bytes(cx.world_size);
         let slot = first_slot(cx, receiver, sender) + u64::from(set);
-        [0, PACK_BYTES]
-            .map(|pack| Target::when(are_peers & !self.is_broken, slot + u64::from(pack)))
+        [
+            0,
+            if cx.spreads_polled_words() {
+                workspace::header_spread(cx.world_size)
+            } else {
+                PACK_BYTES
+            },
+        ]
+        .map(|pack| Target::when(are_peers & !self.is_broken, slot + u64::from(pack)))
     }
 }
 

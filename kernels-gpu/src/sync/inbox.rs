@@ -34,12 +34,12 @@ pub(super) struct Inbox<T> {
 }
 
 impl<T: Thread> Inbox<T> {
-    /// For slots that are used in this round, and every `period` rounds.
-    pub(super) fn new(cx: Context<T>, round: u32, period: u32) -> Self {
+    /// For the slots of the exchange with this number, and of every `period`th. A round has `per_round`.
+    pub(super) fn new(cx: Context<T>, number: u32, period: u32, per_round: u32) -> Self {
         Self {
             cx,
-            tag: cx.call_number() << 2 | (1 + round / period % 2),
-            is_last_use: !cx.has_tile(round + period),
+            tag: cx.call_number() << 2 | (1 + number / period % 2),
+            is_last_use: !cx.has_tile((number + period) / per_round),
             has_given_up: cx.thread.load_shared(shared::GAVE_UP) != 0,
         }
     }

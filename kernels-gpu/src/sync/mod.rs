@@ -42,17 +42,20 @@ pub(crate) trait Warp {
     /// peers published, reach the data warps at the next barrier.
     fn handshake(&mut self);
 
+    /// Starts finding out whether a rank has given up. The answer counts at the next barrier.
+    fn look_at_alarm(&mut self);
+
     /// Waits for the block's other warps. If one has given up, all do.
     fn barrier(&mut self);
 
-    /// A barrier at which the control warp does not wait for its load of the alarm, which in host
-    /// memory takes a microsecond. No data warp may be waiting for a peer.
+    /// A barrier at which the control warp does not wait for its load of the alarm. No data warp may
+    /// be waiting for a peer.
     fn quick_barrier(&mut self) {
         self.channel().barrier();
     }
 
-    /// Without clusters an epilogue can give up too. The control warp stays to hear of it.
-    fn await_last_epilogue(&mut self) {
+    /// Without clusters a sum over a row can give up too. Has all the block's warps hear of that.
+    fn await_row(&mut self) {
         if inbox::is_used(self.cx()) {
             self.barrier();
         }
@@ -81,9 +84,14 @@ pub(crate) trait Warp {
     /// The barrier that ends a round. Returns `sums` if every peer was in the same call and all their
     /// packs arrived, and else NaN.
     fn verdict<S: Select, const K: usize>(&mut self, sums: [S; K]) -> [S; K] {
-        self.barrier();
-        let is_broken = self.channel().is_broken();
+        let is_broken = !self.confirm();
         sums.map(|sum| S::select(is_broken, S::NAN, sum))
+    }
+
+    /// The same barrier, for results that have been stored already. Returns whether they stand.
+    fn confirm(&mut self) -> bool {
+        self.barrier();
+        !self.channel().is_broken()
     }
 }
 
@@ -119,6 +127,8 @@ impl<T: Thread> Warp for DataWarp<T> {
     fn publish(&mut self) {}
 
     fn handshake(&mut self) {}
+
+    fn look_at_alarm(&mut self) {}
 
     fn barrier(&mut self) {
         self.0.barrier();

@@ -17,8 +17,10 @@ impl Candidate {
     /// Any other beats it. Its index is no column's and its value NaN, as after a fault.
     pub(crate) const NONE: Self = Self { key: 0, index: u32::MAX, value: u32::MAX };
 
-    pub(crate) fn beats(self, other: Self) -> bool {
-        (self.key > other.key) | ((self.key == other.key) & (self.index < other.index))
+    /// The better of the two. One without a key never wins, whatever its index has become on its way.
+    pub(crate) fn or(self, other: Self) -> Self {
+        let wins_tie = (other.key == self.key) & (other.key != 0) & (other.index < self.index);
+        if (other.key > self.key) | wins_tie { other } else { self }
     }
 
     pub(crate) const fn pack(self) -> Pack {

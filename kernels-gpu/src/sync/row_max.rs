@@ -1,8 +1,9 @@
 //! The largest of one word per pack, over each group of a row or over the whole row.
 //!
 //! Within a run that takes only shuffles. Where a group crosses runs, each warp hands every block
-//! of the row the maxima at the two ends of its runs. One buffer serves all rounds: no warp
-//! gets to the next exchange before all have contributed to the next row's sum.
+//! of the row the maxima at the two ends of its runs. One set of them serves all rounds: no warp
+//! gets to the next exchange before all have contributed to the next row's sum. The rows of a band
+//! have no sum between them, so they take two sets in turn.
 
 use core::array::from_fn;
 
@@ -21,8 +22,20 @@ const TAIL: u32 = 1;
 /// Every thread, before [`row_sum::prepare`](super::row_sum::prepare), whose barrier this shares.
 pub(crate) fn prepare<T: Thread>(cx: Context<T>) {
     if is_cluster(cx) && cx.role() == Role::Control && cx.lane == 0 {
-        cx.thread.init_mbarrier(shared::MAXIMA_MBARRIER);
+        (0..sets(cx)).for_each(|set| cx.thread.init_mbarrier(shared::maxima_mbarrier(set)));
     }
+}
+
+fn sets<T: Thread>(cx: Context<T>) -> u32 {
+    if cx.has_bands() { 2 } else { 1 }
+}
+
+fn run_max<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, E, K>,
+    end: u32,
+    run: u32,
+) -> SharedOffset {
+    shared::run_max(tile.number % sets(tile.cx), end, run)
 }
 
 /// The data warps: the row's maximum. The word of a pack outside the row must be zero.
@@ -34,7 +47,7 @@ pub(crate) fn of_row<T: Thread, E: Element, const K: usize>(
     exchange(tile, [words.map(|word| cx.thread.warp_max(word))]);
     let (mut run, mut most) = (cx.lane, 0);
     while run < runs(cx) {
-        most = most.max(cx.thread.load_shared(shared::run_max(HEAD, run)));
+        most = most.max(cx.thread.load_shared(run_max(tile, HEAD, run)));
         run += WARP_SIZE;
     }
     cx.thread.warp_max(most)
@@ -87,10 +100,10 @@ pub(crate) fn of_groups<T: Thread, E: Element, const K: usize>(
     for k in 0..K {
         let (mut run, last) = (starts[k] / WARP_SIZE, (starts[k] + size - 1) / WARP_SIZE);
         if tile.holds(k) && run < last {
-            maxima[k] = cx.thread.load_shared(shared::run_max(TAIL, run));
+            maxima[k] = cx.thread.load_shared(run_max(tile, TAIL, run));
             while run < last {
                 run += 1;
-                maxima[k] = maxima[k].max(cx.thread.load_shared(shared::run_max(HEAD, run)));
+                maxima[k] = maxima[k].max(cx.thread.load_shared(run_max(tile, HEAD, run)));
             }
         }
     }
@@ -106,20 +119,25 @@ fn exchange<T: Thread, E: Element, const K: usize, const ENDS: usize>(
     ends: [[u32; K]; ENDS],
 ) {
     let (cx, thread) = (tile.cx, tile.cx.thread);
+    let (number, sets) = (tile.number, sets(cx));
     if inbox::is_used(cx) {
-        let inbox = Inbox::new(cx, tile.round, 1);
+        let inbox = Inbox::new(cx, number, sets, cx.band_rows());
         deliver(tile, ends, |block, to, word| inbox.send(block, to, word));
         for end in 0..ENDS as u32 {
-            inbox.receive(shared::run_max(end, 0), runs(cx));
+            inbox.receive(run_max(tile, end, 0), runs(cx));
         }
         inbox.finish();
     } else if is_cluster(cx) {
-        let mbarrier = shared::MAXIMA_MBARRIER;
+        if cx.has_bands() {
+            // Nobody waits for a warp that has no run, which could fall a phase behind.
+            thread.barrier::<{ barrier::ROW }>(cx.args.tiling.data_threads);
+        }
+        let mbarrier = shared::maxima_mbarrier(number % sets);
         deliver(tile, ends, |block, to, word| thread.store_async(block, to, word, mbarrier));
         if thread.thread_idx() == 0 {
             thread.expect_bytes(mbarrier, ENDS as u32 * runs(cx) * 4);
         }
-        thread.wait_mbarrier(mbarrier, tile.round % 2);
+        thread.wait_mbarrier(mbarrier, number / sets % 2);
     } else {
         deliver(tile, ends, |_, to, word| thread.store_shared(to, word));
         thread.barrier::<{ barrier::ROW }>(cx.args.tiling.data_threads);
@@ -138,7 +156,7 @@ fn deliver<T: Thread, E: Element, const K: usize, const ENDS: usize>(
         // A choice among the words would become an index into local memory.
         let word = (0..K).fold(0, |word, i| word | (ends[end][i] * u32::from(k == i as u32)));
         if k < K as u32 && run < runs(tile.cx) && block < tile.cx.args.tiling.cluster_size {
-            store(block, shared::run_max(end as u32, run), word);
+            store(block, run_max(tile, end as u32, run), word);
         }
     }
 }

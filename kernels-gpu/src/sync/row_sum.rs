@@ -127,7 +127,7 @@ pub(crate) fn totals<T: Thread, E: Element, const K: usize, const N: usize>(
     let sums = totals.map(|(_, addends)| run_sums(cx, addends).to_bits());
 
     if inbox::is_used(cx) {
-        let inboxes = periods.map(|period| Inbox::new(cx, round, period));
+        let inboxes = periods.map(|period| Inbox::new(cx, round, period, 1));
         if delivers {
             (0..N).for_each(|i| inboxes[i].send(block, to[i], sums[i]));
         }

@@ -33,6 +33,14 @@ const EXTREMES: Values = Values::Among(&[
     -f32::NAN,
 ]);
 
+/// The sentinel, the word that it travels as in a Lamport slot, and numbers with either lowest bit.
+const NEAR_SENTINEL: Values = Values::Among(&[
+    f32::from_bits(u32::MAX),
+    f32::from_bits(u32::MAX - 1),
+    1.0,
+    1.0 + f32::EPSILON,
+]);
+
 fn every_operation_is_exact_on_special_values(machine: &Machine) {
     let group = machine.connect(3, full_config());
     for (format, &op) in iproduct!(Format::ALL, Op::ALL) {
@@ -47,6 +55,19 @@ fn the_sentinel_is_moved_unchanged(machine: &Machine) {
     let sketch = |(kind, skewed, values)| Sketch { skewed, values, ..Sketch::new(kind, 3, 176) };
     let all = iproduct!(Kind::MOVES, [false, true], [Values::Ones, EXTREMES]);
     run_all(&group, Mode::Eager, all.map(sketch));
+
+    // Often enough for every buffer to be used again.
+    for kind in Kind::MOVES {
+        let sketch =
+            Sketch { format: Format::F32, values: NEAR_SENTINEL, ..Sketch::new(kind, 3, 176) };
+        for plan in run(&group, sketch).plans(&group) {
+            run_all(
+                &group,
+                Mode::Eager,
+                (0..4).map(|seed| Sketch { seed, plan: Some(plan), ..sketch }),
+            );
+        }
+    }
 }
 
 fn argmax_takes_the_first_nan_or_the_lowest_of_the_largest(machine: &Machine) {

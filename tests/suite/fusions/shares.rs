@@ -14,12 +14,18 @@ use crate::rig::{Group, Machine, Mode};
 
 everywhere!(
     a_sharded_norm_takes_every_stage,
+    the_rows_of_a_band_keep_their_own_scales,
     a_scattered_norm_takes_a_bias,
     both_take_every_form,
     a_split_norm_takes_its_forms,
     a_bad_expert_index_stops_a_sharded_norm,
 );
-elsewhere!(a_sharded_norm_takes_every_stage, both_take_every_form, a_split_norm_takes_its_forms);
+elsewhere!(
+    a_sharded_norm_takes_every_stage,
+    the_rows_of_a_band_keep_their_own_scales,
+    both_take_every_form,
+    a_split_norm_takes_its_forms
+);
 
 /// The outputs lie in whole tensors, whose other rows must stay as they were.
 fn assert_bits_of_fused(group: &Group, case: &impl Case, collective: Collective) {
@@ -81,6 +87,16 @@ fn a_sharded_norm_takes_every_stage(machine: &Machine) {
     fusions.iter().for_each(|fusion| assert_bits_of_fused(&group, fusion, Collective::ShardedNorm));
 }
 
+/// So few blocks take several rows in each of several rounds, and some bands reach past the last row.
+fn the_rows_of_a_band_keep_their_own_scales(machine: &Machine) {
+    let base = random(Bf16, 3, machine.size(7, 301), 1056);
+    let fusions =
+        [Quantizer::PerToken, Quantizer::PerGroup(96)].map(|it| base.clone().quantizer(it));
+    let config = config(&fusions).collective(Collective::ShardedNorm);
+    let group = machine.connect(3, config.max_sms(2).max_hidden(2048));
+    fusions.iter().for_each(|fusion| assert_bits_of_fused(&group, fusion, Collective::ShardedNorm));
+}
+
 fn a_scattered_norm_takes_a_bias(machine: &Machine) {
     let fusions = [random(F32, 3, 5, 260).bias()];
     let group = machine.connect(3, config(&fusions).collective(Collective::ReduceScatter));
@@ -139,7 +155,8 @@ fn a_bad_expert_index_stops_a_sharded_norm(machine: &Machine) {
         let mut fusion = random(Bf16, 2, tokens, hidden).finalize(top_k);
         fusion.experts[1].indices.as_mut().unwrap()[bad_token * top_k + 1] = i32::MAX;
         let config = config(std::slice::from_ref(&fusion)).collective(Collective::ShardedNorm);
-        let group = machine.connect(2, config);
+        // One block takes all the rows, two to a band.
+        let group = machine.connect(2, config.max_sms(1).max_hidden(hidden));
         let tensors = Tensors::new(&group, &fusion);
         group.on_each(|rank| rank.launch(&tensors.call_by(rank.index, &[], Call::sharded_norm)));
         for rank in 0..2 {

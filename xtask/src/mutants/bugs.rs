@@ -126,7 +126,7 @@ pub const BUGS: &[Patch] = &[
     Patch {
         name: "no-wait-for-maxima",
         file: "kernels-gpu/src/sync/row_max.rs",
-        edits: &[("wait_mbarrier(mbarrier, tile.round % 2)", "wait_mbarrier(mbarrier, 1)")],
+        edits: &[("wait_mbarrier(mbarrier, number / sets % 2)", "wait_mbarrier(mbarrier, 1)")],
     },
     Patch {
         name: "no-fence-before-the-flag",
@@ -156,7 +156,7 @@ pub const BUGS: &[Patch] = &[
     Patch {
         name: "one-tag-for-all-rounds",
         file: "kernels-gpu/src/sync/inbox.rs",
-        edits: &[("(1 + round / period % 2)", "1")],
+        edits: &[("(1 + number / period % 2)", "1")],
     },
     Patch {
         name: "one-row-for-both-halves",
@@ -193,7 +193,7 @@ pub const STAGING_BUGS: &[Patch] = &[Patch {
 pub const REPLAY_BUGS: &[Patch] = &[Patch {
     name: "leave-the-inbox-full",
     file: "kernels-gpu/src/sync/inbox.rs",
-    edits: &[("!cx.has_tile(round + period)", "false")],
+    edits: &[("!cx.has_tile((number + period) / per_round)", "false")],
 }];
 
 /// The rows that cross between two streams must catch them.
@@ -210,15 +210,30 @@ pub const CROSSING_BUGS: &[Patch] = &[
     },
 ];
 
+/// The bands that exchange maxima must catch it.
+pub const BAND_BUGS: &[Patch] = &[Patch {
+    name: "one-set-of-maxima",
+    file: "kernels-gpu/src/sync/row_max.rs",
+    edits: &[("if cx.has_bands() { 2 } else { 1 }", "1")],
+}];
+
+/// It takes two gathers of the sentinel in one buffer to show.
+pub const GATHER_BUGS: &[Patch] = &[Patch {
+    name: "leave-the-low-bits",
+    file: "kernels-gpu/src/exchange/lamport_buffer.rs",
+    edits: &[("in self.filled_slots(sources, true)", "in [Target::when(false, 0)]")],
+}];
+
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// second block or tiles of several sizes. It would take minutes to say so.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 18] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 20] = [
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
     "compare-no-root-or-operation",
     "flagged-buffers-early-in-the-ring",
     "leave-before-the-last-epilogue",
     "leave-the-inbox-full",
+    "leave-the-low-bits",
     "load-before-wait",
     "no-channel-lock",
     "no-header-check",
@@ -227,6 +242,7 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 18] = [
     "no-warning-in-two-stages",
     "one-row-for-both-halves",
     "one-set-of-header-slots",
+    "one-set-of-maxima",
     "one-tag-for-all-calls",
     "one-tag-for-all-rounds",
     "only-the-reporter-warns",

@@ -10,8 +10,8 @@ use regex::Regex;
 use xshell::{Shell, cmd};
 
 use self::bugs::{
-    BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, CROSSING_BUGS, NO_SELF_TEST, Patch, RARE_BUGS, REPLAY_BUGS,
-    STAGING_BUGS,
+    BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, CROSSING_BUGS, GATHER_BUGS, NO_SELF_TEST, Patch,
+    RARE_BUGS, REPLAY_BUGS, STAGING_BUGS,
 };
 use crate::hostile::SCHEDULES;
 
@@ -19,6 +19,8 @@ const RACE: &str = "verifier::tests::schedules::a_registered_input";
 const STAGING: &str = "verifier::tests::schedules::a_staging_buffer";
 const REPLAY: &str = "verifier::tests::schedules::an_inbox_is_emptied";
 const CROSSING: &str = "verifier::tests::schedules::an_inbox_keeps";
+const BAND: &str = "verifier::tests::schedules::the_maxima_of_a_band";
+const GATHER: &str = "verifier::tests::schedules::the_low_bits";
 const EXHAUSTIVE: &str = "verifier::tests::exhaustive::two_ranks";
 
 /// Plant known bugs in a copy of the kernels, and demand that the hostile schedules catch each.
@@ -54,7 +56,7 @@ impl Args {
             }
             scratch.write(bug.file, source)?;
         }
-        for test in [SCHEDULES, RACE, STAGING, REPLAY, CROSSING, EXHAUSTIVE] {
+        for test in [SCHEDULES, RACE, STAGING, REPLAY, CROSSING, BAND, GATHER, EXHAUSTIVE] {
             if let Some(failure) = scratch.failure(test, Some(last_seed + 1))? {
                 bail!("the checks fail even without a bug:\n{failure}");
             }
@@ -72,6 +74,8 @@ fn bugs_and_tests() -> impl Iterator<Item = (&'static Patch, &'static str)> {
         (STAGING_BUGS, STAGING),
         (REPLAY_BUGS, REPLAY),
         (CROSSING_BUGS, CROSSING),
+        (BAND_BUGS, BAND),
+        (GATHER_BUGS, GATHER),
     ];
     lists.into_iter().flat_map(|(bugs, test)| bugs.iter().map(move |bug| (bug, test)))
 }

@@ -4,11 +4,12 @@ use allfuse_reference::{Format, Fusion, Problem, Quantizer};
 use fastrand::Rng;
 
 use super::{InjectedFault, Scenario, WorldCache};
-use crate::Arch;
 use crate::plan::Path;
-use crate::verifier::workload::job::{Job, plans};
+use crate::verifier::workload::job::{Job, plans, plans_of, plant_sentinel};
+use crate::verifier::workload::others::Kind;
 use crate::verifier::workload::stages::{FORMS, add_forms};
 use crate::verifier::workload::world::{MAX_CALLS, WorldSpec};
+use crate::{Arch, Collective};
 
 const AMPERE: WorldSpec = WorldSpec { arch: Arch::Sm80, ..WorldSpec::new(1, 2) };
 
@@ -83,6 +84,37 @@ impl Scenario {
         };
         let (jobs, injected) = ((0..2).map(job).collect(), InjectedFault::None);
         Self { injected, is_replayed: true, ..Self::with_extra_stream(spec, jobs, seed) }
+    }
+
+    /// Replays of a sharded norm whose bands exchange maxima in a cluster. Its last warp has no run.
+    pub(crate) fn banded_maxima(seed: u64, worlds: &mut WorldCache) -> Self {
+        let arch = if seed.is_multiple_of(2) { Arch::Sm80 } else { Arch::Sm90 };
+        let (spec, kind) =
+            (WorldSpec { arch, ..WorldSpec::new(3, 2) }, Kind::of(Collective::ShardedNorm));
+        let (world, rows) = (worlds.get(spec), 5 + seed as usize % 3);
+        let job = |call| {
+            let problem = Problem::random(Format::F32, 3, rows, 4 * 257, 2 * seed + call);
+            let fusion = Fusion { quantizer: Some(Quantizer::PerToken), ..problem.into() };
+            let plan = plans_of(kind, world, &fusion).into_iter().find(|it| it.cluster_size() == 2);
+            Job { kind, ..Job::new(fusion, plan.unwrap()) }
+        };
+        let (jobs, injected) = ((0..2).map(job).collect(), InjectedFault::None);
+        Self { injected, is_replayed: true, ..Self::with_extra_stream(spec, jobs, seed) }
+    }
+
+    /// Pushed gathers of packs that hold the sentinel, so that every call needs the rows of low bits.
+    pub(crate) fn moved_sentinels(seed: u64, worlds: &mut WorldCache) -> Self {
+        let spec = WorldSpec { multicast: seed.is_multiple_of(2), ..WorldSpec::new(2, 1) };
+        let (world, rng) = (worlds.get(spec), &mut Rng::with_seed(seed));
+        let job = |_| {
+            let mut problem = Problem::random(Format::F32, 2, 1, 8, rng.u64(..));
+            (0..4).for_each(|_| plant_sentinel(&mut problem, rng));
+            let kind =
+                Kind::of(rng.choice([Collective::AllGather, Collective::Broadcast]).unwrap());
+            Job::small_of(kind, world, problem, Path::PushedGather)
+        };
+        let (jobs, injected) = ((0..MAX_CALLS).map(job).collect(), InjectedFault::None);
+        Self { injected, ..Self::with_extra_stream(spec, jobs, seed) }
     }
 
     fn with_extra_stream(spec: WorldSpec, jobs: Vec<Job>, seed: u64) -> Self {

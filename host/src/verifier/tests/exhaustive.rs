@@ -46,6 +46,24 @@ fn the_other_collectives_on_two_ranks() {
     }
 }
 
+/// They share the slots with the all-reduce, and each leaves other rows of them to be cleared.
+#[test]
+fn the_other_collectives_in_lamport_slots() {
+    let others = [
+        (Collective::FlatAllReduce, OneShot),
+        (Collective::AllGather, Path::PushedGather),
+        (Collective::Broadcast, Path::PushedGather),
+        (Collective::Reduce, Path::PushedScatter),
+        (Collective::SplitNorm, Path::PushedSummary),
+        (Collective::Argmax, Path::PushedSummary),
+    ];
+    for other in others {
+        explore_each_broadcast(2, [other, all_reduce(TwoShot)]);
+        explore_each_broadcast(2, [all_reduce(OneShot), other]);
+        explore_each_broadcast(2, [other; 2]);
+    }
+}
+
 /// Two-stage paths then send two packs for each.
 #[test]
 fn sums_in_f32_on_two_ranks() {
@@ -77,7 +95,7 @@ fn explore_each_broadcast(ranks: usize, ways: [(Collective, Path); 2]) {
 /// pipeline has a registered input, which is overwritten in place or by the next kernel.
 fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2]) {
     let paths = ways.map(|(_, path)| path);
-    let broadcasts = paths.iter().any(|path| [OneShot, TwoShot].contains(path));
+    let broadcasts = paths.iter().any(|path| path.broadcasts());
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
         let spec = WorldSpec { multicast, ..WorldSpec::new(ranks, 1) };
         let is_all_reduce = ways[0].0 == Collective::AllReduce;
@@ -85,6 +103,8 @@ fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2]) 
         let job = |(call, rows): (usize, usize)| {
             let (collective, path) = ways[2 * call / ROWS.len()];
             let format = if collective == Collective::Argmax { Format::F32 } else { Format::Bf16 };
+            // These have no loop over rows.
+            let rows = if collective != Collective::AllReduce && path.pushes() { 1 } else { rows };
             let mut problem = Problem::random(format, ranks, rows, format.per_pack(), call as u64);
             let residual = problem.norm.iter_mut().flat_map(|norm| &mut norm.residual);
             residual.filter(|_| residuals == Format::F32).for_each(|it| *it = it.to(Format::F32));

@@ -73,6 +73,18 @@ fn several_sums_of_a_row_stay_apart() {
     assert_eq!(faults_in(Scenario::several_sums, 0..200), 0);
 }
 
+/// No row's sum stands between the maxima of a band's rows.
+#[test]
+fn the_maxima_of_a_band_stay_apart() {
+    assert_eq!(faults_in(Scenario::banded_maxima, 0..16), 0);
+}
+
+/// No later round clears the rows of low bits, so their readers must.
+#[test]
+fn the_low_bits_of_a_gather_are_taken_once() {
+    assert_eq!(faults_in(Scenario::moved_sentinels, 0..200), 0);
+}
+
 /// A block must not take the sums of another stream's call for those of its own row.
 #[test]
 fn an_inbox_keeps_other_streams_out() {

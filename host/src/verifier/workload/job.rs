@@ -176,7 +176,7 @@ pub(crate) fn plans(world: &World, fusion: &Fusion) -> Vec<Plan> {
     plans_of(Kind::default(), world, fusion)
 }
 
-fn plans_of(kind: Kind, world: &World, fusion: &Fusion) -> Vec<Plan> {
+pub(crate) fn plans_of(kind: Kind, world: &World, fusion: &Fusion) -> Vec<Plan> {
     world.ranks[0].communicator.plans(&Tensors::none(kind).call(fusion)).unwrap()
 }
 

@@ -30,8 +30,18 @@ pub(super) fn prepare<T: Thread>(cx: Context<T>) {
     }
 }
 
-/// FP8's static scale, NVFP4's global one, or the bound on a token's largest magnitude.
-pub(super) fn load_given<T: Thread>(cx: Context<T>) -> f32 {
+/// What needs no sum. Returns FP8's static scale, NVFP4's global one, or the bound on a token's
+/// largest magnitude.
+pub(super) fn begin<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> f32 {
+    let given = load_given(tile.cx);
+    // At decode the exchange hides it. In a loop its registers are worth more.
+    if tile.cx.is_one_round() {
+        scales::pad_tiles(tile);
+    }
+    given
+}
+
+fn load_given<T: Thread>(cx: Context<T>) -> f32 {
     let address = cx.args.staged.quant.given;
     let is_given =
         cx.has(Stages::FP8_STATIC | Stages::NVFP4) | (cx.has(Stages::FP8_TOKEN) & (address != 0));
@@ -63,6 +73,9 @@ pub(super) fn store<T: Thread, E: Element, const K: usize>(
             fp8::store(tile, k, values, largest[k], given)
         };
         scales::store(tile, k, scale);
+    }
+    if !cx.is_one_round() {
+        scales::pad_tiles(tile);
     }
 }
 

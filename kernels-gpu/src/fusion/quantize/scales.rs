@@ -6,7 +6,7 @@ use super::{BY_BLOCK, BY_TOKEN, block_log};
 use crate::abi::Tile;
 use crate::abi::operands::ScaleLayout;
 use crate::abi::stages::Stages;
-use crate::hardware::{Element, Target, Thread};
+use crate::hardware::{Address, Element, PACK_BYTES, Pack, Target, Thread};
 
 /// The group of one of a thread's packs.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub(super) fn store<T: Thread, E: Element, const K: usize>(
     } else if cx.has(Stages::FP8_GROUP) && layout == ScaleLayout::Columns {
         store_columns(tile, group, scale);
     } else if cx.has(BY_BLOCK) && layout != ScaleLayout::Rows {
-        store_tiled(tile, k, group, scale);
+        store_tiled(tile, k, scale);
     } else if !cx.has(Stages::FP8_STATIC) {
         store_rows(tile, group, scale);
     }
@@ -119,38 +119,91 @@ fn pads_token<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, after:
     (tile.row + 1 == tokens) & (tile.row + after < tokens.next_multiple_of(4))
 }
 
+fn store_tiled<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize, code: u32) {
+    let (word, log) = (TiledWord::new(tile, k), block_log(tile));
+    let byte = word.of(tile.row) + u64::from(word.lane >> log);
+    let byte = Target::when(word.exists & (word.lane >> log << log == word.lane), byte);
+    // SAFETY: the word has a group of this token, so all of it lies in the scales.
+    unsafe { tile.cx.thread.store_byte(byte, if tile.holds(k) { code } else { 0 }) };
+}
+
+/// Zeroes the tokens that complete the last row of tiles. The first rows share those tiles' packs.
+pub(super) fn pad_tiles<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
+    let (cx, tokens) = (tile.cx, tile.cx.args.tiling.rows);
+    if !cx.has(BY_BLOCK) || cx.args.staged.quant.layout == ScaleLayout::Rows {
+        return;
+    }
+    let first = |row: u32| row.min(16) * (4 << block_log(tile));
+    for k in 0..K {
+        let word = TiledWord::new(tile, k);
+        let (start, height) = (word.tile_of(tokens), 1 << word.height_log);
+        let (used, mut pack) = (tokens & (height - 1), first(tile.row) + word.lane);
+        while word.exists & (used != 0) & (pack < height / 4) {
+            let address = start + u64::from(pack * PACK_BYTES);
+            let is_padding = |i| word.token_at(pack, i) >= used;
+            // Its first token is its lowest.
+            let is_whole = is_padding(0) & address.is_multiple_of(PACK_BYTES.into());
+            // SAFETY: the pack lies in the last row of tiles.
+            unsafe {
+                cx.thread.store(Target::when(is_whole, address), Pack::ZERO);
+                for i in 0..4 {
+                    let to = Target::when(is_padding(i) & !is_whole, address + u64::from(4 * i));
+                    cx.thread.store_word(to, 0);
+                }
+            }
+            pack += first(tokens);
+        }
+    }
+}
+
 /// Bytes in `[tokens / height, groups / 4]` tiles, which have a word for each of their tokens. With
 /// a height of 8 those are in order, and with 128 they are `[token % 32, token % 128 / 32]`.
-fn store_tiled<T: Thread, E: Element, const K: usize>(
-    tile: Tile<T, E, K>,
-    k: usize,
-    group: Group,
-    code: u32,
-) {
-    let (thread, quant) = (tile.cx.thread, &tile.cx.args.staged.quant);
-    let is_tall = quant.layout == ScaleLayout::Tiles128;
-    let height_log = if is_tall { 128_u32.ilog2() } else { 8_u32.ilog2() };
-    let word_of = |token: u32| {
-        let tiles_above = u64::from(token >> height_log) * u64::from(group.count.div_ceil(4));
-        let in_tile = if is_tall { token % 32 * 4 + token % 128 / 32 } else { token % 8 };
-        let tile = tiles_above + u64::from(group.index / 4);
-        quant.scales + 4 * ((tile << height_log) + u64::from(in_tile))
-    };
-    // The four groups of these lanes make one word.
-    let (lanes, log) = (4 << block_log(tile), block_log(tile));
-    let lane = tile.lane & (lanes - 1);
-    let has_word = tile.position(k) - lane < tile.len;
-    let byte = word_of(tile.row) + u64::from(group.index % 4);
-    let byte = Target::when(has_word & (lane >> log << log == lane), byte);
-    // SAFETY: the word has a group of this token, so all of it lies in the scales.
-    unsafe { thread.store_byte(byte, if tile.holds(k) { code } else { 0 }) };
+#[derive(Clone, Copy)]
+struct TiledWord {
+    /// The first tile of the word's column.
+    column: Address,
+    tiles_across: u32,
+    height_log: u32,
+    /// This thread's place among the lanes whose four groups make the word.
+    lane: u32,
+    exists: bool,
+}
 
-    // The first rows share the padding tokens, so that no lane stores more than 16 words.
-    let (tokens, first) = (tile.cx.args.tiling.rows, |row: u32| row.min(16) * lanes);
-    let mut padding = first(tile.row) + lane;
-    while padding < tokens.wrapping_neg() & ((1 << height_log) - 1) {
-        // SAFETY: that token completes the last row of tiles.
-        unsafe { thread.store_word(Target::when(has_word, word_of(tokens + padding)), 0) };
-        padding += first(tokens);
+impl TiledWord {
+    /// That of this thread's `k`th pack.
+    fn new<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize) -> Self {
+        let (quant, group) = (&tile.cx.args.staged.quant, group_of(tile, k));
+        let is_tall = quant.layout == ScaleLayout::Tiles128;
+        let height_log = if is_tall { 128_u32.ilog2() } else { 8_u32.ilog2() };
+        let lane = tile.lane & ((4 << block_log(tile)) - 1);
+        Self {
+            column: quant.scales + (u64::from(group.index / 4 * 4) << height_log),
+            tiles_across: group.count.div_ceil(4),
+            height_log,
+            lane,
+            exists: tile.position(k) - lane < tile.len,
+        }
+    }
+
+    fn of(self, token: u32) -> Address {
+        self.tile_of(token) + self.in_tile(token)
+    }
+
+    fn tile_of(self, token: u32) -> Address {
+        let tiles_above = u64::from(token >> self.height_log) * u64::from(self.tiles_across);
+        self.column + ((4 * tiles_above) << self.height_log)
+    }
+
+    fn in_tile(self, token: u32) -> u64 {
+        (4 * if self.is_tall() { token % 32 * 4 + token % 128 / 32 } else { token % 8 }).into()
+    }
+
+    /// The token of a tile that has the `i`th word of one of its packs.
+    fn token_at(self, pack: u32, i: u32) -> u32 {
+        if self.is_tall() { pack + 32 * i } else { 4 * pack + i }
+    }
+
+    fn is_tall(self) -> bool {
+        self.height_log == 128_u32.ilog2()
     }
 }

@@ -393,6 +393,10 @@ impl<M: Machine> Thread for Emulated<M> {
         a.mul_add(b, c)
     }
 
+    fn max_or_nan(self, a: f32, b: f32) -> f32 {
+        if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) }
+    }
+
     fn sqrt(self, value: f32) -> f32 {
         value.sqrt()
     }

@@ -1,0 +1,62 @@
+//! Sending any bits through Lamport slots, the sentinel's included.
+//!
+//! The sentinel travels as the word below it, so a receiver cannot tell those two apart. Where a
+//! pack has either, the low bits of its words follow in a second row.
+
+use core::array::from_fn;
+
+use super::lamport::row_of_run;
+use super::lamport_buffer::{Buffer, Row};
+use super::reduce::Addend;
+use crate::abi::Tile;
+use crate::abi::kernel::MAX_LOADS;
+use crate::hardware::{Element, Pack, Thread, rarely};
+
+/// Writes this thread's packs to every other rank.
+pub(super) fn broadcast<T: Thread, E: Element, const K: usize>(
+    buffer: &Buffer<T>,
+    tile: Tile<T, E, K>,
+    own: [Pack; K],
+) {
+    buffer.broadcast(from_fn(|k| row_of_run(tile, k)), own.map(Pack::sendable));
+    if any_is_ambiguous(own) {
+        rarely();
+        buffer.broadcast(from_fn(|k| row_of_low_bits(tile, k, own[k])), own.map(Pack::low_bits));
+    }
+}
+
+/// The whole warp: waits for the packs of those ranks of a batch that are sources.
+pub(super) fn receive<T: Thread, E: Element, const K: usize>(
+    buffer: &mut Buffer<T>,
+    tile: Tile<T, E, K>,
+    batch: [Addend; MAX_LOADS],
+    own: [Pack; K],
+) -> [Pack; MAX_LOADS] {
+    let (tiles, own) = (batch.map(|it| it.tile(tile)), batch.map(|it| it.stand_in(own)));
+    let sources = from_fn(|i| (batch[i].rank, row_of_run(tiles[i], batch[i].k)));
+    let packs = buffer.receive(sources, own.map(Pack::sendable), true);
+    if !tile.cx.thread.spread(any_is_ambiguous(packs)) {
+        return packs;
+    }
+    rarely();
+    let sources: [_; MAX_LOADS] =
+        from_fn(|i| (batch[i].rank, row_of_low_bits(tiles[i], batch[i].k, packs[i])));
+    let is_own = batch.map(|it| it.rank == tile.cx.rank());
+    let low_bits =
+        buffer.take(sources, from_fn(|i| if is_own[i] { own[i].low_bits() } else { Pack::ZERO }));
+    from_fn(|i| packs[i].with_low_bits(low_bits[i]))
+}
+
+fn any_is_ambiguous<const N: usize>(packs: [Pack; N]) -> bool {
+    (0..N).fold(false, |any, i| any | packs[i].is_ambiguous())
+}
+
+/// Those rows follow all the runs' own.
+fn row_of_low_bits<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, E, K>,
+    k: usize,
+    pack: Pack,
+) -> Row {
+    let row = row_of_run(tile, k).only_if(pack.is_ambiguous());
+    Row { first: row.first + tile.cx.tile_runs(), ..row }
+}
