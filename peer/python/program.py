@@ -7,14 +7,14 @@ import tempfile
 from safetensors.torch import load_file, save_file
 
 
-def run(flags, **tensors):
-    """The tensors that `allfuse run` writes on the emulator, stacked by rank."""
+def run(flags, device="cpu", **tensors):
+    """The tensors that `allfuse run` writes, stacked by rank."""
     if len(sys.argv) != 2:
         sys.exit(f"usage: {sys.argv[0]} PATH_TO_ALLFUSE")
     with tempfile.TemporaryDirectory() as folder:
         source, result = f"{folder}/in.safetensors", f"{folder}/out.safetensors"
         save_file({name: it.detach().contiguous().clone() for name, it in tensors.items()}, source)
-        command = [sys.argv[1], "run", source, "--out", result, "--device", "cpu", *flags.split()]
+        command = [sys.argv[1], "run", source, "--out", result, "--device", device, *flags.split()]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"allfuse run {flags}: {done.stderr}")

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama::{Config, LlamaConfig};
+use rayon::prelude::*;
 use tokenizers::Tokenizer;
 
 const HUB: &str = "https://huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct/resolve/main";
@@ -85,8 +86,8 @@ impl Checkpoint {
             shapes.extend(layer.map(|(name, dims)| (format!("model.layers.{index}.{name}"), dims)));
         }
 
-        let mut rng = fastrand::Rng::with_seed(0);
-        let tensors = shapes.into_iter().map(|(name, dims)| {
+        let tensors = shapes.into_par_iter().enumerate().map(|(seed, (name, dims))| {
+            let mut rng = fastrand::Rng::with_seed(seed as u64);
             let (centre, spread) = if dims.len() == 1 { (1.0, 1.0) } else { (0.0, 0.2) };
             let values = (0..dims.iter().product()).map(|_| centre + spread * (rng.f32() - 0.5));
             Ok((
