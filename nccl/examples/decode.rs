@@ -1,5 +1,5 @@
 //! Checks and times decode all-reduces through cudarc's `nccl` feature, on whichever `libnccl.so`
-//! the dynamic linker finds. Nothing here knows of allfuse. **It has never run on a GPU.**
+//! the dynamic linker finds. Nothing here knows of allfuse.
 //!
 //! Its argument is the number of ranks, 2 by default. They take the GPUs in turn.
 

@@ -1,6 +1,6 @@
 """Checks torch.distributed's collectives on whichever libnccl.so.2 is loaded.
 
-Nothing here knows of allfuse. It has never run on a GPU.
+Nothing here knows of allfuse.
 
     torchrun --standalone --nproc-per-node 2 torch_distributed.py
 """

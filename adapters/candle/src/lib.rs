@@ -2,7 +2,7 @@
 //! [candle](candle_core)'s tensors.
 //!
 //! Tensors on the CPU run on allfuse's emulated GPU, so a stack's sharding can be tested anywhere.
-//! The feature `cuda` adds those on GPUs. **That half has been type-checked but never run.**
+//! The feature `cuda` adds those on GPUs.
 //!
 //! ```
 //! use allfuse_candle::Comm;

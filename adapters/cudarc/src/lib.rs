@@ -1,9 +1,6 @@
 //! [allfuse]'s fused all-reduce + residual + RMSNorm, and its other collectives, on [cudarc]'s
 //! slices and streams.
 //!
-//! **This crate has been compiled but never run on a GPU.** What it shares with `allfuse-candle`
-//! is tested on the emulator.
-//!
 //! ```no_run
 //! use allfuse_cudarc::{Comm, Id, allfuse::bf16, cudarc::driver::CudaContext};
 //!

@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, default_value = "bf16", value_parser = one_of(&Format::ALL))]
     pub(super) dtype: Format,
     /// The collectives, each with those of the patterns that it has. Tokens x hidden is the
-    /// gathered or unscattered size. All but all-reduce have never been run on a GPU
+    /// gathered or unscattered size
     #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "all-reduce")]
     #[arg(value_parser = one_of(Collective::ALL))]
     pub(super) collective: Vec<Collective>,

@@ -46,7 +46,7 @@ pub struct Args {
     /// if there is no weight. The other collectives have tensors of their own
     #[arg(long, value_name = "OUT.safetensors")]
     out: Option<PathBuf>,
-    /// What the ranks do. All but all-reduce have never been run on a GPU
+    /// What the ranks do
     #[arg(long, value_name = "NAME", default_value = "all-reduce")]
     #[arg(value_parser = one_of(Collective::ALL))]
     collective: Collective,
