@@ -32,7 +32,7 @@ pub fn on_each<T: Send>(
     }
     let device = |rank| match gpus {
         0 => Ok(Device::Cpu),
-        _ => Device::new_cuda_with_stream(rank % gpus),
+        _ => gpu(rank % gpus),
     };
     let devices: Vec<_> = (0..world_size).map(device).collect::<Result<_, _>>()?;
     let locksteps = Lockstep::group(world_size, (1..world_size).contains(&gpus));
@@ -82,6 +82,18 @@ fn side_by_side<R: Send, T: Send>(
         let results: Vec<_> = results.enumerate().map(report).collect();
         results.into_iter().collect::<Option<_>>().context("not every rank finished")
     })
+}
+
+/// A device with a stream of its own.
+fn gpu(ordinal: usize) -> candle_core::Result<Device> {
+    let device = Device::new_cuda_with_stream(ordinal)?;
+    // cudarc would record an event for each use of each tensor, which halves the rate of decoding.
+    // SAFETY: the events order uses on other streams, and a rank's tensors never leave its own.
+    #[cfg(feature = "cuda")]
+    unsafe {
+        device.as_cuda_device()?.disable_event_tracking();
+    }
+    Ok(device)
 }
 
 #[cfg(feature = "cuda")]
