@@ -1,7 +1,7 @@
 //! Checks and times decode all-reduces through cudarc's `nccl` feature, on whichever `libnccl.so`
 //! the dynamic linker finds. Nothing here knows of allfuse.
 //!
-//! Its argument is the number of ranks, 2 by default. They take the GPUs in turn.
+//! `decode [RANKS [TOKENS...]]`, by default `2 1 4 16`. The ranks take the GPUs in turn.
 
 use std::sync::{Arc, Barrier};
 
@@ -11,7 +11,7 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DeviceRepr, ValidAsZero
 use cudarc::nccl::result::NcclError;
 use cudarc::nccl::{Comm, Id, NcclType, ReduceOp, sys};
 
-const TOKENS: [usize; 3] = [1, 4, 16];
+const DECODE_TOKENS: [usize; 3] = [1, 4, 16];
 const HIDDEN: [usize; 3] = [4096, 7168, 8192];
 const CALLS: usize = 200;
 const REPEATS: usize = 7;
@@ -37,12 +37,18 @@ fn bf16(whole: usize) -> Bf16 {
 }
 
 fn main() -> Result<()> {
-    let ranks = std::env::args().nth(1).map_or(Ok(2), |text| text.parse())?;
+    let numbers = std::env::args().skip(1).map(|text| text.parse().context(text));
+    let numbers: Vec<usize> = numbers.collect::<Result<_>>()?;
+    let (&ranks, tokens) = numbers.split_first().unwrap_or((&2, &[]));
+    let tokens = if tokens.is_empty() { &DECODE_TOKENS } else { tokens };
     ensure!((1..=64).contains(&ranks), "the number of ranks must be 1 to 64");
+    ensure!(tokens.iter().all(|count| (1..=1 << 16).contains(count)), "tokens must be 1 to 65536");
+    let shapes = &Vec::from_iter(tokens.iter().flat_map(|&rows| HIDDEN.map(|width| (rows, width))));
+
     let (id, barrier) = (Id::new().map_err(nccl_error)?, &Barrier::new(ranks));
     let times: Vec<_> = std::thread::scope(|scope| {
         let run = move |rank| {
-            run(id, rank, ranks, barrier).unwrap_or_else(|error| {
+            run(id, rank, ranks, shapes, barrier).unwrap_or_else(|error| {
                 // The others would wait at the barrier for ever.
                 eprintln!("rank {rank}: {error:#}");
                 std::process::exit(1)
@@ -52,19 +58,21 @@ fn main() -> Result<()> {
         threads.into_iter().map(|thread| thread.join().expect("a rank has panicked")).collect()
     });
     println!("ranks,tokens,hidden,eager_us,graph_us");
-    for (index, (tokens, hidden)) in shapes().enumerate() {
+    for (index, (tokens, hidden)) in shapes.iter().enumerate() {
         let slowest = |way: usize| times.iter().map(|rank| rank[index][way]).fold(0.0, f32::max);
         println!("{ranks},{tokens},{hidden},{:.2},{:.2}", slowest(0), slowest(1));
     }
     Ok(())
 }
 
-fn shapes() -> impl Iterator<Item = (usize, usize)> {
-    TOKENS.into_iter().flat_map(|tokens| HIDDEN.map(|hidden| (tokens, hidden)))
-}
-
 /// One rank's microseconds a call for each shape: eager, and in a graph.
-fn run(id: Id, rank: usize, ranks: usize, barrier: &Barrier) -> Result<Vec<[f32; 2]>> {
+fn run(
+    id: Id,
+    rank: usize,
+    ranks: usize,
+    shapes: &[(usize, usize)],
+    barrier: &Barrier,
+) -> Result<Vec<[f32; 2]>> {
     let gpus = CudaContext::device_count()?.max(1) as usize;
     let context = CudaContext::new(rank % gpus)?;
     // SAFETY: each slice is used on one stream only.
@@ -72,7 +80,7 @@ fn run(id: Id, rank: usize, ranks: usize, barrier: &Barrier) -> Result<Vec<[f32;
     let stream = context.new_stream()?;
     let comm = Comm::from_rank(Arc::clone(&stream), rank, ranks, id).map_err(nccl_error)?;
     let rank = Rank { stream, comm, barrier };
-    shapes().map(|(tokens, hidden)| rank.measure(tokens * hidden)).collect()
+    shapes.iter().map(|(tokens, hidden)| rank.measure(tokens * hidden)).collect()
 }
 
 struct Rank<'a> {
