@@ -232,7 +232,8 @@ pub enum Strategy {
     /// When asked for, it reads a [registered](crate::Communicator::allocate) input where it lies,
     /// which `Auto` may find slower. Any other input is copied first.
     ///
-    /// Through host memory, and in the other [`Collective`]s, every plan pulls and this one allows any.
+    /// Every plan through host memory pulls, and so do the other [`Collective`]s' for all but short
+    /// inputs. This one allows any of those.
     Pull,
 }
 

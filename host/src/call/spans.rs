@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use allfuse_kernels::abi::args::{NormArgs, Tiling};
 use allfuse_kernels::abi::bands::Bands;
-use allfuse_kernels::abi::kernel::Fusions;
+use allfuse_kernels::abi::kernel::{Fusions, Path};
 use allfuse_kernels::abi::spans::SpanArgs;
 use allfuse_kernels::hardware::PACK_BYTES;
 
 use super::{Call, Collective, Operand, Output};
-use crate::{DeviceAddress, Error, Pattern, Result, Shape};
+use crate::{DeviceAddress, Error, Pattern, Plan, Result, Shape};
 
 /// Keeps the number of packs within 32 bits, with the last share padded to the others' length.
 const MAX_FLAT_BYTES: usize = (1 << 34) - 1;
@@ -155,7 +155,7 @@ impl Call {
         &self,
         world_size: usize,
         tiling: Tiling,
-        tile_packs: u32,
+        plan: Plan,
         header: [u32; 2],
     ) -> SpanArgs {
         if self.collective == Collective::AllReduce {
@@ -187,9 +187,12 @@ impl Call {
             sources: if self.collective.has_root() { 1 } else { world_size as u32 },
             first_column,
             operation: self.op.operation(),
-            bands: match self.collective.only_moves() {
-                true => Bands::adjacent(tiling, tile_packs),
-                false => Bands::across_shares(tiling, tile_packs, share_rows),
+            bands: match plan.variant.path() {
+                Path::Gather => Bands::adjacent(tiling, plan.tile_packs()),
+                path if path.has_owners() => {
+                    Bands::across_shares(tiling, plan.tile_packs(), share_rows)
+                }
+                _ => Bands::default(),
             },
         }
     }

@@ -144,7 +144,7 @@ impl Engine {
             release_early: call.release == Release::Early && !self.shares_sms,
             staged: call.stage_args(),
             more: call.more_stage_args(),
-            spans: call.span_args(seat.world_size, tiling, plan.tile_packs(), more_header),
+            spans: call.span_args(seat.world_size, tiling, plan, more_header),
         };
         let kernels = self.modules.iter().find(|(module, _)| *module == work.module);
         let kernel = kernels.and_then(|(_, kernels)| kernels[plan.variant.index()].as_ref());

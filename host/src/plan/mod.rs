@@ -3,6 +3,7 @@
 //! A plan depends only on the call and on limits that all ranks have agreed, so they all make the
 //! same one. No plan changes a result's bits.
 
+mod block_size;
 mod broadcast;
 mod candidates;
 mod choice;
@@ -49,7 +50,8 @@ impl Plan {
     pub(crate) const BITS: u32 = 22;
 
     /// The strategy, which is never [`Strategy::Auto`]. Through host memory and in the other
-    /// [`Collective`]s it tells the number of hops, and is never [`Strategy::Pull`] either.
+    /// [`Collective`]s it tells the number of hops, except that a long flat all-reduce or reduce with
+    /// peer access is a [`Strategy::Pull`].
     pub fn strategy(&self) -> Strategy {
         variant::strategy_of(self.variant.path())
     }
@@ -108,7 +110,7 @@ impl Plan {
     }
 
     pub(crate) fn tile_packs(&self) -> u32 {
-        self.warps * WARP_SIZE * self.variant.packs()
+        self.warps * self.variant.warp_packs()
     }
 }
 

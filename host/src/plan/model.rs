@@ -50,6 +50,8 @@ impl Fabric {
             |packs| bytes.div_ceil(sm_count * u64::from(MAX_DATA_THREADS * PACK_BYTES) * packs);
         // Outside a pipeline, the fence between two rounds counts as one more hop.
         let in_turn = |hops: u64, packs| ((hops + 1) * rounds(packs)).saturating_sub(1);
+        // Through host memory, later rounds wait while other blocks' packs are on their way.
+        let flagged_rounds = if self.link == Link::HostMemory { 1 } else { rounds(2).max(1) };
         let trips = |loads: u64| loads.div_ceil(MAX_LOADS as u64);
 
         // A slot or a staging buffer is stored to twice: to fill it and to clear it.
@@ -68,11 +70,12 @@ impl Fabric {
             Path::PullTwoStage => {
                 (2 + copies, (trips(ranks) + 1) * rounds(4), copies * bytes + slice, 2 * bytes)
             }
-            // Later rounds wait while other blocks' packs are on their way.
-            Path::FlaggedOneStage | Path::Scatter | Path::Gather | Path::Summary => {
-                (1, 1, bytes, peers * bytes)
+            Path::FlaggedOneStage => (flagged_rounds, flagged_rounds, bytes, peers * bytes),
+            Path::FlaggedTwoStage => {
+                (flagged_rounds + 1, 2 * flagged_rounds, bytes, 2 * peers * slice)
             }
-            Path::FlaggedTwoStage | Path::Sharded => (2, 2, bytes, 2 * peers * slice),
+            Path::Scatter | Path::Gather | Path::Summary => (1, 1, bytes, peers * bytes),
+            Path::Sharded => (2, 2, bytes, 2 * peers * slice),
         };
         Demand { handshakes, hops, stored_bytes, loaded_bytes }
     }

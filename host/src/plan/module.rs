@@ -58,6 +58,7 @@ impl Module {
                 (Fusions::Flat, Path::Scatter | Path::PushedScatter) => {
                     matches!(collective, Reduce | ReduceScatter) && !has_rows
                 }
+                (Fusions::Flat, Path::PullTwoStage) => matches!(collective, FlatAllReduce | Reduce),
                 (Fusions::Flat, _) => collective == FlatAllReduce,
                 (Fusions::Joined, _) => collective.only_moves(),
                 (Fusions::SplitNorm, _) => collective == SplitNorm,

@@ -2,6 +2,7 @@
 
 use allfuse_kernels::abi::kernel::{Kernel, Path, Rounds};
 use allfuse_kernels::collective::KERNELS;
+use allfuse_kernels::hardware::WARP_SIZE;
 
 use super::{Link, Module};
 use crate::Strategy;
@@ -75,6 +76,11 @@ impl Variant {
 
     pub(crate) fn packs(self) -> u32 {
         self.kernel().packs
+    }
+
+    /// The number of packs that a warp carries at a time.
+    pub(super) fn warp_packs(self) -> u32 {
+        WARP_SIZE * self.packs()
     }
 
     pub(crate) fn is_one_round(self) -> bool {

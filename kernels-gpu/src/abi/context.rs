@@ -110,6 +110,11 @@ impl<T: Thread> Context<T> {
         rank.wrapping_sub(self.args.spans.root) < self.args.spans.sources
     }
 
+    /// Whether this rank gets a sum that all help to make. Of a reduce only the root does.
+    pub(crate) fn gets_sum(self) -> bool {
+        !self.kernel.has_spans() || self.is_source(self.rank)
+    }
+
     /// In a collective with owners: whether this rank adds the block's row of a round.
     pub(crate) fn owns(self, round: u32) -> bool {
         bands::row_and_owner(self, self.row(round), 0).1 == self.rank
@@ -145,7 +150,7 @@ impl<T: Thread> Context<T> {
 
     /// Whether the peers read this rank's input where it lies.
     pub(crate) fn is_registered(self) -> bool {
-        self.kernel.path.reads_in_place() && self.args.registered != 0
+        self.kernel.path.reads_in_place() && !self.kernel.has_spans() && self.args.registered != 0
     }
 
     /// Whether alarms and headers lie [apart, for host memory](super::workspace). With several peers to

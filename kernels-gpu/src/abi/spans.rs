@@ -38,7 +38,7 @@ pub struct SpanArgs {
     pub share_rows: u32,
     /// The rank that has the first share, or is the first source.
     pub root: u32,
-    /// The number of ranks whose inputs are gathered.
+    /// The number of ranks, from that one on, whose inputs are gathered or that get a flat sum.
     pub sources: u32,
     /// The index of an argmax's first column.
     pub first_column: u32,

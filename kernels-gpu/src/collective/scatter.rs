@@ -21,11 +21,7 @@ impl Algorithm for Scatter {
     ) {
         warp.for_each_tile::<E, K>(|warp, band| {
             let mut buffers = Flagged::new(warp);
-            let own = buffers.post_band(band, |tile| input.load(tile));
-            buffers.announce();
-
-            let share = band.owned_of_band();
-            let sum = buffers.sum_by_runs(share, own);
+            let (share, sum) = buffers.reduce_scatter(band, |tile| input.load(tile));
             output.store(share, buffers.verdict(sum), output.load(share));
         });
     }
@@ -69,11 +65,7 @@ impl Algorithm for Sharded {
     ) {
         warp.for_each_tile::<E, K>(|warp, band| {
             let mut buffers = Flagged::new(warp);
-            let own = buffers.post_band(band, |tile| input.load(tile));
-            buffers.announce();
-
-            let share = band.owned_of_band();
-            let sum = buffers.sum_by_runs(share, own);
+            let (share, sum) = buffers.reduce_scatter(band, |tile| input.load(tile));
             let result = output.store_share(share, buffers.verdict(sum));
             buffers.write_tile(share, result);
             buffers.announce();

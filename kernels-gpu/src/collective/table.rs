@@ -141,5 +141,7 @@ kernels! {
     scatter_once_x1  PushedScatter  1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
     split_once_x2    PushedSquares  2 One  SplitNorm [f16 F16, bf16 Bf16, f32 F32];
     argmax_once_x1   PushedBest     1 One  Argmax [f16 F16, bf16 Bf16, f32 F32];
+    // Long flat tensors, with peer access.
+    flat_pull_x4     PullTwoStage   4 Many Flat [f16 F16, bf16 Bf16, f32 F32];
     @harness flush FlushArgs, gate GateArgs, producer ProducerArgs
 }

@@ -60,12 +60,13 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         }
     }
 
-    /// The same for the rows of a band that other ranks own. Returns the packs of this rank's, if it has one.
-    pub(crate) fn post_band(
+    /// Starts the round, and posts the rows of a band that other ranks own. Then adds up this rank's
+    /// row, which it returns with the sum. That tile is empty if the band has none.
+    pub(crate) fn reduce_scatter(
         &mut self,
         band: Tile<T, E, K>,
         load: impl Fn(Tile<T, E, K>) -> [Pack; K],
-    ) -> [Pack; K] {
+    ) -> (Tile<T, E, K>, [Elements; K]) {
         self.warp.begin_round(band.round);
         // This rank's row comes last, so that no registers hold it meanwhile.
         let mut packs = [Pack::ZERO; K];
@@ -73,7 +74,10 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
             packs = load(tile);
             self.write_tile(tile.empty_if(tile.owner == tile.cx.rank()), packs);
         });
-        packs
+        self.announce();
+
+        let share = band.owned_of_band();
+        (share, self.sum_by_runs(share, packs))
     }
 
     /// For a run of the previous tile that this rank owns: posts its sum, in the place that the next
@@ -118,7 +122,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
     }
 
     /// The same a run at a time, which takes fewer trips where registers are short.
-    pub(crate) fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
+    fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
         if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 {
             return self.sum_of_all(tile, own);
         }

@@ -42,9 +42,9 @@ impl<T: Thread, E: Element, const K: usize> Round<T, E, K> {
         self.behind(addends_lag(self.cx))
     }
 
-    /// The tile whose slices' sums every rank has published.
+    /// The tile whose slices' sums every rank has published. It is empty on a rank that gets no sum.
     pub(crate) fn to_gather(self) -> Option<Tile<T, E, K>> {
-        self.behind(addends_lag(self.cx) + LAG)
+        self.behind(addends_lag(self.cx) + LAG).map(|tile| tile.empty_if(!self.cx.gets_sum()))
     }
 
     fn behind(self, lag: u32) -> Option<Tile<T, E, K>> {

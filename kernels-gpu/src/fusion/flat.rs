@@ -79,6 +79,7 @@ fn store<T: Thread, E: Element, const K: usize>(
     packs: [Elements; K],
     place: impl Fn(Piece) -> Bytes,
 ) {
+    let tile = if K > 2 { tile.unhoisted() } else { tile };
     let place = |k| place(Piece::new(tile, k));
     match whole_packs(tile, place(0)) {
         // SAFETY: they lie within the tensor.

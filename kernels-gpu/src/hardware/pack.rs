@@ -32,8 +32,7 @@ impl Pack {
 
     /// Whether [`Self::sendable`] gives another pack the same form as this one.
     pub(crate) fn is_ambiguous(self) -> bool {
-        let [a, b, c, d] = self.0;
-        a.max(b).max(c.max(d)) >= SENTINEL - 1
+        self.largest_word() >= SENTINEL - 1
     }
 
     /// Undoes [`Self::sendable`].
@@ -48,12 +47,16 @@ impl Pack {
 
     /// Whether all of the pack has been written. Its words may land one at a time, in any order.
     pub fn has_arrived(self) -> bool {
-        let [a, b, c, d] = self.0;
-        a.max(b).max(c.max(d)) != SENTINEL
+        self.largest_word() != SENTINEL
     }
 
     /// Whether every pack [has arrived](Self::has_arrived).
     pub fn all_arrived<const N: usize>(packs: &[Self; N]) -> bool {
         (0..N).fold(true, |all, i| all & packs[i].has_arrived())
+    }
+
+    fn largest_word(self) -> u32 {
+        let [a, b, c, d] = self.0;
+        a.max(b).max(c.max(d))
     }
 }

@@ -151,7 +151,7 @@ pub const BUGS: &[Patch] = &[
     Patch {
         name: "compare-no-root-or-operation",
         file: "kernels-gpu/src/abi/context.rs",
-        edits: &[("self.kernel.has_spans()", "false")],
+        edits: &[("if self.kernel.has_spans()", "if false")],
     },
     Patch {
         name: "one-tag-for-all-rounds",

@@ -32,6 +32,8 @@ fn two_ranks() {
 fn the_other_collectives_on_two_ranks() {
     let others = [
         (Collective::FlatAllReduce, Path::FlaggedTwoStage),
+        (Collective::FlatAllReduce, PullTwoStage),
+        (Collective::Reduce, PullTwoStage),
         (Collective::AllGather, Path::Gather),
         (Collective::Broadcast, Path::Gather),
         (Collective::Reduce, Path::Scatter),
@@ -115,7 +117,7 @@ fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2]) 
                 plant_sentinel(&mut problem, &mut Rng::with_seed(call as u64));
             }
             let mut job = Job::small_of(Kind::of(collective), &world, problem, path);
-            job.registered = path.reads_in_place() && call % 2 == 1;
+            job.registered = job.kind.can_register(path) && call % 2 == 1;
             job.in_place = job.registered && path == PullTwoStage && rows > 1;
             job
         };

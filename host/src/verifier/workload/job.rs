@@ -135,7 +135,7 @@ impl Job {
         let operands = [Input, Input, Indices, Routing, Shared, Bias, Residual, Weight, PreWeight];
         let (plan, in_place) = (rng.choice(plans).unwrap(), rng.bool() && kind.works_in_place());
         let has_input = fusion.problem.tokens() > 0 && fusion.experts.is_empty();
-        let registered = plan.variant.path().reads_in_place() && has_input && rng.bool();
+        let registered = kind.can_register(plan.variant.path()) && has_input && rng.bool();
         Self {
             kind,
             fusion,

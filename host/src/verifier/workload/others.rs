@@ -8,6 +8,7 @@ use allfuse_reference::collectives::{self as reference, SplitNorm};
 use allfuse_reference::{Expected, Format, Fusion, Norm, Outputs, Problem, Tensor};
 use fastrand::Rng;
 
+use crate::plan::Path;
 use crate::{Collective, Op};
 
 /// Which call a job makes.
@@ -78,6 +79,10 @@ impl Kind {
 
     pub(super) fn works_in_place(self) -> bool {
         !matches!(self.collective, Collective::AllGather | Collective::Argmax)
+    }
+
+    pub(crate) fn can_register(self, path: Path) -> bool {
+        self.collective == Collective::AllReduce && path.reads_in_place()
     }
 
     /// The rows that a rank keeps.
