@@ -9,6 +9,8 @@ use super::{Link, Path};
 /// are fitted to the times of every plan on an H100.
 const STORED_BYTES_PER_NS: u64 = 4250;
 const LOADED_BYTES_PER_NS: u64 = 14_000;
+/// A flagged round has nothing else to do while it adds each rank's tile. Fitted on an H200.
+const FLAGGED_ADDEND_NS: u64 = 500;
 
 /// The ranks, as far as the model knows them.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +41,10 @@ impl Fabric {
             Link::OneGpu => ranks * in_cache,
             _ => in_cache + from_peers / link.bytes_per_ns(path),
         };
-        handshakes * link.handshake_ns() + hops * link.hop_ns() + moving
+        // It has a handshake a round. Through host memory the bus hides the adding.
+        let adds_in_turn = path == Path::FlaggedOneStage && link != Link::HostMemory;
+        let adding = if adds_in_turn { handshakes * ranks * FLAGGED_ADDEND_NS } else { 0 };
+        handshakes * link.handshake_ns() + hops * link.hop_ns() + moving + adding
     }
 
     fn demand(self, path: Path, bytes: u64, registered: bool) -> Demand {
