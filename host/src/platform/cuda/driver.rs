@@ -15,6 +15,7 @@ use crate::{Error, Result};
 /// The oldest driver that has every function below, and the ABI that we ask newer ones for.
 const CUDA_VERSION: c_int = 12050;
 
+const CUDA_ERROR_DEINITIALIZED: c_int = 4;
 const CUDA_ERROR_NOT_FOUND: c_int = 500;
 pub(super) const CU_DEV_RESOURCE_TYPE_SM: c_uint = 1;
 pub(super) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
@@ -309,8 +310,10 @@ where
 
 /// Logs a failure to release something: `Drop` cannot return it and must not panic.
 pub(super) fn log_failure(release: Result<()>) {
-    if let Err(error) = release {
-        tracing::warn!(%error, "could not release a CUDA resource");
+    match release {
+        // The process is ending, and the driver has released everything.
+        Ok(()) | Err(Error::Driver { code: CUDA_ERROR_DEINITIALIZED, .. }) => {}
+        Err(error) => tracing::warn!(%error, "could not release a CUDA resource"),
     }
 }
 
