@@ -4,11 +4,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 use std::time::Duration;
 
-use allfuse::Release;
+use allfuse::{Config, DType, Device, Release};
 use allfuse_reference::Format::{self, Bf16, F32};
 use itertools::iproduct;
 
-use crate::rig::{Job, Machine, Mode, Place, Role, STRATEGIES, Staged};
+use crate::rig::{Group, Job, Machine, Mode, Place, Role, STRATEGIES, Staged};
 
 everywhere!(
     old_data_never_passes_for_new,
@@ -92,6 +92,27 @@ fn a_kernel_released_early_still_sees_the_outputs(machine: &Machine) {
             }
         }
     });
+}
+
+/// In one context the ranks compete for SMs. A rank's next call must leave its late peer room to start.
+#[gpu_test::gpu_test]
+fn gpu_a_rank_that_is_ahead_leaves_room_in_a_shared_context() {
+    let machine = Machine::gpu();
+    let config = machine.configure(Config::new(DType::Bf16)).timeout(Duration::from_secs(2));
+    let group = Group::connect(&[0; 2].map(|gpu| Device::cuda(gpu).unwrap()), &config);
+    for tokens in [16, 64, 128, 256, 512] {
+        let fused = group.job(Bf16, tokens, 4096, 0);
+        for job in [fused.clone(), fused.plain()] {
+            let staged = Staged::new(&group, &job);
+            let calls = |rank: &_| (0..8).try_for_each(|_| staged.launch(rank));
+            for head_start in [Duration::ZERO, LATE].repeat(4) {
+                group.on_each(|rank| calls(rank).map(|()| thread::sleep(head_start)));
+                group.finish();
+            }
+            group.perform(Mode::Graph, 1, |rank, _| calls(rank));
+            staged.verify();
+        }
+    }
 }
 
 /// As in a model, whose residual is updated in place by every layer.

@@ -38,7 +38,8 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
         Role::Clearing => {
             fusion.prepare(cx);
             clear_beside_the_call(cx);
-            fusion.finish(cx);
+            // One thread's release counts for its block, and this warp has not waited for the peers.
+            return fusion.finish(cx);
         }
     }
     cx.thread.release_next_grid();

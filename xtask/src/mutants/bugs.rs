@@ -224,9 +224,16 @@ pub const GATHER_BUGS: &[Patch] = &[Patch {
     edits: &[("in self.filled_slots(sources, true)", "in [Target::when(false, 0)]")],
 }];
 
+/// The calls that all release late must catch it.
+pub const RELEASE_BUGS: &[Patch] = &[Patch {
+    name: "release-after-clearing",
+    file: "kernels-gpu/src/collective/roles.rs",
+    edits: &[("return fusion.finish(cx);", "fusion.finish(cx);")],
+}];
+
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// second block or tiles of several sizes. It would take minutes to say so.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 20] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 21] = [
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
     "compare-no-root-or-operation",
@@ -247,6 +254,7 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 20] = [
     "one-tag-for-all-rounds",
     "only-the-reporter-warns",
     "pull-despite-alarm",
+    "release-after-clearing",
 ];
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use xshell::{Shell, cmd};
 
 use self::bugs::{
     BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, CROSSING_BUGS, GATHER_BUGS, NO_SELF_TEST, Patch,
-    RARE_BUGS, REPLAY_BUGS, STAGING_BUGS,
+    RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS, STAGING_BUGS,
 };
 use crate::hostile::SCHEDULES;
 
@@ -21,6 +21,7 @@ const REPLAY: &str = "verifier::tests::schedules::an_inbox_is_emptied";
 const CROSSING: &str = "verifier::tests::schedules::an_inbox_keeps";
 const BAND: &str = "verifier::tests::schedules::the_maxima_of_a_band";
 const GATHER: &str = "verifier::tests::schedules::the_low_bits";
+const RELEASE: &str = "verifier::tests::schedules::a_late_release";
 const EXHAUSTIVE: &str = "verifier::tests::exhaustive::two_ranks";
 
 /// Plant known bugs in a copy of the kernels, and demand that the hostile schedules catch each.
@@ -56,7 +57,8 @@ impl Args {
             }
             scratch.write(bug.file, source)?;
         }
-        for test in [SCHEDULES, RACE, STAGING, REPLAY, CROSSING, BAND, GATHER, EXHAUSTIVE] {
+        for test in [SCHEDULES, RACE, STAGING, REPLAY, CROSSING, BAND, GATHER, RELEASE, EXHAUSTIVE]
+        {
             if let Some(failure) = scratch.failure(test, Some(last_seed + 1))? {
                 bail!("the checks fail even without a bug:\n{failure}");
             }
@@ -76,6 +78,7 @@ fn bugs_and_tests() -> impl Iterator<Item = (&'static Patch, &'static str)> {
         (CROSSING_BUGS, CROSSING),
         (BAND_BUGS, BAND),
         (GATHER_BUGS, GATHER),
+        (RELEASE_BUGS, RELEASE),
     ];
     lists.into_iter().flat_map(|(bugs, test)| bugs.iter().map(move |bug| (bug, test)))
 }

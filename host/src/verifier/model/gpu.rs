@@ -102,6 +102,12 @@ impl Gpu {
         Some((launch, cluster, &grid.kernel))
     }
 
+    /// Whether this cluster of the launch at the same place on this GPU is resident, or has been.
+    pub(crate) fn has_started(&self, launch: LaunchId, cluster: u32) -> bool {
+        let grid = self.streams[usize::from(launch.stream)].grids.get(usize::from(launch.index));
+        grid.is_some_and(|grid| !grid.unstarted.contains(&cluster))
+    }
+
     /// Notes that a block lets the next launch start. Returns false if it had done so already.
     pub(crate) fn release(&mut self, launch: LaunchId, block: u32) -> bool {
         !std::mem::replace(&mut self.grid(launch).released[block as usize], true)

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::{BAD_INDEX, FREEZE, InjectedFault, Scenario, WorldCache};
+use crate::verifier::workload::job::Job;
 use crate::verifier::workload::world::TIMEOUT;
-use crate::{Arch, CallInfo, Fault};
+use crate::{Arch, CallInfo, Fault, Release};
 
 impl Scenario {
     /// Simulates it, and panics at a wrong outcome. Returns the faults that the ranks report.
@@ -14,6 +15,8 @@ impl Scenario {
         let elapsed = simulation.run();
         let longest = self.longest_wait() + Duration::from_secs(1);
         assert!(elapsed < longest, "waits ran to their deadline: it took {elapsed:?}");
+        let is_ahead = self.releases_late() && simulation.has_released_ahead;
+        assert!(!is_ahead, "the next kernel may take the SMs of a peer that has not started");
 
         let mut faults = Vec::new();
         for rank in (0..self.spec.ranks).filter(|&rank| !simulation.gpus[rank].is_dead()) {
@@ -43,6 +46,13 @@ impl Scenario {
             faults.extend(fault);
         }
         faults
+    }
+
+    /// Whether nothing fails, and every kernel is a call with the late release.
+    fn releases_late(&self) -> bool {
+        let is_late =
+            |job: &Job| job.release == Release::Late && !job.registered && job.produced.is_none();
+        matches!(self.injected, InjectedFault::None) && self.jobs.iter().all(is_late)
     }
 
     /// However many calls are queued, only one waits for its deadline.

@@ -9,7 +9,7 @@ use crate::verifier::workload::job::{Job, plans, plans_of, plant_sentinel};
 use crate::verifier::workload::others::Kind;
 use crate::verifier::workload::stages::{FORMS, add_forms};
 use crate::verifier::workload::world::{MAX_CALLS, WorldSpec};
-use crate::{Arch, Collective};
+use crate::{Arch, Collective, Release};
 
 const AMPERE: WorldSpec = WorldSpec { arch: Arch::Sm80, ..WorldSpec::new(1, 2) };
 
@@ -56,6 +56,15 @@ impl Scenario {
             injected: InjectedFault::None,
             ..Self::with_extra_stream(spec, (0..MAX_CALLS).map(job).collect(), seed)
         }
+    }
+
+    /// Any calls, with the late release and no other kernel between them.
+    pub(crate) fn late_releases(seed: u64, worlds: &mut WorldCache) -> Self {
+        let mut mixed = Self::new(seed, worlds);
+        for job in &mut mixed.jobs {
+            (job.release, job.registered, job.produced) = (Release::Late, false, None);
+        }
+        Self { injected: InjectedFault::None, ..mixed }
     }
 
     /// Without clusters: replays of one call, whose rows lie in two blocks.

@@ -52,6 +52,8 @@ pub(super) struct Simulation {
     pub memory: Memory,
     /// The bytes that have been stored to or loaded from another GPU. A multicast counts once.
     pub bytes_sent: u64,
+    /// Whether a block has let the next launch start before its peers' blocks had started.
+    pub has_released_ahead: bool,
     pub delays: Delays,
     events: EventQueue<Event>,
     /// `None` once it has finished.
@@ -65,8 +67,18 @@ impl Simulation {
     pub(super) fn new(gpus: Vec<Gpu>, address_map: AddressMap, rng: Rng) -> Self {
         let (delays, memory, events) =
             (Delays::new(rng, gpus.len()), Memory::new(address_map), EventQueue::new());
-        let (residents, watchers, aborter) = Default::default();
-        Self { gpus, memory, bytes_sent: 0, delays, events, residents, watchers, aborter }
+        let (bytes_sent, has_released_ahead, residents, watchers, aborter) = Default::default();
+        Self {
+            gpus,
+            memory,
+            bytes_sent,
+            has_released_ahead,
+            delays,
+            events,
+            residents,
+            watchers,
+            aborter,
+        }
     }
 
     pub(super) fn abort_at(&mut self, time_ns: u64, rank: usize, monitor: Monitor) {
@@ -203,6 +215,8 @@ impl Simulation {
                 Request::ReleaseNextGrid
                     if self.gpus[rank].release(cluster.launch, issuer.block.into()) =>
                 {
+                    let has_started = |gpu: &Gpu| gpu.has_started(cluster.launch, cluster.cluster);
+                    self.has_released_ahead |= !self.gpus.iter().all(has_started);
                     self.later(rank, Event::Dispatch { rank });
                 }
                 _ => {}

@@ -85,6 +85,12 @@ fn the_low_bits_of_a_gather_are_taken_once() {
     assert_eq!(faults_in(Scenario::moved_sentinels, 0..200), 0);
 }
 
+/// Ranks that share SMs rely on it, and one warp's release counts for its block.
+#[test]
+fn a_late_release_follows_the_peers_start() {
+    assert_eq!(faults_in(Scenario::late_releases, 0..100), 0);
+}
+
 /// A block must not take the sums of another stream's call for those of its own row.
 #[test]
 fn an_inbox_keeps_other_streams_out() {
