@@ -100,7 +100,8 @@ fn gpu_a_rank_that_is_ahead_leaves_room_in_a_shared_context() {
     let machine = Machine::gpu();
     let config = machine.configure(Config::new(DType::Bf16)).timeout(Duration::from_secs(2));
     let group = Group::connect(&[0; 2].map(|gpu| Device::cuda(gpu).unwrap()), &config);
-    for tokens in [16, 64, 128, 256, 512] {
+    // Two grids fill the GPU only if each takes all of a rank's share, which is 66 SMs of an H100.
+    for tokens in [16, 64, 66, 128, 132, 256, 260, 264, 512] {
         let fused = group.job(Bf16, tokens, 4096, 0);
         for job in [fused.clone(), fused.plain()] {
             let staged = Staged::new(&group, &job);
