@@ -258,6 +258,7 @@ pub enum Release {
     /// take the SMs of a peer that this call is waiting for.
     #[default]
     Early,
-    /// When this call has written its outputs.
+    /// At this call's end, once it has heard from every peer. The next kernel must still wait for it
+    /// before reading its outputs.
     Late,
 }
