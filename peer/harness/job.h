@@ -12,7 +12,24 @@
 
 #include "side.h"
 
+enum class Setting {
+  Layer, Alone,
+  // These have a single call, and all but the first a late rank.
+  InStep, Late3Ms, Late30Ms, BesideKernels, BesideUpload, BesideDownload, Abort
+};
+inline bool has_single_call(Setting setting) { return setting >= Setting::InStep; }
+inline bool is_work_beside(Setting setting) {
+  return setting >= Setting::BesideKernels && setting <= Setting::BesideDownload;
+}
+
+// A cell with its setting, of which a side need only know whether it is a layer.
+struct Trial : Cell {
+  Setting setting;
+};
+
 // In the order of the enumerations.
+inline const std::string kSettingNames[] = {
+    "layer", "alone", "in-step", "late-3ms", "late-30ms", "beside-kernels", "beside-upload", "beside-download", "abort"};
 inline const std::string kPatternNames[] = {
     "fused", "plain", "fp8-static", "fp8-token", "fp8-group", "fp8-group-packed", "nvfp4", "moe-finalize",
     "valid-rows", "shared-gate", "f32-weights", "f32-residual", "pre-norm", "multiplier", "layer-norm",
@@ -28,7 +45,7 @@ struct Job {
 
   int ranks = 0;
   std::vector<Entry> sides;
-  std::vector<Cell> cells;
+  std::vector<Trial> cells;
   std::set<std::string> skipped;
   std::string dump_folder;
 
@@ -50,9 +67,9 @@ struct Job {
   }
 
   // A row's first columns.
-  std::string case_key(Cell const& cell, std::string const& side, std::string const& variant = "",
+  std::string case_key(Trial const& cell, std::string const& side, std::string const& variant = "",
                        std::string const& pdl = "") const {
-    return (cell.in_layer ? "layer," : "alone,") + kPatternNames[(int)cell.pattern] + "," + std::to_string(ranks) +
+    return kSettingNames[(int)cell.setting] + "," + kPatternNames[(int)cell.pattern] + "," + std::to_string(ranks) +
            "," + std::to_string(cell.hidden) + "," + std::to_string(cell.tokens) + "," + side + "," + variant + "," +
            pdl;
   }
@@ -64,13 +81,19 @@ struct Job {
   }
 
  private:
-  static Cell read_cell(std::istream& text) {
+  template <size_t Count>
+  static int index_of(std::string const& name, std::string const (&names)[Count]) {
+    const size_t index = std::find(names, names + Count, name) - names;
+    REQUIRE(index == Count);
+    return index;
+  }
+
+  static Trial read_cell(std::istream& text) {
     std::string setting, pattern;
-    Cell cell{};
+    Trial cell{};
     REQUIRE(!(text >> setting >> pattern >> cell.hidden >> cell.tokens));
-    const auto name = std::find(std::begin(kPatternNames), std::end(kPatternNames), pattern);
-    REQUIRE(name == std::end(kPatternNames));
-    cell.in_layer = setting == "layer", cell.pattern = Pattern(name - kPatternNames);
+    cell.setting = Setting(index_of(setting, kSettingNames)), cell.pattern = Pattern(index_of(pattern, kPatternNames));
+    cell.in_layer = cell.setting == Setting::Layer;
     return cell;
   }
 };

@@ -6,6 +6,7 @@
 
 #include "check.h"
 #include "job.h"
+#include "late_rank.h"
 #include "rows.h"
 #include "sides/sides.h"
 #include "workload.h"
@@ -22,9 +23,11 @@ static const std::string kLayer = "gemms";
 static const std::string kSetUp = "set-up";
 static const std::set<std::string> kOurSides{"allfuse", "tuned", "baseline", "host", "host-tuned", "sm80", "sm90"};
 static const std::set<std::string> kSidesWithCollectives{"allfuse", "nccl-plain", "nccl-window"};
+static const std::set<std::string> kSidesWithSingleCalls{"allfuse", "host", "baseline", "nccl"};
 
 static Entrant make_side(Job::Entry const& side, World const& world) {
-  if (side.name == "allfuse" || side.name == "baseline") return {untuned_side(world, side.library)};
+  if (side.name == "allfuse") return untuned_side(world, side.library);
+  if (side.name == "baseline") return {baseline_side(world, side.library)};
   if (side.name == "tuned") return {tuned_side(world, side.library)};
   if (side.name == "sglang") return {sglang_side(world)};
   if (side.name == "flashinfer") return {flashinfer_side(world)};
@@ -33,7 +36,7 @@ static Entrant make_side(Job::Entry const& side, World const& world) {
   if (side.name == "nccl-window") return nccl_collectives_side(world, side.library, Buffers::Window);
   if (side.name == "flag-floor") return {flag_floor(world)};
   if (side.name == "memory-floor") return {memory_floor(world)};
-  if (side.name == "host") return {untuned_side(world, side.library, Demand::HostTransport)};
+  if (side.name == "host") return untuned_side(world, side.library, Demand::HostTransport);
   if (side.name == "host-tuned") return {tuned_side(world, side.library, Demand::HostTransport)};
   if (side.name == "flagged") return {flagged_floor(world)};
   if (side.name == "llama") return llama_side(world);
@@ -48,7 +51,7 @@ static Entrant make_side(Job::Entry const& side, World const& world) {
 static World make_world(Job const& job) {
   World world{job.ranks, kSharedSms / job.ranks};
   std::set<Pattern> patterns;
-  for (Cell const& cell : job.cells) {
+  for (Trial const& cell : job.cells) {
     world.capacity = std::max(world.capacity, cell.elements());
     patterns.insert(cell.pattern);
   }
@@ -66,7 +69,10 @@ static World make_world(Job const& job) {
 class Bench {
  public:
   explicit Bench(Job const& job)
-      : job_(job), world_(make_world(job)), timer_(world_.streams), workload_(world_, timer_) {}
+      : job_(job), world_(make_world(job)), timer_(world_.streams), workload_(world_, timer_) {
+    const auto needs_it = [](Trial const& cell) { return has_single_call(cell.setting); };
+    if (std::any_of(job.cells.begin(), job.cells.end(), needs_it)) late_rank_.emplace(world_, timer_);
+  }
 
   void run() const {
     std::vector<Entrant> sides;
@@ -76,20 +82,21 @@ class Bench {
       sides.push_back(make_side(side, world_));
       REQUIRE(cudaDeviceSynchronize());
     }
-    for (Cell const& cell : job_.cells) {
+    for (Trial const& cell : job_.cells) {
       const double gemms_us = cell.in_layer ? time_gemms(cell) : 0;
       for (size_t i = 0; i < sides.size(); i++) time_side(cell, job_.sides[i].name, sides[i], gemms_us);
     }
   }
 
  private:
-  static int calls_in_graph(Cell const& cell) {
+  static int calls_in_graph(Trial const& cell) {
+    if (has_single_call(cell.setting)) return 1;
     return cell.tokens > 256 ? 6 : cell.in_layer || cell.tokens > 64 ? 36 : 120;
   }
 
   // Without a call to align them the ranks drift, so this is the median of several measurements.
   // Patterns with the same GEMMs share it, which keeps that drift out of their ratios.
-  double time_gemms(Cell const& cell) const {
+  double time_gemms(Trial const& cell) const {
     begin_case(job_.case_key(cell, kLayer), kSetUpSeconds);
     workload_.prepare_layer(cell);
     std::vector<double>& times = gemm_times_[{cell.hidden, stride_of(cell.pattern, cell.hidden), cell.tokens}];
@@ -107,15 +114,19 @@ class Bench {
     return median;
   }
 
-  void time_side(Cell const& cell, std::string const& name, Entrant const& side, double gemms_us) const {
+  void time_side(Trial const& cell, std::string const& name, Entrant const& side, double gemms_us) const {
     if (is_collective(cell.pattern) && !kSidesWithCollectives.count(name)) return;
     if (is_model_form(cell.pattern) && name == "baseline") return;
+    if (has_single_call(cell.setting) && !kSidesWithSingleCalls.count(name)) return;
+    if (cell.setting == Setting::Abort && !side.abort) return;
     begin_case(job_.case_key(cell, name), kSetUpSeconds);
-    Cell made = cell;
+    Trial made = cell;
     if (side.only_sums) made.pattern = Pattern::Plain;
     if (side.only_gathers && cell.pattern == Pattern::Argmax) made.pattern = Pattern::AllGather;
     double best = INFINITY;
     const auto run_case = [&](Variant const& variant, std::function<Time(double hopeless)> const& measure) {
+      // A single call of one kernel has no neighbour that PDL could overlap it with.
+      if (has_single_call(cell.setting) && kOurSides.count(name) && variant.pdl != Pdl::Off) return;
       const auto key = job_.case_key(cell, name, variant.name, kPdlNames[(int)variant.pdl]);
       if (job_.skipped.count(key) || job_.skipped.count(Job::variant_key(cell, name, variant))) return;
       begin_case(key, kCaseSeconds);
@@ -126,12 +137,13 @@ class Bench {
       if (time.status == "ok") best = std::min(best, time.us - gemms_us);
     };
     for (Variant const& variant : side.captured(cell))
-      run_case(variant, [&](double hopeless) { return time_variant(made, name, variant, hopeless); });
+      run_case(variant, [&](double hopeless) { return time_variant(made, name, side, variant, hopeless); });
     for (Variant const& variant : side.eager(cell))
       run_case(variant, [&](double hopeless) { return time_eagerly(made, variant, hopeless); });
   }
 
-  Time time_variant(Cell const& cell, std::string const& side, Variant const& variant, double hopeless) const {
+  Time time_variant(Trial const& cell, std::string const& name, Entrant const& side, Variant const& variant,
+                    double hopeless) const {
     const int calls = calls_in_graph(cell);
     const auto launch_call = [&](int rank, int index) {
       const Call call = workload_.call(cell, variant, rank, index);
@@ -141,17 +153,18 @@ class Bench {
     workload_.reset(cell, variant);
     // No side may inherit the lines that another asked the L2 cache to keep.
     REQUIRE(cudaCtxResetPersistingL2Cache());
-    Time time = timer_.measure(calls, launch_call, hopeless);
-    if (time.status != "ok" || !variant.has_result) return time;
+    Time time = has_single_call(cell.setting) ? late_rank_->measure(cell.setting, side, launch_call, hopeless)
+                                              : timer_.measure(calls, launch_call, hopeless);
+    if (time.status != "ok" || !variant.has_result || cell.setting == Setting::Abort) return time;
 
     const std::vector<Call> last = last_calls(cell, variant);
     if (!outputs_are_right(last)) time.status = "wrong";
     else if (!job_.dump_folder.empty())
-      dump_outputs(last[0], job_.dump_folder + "/" + kPatternNames[(int)cell.pattern] + "." + side + "." + variant.name);
+      dump_outputs(last[0], job_.dump_folder + "/" + kPatternNames[(int)cell.pattern] + "." + name + "." + variant.name);
     return time;
   }
 
-  Time time_eagerly(Cell const& cell, Variant const& variant, double hopeless) const {
+  Time time_eagerly(Trial const& cell, Variant const& variant, double hopeless) const {
     const int calls = calls_in_graph(cell);
     const auto launch_call = [&](int rank, int index) {
       return variant.launch(workload_.call(cell, variant, rank, index));
@@ -173,7 +186,7 @@ class Bench {
     return time;
   }
 
-  std::vector<Call> last_calls(Cell const& cell, Variant const& variant) const {
+  std::vector<Call> last_calls(Trial const& cell, Variant const& variant) const {
     std::vector<Call> last;
     for (int rank = 0; rank < world_.ranks; rank++)
       last.push_back(workload_.call(cell, variant, rank, calls_in_graph(cell) - 1));
@@ -184,6 +197,7 @@ class Bench {
   const World world_;
   const Timer timer_;
   const Workload workload_;
+  std::optional<LateRank> late_rank_;
   mutable std::map<std::array<int, 3>, std::vector<double>> gemm_times_;
 };
 

@@ -65,6 +65,11 @@ static Time repeat(std::function<double()> const& run, double hopeless) {
 }
 
 Time Timer::measure(int calls, Launch const& launch, double hopeless) const {
+  return measure_by(calls, launch, hopeless, [&](Replay const& replay) { return replay([] {}) / calls; });
+}
+
+Time Timer::measure_by(int calls, Launch const& launch, double hopeless,
+                       std::function<double(Replay const&)> const& run) const {
   std::vector<cudaGraphExec_t> graphs(ranks_.size());
   cudaError_t error = cudaSuccess;
   on_each_rank([&](int rank) {
@@ -75,7 +80,8 @@ Time Timer::measure(int calls, Launch const& launch, double hopeless) const {
     cudaGetLastError();
     time.status = cudaGetErrorName(error);
   } else {
-    time = repeat([&] { return replay(graphs) / calls; }, hopeless);
+    const Replay replay_graphs = [&](std::function<void()> const& meanwhile) { return replay(graphs, meanwhile); };
+    time = repeat([&] { return run(replay_graphs); }, hopeless);
   }
   for (auto graph : graphs)
     if (graph) REQUIRE(cudaGraphExecDestroy(graph));
@@ -117,7 +123,7 @@ static __global__ void gate(volatile int* is_open) {
   while (!*is_open) {}
 }
 
-double Timer::replay(std::vector<cudaGraphExec_t> const& graphs) const {
+double Timer::replay(std::vector<cudaGraphExec_t> const& graphs, std::function<void()> const& meanwhile) const {
   *gate_is_open_ = 0;
   on_each_rank([&](int index) {
     Rank const& rank = ranks_[index];
@@ -128,6 +134,7 @@ double Timer::replay(std::vector<cudaGraphExec_t> const& graphs) const {
     REQUIRE(cudaEventRecord(rank.stop, rank.stream));
   });
   *gate_is_open_ = 1;
+  meanwhile();
   return wait_for_slowest();
 }
 

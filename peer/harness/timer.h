@@ -18,6 +18,9 @@ struct Time {
 class Timer {
  public:
   using Launch = std::function<cudaError_t(int rank, int call)>;
+  // Replays all ranks' graphs, takes the step once it has released them, and waits for them. It
+  // returns the slowest rank's microseconds.
+  using Replay = std::function<double(std::function<void()> const& meanwhile)>;
 
   // The streams are of green contexts. The primary context is current before and after each method.
   explicit Timer(std::vector<cudaStream_t> const& streams);
@@ -28,6 +31,8 @@ class Timer {
   // Captures a graph of calls for each rank, and replays the graphs together. The time is the median
   // over the replays of the slowest rank's. Warm-ups over `hopeless` end it, as "slower".
   Time measure(int calls, Launch const& launch, double hopeless = INFINITY) const;
+  // The same with the median of what `run` returns, for a time that is not the whole graph's.
+  Time measure_by(int calls, Launch const& launch, double hopeless, std::function<double(Replay const&)> const& run) const;
 
   // The same for calls that cannot be captured: each repeat launches them anew, and no gate holds them.
   Time measure_eagerly(int calls, Launch const& launch, double hopeless) const;
@@ -42,7 +47,7 @@ class Timer {
   };
 
   cudaError_t capture(int rank, int calls, Launch const& launch, cudaGraphExec_t* graph) const;
-  double replay(std::vector<cudaGraphExec_t> const& graphs) const;
+  double replay(std::vector<cudaGraphExec_t> const& graphs, std::function<void()> const& meanwhile) const;
   double wait_for_slowest() const;
 
   std::vector<Rank> ranks_;

@@ -91,8 +91,8 @@ fn judged(lead: Option<f64>) -> String {
 impl Display for Details<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for &pattern in Pattern::value_variants() {
-            for setting in Setting::ALL {
-                let heading = format!("{pattern}, {}: µs a call", setting.title());
+            for (setting, title) in Setting::REPEATED {
+                let heading = format!("{pattern}, {title}: µs a call");
                 self.cells(pattern, setting).section(f, heading)?;
             }
         }

@@ -37,7 +37,7 @@ pub struct Grid {
     /// Short for --tokens 1,4,16
     #[arg(long, conflicts_with = "tokens")]
     decode: bool,
-    /// What comes before each call
+    /// What comes before each call, or what a late rank does to it
     #[arg(long, value_delimiter = ',', default_value = "layer,alone")]
     setting: Vec<Setting>,
     /// What a call computes. The forms of the fused call are timed only in a layer, at hidden 7168,
@@ -109,16 +109,32 @@ pub enum Setting {
     Layer,
     /// The call before it
     Alone,
+    /// A single call, with no rank late
+    InStep,
+    /// A single call, with one rank 3 ms late. The time is from that rank's start
+    #[value(name = "late-3ms")]
+    #[serde(rename = "late-3ms")]
+    Late3Ms,
+    /// The same, 30 ms late
+    #[value(name = "late-30ms")]
+    #[serde(rename = "late-30ms")]
+    Late30Ms,
+    /// The time of 20 empty kernels on another stream, while a call waits
+    BesideKernels,
+    /// The same for a copy of 16 MiB to the device
+    BesideUpload,
+    /// The same for a copy from it
+    BesideDownload,
+    /// The time from an abort to the end of a call that waits
+    Abort,
 }
 
 impl Setting {
-    pub const ALL: [Self; 2] = [Self::Layer, Self::Alone];
+    /// Those that time many calls in a row, with their titles.
+    pub const REPEATED: [(Self, &str); 2] = [(Self::Layer, "in a layer"), (Self::Alone, "alone")];
 
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::Layer => "in a layer",
-            Self::Alone => "alone",
-        }
+    fn has_single_call(self) -> bool {
+        self >= Self::InStep
     }
 }
 
@@ -227,6 +243,9 @@ pub enum Side {
 impl Side {
     pub const PEERS: [Self; 3] = [Self::Sglang, Self::Flashinfer, Self::Nccl];
     pub const NCCL: [Self; 3] = [Self::Nccl, Self::NcclPlain, Self::NcclWindow];
+    /// Those that make a communicator with today's library.
+    pub const CURRENT: [Self; 6] =
+        [Self::Allfuse, Self::Tuned, Self::Host, Self::HostTuned, Self::Sm80, Self::Sm90];
 
     /// Whether it has a column among this pattern's times.
     pub fn covers(self, pattern: Pattern) -> bool {
@@ -254,6 +273,11 @@ impl Side {
     pub fn is_due_in(self, cell: Cell) -> bool {
         let is_fused_alone = (cell.pattern, cell.setting) == (Pattern::Fused, Setting::Alone);
         match self {
+            Self::Allfuse | Self::Host => self.covers(cell.pattern),
+            Self::Baseline | Self::Nccl if cell.setting != Setting::Abort => {
+                self.covers(cell.pattern)
+            }
+            _ if cell.setting.has_single_call() => false,
             Self::Flagged => is_fused_alone,
             Self::Llama => is_fused_alone && cell.ranks == 2,
             Self::LinkWrite | Self::LinkRead | Self::LinkBoth => {

@@ -109,9 +109,7 @@ impl Harness {
 
 fn library(side: Side) -> Option<&'static str> {
     match side {
-        Side::Allfuse | Side::Tuned | Side::Host | Side::HostTuned | Side::Sm80 | Side::Sm90 => {
-            Some("allfuse.so")
-        }
+        _ if Side::CURRENT.contains(&side) => Some("allfuse.so"),
         Side::Baseline => Some("baseline.so"),
         _ if Side::NCCL.contains(&side) => Some("libnccl.so.2"),
         _ => None,

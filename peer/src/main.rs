@@ -9,6 +9,7 @@ mod details;
 mod forms;
 mod grid;
 mod harness;
+mod late;
 mod link;
 mod markdown;
 mod ratios;

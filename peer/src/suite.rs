@@ -14,10 +14,12 @@ pub enum Suite {
     Collectives,
     /// The forms that models ask for against the fused call, and against SGLang's sandwich norm
     Forms,
+    /// A late rank: the call, the work beside it and an abort, on both transports and beside NCCL
+    Late,
 }
 
 /// A suite, a flag and its default there. Those of `peers` are the flags' own.
-const DEFAULTS: [(&str, &str, &str); 15] = [
+const DEFAULTS: [(&str, &str, &str); 21] = [
     ("host", "sides", "host,host-tuned,flagged,link-write,link-read,link-both,llama"),
     ("host", "ranks", "2,4"),
     ("host", "hidden", "4096"),
@@ -33,7 +35,15 @@ const DEFAULTS: [(&str, &str, &str); 15] = [
     ("forms", "tokens", "1,4,16"),
     ("forms", "setting", "layer"),
     ("forms", "pattern", FORMS),
+    ("late", "sides", "allfuse,host,nccl"),
+    ("late", "ranks", "2"),
+    ("late", "hidden", "4096"),
+    ("late", "tokens", "1,16,256,2048"),
+    ("late", "setting", LATE),
+    ("late", "pattern", "fused,plain"),
 ];
+
+const LATE: &str = "in-step,late-3ms,late-30ms,beside-kernels,beside-upload,beside-download,abort";
 
 /// After the two calls that they are held against.
 const FORMS: &str = "fused,moe-finalize,valid-rows,shared-gate,f32-weights,f32-residual,\

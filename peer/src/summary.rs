@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use crate::collectives::Collectives;
 use crate::forms::Forms;
 use crate::grid::{Cell, Pattern, Setting, Side};
+use crate::late::Late;
 use crate::link::Link;
 use crate::markdown::Table;
 use crate::ratios::{Ratios, WORST};
@@ -21,13 +22,13 @@ impl Summary<'_> {
         let mut parts = Vec::new();
         for &pattern in Pattern::value_variants() {
             for (size, is_decode) in [("decode", true), ("whole grid", false)] {
-                for setting in Setting::ALL {
+                for (setting, title) in Setting::REPEATED {
                     let mut cells = Vec::from_iter(self.0.cells_of(pattern, setting));
                     if is_decode {
                         cells.retain(Cell::is_decode);
                     }
                     if cells.iter().any(|cell| cell.is_decode() == is_decode) {
-                        parts.push((format!("{pattern}, {size}, {}", setting.title()), cells));
+                        parts.push((format!("{pattern}, {size}, {}", title), cells));
                     }
                 }
             }
@@ -99,6 +100,7 @@ impl Display for Summary<'_> {
         self.with_most(|cell| times.ratio(cell, Side::Host, Side::HostTuned))
             .section(f, "Through host memory: allfuse's untuned time over its tuned time")?;
         write!(f, "{}{}{}{}", Targets(times), Link(times), Collectives(times), Forms(times))?;
+        write!(f, "{}", Late(times))?;
         let gpu = times.gpu();
         writeln!(f, "All ranks shared one GPU ({gpu}), so these figures do not predict NVLink's.")
     }

@@ -20,11 +20,15 @@ pub struct Sweep {
 
 impl Sweep {
     /// A process for each rank count. NCCL gets its own, so that its threads disturb no other side.
+    /// So does each of allfuse's sides after the first, because communicators that share contexts
+    /// make way for one another.
     pub fn new(cells: &BTreeSet<Cell>, sides: &[Side]) -> Self {
-        let (nccl, others): (Vec<Side>, _) =
-            sides.iter().partition(|side| Side::NCCL.contains(side));
+        let first = sides.iter().find(|side| Side::CURRENT.contains(side));
+        let (apart, others): (Vec<Side>, _) = sides.iter().partition(|&side| {
+            Side::NCCL.contains(side) || (Side::CURRENT.contains(side) && Some(side) != first)
+        });
         let mut sweep = Self { waiting: VecDeque::new(), failures: 0 };
-        for sides in [others].into_iter().chain(nccl.into_iter().map(|side| vec![side])) {
+        for sides in [others].into_iter().chain(apart.into_iter().map(|side| vec![side])) {
             for ranks in BTreeSet::from_iter(cells.iter().map(|cell| cell.ranks)) {
                 let is_wanted = |cell: &&Cell| {
                     let has_work =
@@ -67,5 +71,21 @@ impl Sweep {
         if !job.sides.is_empty() && !job.cells.is_empty() && failures <= MOST_FAILURES {
             self.waiting.push_back((job, failures));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::grid::{Pattern, Setting};
+
+    #[test]
+    fn no_process_has_two_communicators_of_one_library() {
+        use Side::*;
+        let (pattern, setting) = (Pattern::Fused, Setting::Alone);
+        let cells = [Cell { pattern, setting, ranks: 2, hidden: 4096, tokens: 1 }].into();
+        let mut sweep = Sweep::new(&cells, &[Allfuse, Tuned, Baseline, Sglang, Nccl, Host]);
+        let jobs = Vec::from_iter(std::iter::from_fn(|| Some(sweep.next_job()?.sides)));
+        assert_eq!(jobs, [&[Allfuse, Baseline, Sglang][..], &[Tuned], &[Nccl], &[Host]]);
     }
 }

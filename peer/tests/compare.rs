@@ -6,6 +6,8 @@
 //! 800 to the host, 1000 from it and 600 both ways. The sm_90 code takes 4, and the sm_80 code 5,
 //! or 10 in one cell. The other collectives take NCCL 9 on plain buffers, or 3 in one cell, and 6 on
 //! windows. The sharded norm takes 3. Experts double every time, and so does LayerNorm in one cell.
+//! A rank that is 3 ms late adds 6, an upload beside the host transport takes double, and an abort
+//! 1000 times as long as a call.
 
 use std::fs;
 use std::process::Command;
@@ -206,6 +208,34 @@ fn the_forms_that_models_ask_for_are_held_against_the_fused_call_and_sglang() {
 }
 
 #[test]
+fn a_late_rank_is_held_against_the_call_in_step_and_nccl() {
+    let folder = Folder::new();
+    assert_eq!(folder.run("--suite late", &[]).0, 0);
+    folder.assert_rows(&[
+        "| allfuse | fused | late-3ms | 2 | 4096 | 1 | 10.0 | 9.40 | **missed** | 4.00 | 22.0 | 16.0 |",
+        "| allfuse | plain | late-30ms | 2 | 4096 | 16 | 4.00 | 9.40 | met | 4.00 | 16.0 | 16.0 |",
+        "| allfuse, host | plain | late-3ms | 2 | 4096 | 1 | 18.0 | 18.2 | met | 12.0 | 22.0 | 16.0 |",
+        "| allfuse, host | fused | beside-kernels | 2 | 4096 | 256 | 12.0 | 19.2 | met | 16.0 |",
+        "| allfuse, host | fused | beside-upload | 2 | 4096 | 256 | 24.0 | 19.2 | **missed** | 16.0 |",
+        "| allfuse | plain | abort | 2 | 4096 | 2048 | 4000 | 10000 | met |\n",
+        "| allfuse, host | plain | abort | 2 | 4096 | 1 | 12000 | 10000 | **missed** |\n",
+    ]);
+    assert_eq!(folder.run("--from times.csv --out again", &[]).0, 0);
+    assert_eq!(folder.read("again/tables.md"), folder.read("tables.md"));
+    // Each setting has a name that the real harness knows.
+    for row in folder.read("times.csv").lines().skip(1) {
+        let setting = format!("{:?}", row.split(',').next().unwrap());
+        assert!(include_str!("../harness/job.h").contains(&setting), "{setting}");
+    }
+    let wrong = [("WRONG", "in-step,.*,allfuse,|beside-download,.*,nccl,")];
+    assert_eq!(folder.run("--suite late --tokens 1", &wrong).0, 1);
+    folder.assert_rows(&[
+        "| late-30ms | 2 | 4096 | 1 | 4.00 | missing | times missing | missing | 16.0 | 16.0 |",
+        "| beside-download | 2 | 4096 | 1 | 4.00 | missing | times missing | missing |",
+    ]);
+}
+
+#[test]
 fn bad_input_is_refused() {
     let folder = Folder::new();
     fs::write(folder.0.path().join("other.csv"), "ranks,us\n2,1.0\n").unwrap();
@@ -213,7 +243,7 @@ fn bad_input_is_refused() {
     for (flags, words) in [
         ("--ranks 3", "2, 4, 8"),
         ("--hidden 512", "4096, 7168, 8192"),
-        ("--suite nvlink", "peers, host, sm80, collectives, forms"),
+        ("--suite nvlink", "peers, host, sm80, collectives, forms, late"),
         ("--from other.csv --suite host", "cannot be used with"),
         ("--tokens 0", "--tokens"),
         ("--pattern nvfp4 --setting alone", "no cell"),

@@ -28,6 +28,7 @@ for cell in "${cells[@]}"; do
     read -r setting pattern hidden tokens <<<"$cell"
     for side in "${sides[@]}"; do
         [[ $side == llama && $ranks != 2 || $side == link-* && $tokens -lt 2048 ]] && continue
+        [[ $side == nccl && $setting == abort ]] && continue
         for extra in 1 0; do
             for skip in "${skipped[@]}"; do
                 [[ $skip == "$pattern,$hidden,$side,v$extra,off" ]] && continue 2
@@ -41,6 +42,9 @@ for cell in "${cells[@]}"; do
             [[ $pattern == sharded-norm ]] && time=$((time - 1))
             [[ $side == nccl-plain && $pattern,$ranks,$hidden,$tokens == broadcast,2,4096,64 ]] && time=3
             [[ $side == sm80 && $ranks,$hidden,$tokens == 8,7168,16 ]] && time=$((time * 2))
+            [[ $setting == late-3ms ]] && time=$((time + 6))
+            [[ $setting,$side == beside-upload,host ]] && time=$((time * 2))
+            [[ $setting == abort ]] && time=$((time * 1000))
             [[ -n $WRONG && $key =~ $WRONG ]] && time=0.1 status=wrong
             echo "$key,$time,0.1,$status,Made-up <GPU>"
         done

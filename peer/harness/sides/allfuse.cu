@@ -1,5 +1,6 @@
 // allfuse, through the C functions of peer/shim. They print why they fail.
 #include <map>
+#include <set>
 
 #include "../library.h"
 #include "sides.h"
@@ -12,6 +13,8 @@ Group* allfuse_connect(const Devices*, const Pattern* patterns, size_t count);
 Group* allfuse_connect_demanding(const Devices*, const Pattern* patterns, size_t count, Demand);
 bool allfuse_tune(Group*, Pattern, int32_t hidden, int32_t tokens, bool cold);
 bool allfuse_launch(const Group*, const Call*);
+bool allfuse_abort(const Group*);
+bool allfuse_reset(Group*);
 }
 
 namespace {
@@ -34,6 +37,9 @@ Build const& open(int ranks, std::string const& path) {
 }
 
 Group* connect(World const& world, Build const& build, std::optional<Demand> demand) {
+  // Communicators that share contexts make way for one another, so a second would change the first's time.
+  static std::set<const Build*> connected;
+  REQUIRE(!connected.insert(&build).second);
   const Pattern* patterns = world.patterns.data();
   const size_t count = world.patterns.size();
   Group* group = demand ? FROM(build.library, allfuse_connect_demanding)(build.devices, patterns, count, *demand)
@@ -61,10 +67,16 @@ std::vector<Variant> variants_of(Build const& build, Group* group) {
 
 std::vector<cudaStream_t> allfuse_streams(int ranks, std::string const& path) { return open(ranks, path).streams; }
 
-Side untuned_side(World const& world, std::string const& path, std::optional<Demand> demand) {
+Entrant untuned_side(World const& world, std::string const& path, std::optional<Demand> demand) {
   Build const& build = open(world.ranks, path);
-  return [variants = variants_of(build, connect(world, build, demand))](Cell const&) { return variants; };
+  Group* group = connect(world, build, demand);
+  Entrant side{[variants = variants_of(build, group)](Cell const&) { return variants; }};
+  side.abort = [&build, group] { REQUIRE(!FROM(build.library, allfuse_abort)(group)); };
+  side.reset = [&build, group] { REQUIRE(!FROM(build.library, allfuse_reset)(group)); };
+  return side;
 }
+
+Side baseline_side(World const& world, std::string const& path) { return untuned_side(world, path).captured; }
 
 Side tuned_side(World const& world, std::string const& path, std::optional<Demand> demand) {
   Build const& build = open(world.ranks, path);

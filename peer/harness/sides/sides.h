@@ -15,6 +15,8 @@ struct Entrant {
   bool only_sums = false;
   // Whether it gathers the logits where the cell has an argmax.
   bool only_gathers = false;
+  // If it has them, these abort the first rank, and revive all ranks and their graphs.
+  std::function<void()> abort = {}, reset = {};
 };
 
 // The cells in which an exchange through host memory has rivals.
@@ -32,7 +34,9 @@ enum class Demand : int32_t { HostTransport, Sm80, Sm90 };
 
 // allfuse splits the GPU itself, so where it is timed all sides use its streams.
 std::vector<cudaStream_t> allfuse_streams(int ranks, std::string const& path);
-Side untuned_side(World const& world, std::string const& path, std::optional<Demand> demand = {});
+Entrant untuned_side(World const& world, std::string const& path, std::optional<Demand> demand = {});
+// An earlier build's shim cannot abort.
+Side baseline_side(World const& world, std::string const& path);
 Side tuned_side(World const& world, std::string const& path, std::optional<Demand> demand = {});
 Side side_without_pdl(World const& world, std::string const& path, Demand demand);
 

@@ -2,6 +2,8 @@
 //!
 //! A function that fails prints why, and returns null or false. Nothing is ever freed.
 
+#[cfg(feature = "current")]
+mod abort;
 mod call;
 #[cfg(feature = "current")]
 mod collectives;

@@ -131,3 +131,16 @@ fn each_quantised_form_writes_its_own_values_and_layout() {
     }
     assert_eq!(run_form(Pattern::Fp8TokenBounded).scales, (0.5_f32 / 448.0).to_le_bytes());
 }
+
+#[test]
+fn a_reset_revives_all_ranks_after_an_abort() {
+    let devices = Devices::new(Backend::Cpu, 2).unwrap();
+    // SAFETY: there is one pattern.
+    let mut group = unsafe { allfuse_connect(&devices, &Pattern::Plain, 1) }.unwrap();
+    for _ in 0..2 {
+        assert!(abort::allfuse_abort(&group) && group.0[0].status().is_err());
+        assert!(!abort::allfuse_abort(&group), "no call would be waiting");
+        assert!(abort::allfuse_reset(&mut group));
+        assert!(group.0.iter().all(|rank| rank.status().is_ok()));
+    }
+}

@@ -10,7 +10,7 @@ use super::Cache;
 const FLAGS: &str = "-O3 -DNDEBUG --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a";
 const OWN: &str = "-std=c++17 -Xcompiler=-Wall";
 /// A peer gets the code generation flags of its own JIT build.
-const UNITS: [(&str, &str); 11] = [
+const UNITS: [(&str, &str); 12] = [
     ("sides/flashinfer.cu", "-std=c++17 -w -use_fast_math"),
     ("sides/sglang.cu", "-std=c++20 -w -use_fast_math -DSGL_CUDA_ARCH=900"),
     ("sides/nccl.cu", OWN),
@@ -18,6 +18,7 @@ const UNITS: [(&str, &str); 11] = [
     ("sides/floors.cu", OWN),
     ("sides/host_floors.cu", OWN),
     ("check.cu", OWN),
+    ("late_rank.cu", OWN),
     ("main.cu", OWN),
     ("rows.cu", OWN),
     ("timer.cu", OWN),
