@@ -27,6 +27,12 @@ impl Arch {
         Self::ALL.iter().copied().rfind(|arch| arch.generation() <= gpu).unwrap_or(Self::Sm80)
     }
 
+    /// The generation that its kernels are compiled as, on a GPU of generation `gpu`. Launch bounds
+    /// that suit Hopper's registers would make a newer GPU spill.
+    pub(crate) fn code_on(self, gpu: Generation) -> Generation {
+        if self == Self::Sm90 { gpu } else { self.generation() }
+    }
+
     pub(crate) fn generation(self) -> Generation {
         match self {
             Self::Sm80 => Generation::AMPERE,
@@ -52,5 +58,11 @@ mod tests {
     fn a_gpu_runs_the_newest_code_that_is_not_newer_than_itself() {
         let archs = [80, 86, 87, 89, 90, 100, 120].map(|gpu| Arch::of(Generation(gpu)).to_string());
         assert_eq!(archs, ["sm_80", "sm_86", "sm_86", "sm_89", "sm_90", "sm_90", "sm_90"]);
+    }
+
+    #[test]
+    fn blackwell_gets_the_code_that_is_assembled_for_it() {
+        let code = [(Arch::Sm90, 90), (Arch::Sm90, 100), (Arch::Sm90, 120), (Arch::Sm86, 120)];
+        assert_eq!(code.map(|(arch, gpu)| arch.code_on(Generation(gpu)).0), [90, 100, 120, 86]);
     }
 }

@@ -6,9 +6,11 @@ use std::time::Duration;
 use allfuse_kernels::abi::stages::Stages;
 
 use crate::plan::Module;
+use crate::platform::Order;
 use crate::setup::Policy;
 use crate::{
-    Arch, Broadcast, Collective, DType, Error, HandleKind, Pattern, Result, Shape, TransportKind,
+    Arch, Broadcast, Collective, DType, Error, HandleKind, Interconnect, Pattern, Result, Shape,
+    TransportKind,
 };
 
 /// Keeps every offset in a rank's memory within 32 bits.
@@ -28,6 +30,7 @@ pub struct Config {
     /// Beside the all-reduce of rows.
     pub(crate) collectives: BTreeSet<Collective>,
     pub(crate) is_plain_only: bool,
+    pub(crate) order: Order,
     pub(crate) max_sms: Option<usize>,
     pub(crate) max_hidden: usize,
     pub(crate) registered_bytes: usize,
@@ -53,6 +56,7 @@ impl Config {
             staged: BTreeSet::new(),
             collectives: BTreeSet::new(),
             is_plain_only: false,
+            order: Order::OfStreams,
             max_sms: None,
             max_hidden: Shape::MAX_HIDDEN,
             registered_bytes: 0,
@@ -104,6 +108,16 @@ impl Config {
     /// ```
     pub fn plain_only(self) -> Self {
         Self { is_plain_only: true, ..self }
+    }
+
+    /// Orders and matches calls as NCCL does.
+    ///
+    /// A rank's calls then run in the order in which it launched them or replayed their graphs, on
+    /// whichever streams. That costs each eager call an event. Ranks compare how many calls they have
+    /// [skipped](crate::Communicator::skip) in place of the calls' numbers, so equal calls meet
+    /// whether they come from different graphs or from none.
+    pub fn issue_order(self) -> Self {
+        Self { order: Order::OfIssue, ..self }
     }
 
     /// Caps the SMs that a call occupies, so that it can run beside a GEMM: it has at most this many
@@ -190,6 +204,15 @@ impl Config {
         self
     }
 
+    /// Forbids peer access if two ranks are farther apart than this, or their link is unknown.
+    ///
+    /// By default ranks use it up to [`Interconnect::PcieBridges`], and beyond that only if host
+    /// memory does not work.
+    pub fn farthest_peer(mut self, link: Interconnect) -> Self {
+        self.policy.farthest_peer = Some(link);
+        self
+    }
+
     /// Demands one kind of handle, which forbids the others. By default threads of one process
     /// share memory directly, and processes try fabric handles, then file descriptors.
     pub fn handles(mut self, kind: HandleKind) -> Self {
@@ -197,8 +220,8 @@ impl Config {
         self
     }
 
-    /// Demands one broadcast, which forbids the other. By default set-up prepares multicast
-    /// if it works, and each call's plan uses it if it saves enough bytes.
+    /// Demands one broadcast, which forbids the other. By default set-up prepares multicast for three
+    /// ranks or more if it works, and each call's plan uses it if it saves enough bytes.
     pub fn broadcast(mut self, broadcast: Broadcast) -> Self {
         self.policy.broadcast = Some(broadcast);
         self

@@ -1,6 +1,8 @@
-//! How long the host waits for another rank.
+//! How long the host waits for another rank, or for its device.
 
 use std::time::{Duration, Instant};
+
+use crate::Result;
 
 const SHORTEST_STEP: Duration = Duration::from_millis(1);
 const LONGEST_STEP: Duration = Duration::from_millis(100);
@@ -31,6 +33,20 @@ impl Deadline {
         self.left = self.left.saturating_sub(since.min(self.step));
         (!self.left.is_zero()).then(|| self.left.min(self.step))
     }
+}
+
+/// Asks `is_done` less and less often, for at most `limit`. Returns its last answer.
+pub(crate) fn poll_until(
+    limit: Duration,
+    mut is_done: impl FnMut() -> Result<bool>,
+) -> Result<bool> {
+    let (mut deadline, mut pause) = (Deadline::after(limit), Duration::from_micros(10));
+    while !is_done()? {
+        let Some(wait) = deadline.next_wait() else { return Ok(false) };
+        std::thread::sleep(pause.min(wait));
+        pause = SHORTEST_STEP.min(2 * pause);
+    }
+    Ok(true)
 }
 
 #[cfg(test)]

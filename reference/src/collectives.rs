@@ -12,7 +12,7 @@ use crate::{Expected, Mismatch, Norm, Outputs, Problem, Tensor};
 pub enum Op {
     /// In f32 with ranks ascending, rounded once.
     Sum,
-    /// That f32 sum over the number of ranks.
+    /// That f32 sum over the number of ranks. A sum that would overflow goes on in 128ths.
     Mean,
     /// Passes a NaN on, and holds +0 above -0.
     Max,
@@ -26,17 +26,29 @@ pub fn reduce(op: Op, inputs: &[Tensor]) -> Tensor {
         let values = inputs.iter().map(|input| input.value(index));
         let nan = values.clone().find(|value| value.is_nan());
         let combined = match op {
-            Op::Sum | Op::Mean => values.reduce(|sum, value| sum + value),
+            Op::Sum => values.reduce(|sum, value| sum + value),
+            Op::Mean => Some(mean(values.collect())),
             Op::Max => nan.or(values.max_by(f32::total_cmp)),
             Op::Min => nan.or(values.min_by(f32::total_cmp)),
         };
-        let combined = combined.expect("there is a rank");
-        if op == Op::Mean { combined / inputs.len() as f32 } else { combined }
+        combined.expect("there is a rank")
     };
     match op {
         Op::Sum => add(inputs[0].format(), inputs),
         _ => Tensor::from_values(inputs[0].format(), (0..inputs[0].len()).map(combine)),
     }
+}
+
+fn mean(values: Vec<f32>) -> f32 {
+    let (mut sum, mut unit) = (-0.0_f32, 1.0);
+    for &value in &values {
+        if unit == 1.0 && (sum + value).is_infinite() {
+            (sum, unit) = (sum / 128.0, 128.0);
+        }
+        sum += value / unit;
+    }
+    let mean = sum / values.len() as f32 * unit;
+    if sum.is_finite() { mean.clamp(f32::MIN, f32::MAX) } else { mean }
 }
 
 /// The rows that `rank` keeps, which may be none. A flat count is rows of one element.

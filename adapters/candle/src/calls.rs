@@ -18,74 +18,82 @@ impl Comm {
         weight: &Tensor,
         eps: f32,
     ) -> Result<[Tensor; 2]> {
-        if residual.dims() != x.dims() || weight.dims() != [rows(x)?.1] {
-            bail!("shapes differ: x {x:?}, residual {residual:?}, weight {weight:?}");
-        }
-        with_type!(x.dtype(), T: Element => {
-            // SAFETY: the call writes all of both.
-            let unset = || unsafe { Output::<T>::unset(x.shape(), &self.device) };
-            let (mut total, mut normed) = (unset()?, unset()?);
-            self.lend(|lender| {
-                let (x, weight) = (lender.read(x)?, lender.read(weight)?);
-                let call = AllReduce::rms_norm(x, weight, lender.write(&mut normed))
-                    .residual_in(lender.read(residual)?)
-                    .residual_out(lender.write(&mut total));
-                Ok(call.eps(eps).label(label).launch(self, lender.stream())?)
-            })?;
-            Ok([total.into_tensor(), normed.into_tensor()])
+        self.attempt(|| {
+            if residual.dims() != x.dims() || weight.dims() != [rows(x)?.1] {
+                bail!("shapes differ: x {x:?}, residual {residual:?}, weight {weight:?}");
+            }
+            with_type!(x.dtype(), T: Element => {
+                // SAFETY: the call writes all of both.
+                let unset = || unsafe { Output::<T>::unset(x.shape(), &self.device) };
+                let (mut total, mut normed) = (unset()?, unset()?);
+                self.lend(|lender| {
+                    let (x, weight) = (lender.read(x)?, lender.read(weight)?);
+                    let call = AllReduce::rms_norm(x, weight, lender.write(&mut normed))
+                        .residual_in(lender.read(residual)?)
+                        .residual_out(lender.write(&mut total));
+                    Ok(call.eps(eps).label(label).launch(self, lender.stream())?)
+                })?;
+                Ok([total.into_tensor(), normed.into_tensor()])
+            })
         })
     }
 
     /// The sum of every rank's `x`, of any shape.
     pub fn all_reduce(&self, label: u32, x: &Tensor) -> Result<Tensor> {
-        let hidden = x.dims().last().copied().unwrap_or(1);
-        with_type!(x.dtype(), T: Element => {
-            let has_rows = self.supports(Shape::new(x.elem_count() / hidden.max(1), hidden, T::DTYPE));
-            // SAFETY: the call writes all of it.
-            let mut sum = unsafe { Output::<T>::unset(x.shape(), &self.device) }?;
-            self.lend(|lender| {
-                let (x, sum, stream) = (lender.read(x)?, lender.write(&mut sum), lender.stream());
-                Ok(match has_rows {
-                    true => AllReduce::sum(x, hidden, sum).label(label).launch(self, stream),
-                    false => Reduction::all(x, sum).label(label).launch(self, stream),
-                }?)
-            })?;
-            Ok(sum.into_tensor())
+        self.attempt(|| {
+            let hidden = x.dims().last().copied().unwrap_or(1);
+            with_type!(x.dtype(), T: Element => {
+                let has_rows = self.supports(Shape::new(x.elem_count() / hidden.max(1), hidden, T::DTYPE));
+                // SAFETY: the call writes all of it.
+                let mut sum = unsafe { Output::<T>::unset(x.shape(), &self.device) }?;
+                self.lend(|lender| {
+                    let (x, sum, stream) = (lender.read(x)?, lender.write(&mut sum), lender.stream());
+                    Ok(match has_rows {
+                        true => AllReduce::sum(x, hidden, sum).label(label).launch(self, stream),
+                        false => Reduction::all(x, sum).label(label).launch(self, stream),
+                    }?)
+                })?;
+                Ok(sum.into_tensor())
+            })
         })
     }
 
     /// Every rank's `part`, joined along the last dimension.
     pub fn all_gather(&self, label: u32, part: &Tensor) -> Result<Tensor> {
-        let (batch, width) = rows(part)?;
-        let dims = [batch, &[width.saturating_mul(self.world_size())]].concat();
-        with_type!(part.dtype(), T: Scalar => {
-            // SAFETY: the call writes all of it.
-            let mut gathered = unsafe { Output::<T>::unset(dims, &self.device) }?;
-            self.lend(|lender| {
-                let (part, gathered) = (lender.read(part)?, lender.write(&mut gathered));
-                let call = Movement::all_gather_columns(part, width, gathered);
-                Ok(call.label(label).launch(self, lender.stream())?)
-            })?;
-            Ok(gathered.into_tensor())
+        self.attempt(|| {
+            let (batch, width) = rows(part)?;
+            let dims = [batch, &[width.saturating_mul(self.world_size())]].concat();
+            with_type!(part.dtype(), T: Scalar => {
+                // SAFETY: the call writes all of it.
+                let mut gathered = unsafe { Output::<T>::unset(dims, &self.device) }?;
+                self.lend(|lender| {
+                    let (part, gathered) = (lender.read(part)?, lender.write(&mut gathered));
+                    let call = Movement::all_gather_columns(part, width, gathered);
+                    Ok(call.label(label).launch(self, lender.stream())?)
+                })?;
+                Ok(gathered.into_tensor())
+            })
         })
     }
 
     /// The column of each row's largest element, as u32, and that element. The rows are spread over
     /// the ranks, and this one has the columns from `first_column` on.
     pub fn argmax(&self, label: u32, logits: &Tensor, first_column: usize) -> Result<[Tensor; 2]> {
-        let (batch, width) = rows(logits)?;
-        let columns = first_column..first_column.saturating_add(width);
-        with_type!(logits.dtype(), T: Element => {
-            // SAFETY: the call writes all of both.
-            let (mut indices, mut values) = unsafe {
-                (Output::unset(batch, &self.device)?, Output::<T>::unset(batch, &self.device)?)
-            };
-            self.lend(|lender| {
-                let (indices, values) = (lender.write(&mut indices), lender.write(&mut values));
-                let call = Argmax::new(lender.read(logits)?, columns, indices, values);
-                Ok(call.label(label).launch(self, lender.stream())?)
-            })?;
-            Ok([indices.into_tensor(), values.into_tensor()])
+        self.attempt(|| {
+            let (batch, width) = rows(logits)?;
+            let columns = first_column..first_column.saturating_add(width);
+            with_type!(logits.dtype(), T: Element => {
+                // SAFETY: the call writes all of both.
+                let (mut indices, mut values) = unsafe {
+                    (Output::unset(batch, &self.device)?, Output::<T>::unset(batch, &self.device)?)
+                };
+                self.lend(|lender| {
+                    let (indices, values) = (lender.write(&mut indices), lender.write(&mut values));
+                    let call = Argmax::new(lender.read(logits)?, columns, indices, values);
+                    Ok(call.label(label).launch(self, lender.stream())?)
+                })?;
+                Ok([indices.into_tensor(), values.into_tensor()])
+            })
         })
     }
 }

@@ -16,7 +16,8 @@ use crate::{Comm, Output, Scalar};
 const ALIGNMENT: usize = 16;
 
 impl Comm {
-    /// Launches any of [`allfuse::typed`]'s calls on candle's tensors.
+    /// Launches any of [`allfuse::typed`]'s calls on candle's tensors. If `calls` fails, one call
+    /// counts as [skipped](allfuse::Communicator::skip).
     ///
     /// ```
     /// use allfuse_candle::allfuse::{Op, typed::Reduction};
@@ -41,7 +42,7 @@ impl Comm {
             #[cfg(feature = "cuda")]
             stream: self.stream.as_deref(),
         };
-        calls(&lender).map_err(Error::wrap)?;
+        self.attempt(|| calls(&lender)).map_err(Error::wrap)?;
         lender.loans.end().map_err(Error::wrap)
     }
 }

@@ -54,6 +54,22 @@ pub trait Bootstrap {
     /// its peers nowhere else, so this is what keeps it from hanging. Time for which this process is
     /// stopped need not count.
     fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError>;
+
+    /// As [`all_gather`](Self::all_gather), but fails early once `is_cancelled`. [`Threads`] and
+    /// [`Rendezvous`] ask ten times a second, and tell the other ranks. By default it is asked only
+    /// before the wait.
+    fn all_gather_unless(
+        &mut self,
+        is_cancelled: &dyn Fn() -> bool,
+        mine: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<u8>, BoxError> {
+        if is_cancelled() {
+            Err(cancelled(self.rank()).into())
+        } else {
+            self.all_gather(mine, timeout)
+        }
+    }
 }
 
 macro_rules! forward {
@@ -70,6 +86,15 @@ macro_rules! forward {
             fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
                 (**self).all_gather(mine, timeout)
             }
+
+            fn all_gather_unless(
+                &mut self,
+                is_cancelled: &dyn Fn() -> bool,
+                mine: &[u8],
+                timeout: Duration,
+            ) -> Result<Vec<u8>, BoxError> {
+                (**self).all_gather_unless(is_cancelled, mine, timeout)
+            }
         }
     )*};
 }
@@ -82,6 +107,10 @@ pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
         return Err(Error::Bootstrap { step: "starting", cause });
     }
     Ok(())
+}
+
+fn cancelled(rank: usize) -> String {
+    format!("rank {rank} was aborted")
 }
 
 /// Says which ranks a wait of `timeout` did not hear from.

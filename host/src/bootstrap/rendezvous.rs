@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use super::link::{End, Hello, Link, Message};
 use super::socket::{self, Listener};
-use super::{Bootstrap, BoxError, UniqueId, check_rank, no_answer};
+use super::{Bootstrap, BoxError, UniqueId, cancelled, check_rank, no_answer};
 use crate::config::check_world_size;
 use crate::deadline::Deadline;
 use crate::{Error, Result};
@@ -21,6 +21,9 @@ use crate::{Error, Result};
 const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 /// Connections that have not said who they are. Beyond this many, the oldest is dropped.
 const MAX_UNIDENTIFIED: usize = 128;
+/// A socket of another network namespace looks just like one that does not exist yet.
+const NEVER_LINKED: &str = "; if that rank is running, it is likely in another network namespace, \
+    as in another container or pod, or belongs to another user";
 
 /// A bootstrap for processes of one user on one host, which meet under a name.
 ///
@@ -76,15 +79,22 @@ impl Rendezvous {
         Self::join(&id.local_name()?, rank, world_size)
     }
 
-    fn try_all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
+    fn try_all_gather(
+        &mut self,
+        is_cancelled: &dyn Fn() -> bool,
+        mine: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<u8>, BoxError> {
         let deadline = &mut Deadline::after(timeout);
         if self.listener.is_some() {
-            self.wait_for_all(deadline, timeout, |link| link.end.is_none())?;
+            self.wait_for_all(deadline, timeout, is_cancelled, |link| link.end.is_none())?;
             self.listener = None;
             self.unidentified.clear();
         }
         self.peers.values_mut().for_each(|link| link.send(&Message::Data(mine)));
-        self.wait_for_all(deadline, timeout, |link| !link.data.is_empty() && link.is_flushed())?;
+        self.wait_for_all(deadline, timeout, is_cancelled, |link| {
+            !link.data.is_empty() && link.is_flushed()
+        })?;
         let mut all: Vec<_> =
             self.peers.values_mut().filter_map(|link| link.data.pop_front()).collect();
         all.insert(self.me.rank, mine.to_vec());
@@ -96,10 +106,14 @@ impl Rendezvous {
         &mut self,
         deadline: &mut Deadline,
         timeout: Duration,
+        is_cancelled: &dyn Fn() -> bool,
         ready: impl Fn(&Link) -> bool,
     ) -> Result<(), BoxError> {
         let Hello { rank: me, world_size } = self.me;
         loop {
+            if is_cancelled() {
+                return Err(cancelled(me).into());
+            }
             self.link_up()?;
             self.peers.values_mut().for_each(Link::pump);
             for (rank, link) in self.peers.iter().filter(|(_, link)| !ready(link)) {
@@ -116,7 +130,10 @@ impl Rendezvous {
                 return Ok(());
             }
             let Some(wait) = deadline.next_wait() else {
-                return Err(format!("{} at {:?}", no_answer(missing, timeout), self.name).into());
+                let advice = if self.peers.len() + 1 < world_size { NEVER_LINKED } else { "" };
+                return Err(
+                    format!("{} at {:?}{advice}", no_answer(missing, timeout), self.name).into()
+                );
             };
             self.sleep(wait)?;
         }
@@ -194,10 +211,19 @@ impl Bootstrap for Rendezvous {
     }
 
     fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
+        self.all_gather_unless(&|| false, mine, timeout)
+    }
+
+    fn all_gather_unless(
+        &mut self,
+        is_cancelled: &dyn Fn() -> bool,
+        mine: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<u8>, BoxError> {
         if let Some(cause) = &self.failure {
             return Err(cause.as_str().into());
         }
-        self.try_all_gather(mine, timeout).inspect_err(|error| {
+        self.try_all_gather(is_cancelled, mine, timeout).inspect_err(|error| {
             let cause = self.failure.insert(error.to_string());
             // Unidentified links too: they may be peers whose `Hello` we have not read yet.
             let callers = self.listener.take();

@@ -9,8 +9,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{getsockopt, sockopt};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Uid, geteuid};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -82,9 +83,10 @@ fn address(name: &str) -> io::Result<SocketAddrUnix> {
 }
 
 fn owned_by(expected: Uid, connection: OwnedFd) -> io::Result<UnixStream> {
-    let user = sockopt::socket_peercred(&connection)?.uid;
-    if user != expected {
-        let reason = format!("the other end belongs to another user, {}", user.as_raw());
+    // Not through `rustix`, which fails on the pid of 0 that a peer in another PID namespace has.
+    let user = getsockopt(&connection, sockopt::PeerCredentials)?.uid();
+    if user != expected.as_raw() {
+        let reason = format!("the other end belongs to another user, {user}");
         return Err(io::Error::new(ErrorKind::PermissionDenied, reason));
     }
     Ok(connection.into())

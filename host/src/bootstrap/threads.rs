@@ -3,7 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::{Bootstrap, BoxError, no_answer};
+use super::{Bootstrap, BoxError, cancelled, no_answer};
 use crate::deadline::Deadline;
 
 /// A bootstrap for ranks that are threads of one process.
@@ -57,8 +57,22 @@ impl Bootstrap for Threads {
     }
 
     fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
+        self.all_gather_unless(&|| false, mine, timeout)
+    }
+
+    fn all_gather_unless(
+        &mut self,
+        is_cancelled: &dyn Fn() -> bool,
+        mine: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<u8>, BoxError> {
         let changed = &self.shared.changed;
+        let note_cancellation = |state: &mut State| {
+            state.failure =
+                state.failure.take().or_else(|| is_cancelled().then(|| cancelled(self.rank)));
+        };
         let mut state = self.shared.lock();
+        note_cancellation(&mut state);
         let round = state.round;
         state.arrived[self.rank] = Some(mine.to_vec());
         if state.failure.is_none() && state.arrived.iter().all(Option::is_some) {
@@ -72,6 +86,7 @@ impl Bootstrap for Threads {
             && let Some(wait) = deadline.next_wait()
         {
             (state, _) = changed.wait_timeout(state, wait).unwrap_or_else(PoisonError::into_inner);
+            note_cancellation(&mut state);
         }
         if state.round != round {
             return Ok(state.gathered.clone());

@@ -84,7 +84,8 @@ pub enum Op {
     /// In f32 with ranks ascending, and rounded once.
     #[default]
     Sum,
-    /// That f32 sum over the number of ranks, rounded to the element type.
+    /// That f32 sum over the number of ranks, rounded to the element type. The sum cannot overflow,
+    /// so the mean of finite values is finite.
     Mean,
     /// The largest. A NaN is passed on, and +0 is above -0.
     Max,

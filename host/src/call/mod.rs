@@ -51,6 +51,7 @@ pub struct Call {
     pub(crate) pdl: bool,
     pub(crate) release: Release,
     pub(crate) label: u32,
+    is_unaligned: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,6 +102,7 @@ impl Call {
             pdl: true,
             release: Release::Early,
             label: 0,
+            is_unaligned: false,
         }
     }
 
@@ -122,6 +124,12 @@ impl Call {
     /// call with a norm, and needs [`Pattern::strides`]. All ranks must call it, or none.
     pub fn strides(self, strides: Strides) -> Self {
         Self { strides: Some(strides), ..self }
+    }
+
+    /// Lets the tensors of a plain [`all_reduce`](Self::all_reduce) be aligned only to an element.
+    /// One that is not aligned to 16 bytes is slower. Ranks may differ in this.
+    pub fn unaligned(self) -> Self {
+        Self { is_unaligned: true, ..self }
     }
 
     /// Overrides the automatic strategy, and any [`plan`](Self::plan). All ranks must agree.
@@ -151,9 +159,9 @@ impl Call {
     /// Names the call, with its layer's number for instance: 0 by default. Ranks whose labels
     /// differ get a [`Fault::Mismatch`](crate::Fault::Mismatch), at no cost in time.
     ///
-    /// If a rank skips a call, or two threads launch in different orders on different ranks, calls
-    /// with the same label, shape, pattern and plan are summed without a fault. A graph keeps the
-    /// labels that it was captured with.
+    /// If a rank leaves a call out unknown to the library, or two threads launch in different orders
+    /// on different ranks, calls with the same label, shape, pattern and plan are summed without a
+    /// fault. A graph keeps the labels that it was captured with.
     pub fn label(self, label: u32) -> Self {
         Self { label, ..self }
     }
@@ -177,7 +185,12 @@ impl Call {
 
     /// Whether its stages can work together, and on its shape, which is supported.
     pub(crate) fn check_stages(&self) -> Result<()> {
-        let conflict = self.pattern().conflict().or_else(|| self.quantized()?.conflict());
+        let is_plain =
+            self.collective == Collective::AllReduce && self.pattern() == Pattern::all_reduce();
+        let unaligned = (self.is_unaligned && !is_plain)
+            .then_some("only a plain all-reduce of rows takes `unaligned`");
+        let conflict =
+            self.pattern().conflict().or_else(|| self.quantized()?.conflict()).or(unaligned);
         if let Some(reason) = conflict.map(String::from) {
             return Err(Error::UnsupportedCall { collective: self.collective, reason });
         }
@@ -254,8 +267,8 @@ impl fmt::Display for Strategy {
 pub enum Release {
     /// As soon as the previous kernel has finished, so that its launch overlaps this call.
     ///
-    /// Among ranks that share one context it counts as `Late`: the next kernel could otherwise
-    /// take the SMs of a peer that this call is waiting for.
+    /// While the context has another rank, of any communicator, it counts as `Late`: the next kernel
+    /// could otherwise take the SMs that this call is waiting for.
     #[default]
     Early,
     /// At this call's end, once it has heard from every peer. The next kernel must still wait for it

@@ -201,7 +201,12 @@ impl Tensors<'_> {
     ) -> Tensor {
         let pitch = self.call.pitch(operand);
         let (offset, bytes) = (rows.start as u64 * pitch.stride, pitch.span(rows.len()));
-        Tensor { offset, bytes, pitch, ..Tensor::packs(name, at, 0, access) }
+        let alignment = if self.call.is_unaligned {
+            self.shape.dtype.bytes() as u64
+        } else {
+            PACK_BYTES.into()
+        };
+        Tensor { offset, bytes, pitch, alignment, ..Tensor::packs(name, at, 0, access) }
     }
 
     /// A tensor with one row for all.

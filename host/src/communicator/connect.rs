@@ -1,5 +1,7 @@
 //! Setting a communicator up.
 
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use super::Communicator;
@@ -7,11 +9,13 @@ use super::engine::Engine;
 use super::pending::Pending;
 use super::registered::Registry;
 use super::self_test::SelfTest;
+use super::teardown::Estate;
 use crate::bootstrap::Threads;
 use crate::config::check_world_size;
 use crate::fault::Watcher;
 use crate::plan::Multicast;
-use crate::setup::{Attempt, Group, SharedMemory, first_that_works};
+use crate::platform::Order;
+use crate::setup::{Attempt, Group, Lifelines, SharedMemory, first_that_works};
 use crate::threads::each_on_a_thread;
 use crate::{Bootstrap, Broadcast, Config, Device, Result, TransportKind};
 
@@ -21,6 +25,9 @@ impl Communicator {
     /// It compiles and loads the kernels, shares the workspaces and tests them. If that fails on
     /// one rank, all get an error that names it. Ranks that cannot map one another's memory, or
     /// fail the test, fall back to host memory: see [`transport`](Self::transport).
+    ///
+    /// It waits for no other work on the GPU, unless the context has yet to load these kernels for
+    /// this number of ranks: the driver makes every load wait for the kernels that are running.
     pub fn connect(
         config: &Config,
         device: &Device,
@@ -41,6 +48,7 @@ impl Communicator {
             ("the patterns", &format!("{patterns:?}")),
             ("the collectives", &format!("{:?}", config.collectives)),
             ("plain_only", &config.is_plain_only),
+            ("issue_order", &(config.order == Order::OfIssue)),
             ("max_sms", &config.max_sms.map_or("no limit".into(), |sms| sms.to_string())),
             ("max_hidden", &config.max_hidden),
             ("registered_bytes", &config.registered_bytes),
@@ -58,13 +66,20 @@ impl Communicator {
         let deadline = engine.private.await_first_call(config.first_timeout());
         group.confirm("setting its deadlines", deadline)?;
         let shortest = config.usual_timeout().min(config.first_timeout());
-        let watcher = Watcher::start(&engine.monitor, shortest);
+        let watcher = Watcher::start(&engine.monitor, shortest, Lifelines::exchange(group)?);
         let watcher = group.confirm("starting its watcher", watcher)?;
+        let estate = Arc::new(Estate::default());
+        engine.needed_by_replays().into_iter().for_each(|part| estate.keep(part));
+        let pending =
+            Pending::new(&*device.0, engine.private.clone(), config.order, estate.clone());
+        let pending = group.confirm("making its events", pending)?;
         Ok(Self {
             config: config.clone(),
             watcher,
-            pending: Pending::new(),
-            memory,
+            pending: ManuallyDrop::new(pending),
+            memory: ManuallyDrop::new(memory),
+            estate,
+            refusals: Default::default(),
             registry,
             self_test,
             engine,

@@ -1,15 +1,21 @@
 //! A rank's loaded kernels, and the step from a planned call to a launch.
 
-use allfuse_kernels::abi::args::{self, Args};
-use allfuse_kernels::hardware::SENTINEL;
-use allfuse_kernels::hardware::{Constants, Generation};
+use std::sync::Arc;
 
-use super::private::PrivateMemory;
+use allfuse_kernels::abi::admission::owner_id;
+use allfuse_kernels::abi::args::{self, Args, LaunchFlags};
+use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
+use allfuse_kernels::abi::layout::private;
+use allfuse_kernels::abi::stages::Stages;
+use allfuse_kernels::collective::ADMISSION;
+use allfuse_kernels::hardware::{Constants, Generation, SENTINEL, WARP_SIZE};
+
+use super::private::{PrivateMemory, Settings};
 use crate::call::Seat;
 use crate::fault::CallInfo;
-use crate::plan::{Limits, Link, Module, Residency, Variant, Work};
-use crate::platform::sharing::Window;
-use crate::platform::{Entry, Kernel, Platform};
+use crate::plan::{Limits, Link, Module, Residency, Sms, Variant, Work};
+use crate::platform::sharing::{Window, random};
+use crate::platform::{Entry, Kernel, LaunchShape, Order, Platform, Shared, Tenant};
 use crate::setup::Group;
 use crate::{Arch, Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Stream};
 
@@ -19,6 +25,9 @@ pub(super) struct Planned<'a> {
     pub work: Work,
     pub plan: Plan,
     pub number: u32,
+    /// Whether the admission kernel goes first.
+    pub is_admitted: bool,
+    pub counts_exits: bool,
 }
 
 /// Everything of a communicator but its shared memory.
@@ -27,15 +36,18 @@ pub(super) struct Engine {
     pub world_size: u32,
     pub limits: Limits,
     pub monitor: Monitor,
+    /// Before the private memory, in which it keeps a flag.
+    pub tenant: Arc<Tenant>,
     pub private: PrivateMemory,
     /// For set-up's own work.
     pub stream: Stream,
-    /// Whether a peer runs on the same SMs, which a successor that started early could take from it.
-    shares_sms: bool,
+    order: Order,
     cached_channels: u16,
-    modules: Vec<(Module, Kernels)>,
+    modules: Modules,
+    admission: Box<dyn Kernel>,
 }
 
+type Modules = Vec<(Module, Kernels)>;
 /// The kernels that a module has, at their variants' indices.
 type Kernels = Vec<Option<Box<dyn Kernel>>>;
 
@@ -59,25 +71,42 @@ impl Engine {
         let generations = group.exchange("naming its generation", Ok(allowed.generation().0))?;
         let arch = generations.into_iter().map(|it| Arch::of(Generation(it))).fold(own, Arch::min);
 
-        let modules = load(platform, config, arch, link, world_size);
-        let modules = group.confirm("loading its kernels", modules)?;
+        let kernels = load(platform, config, arch, link, world_size);
+        let (modules, admission) = group.confirm("loading its kernels", kernels)?;
         let mut residency = Vec::new();
         for &(module, ref kernels) in &modules {
             let mine = Ok(Residency::query(module, kernels, sharers));
             let all = group.exchange("asking how many blocks fit", mine)?;
             residency.extend(all.into_iter().reduce(Residency::least).map(|least| (module, least)));
         }
-        let sm_counts = group.exchange("counting its SMs", Ok(platform.sm_count() / sharers))?;
-        let sm_count = sm_counts.into_iter().min().unwrap_or(0);
-        let limits = Limits::new(config, world_size, arch, link, sm_count, residency);
+        let id = group.exchange("naming itself in its context", random())?[0];
+        let joined = device.stream().and_then(|stream| {
+            Ok((
+                Tenant::join(platform, Arc::clone(&stream.queue), (id, rank), sharers > 1)?,
+                stream,
+            ))
+        });
+        let (mut tenant, stream) = group.confirm("making its stream", joined)?;
+        let sms = group.exchange("counting its SMs", Ok(count_sms(platform, &tenant, sharers)))?;
+        let sms = sms.into_iter().reduce(Sms::least).expect("there is a rank");
+        let limits = Limits::new(config, world_size, arch, link, sms, residency);
         limits.check_widest_rows(config)?;
 
-        let own = device.stream().and_then(|stream| {
-            let monitor = Monitor::new(platform, rank, world_size)?;
-            let (bytes, timeout) = (limits.private_bytes(), config.usual_timeout());
-            Ok((PrivateMemory::new(&stream, bytes, &monitor, timeout)?, monitor, stream))
+        let own = Monitor::new(platform, rank, world_size).and_then(|monitor| {
+            let settings = Settings {
+                host_page: monitor.address(),
+                lock: tenant.lock_address(),
+                owner_id: owner_id(id as u32),
+                timeout: config.usual_timeout(),
+            };
+            Ok((PrivateMemory::new(&stream, limits.private_bytes(), settings)?, monitor))
         });
-        let (private, monitor, stream) = group.confirm("making its stream", own)?;
+        let (private, monitor) = group.confirm("allocating its private memory", own)?;
+        // SAFETY: the engine and the remains of a dropped communicator hold the memory for longer.
+        let watching = unsafe { tenant.watch_for_company(private.address_of(private::IS_CROWDED)) };
+        // Moved here so that an error drops it before the private memory.
+        let tenant = Arc::new(tenant);
+        group.confirm("joining its context", watching)?;
         let l2_bytes = group.confirm("asking for its cache's size", platform.l2_bytes())?;
         let cached_channels = limits.channels_in_cache(config.l2_cache_bytes.min(l2_bytes / 4));
         Ok(Self {
@@ -85,16 +114,33 @@ impl Engine {
             world_size,
             limits,
             monitor,
+            tenant,
             private,
             stream,
-            shares_sms: sharers > 1,
+            order: config.order,
             cached_channels,
             modules,
+            admission,
         })
     }
 
     pub(super) fn seat(&self) -> Seat {
         Seat { rank: self.rank as usize, world_size: self.world_size as usize }
+    }
+
+    /// What a call touches even when it gives up at once.
+    pub(super) fn needed_by_replays(&self) -> [Shared; 3] {
+        let tenancy = Arc::clone(self.stream.device.0.tenancy());
+        [self.private.share(), Arc::new(self.monitor.clone()), tenancy]
+    }
+
+    /// Whether a call must not wait for its peers in place, or is so long that admission costs it
+    /// little. The answer is this rank's own.
+    pub(super) fn needs_admission(&self, work: Work, plan: Plan) -> bool {
+        let sms = (plan.blocks() as u32).min(self.stream.device.0.sm_count());
+        let may_wait_in_place =
+            || self.limits.may_wait_in_place(work, plan, sms) && self.tenant.claim(sms);
+        self.world_size > 1 && !may_wait_in_place()
     }
 
     /// Gives this rank's memories and the monitor their starting state. No kernel may be running.
@@ -116,7 +162,7 @@ impl Engine {
     /// As for `Communicator::launch`; the window has been initialised on every rank.
     pub(super) unsafe fn launch(
         &self,
-        Planned { call, work, plan, number }: Planned,
+        Planned { call, work, plan, number, is_admitted, counts_exits }: Planned,
         window: Window,
         stream: RawStream,
     ) -> Result<()> {
@@ -141,7 +187,12 @@ impl Engine {
             sum,
             norm,
             registered: registered.map_or(0, |place| place.offset),
-            release_early: call.release == Release::Early && !self.shares_sms,
+            launch: LaunchFlags::of([
+                (LaunchFlags::RELEASES_EARLY, call.release == Release::Early),
+                (LaunchFlags::ADMITTED, is_admitted),
+                (LaunchFlags::COUNTS_EXITS, counts_exits),
+                (LaunchFlags::IGNORES_NUMBERS, self.order == Order::OfIssue),
+            ]),
             staged: call.stage_args(),
             more: call.more_stage_args(),
             spans: call.span_args(seat.world_size, tiling, plan, more_header),
@@ -150,31 +201,66 @@ impl Engine {
         let kernel = kernels.and_then(|(_, kernels)| kernels[plan.variant.index()].as_ref());
         let kernel = kernel.expect("a plan's kernel is loaded");
         // Older code does not wait for the previous kernel, also where a newer GPU runs it.
-        let pdl = call.pdl && self.limits.arch.generation().has_dependent_launch();
+        let has_pdl = self.limits.arch.generation().has_dependent_launch();
+        if is_admitted {
+            let pdl = has_pdl && call.pdl;
+            let one_warp =
+                LaunchShape { clusters: 1, cluster_size: 1, block_threads: WARP_SIZE, pdl };
+            // SAFETY: the caller's promise. It touches no tensor.
+            unsafe { self.admission.launch(one_warp, &args, stream) }?;
+        }
+        let shape = plan.launch_shape(has_pdl && (call.pdl || is_admitted));
         // SAFETY: the caller's promise.
-        unsafe { kernel.launch(plan.launch_shape(pdl), &args, stream) }
+        unsafe { kernel.launch(shape, &args, stream) }
     }
 }
 
-/// Loads all the modules at once, so that the driver can compile them side by side.
+/// What this rank's calls may use of its device, which `sharers` ranks of the communicator run on.
+fn count_sms(platform: &dyn Platform, tenant: &Tenant, sharers: u32) -> Sms {
+    let half = |sms: u32| (sms / 2).max(MAX_CLUSTER_SIZE);
+    let own = platform.sm_count() / sharers;
+    Sms {
+        own,
+        while_waiting: own.min(half(platform.gpu_sm_count()) / sharers),
+        most_blocks: if tenant.must_leave_room() { half(own) } else { u32::MAX },
+    }
+}
+
+/// Loads all the modules and the admission kernel at once, so that the driver can compile them side
+/// by side.
 fn load(
     platform: &dyn Platform,
     config: &Config,
     arch: Arch,
     link: Link,
     world_size: u32,
-) -> Result<Vec<(Module, Kernels)>> {
-    let variants = |module| Variant::over(link, module).map(move |variant| (module, variant));
-    let entry = |(module, variant): (Module, Variant)| Entry {
-        name: format!("{}__{}", module.dtype, variant.kernel().name),
-        constants: Constants::new(arch.generation(), world_size, module.pattern.0.0),
-    };
-    let entries: Vec<_> = config.modules().flat_map(variants).map(entry).collect();
-    let mut loaded = platform.load(&entries)?.into_iter();
+) -> Result<(Modules, Box<dyn Kernel>)> {
+    let mut loaded = platform
+        .load(&entries(config, arch.code_on(platform.generation()), link, world_size))?
+        .into_iter();
     let take = |module| {
         let mut kernels: Kernels = (0..Variant::COUNT).map(|_| None).collect();
         Variant::over(link, module).for_each(|variant| kernels[variant.index()] = loaded.next());
         (module, kernels)
     };
-    Ok(config.modules().map(take).collect())
+    let modules = config.modules().map(take).collect();
+    Ok((modules, loaded.next().expect("the admission kernel is last")))
+}
+
+/// Each module's kernels for the link, and then the admission kernel.
+pub(crate) fn entries(
+    config: &Config,
+    generation: Generation,
+    link: Link,
+    world_size: u32,
+) -> Vec<Entry> {
+    let entry = |name, stages: Stages| Entry {
+        name,
+        constants: Constants::new(generation, world_size, stages.0),
+    };
+    let kernels = config.modules().flat_map(|module| {
+        let name = move |variant: Variant| format!("{}__{}", module.dtype, variant.kernel().name);
+        Variant::over(link, module).map(move |variant| entry(name(variant), module.pattern.0))
+    });
+    kernels.chain([entry(ADMISSION.into(), Stages::NONE)]).collect()
 }

@@ -1,4 +1,4 @@
-//! Resetting, suspending, resuming and dropping a communicator.
+//! Resetting, suspending and resuming a communicator.
 //!
 //! Each first waits for this rank's calls, and has the watcher report those that were lost before
 //! it erases their trace.
@@ -13,18 +13,19 @@ impl Communicator {
     ///
     /// Calls that are still queued are aborted. That is no error, and [`status`](Self::status) is
     /// clean afterwards: they count as [`lost_calls`](Self::lost_calls), and go to the log and
-    /// [`on_fault`](Self::on_fault). A suspended communicator is revived by
-    /// [`resume`](Self::resume) instead.
+    /// [`on_fault`](Self::on_fault). It waits for them to end, and for no other work. A suspended
+    /// communicator is revived by [`resume`](Self::resume) instead.
     pub fn reset(&mut self, bootstrap: &mut dyn Bootstrap) -> Result<()> {
         self.engine.monitor.abort();
         // No driver call may come before the group has met.
         let group = self.regroup(bootstrap);
-        let stopped = self.wait_for_calls();
+        let stopped = self.synchronize();
         let group = &mut group?;
         // Once this exchange is over, no rank has a kernel that could write to another.
         let stopped = self.check_awake().and(stopped).and_then(|()| self.note_first_call());
         self.renumber_calls(group, "stopping its kernels", stopped)?;
         let _pause = self.watcher.pause();
+        self.restart_counts();
         let cleared = self.engine.initialise(self.memory.window());
         let cleared = cleared.and_then(|()| self.restore_first_call());
         // Some workspace may still hold old packs, so nothing may be launched.
@@ -97,9 +98,10 @@ impl Communicator {
         }
         let group = &mut Group::new(bootstrap, self.config.setup_timeout)?;
         // A replay that is still queued would find its channels open again.
-        let idle = self.wait_for_calls();
+        let idle = self.wait_for_users_of_memory();
         self.renumber_calls(group, "resuming", idle)?;
 
+        self.restart_counts();
         let (_pause, fault) = (self.watcher.pause(), self.engine.monitor.fault());
         let Self { memory, registry, engine, self_test, .. } = self;
         let resumed = memory.resume(group, &|window| engine.initialise(window), &|window| {
@@ -120,14 +122,26 @@ impl Communicator {
             })
     }
 
-    pub(super) fn wait_for_calls(&mut self) -> Result<()> {
-        self.pending.wait(&*self.engine.stream.device.0)
+    /// Waits for this rank's calls. Users' own kernels may be using registered memory on any stream,
+    /// so once that has been lent, it waits for the whole context.
+    pub(super) fn wait_for_users_of_memory(&self) -> Result<()> {
+        match self.registry.has_lent_memory() {
+            true => self.device().0.synchronize(),
+            false => self.synchronize(),
+        }
+    }
+
+    /// Before the private memory is written whole.
+    fn restart_counts(&mut self) {
+        self.pending.restart_count();
+        self.refusals.get_mut().restart_count();
     }
 
     /// Waits for this rank's calls, and has any later one give up before it touches a workspace.
     fn close_channels(&mut self) -> Result<()> {
-        self.wait_for_calls()?;
+        self.wait_for_users_of_memory()?;
         self.note_first_call()?;
+        self.restart_counts();
         let _pause = self.watcher.pause();
         // A replay counts its lost calls from zero, and writes a report of its own.
         self.engine.monitor.reset_to(self.engine.monitor.fault());
@@ -174,17 +188,5 @@ impl Communicator {
         *next_call =
             group.exchange(step, ready.map(|()| *next_call))?.into_iter().fold(0, u32::max);
         Ok(())
-    }
-}
-
-impl Drop for Communicator {
-    fn drop(&mut self) {
-        self.engine.monitor.abort();
-        if let Err(error) = self.wait_for_calls() {
-            tracing::warn!(%error, "could not wait for the kernels, so their memory is leaked");
-            self.memory.leak();
-            self.registry.local.iter_mut().for_each(LocalMemory::leak);
-            std::mem::forget((self.monitor(), self.engine.private.clone(), self.device().clone()));
-        }
     }
 }

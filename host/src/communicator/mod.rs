@@ -5,19 +5,28 @@ mod engine;
 mod lifecycle;
 mod pending;
 mod private;
+mod refusals;
 mod registered;
 mod self_test;
+mod teardown;
 mod tuning;
 
+use std::mem::ManuallyDrop;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use allfuse_kernels::hardware::PACK_BYTES;
+use parking_lot::Mutex;
 
+pub(crate) use self::engine::entries;
 use self::engine::{Engine, Planned};
 use self::pending::Pending;
+use self::refusals::Refusals;
 use self::registered::Registry;
 use self::self_test::SelfTest;
+use self::teardown::Estate;
 use crate::fault::Watcher;
 use crate::plan::{Module, Work};
 use crate::setup::SharedMemory;
@@ -32,29 +41,29 @@ const MAX_TENSOR_BYTES: u64 = 1 << 39;
 /// One rank's end of a group of ranks that reduce together.
 ///
 /// All ranks must launch the same calls in the same order, and replay the same graphs in the same
-/// order. A rank runs one call at a time: launch on one stream, or order the streams yourself.
+/// order. A rank runs one call at a time: launch on one stream, order the streams yourself, or have
+/// [`Config::issue_order`] do so.
 ///
 /// A missing rank ends in a [`Fault`](crate::Fault), and so do calls that differ in a field of
 /// [`CallInfo`](crate::CallInfo). Calls that are alike in all of those are summed, whatever their
-/// tensors: if a rank can skip a call, or two threads can launch in either order, tell the calls
-/// apart by their [`label`](Call::label).
+/// tensors: if a rank can leave a call out without [`skip`](Self::skip), or two threads can launch in
+/// either order, tell the calls apart by their [`label`](Call::label).
 ///
-/// Dropping a communicator aborts its unfinished calls, so it never waits for its peers. Like
-/// [`reset`](Self::reset) and [`suspend`](Self::suspend) it waits for the streams that it was
-/// launched on. It waits for the whole context, other communicators included, if it was ever
-/// captured in a graph, launched on a stream that no [`Stream`](crate::Stream) stood for, or asked
-/// for [registered memory](Self::allocate). Releasing a workspace in host memory may do so too.
-/// If a rank may be dead,
-/// then [`abort`](Monitor::abort) them all first.
+/// Dropping a communicator aborts its unfinished calls and waits for them to end, but for no peer
+/// and no other work. Calls that other work holds up for half a second end after the drop, so keep
+/// their tensors until their stream is done. A graph that is replayed afterwards writes NaN.
 pub struct Communicator {
     config: Config,
     watcher: Watcher,
-    pending: Pending,
-    memory: SharedMemory,
+    /// The drop takes this and the memory, which may have to outlive it.
+    pending: ManuallyDrop<Pending>,
+    memory: ManuallyDrop<SharedMemory>,
+    estate: Arc<Estate>,
+    refusals: Mutex<Refusals>,
     registry: Registry,
     self_test: SelfTest,
     engine: Engine,
-    /// Numbers each launch, so that ranks can tell if they are out of step. Unlike an epoch it
+    /// Numbers each launch and refusal, so that ranks can tell if they are out of step. Unlike an epoch it
     /// selects nothing, so a graph may replay it for ever.
     next_call: AtomicU32,
     /// False once the host has seen that a call has run. The device knows sooner.
@@ -131,8 +140,8 @@ impl Communicator {
         Ok(self.engine.limits.plans(self.work(call)?).collect())
     }
 
-    /// Whether [`launch`](Self::launch) would take the call's shape, numbers and addresses. A thread
-    /// that drives several ranks can ask for all before it launches on any.
+    /// Whether [`launch`](Self::launch) would take the call's shape, numbers and addresses. Unlike a
+    /// refused launch, asking counts as no call.
     pub fn check(&self, call: &Call) -> Result<()> {
         self.plan(call).and_then(|_| call.check(self.engine.seat()))
     }
@@ -141,29 +150,58 @@ impl Communicator {
     /// CUDA graph.
     ///
     /// # Errors
-    /// A bad shape, address or number is refused before anything is launched, and the communicator
-    /// stays usable. The peers do not hear of it: this rank's next call meets the one that they are
-    /// in. After a [`Fault`](crate::Fault) every call is refused until a
-    /// [`reset`](Self::reset).
+    /// A bad shape, address or number is refused before anything is launched. That counts as a
+    /// [skipped](Self::skip) call: harmless if every rank refuses it, and a [`Fault`](crate::Fault)
+    /// if only some do. To ask first, use [`check`](Self::check). After a fault every call is
+    /// refused until a [`reset`](Self::reset).
     ///
     /// # Safety
     /// `stream` must be a live stream of this communicator's device. Each address must point to
     /// that device's memory, as large as the shape says, which stays allocated until the call has
     /// run. Meanwhile nothing else may write the call's tensors or read its outputs.
     pub unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
+        let is_admitted = |work, plan| self.engine.needs_admission(work, plan);
+        // SAFETY: the caller's promise.
+        unsafe { self.try_launch(call, stream, is_admitted) }.inspect_err(|_| self.skip())
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub(crate) unsafe fn try_launch(
+        &self,
+        call: &Call,
+        stream: RawStream,
+        is_admitted: impl FnOnce(Work, Plan) -> bool,
+    ) -> Result<()> {
         self.check_awake()?;
         self.status()?;
         let work = self.work(call)?;
         let plan = self.engine.limits.plan(work, call.choice)?;
         call.check(self.engine.seat())?;
-        // Relaxed: the counter guards no other data.
-        let number = self.next_call.fetch_add(1, Ordering::Relaxed);
-        let planned = Planned { call, work, plan, number };
-        // SAFETY: the caller's promise, and the checks above.
-        let launched = unsafe { self.engine.launch(planned, self.memory.window(), stream) };
-        launched.inspect_err(|_| _ = self.next_call.fetch_sub(1, Ordering::Relaxed))?;
-        self.pending.note_launch(&*self.device().0, stream);
-        Ok(())
+        let is_admitted = is_admitted(work, plan);
+        let launch = |counts_exits| {
+            // Relaxed: the counter guards no other data, and `pending` lets one launch in at a time.
+            let number = self.next_call.load(Ordering::Relaxed);
+            let planned = Planned { call, work, plan, number, is_admitted, counts_exits };
+            // SAFETY: the caller's promise, and the checks above.
+            unsafe { self.engine.launch(planned, self.memory.window(), stream) }?;
+            // Relaxed: as above.
+            self.next_call.fetch_add(1, Ordering::Relaxed);
+            Ok(())
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.pending.add(stream, plan.blocks() as u32, launch) }
+    }
+
+    /// Whether all of this rank's calls have ended, on any stream and in any graph.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.pending.is_idle()
+    }
+
+    /// Waits until [`is_idle`](Self::is_idle), and for no other work. It looks every millisecond, so
+    /// between steps wait for the stream instead.
+    pub fn synchronize(&self) -> Result<()> {
+        self.pending.wait(Duration::MAX).map(drop)
     }
 
     /// Reports a [`Fault`](crate::Fault) of any call that has run so far, without synchronising.
@@ -296,6 +334,10 @@ impl Communicator {
 
     pub(crate) fn private_memory(&self) -> (crate::DeviceAddress, usize) {
         (self.engine.private.address(), self.engine.limits.private_bytes())
+    }
+
+    pub(crate) fn lock_address(&self) -> crate::DeviceAddress {
+        self.engine.tenant.lock_address()
     }
 
     pub(crate) fn set_next_call(&self, number: u32) {

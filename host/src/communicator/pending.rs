@@ -1,52 +1,78 @@
-//! Where a communicator's calls may still be queued, so that it can wait for them alone.
+//! A rank's calls that have not ended, so that it can wait for them and for no other work.
 //!
-//! An event after each launch would tell exactly, but would cost every call time. So a launch only
-//! notes its stream.
+//! An event after each eager launch would cost every call time. So the host counts the blocks that it
+//! launches, and each block counts its exit. Replays are the [`Timeline`]'s to tell.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::platform::{Backlog, Platform};
+use super::private::PrivateMemory;
+use crate::deadline::poll_until;
+use crate::platform::{Order, Platform, Shared, Timeline};
 use crate::{RawStream, Result};
 
-/// Far more than a rank uses, since it runs one call at a time. It bounds what a launch searches.
-const MAX_STREAMS: usize = 32;
+/// The device's counters wrap there.
+const COUNT_MASK: u32 = u32::MAX >> 1;
 
-/// `None` once calls can run on a stream that is not known here.
-pub(super) struct Pending(Mutex<Option<Vec<Arc<dyn Backlog>>>>);
+pub(super) struct Pending {
+    private: PrivateMemory,
+    /// Locked for the whole of a launch.
+    launches: Mutex<Launches>,
+}
+
+struct Launches {
+    timeline: Box<dyn Timeline>,
+    /// Of eager calls, since the private memory was last written whole.
+    blocks: u32,
+}
 
 impl Pending {
-    pub(super) fn new() -> Self {
-        Self(Mutex::new(Some(Vec::with_capacity(MAX_STREAMS))))
+    pub(super) fn new(
+        platform: &dyn Platform,
+        private: PrivateMemory,
+        order: Order,
+        needed_by_replays: Shared,
+    ) -> Result<Self> {
+        let timeline = platform.timeline(order, needed_by_replays)?;
+        Ok(Self { private, launches: Mutex::new(Launches { timeline, blocks: 0 }) })
     }
 
-    /// Comes after the launch: a stream that is closed in between is then no longer known.
-    pub(super) fn note_launch(&self, platform: &dyn Platform, stream: RawStream) {
-        let mut pending = self.0.lock();
-        let Some(backlogs) = &mut *pending else { return };
-        let place = backlogs.iter().position(|backlog| backlog.is_of(stream)).or_else(|| {
-            backlogs.push(platform.backlog(stream).filter(|_| backlogs.len() < MAX_STREAMS)?);
-            Some(backlogs.len() - 1)
-        });
-        // A captured launch can be replayed on any stream.
-        if !place.is_some_and(|place| backlogs[place].takes_launches()) {
-            *pending = None;
-        }
+    /// Has `launch` queue a call of this many blocks. It is told whether they must count their exits.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of the rank's device.
+    pub(super) unsafe fn add(
+        &self,
+        stream: RawStream,
+        call_blocks: u32,
+        mut launch: impl FnMut(bool) -> Result<()>,
+    ) -> Result<()> {
+        let Launches { timeline, blocks } = &mut *self.launches.lock();
+        let mut count_and_launch = |is_captured: bool| {
+            launch(!is_captured)?;
+            *blocks = blocks.wrapping_add(if is_captured { 0 } else { call_blocks });
+            Ok(())
+        };
+        // SAFETY: the caller's promise.
+        unsafe { timeline.add(stream, &mut count_and_launch) }
     }
 
-    /// The user's own kernels may be using the communicator's memory, on any stream.
-    pub(super) fn note_lent_memory(&self) {
-        *self.0.lock() = None;
+    /// Whether every call that has been launched or replayed has ended.
+    pub(super) fn is_idle(&self) -> Result<bool> {
+        let mut launches = self.launches.lock();
+        let have_all_exited = |exits: u32| (exits ^ launches.blocks) & COUNT_MASK == 0;
+        let have_eager_calls_ended = have_all_exited(self.private.exits()?);
+        Ok(launches.timeline.is_idle()? && have_eager_calls_ended)
     }
 
-    /// Waits for the streams that were launched on, or else for the whole device.
-    pub(super) fn wait(&mut self, platform: &dyn Platform) -> Result<()> {
-        let backlogs = self.0.get_mut();
-        if !backlogs.as_ref().is_some_and(|all| all.iter().all(|it| it.wait().is_ok())) {
-            platform.synchronize()?;
-        }
-        backlogs.iter_mut().for_each(Vec::clear);
-        Ok(())
+    /// Returns whether it has become idle in time.
+    pub(super) fn wait(&self, limit: Duration) -> Result<bool> {
+        poll_until(limit, || self.is_idle())
+    }
+
+    /// The private memory is about to be written whole, and its counters with it. It must be idle.
+    pub(super) fn restart_count(&mut self) {
+        self.launches.get_mut().blocks = 0;
     }
 }

@@ -5,12 +5,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 
 use super::Communicator;
+use super::teardown::Estate;
 use crate::plan::Place;
 use crate::platform::Memory;
 use crate::platform::sharing::Sharing;
@@ -28,6 +30,7 @@ pub(super) struct Registry {
     page_bytes: usize,
     pages: usize,
     free: Arc<Mutex<RangeAllocator<usize>>>,
+    has_lent_memory: AtomicBool,
     /// The region, if it does not follow the workspace.
     pub local: Option<LocalMemory>,
 }
@@ -38,7 +41,14 @@ impl Registry {
         let pages = bytes.div_ceil(page_bytes);
         let free = Arc::new(Mutex::new(RangeAllocator::new(0..pages)));
         let start = workspace_bytes.next_multiple_of(ALIGNMENT);
-        Self { start, page_bytes, pages, free, local: None }
+        Self {
+            start,
+            page_bytes,
+            pages,
+            free,
+            has_lent_memory: AtomicBool::new(false),
+            local: None,
+        }
     }
 
     /// Takes the region out of the window. No input in it counts as registered from then on.
@@ -46,6 +56,12 @@ impl Registry {
         self.local =
             (self.pages > 0).then(|| LocalMemory::new(sharing, self.bytes())).transpose()?;
         Ok(())
+    }
+
+    /// Whether [`Communicator::allocate`] has ever handed any out.
+    pub(super) fn has_lent_memory(&self) -> bool {
+        // Relaxed: those who act on it have the communicator to themselves.
+        self.has_lent_memory.load(Ordering::Relaxed)
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -92,8 +108,9 @@ impl Communicator {
     /// and calls treat it as any other input.
     ///
     /// # Safety
-    /// The buffer must not be used once the communicator is dropped, nor while it is suspended,
-    /// except by a graph's calls, which then end in a fault. Suspending loses its contents.
+    /// The buffer must not be used while the communicator is suspended, except by a graph's calls,
+    /// which then end in a fault. Suspending loses its contents. It keeps its memory past the
+    /// communicator's drop, and must itself outlive work on other streams than its own.
     pub unsafe fn allocate<T: Pod>(&self, stream: &Stream, len: usize) -> Result<Buffer<T>> {
         self.check_awake()?;
         if stream.device != *self.device() {
@@ -106,10 +123,16 @@ impl Communicator {
             Error::RegisteredMemory { bytes, free: allocator.total_available() * page_bytes }
         })?;
         drop(allocator);
-        self.pending.note_lent_memory();
+        // Relaxed: see `has_lent_memory`.
+        self.registry.has_lent_memory.store(true, Ordering::Relaxed);
 
         let address = self.registered_start() + (pages.start * page_bytes) as u64;
-        let memory = Box::new(Pages { address, pages, free: Arc::clone(free) });
+        let memory = Box::new(Pages {
+            address,
+            pages,
+            free: Arc::clone(free),
+            _estate: Arc::clone(&self.estate),
+        });
         // SAFETY: the pages hold that many bytes, rounded up to words.
         unsafe { stream.queue.fill(address, 0, bytes.div_ceil(size_of::<u32>())) }?;
         Ok(Buffer::in_memory(stream, memory, len))
@@ -132,11 +155,18 @@ impl Communicator {
     }
 }
 
-#[derive(Debug)]
 struct Pages {
     address: DeviceAddress,
     pages: Range<usize>,
     free: Arc<Mutex<RangeAllocator<usize>>>,
+    /// Keeps them mapped after the communicator's drop.
+    _estate: Arc<Estate>,
+}
+
+impl std::fmt::Debug for Pages {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Pages({:?} at {:#x})", self.pages, self.address)
+    }
 }
 
 impl Memory for Pages {

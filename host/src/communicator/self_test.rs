@@ -1,26 +1,29 @@
 //! Real all-reduces at the end of set-up, one for each way that a later call's data can travel.
 //! Some machines map memory and then drop the writes, and some pass writes but fail reads.
 
+use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::Duration;
-
-use parking_lot::Mutex;
 
 use super::engine::{Engine, Planned};
 use super::registered::Registry;
 use crate::plan::{Path, Place, Work, path_name};
 use crate::platform::sharing::Window;
-use crate::platform::{Class, Pool};
+use crate::platform::{Class, Memory, Pool};
 use crate::setup::Watchdogs;
-use crate::{Buffer, Call, Config, DType, Error, Plan, Result, Shape};
+use crate::{Call, Config, DType, Error, Plan, Result, Shape};
 
 const LONGEST: Duration = Duration::from_secs(10);
+/// With room for a busy host.
+const LONGEST_ROLL_CALL: Duration = Duration::from_secs(2);
 /// A cache line for each rank, so that each owns a slice in a two-stage pull.
 const LINE_WORDS: usize = 32;
 const WORD_BYTES: usize = size_of::<u32>();
 
 /// It lives as long as its communicator, which runs it again on resuming.
 pub(super) struct SelfTest {
-    words: Mutex<Buffer<u32>>,
+    words: Arc<dyn Memory>,
+    len: usize,
     /// The narrowest of the configuration, which has kernels for the most paths.
     dtype: DType,
     timeout: Duration,
@@ -44,14 +47,19 @@ impl SelfTest {
         watchdogs: &Watchdogs,
     ) -> Result<Self> {
         let len = engine.world_size as usize * LINE_WORDS;
-        let memory = Pool::take(&*engine.stream.device.0, Class::Device(len * WORD_BYTES))?;
-        let words = Mutex::new(Buffer::in_memory(&engine.stream, memory, len));
+        let words = Pool::take(&*engine.stream.device.0, Class::Device(len * WORD_BYTES))?.into();
         let dtype = config.dtypes.iter().copied().min_by_key(|dtype| dtype.bytes());
         // Below the set-up timeout: a rank whose test fails at once must still be waiting when the
         // others' tests time out, or they could not fall back together.
         let timeout = watchdogs.cap((config.setup_timeout / 2).min(LONGEST));
         let registered = registry.first_page().map(|page| (page, registry.bytes() / WORD_BYTES));
-        Ok(Self { words, dtype: dtype.expect("a configuration has a type"), timeout, registered })
+        Ok(Self {
+            words,
+            len,
+            dtype: dtype.expect("a configuration has a type"),
+            timeout,
+            registered,
+        })
     }
 
     pub(super) fn run(&self, engine: &Engine, window: Window) -> Result<()> {
@@ -88,15 +96,15 @@ impl SelfTest {
     /// Each rank fills its own share of the words and leaves zeros in the rest. Returns whether no
     /// sum was wrong.
     fn reduce(&self, engine: &Engine, window: Window, way: Way, number: u32) -> Result<bool> {
-        let words = self.words.lock();
+        let output = self.words.address();
         let (input, len) = match way.registered {
             Some((place, room)) => {
-                (window.of_rank(engine.rank) + u64::from(place.offset), words.len().min(room))
+                (window.of_rank(engine.rank) + u64::from(place.offset), self.len.min(room))
             }
-            None => (words.address(), words.len()),
+            None => (output, self.len),
         };
         let shape = Shape::new(1, len * WORD_BYTES / self.dtype.bytes(), self.dtype);
-        let call = Call::all_reduce(shape, input, words.address());
+        let call = Call::all_reduce(shape, input, output);
         let work =
             Work::of(&call, engine.seat().world_size, way.registered.map(|(place, _)| place));
         let plans = engine.limits.plans(work).filter(|plan| plan.variant.path() == way.path);
@@ -110,12 +118,36 @@ impl SelfTest {
         let value = |index: usize| 0x3C00_3C00 + (number << 16) + (index % 1024) as u32;
         let is_mine = |index: usize| index as u32 % engine.world_size == engine.rank;
         let mine: Vec<_> = (0..len).map(|i| if is_mine(i) { value(i) } else { 0 }).collect();
-        // SAFETY: both tensors have that shape, and outlive the call because `read` waits for it.
+        let planned =
+            Planned { call: &call, work, plan, number, is_admitted: false, counts_exits: false };
+        let mut sums = vec![0_u32; len];
+        // SAFETY: both tensors have that shape. They outlive the call, which is waited for.
         unsafe {
             engine.stream.queue.write(input, bytemuck::cast_slice(&mine))?;
-            engine.launch(Planned { call: &call, work, plan, number }, window, engine.stream.raw())
-        }?;
-        Ok(words.read()?.into_iter().take(len).eq((0..len).map(value)))
+            engine.launch(planned, window, engine.stream.raw())?;
+            self.await_call(engine)?;
+            engine.stream.queue.read(output, bytemuck::cast_slice_mut(&mut sums))?;
+        }
+        Ok(sums.into_iter().eq((0..len).map(value)))
+    }
+
+    /// A link that wedges the GPU stops the kernel's own deadline too.
+    fn await_call(&self, engine: &Engine) -> Result<()> {
+        let limit = 2 * self.timeout + LONGEST_ROLL_CALL;
+        if engine.stream.queue.synchronize_within(limit)? {
+            return Ok(());
+        }
+        // The kernel may yet use these, and its stream can never be waited for.
+        std::mem::forget((
+            Arc::clone(&self.words),
+            engine.needed_by_replays(),
+            engine.stream.clone(),
+        ));
+        let cause = format!(
+            "it has not ended within {limit:?}, so the link may have wedged the GPU; keep clear of \
+             peer access with `TransportKind::Host`, or NCCL_P2P_DISABLE=1 in the NCCL library"
+        );
+        Err(Error::system("an all-reduce")(std::io::Error::new(ErrorKind::TimedOut, cause)))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use super::Communicator;
-use super::pending::Pending;
 use crate::bootstrap::Threads;
 use crate::plan::Limits;
 use crate::threads::each_on_a_thread;
@@ -34,18 +33,15 @@ impl Communicator {
         let start = Instant::now();
         group.agree(&[("the options for tuning", &digest(&format!("{options:?}")))])?;
         let cells = options.cells(self)?;
-        let idle = self.check_awake().and_then(|()| self.wait_for_calls());
+        let idle = self.check_awake().and_then(|()| self.wait_for_users_of_memory());
         let idle = idle.and_then(|()| self.note_first_call());
         group.confirm("waiting for its calls", idle.and_then(|()| self.status()))?;
         let hardware = Hardware::of(self, group)?;
 
         let next_call = *self.next_call.get_mut();
-        // Its own graphs end with it, and are no reason to wait for the whole context later.
-        let pending = std::mem::replace(&mut self.pending, Pending::new());
         let table = tune::measure(self, &self.engine.stream, group, &cells, options, start);
         // After a failure the ranks may have captured different numbers of calls.
         *self.next_call.get_mut() = next_call;
-        self.pending = pending;
         let restored = self.restore_first_call();
         self.engine.limits.table = table?;
         group.confirm("setting its deadlines", restored)?;

@@ -12,8 +12,11 @@ use crate::{Call, Collective, DType, Op, Pattern, Plan, Shape};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CallInfo {
-    /// How many calls its rank had launched or captured before it, modulo 2^31.
+    /// How many calls its rank had launched, captured or skipped before it, modulo 2^31.
     pub number: u32,
+    /// With [`Config::issue_order`](crate::Config::issue_order), ranks compare this in place of the
+    /// number: how many calls its rank had skipped when it ran. Otherwise 0.
+    pub refusals: u32,
     /// Its [`label`](Call::label).
     pub label: u32,
     /// Its kind.
@@ -62,6 +65,7 @@ impl CallInfo {
         let (number, registered_page) = (number & NUMBER_MASK, registered.map(|place| place.page));
         Self {
             number,
+            refusals: 0,
             label: call.label,
             collective: call.collective,
             shape: Shape {
@@ -76,7 +80,7 @@ impl CallInfo {
         }
     }
 
-    /// All but the label. The second part is zero for an all-reduce of rows, whose kernels leave it out.
+    /// All but the label and the refusals. The second part is zero for an all-reduce of rows, whose kernels leave it out.
     pub(crate) fn encode(self) -> (Pack, [u32; 2]) {
         let Shape { tokens, hidden, dtype } = self.shape;
         let split = |size: usize, bits: u32| ((size >> bits) as u32, (size % (1 << bits)) as u32);
@@ -92,7 +96,8 @@ impl CallInfo {
     }
 
     pub(super) fn from_header(header: Header) -> Option<Self> {
-        Self::decode(header.call(), header.spans(), header.label())
+        let call = Self::decode(header.call(), header.spans(), header.label())?;
+        Some(Self { refusals: header.refusals(), ..call })
     }
 
     fn decode(
@@ -106,6 +111,7 @@ impl CallInfo {
         let collective = *Collective::ALL.get(kind as usize % 16)?;
         Some(Self {
             number,
+            refusals: 0,
             label,
             collective,
             shape: Shape::new(tokens, hidden, *DType::ALL.get(row as usize % 4)?),
@@ -146,6 +152,9 @@ impl fmt::Display for CallInfo {
         }
         if self.label != 0 {
             write!(f, ", label {}", self.label)?;
+        }
+        if self.refusals != 0 {
+            write!(f, ", after {} refused", self.refusals)?;
         }
         f.write_str(")")
     }

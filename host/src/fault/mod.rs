@@ -1,6 +1,7 @@
 //! Why a collective gave up, and how the host finds out.
 
 mod call_info;
+mod departures;
 mod late_ranks;
 mod monitor;
 mod watcher;
@@ -16,8 +17,9 @@ pub(crate) use watcher::Watcher;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
-    /// A rank waited for longer than the [`timeout`](crate::Config::timeout).
-    #[error("rank {rank} timed out in {call}: {}", describe_missing(missing))]
+    /// A rank waited for longer than the [`timeout`](crate::Config::timeout), or for a rank that has
+    /// left.
+    #[error("rank {rank} timed out in {call}: {}", describe_missing(missing, *departed))]
     #[non_exhaustive]
     Timeout {
         /// The lowest rank that timed out.
@@ -26,10 +28,15 @@ pub enum Fault {
         call: CallInfo,
         /// The ranks that did not take part.
         missing: Vec<usize>,
+        /// A rank that the reporting one knows to have exited, or dropped its communicator.
+        departed: Option<usize>,
     },
 
     /// Two ranks were in calls that differ in a field of [`CallInfo`].
-    #[error("ranks disagree: rank {rank} is in {call}, but rank {peer} is in {peer_call}")]
+    #[error(
+        "ranks disagree: rank {rank} is in {call}, but rank {peer} is in {peer_call}{}",
+        explain_numbers(call, peer_call)
+    )]
     #[non_exhaustive]
     Mismatch {
         /// One of the two.
@@ -110,11 +117,24 @@ fn list_ranks(ranks: &[usize]) -> String {
     ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ")
 }
 
-fn describe_missing(ranks: &[usize]) -> String {
+fn describe_missing(ranks: &[usize], departed: Option<usize>) -> String {
     let list = list_ranks(ranks);
-    match ranks {
+    let missing = match ranks {
         [] => "every rank took part, but some data did not arrive".into(),
         [_] => format!("{list} is missing"),
         _ => format!("{list} are missing"),
+    };
+    match departed {
+        Some(rank) => format!("{missing}; rank {rank} has exited or ended its communicator"),
+        None => missing,
+    }
+}
+
+/// The likely causes, if two calls differ only in their counts.
+fn explain_numbers(call: &CallInfo, other: &CallInfo) -> &'static str {
+    let CallInfo { number, refusals, .. } = *call;
+    match (CallInfo { number, refusals, ..*other }) == *call {
+        true => "; one of them has had a call refused, left one out or replayed another graph",
+        false => "",
     }
 }

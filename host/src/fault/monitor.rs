@@ -31,6 +31,8 @@ struct Past {
     is_counting: bool,
     /// What the abort word stands for, if not an abort.
     fault: Option<Fault>,
+    /// The peer for whose departure waits were made to expire.
+    departed: Option<usize>,
 }
 
 impl Monitor {
@@ -51,10 +53,18 @@ impl Monitor {
     }
 
     /// Makes this rank's kernels stop waiting, and its communicator refuse calls. Ranks that are in
-    /// the same call stop too; the others time out in their next one.
+    /// the same call stop too; the others give up in their next one.
     pub fn abort(&self) {
         // Relaxed: this word guards no other data.
-        self.page.at(host_page::ABORT).store(0, Ordering::Relaxed);
+        self.page.at(host_page::STOP).store(host_page::ABORT, Ordering::Relaxed);
+    }
+
+    /// Has every wait time out now, because `peer` has left. An abort takes precedence.
+    pub(super) fn expire_for(&self, peer: usize) {
+        self.past.lock().departed.get_or_insert(peer);
+        // Relaxed: this word guards no other data.
+        let (stop, order) = (self.page.at(host_page::STOP), Ordering::Relaxed);
+        let _ = stop.compare_exchange(SENTINEL, host_page::EXPIRE, order, order);
     }
 
     pub(crate) fn address(&self) -> DeviceAddress {
@@ -68,17 +78,17 @@ impl Monitor {
     /// Clears the page of what kernels have written, but goes on reporting `fault`.
     pub(crate) fn reset_to(&self, fault: Option<Fault>) {
         let mut past = self.past.lock();
-        past.fault = fault;
+        (past.fault, past.departed) = (fault, None);
         // First, so that another thread never finds the fault gone.
         if past.fault.is_some() {
             self.abort();
         }
-        self.page.reset_except(past.fault.is_some().then_some(host_page::ABORT));
+        self.page.reset_except(past.fault.is_some().then_some(host_page::STOP));
     }
 
     pub(crate) fn fault(&self) -> Option<Fault> {
         self.reported_fault().or_else(|| {
-            self.word(host_page::ABORT)?;
+            self.word(host_page::STOP).filter(|&word| word == host_page::ABORT)?;
             Some(self.past.lock().fault.clone().unwrap_or(Fault::Aborted { rank: self.rank }))
         })
     }
@@ -177,7 +187,7 @@ impl Monitor {
                 if missing.is_empty() && finding.peer != Finding::NOBODY {
                     missing.push(peer);
                 }
-                Fault::Timeout { rank, call, missing }
+                Fault::Timeout { rank, call, missing, departed: self.past.lock().departed }
             }
         })
     }

@@ -1,5 +1,5 @@
-//! Reports faults and long waits that nobody asks about. It reads only the host's page, so it costs
-//! a call nothing.
+//! Reports faults and long waits that nobody asks about. It never calls the driver, so it costs a
+//! call nothing.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -9,8 +9,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::departures::Departures;
 use super::late_ranks::LateRanks;
 use super::{FaultReport, Monitor};
+use crate::setup::Lifelines;
 use crate::{Error, Result};
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -25,6 +27,7 @@ pub(crate) struct Watcher {
 struct Watch {
     monitor: Monitor,
     late_ranks: LateRanks,
+    departures: Departures,
     /// The fault on the page, and the calls lost to it, as far as they have been reported.
     reported: Option<FaultReport>,
     callbacks: Vec<Sender<FaultReport>>,
@@ -32,10 +35,16 @@ struct Watch {
 
 impl Watcher {
     /// Starts once set-up's own calls have ended. `timeout` is the shortest that a call can have.
-    pub(crate) fn start(monitor: &Monitor, timeout: Duration) -> Result<Self> {
+    pub(crate) fn start(
+        monitor: &Monitor,
+        timeout: Duration,
+        lifelines: Lifelines,
+    ) -> Result<Self> {
         monitor.start_counting();
         let (monitor, late_ranks) = (monitor.clone(), LateRanks::new(timeout));
-        let watch = Watch { monitor, late_ranks, reported: None, callbacks: Vec::new() };
+        let departures = Departures::new(lifelines);
+        let watch =
+            Watch { monitor, late_ranks, departures, reported: None, callbacks: Vec::new() };
         let watch = Arc::new(Mutex::new(watch));
         let ((running, stopped), shared) = (channel(), Arc::clone(&watch));
         let thread = spawn("allfuse-watcher", move || {
@@ -102,6 +111,7 @@ impl Watch {
     fn look(&mut self) {
         if self.monitor.is_counting() {
             self.late_ranks.warn(&self.monitor);
+            self.departures.end_vain_waits(&self.monitor);
             // A graph that is replayed in a loop would otherwise flood the log.
             if self.reported.is_none() {
                 self.report_losses();

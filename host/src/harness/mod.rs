@@ -15,9 +15,20 @@ use allfuse_kernels::harness::ProducerArgs;
 
 pub use self::flush::Flush;
 pub use self::gate::Gate;
+use crate::communicator::entries;
+use crate::plan::Link;
 pub use crate::platform::cpu::Defect;
 use crate::platform::{Entry, Kernel, LaunchShape};
-use crate::{Device, DeviceAddress, Error, RawStream, Result};
+use crate::{Arch, Config, Device, DeviceAddress, Error, RawStream, Result, TransportKind};
+
+/// Compiles the kernels that connecting would, while other work has the GPU.
+pub fn compile(config: &Config, device: &Device, world_size: usize) -> Result<()> {
+    let generation = device.0.generation();
+    let arch = config.arch.into_iter().fold(Arch::of(generation), Arch::min);
+    let is_host = config.policy.transport == Some(TransportKind::Host);
+    let link = if is_host { Link::HostMemory } else { Link::OneGpu };
+    device.0.compile(&entries(config, arch.code_on(generation), link, world_size as u32))
+}
 
 /// Stands for the kernel before a collective. It uses programmatic dependent launch, releases the
 /// next kernel at once, and only then writes its output.

@@ -26,7 +26,7 @@ impl Limits {
 
     /// A block reads a whole row, and should have an SM's worth of warps if it can.
     fn warps_for_logits(&self, work: Work) -> u32 {
-        let share = MAX_WARPS * self.useful_sms() / work.tokens.max(1);
+        let share = MAX_WARPS * self.useful_sms(work) / work.tokens.max(1);
         1 << share.clamp(FEWEST_WARPS, MAX_WARPS).ilog2()
     }
 
@@ -35,7 +35,7 @@ impl Limits {
         let row_warps = work.row_packs.div_ceil(variant.warp_packs()).max(1);
         let needed = row_warps.div_ceil(self.most_warps(work, variant)).next_power_of_two();
         let worthwhile = self.worthwhile_cluster(work, variant.path(), row_warps);
-        let spread = 1 << (self.useful_sms() / work.tokens.max(1)).clamp(1, worthwhile).ilog2();
+        let spread = 1 << (self.useful_sms(work) / work.tokens.max(1)).clamp(1, worthwhile).ilog2();
         row_warps.div_ceil(needed.max(spread))
     }
 
@@ -43,7 +43,7 @@ impl Limits {
     fn warps_for_flat_tensor(&self, work: Work, variant: Variant) -> u32 {
         let per_sm = (work.packs() * u64::from(work.shares))
             .div_ceil(variant.warp_packs().into())
-            .div_ceil(self.useful_sms().into());
+            .div_ceil(self.useful_sms(work).into());
         let warps = per_sm.clamp(FEWEST_WARPS.into(), MAX_WARPS.into()).next_power_of_two();
         (warps as u32).min(1 << self.most_warps(work, variant).ilog2())
     }

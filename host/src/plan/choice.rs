@@ -35,7 +35,7 @@ impl Limits {
 
     /// The model's time for a path, in nanoseconds.
     fn predict(&self, work: Work, path: Path) -> u64 {
-        let (ranks, sm_count) = (self.world_size.into(), self.useful_sms().into());
+        let (ranks, sm_count) = (self.world_size.into(), self.useful_sms(work).into());
         let fabric = Fabric { link: self.link, ranks, sm_count };
         // The root of a reduce does all that a rank of an all-reduce does, and the others wait for it.
         let is_rooted = path == Path::Scatter && work.module.collective == Collective::Reduce;
@@ -47,7 +47,7 @@ impl Limits {
     pub(super) fn grid_for(&self, work: Work, path: Path) -> Option<Plan> {
         // One pack a thread is quicker while each scheduler has at most one warp.
         let is_sparse =
-            work.packs() <= u64::from(self.useful_sms()) * u64::from(FEWEST_WARPS * WARP_SIZE);
+            work.packs() <= u64::from(self.useful_sms(work)) * u64::from(FEWEST_WARPS * WARP_SIZE);
         let has_choice = work.module.collective == Collective::AllReduce;
         let fewest_packs = if is_sparse || !has_choice { 1 } else { 2 };
         let mut variants = Variant::of(work.module)

@@ -57,6 +57,28 @@ impl Residency {
     }
 }
 
+/// What a rank's calls may use of its device.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Sms {
+    /// Its equal part of the device's SMs.
+    pub own: u32,
+    /// The most that a call may hold while it waits for a peer.
+    pub while_waiting: u32,
+    /// The most blocks of any call.
+    pub most_blocks: u32,
+}
+
+impl Sms {
+    /// What both may use.
+    pub(crate) fn least(self, other: Self) -> Self {
+        Self {
+            own: self.own.min(other.own),
+            while_waiting: self.while_waiting.min(other.while_waiting),
+            most_blocks: self.most_blocks.min(other.most_blocks),
+        }
+    }
+}
+
 /// The same on every rank.
 #[derive(Debug)]
 pub(crate) struct Limits {
@@ -64,6 +86,8 @@ pub(crate) struct Limits {
     pub(crate) layout: Layout,
     pub(super) world_size: u32,
     pub(crate) sm_count: u32,
+    pub(super) waiting_sms: u32,
+    pub(super) most_blocks: u32,
     /// Known once the workspaces are shared.
     pub(crate) multicast: Multicast,
     pub(super) link: Link,
@@ -73,13 +97,13 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// `sm_count` and `residency` are the least of any rank.
+    /// `sms` and `residency` are the least of any rank.
     pub(crate) fn new(
         config: &Config,
         world_size: u32,
         arch: Arch,
         link: Link,
-        sm_count: u32,
+        sms: Sms,
         residency: Vec<(Module, Residency)>,
     ) -> Self {
         let element_bytes = config.dtypes.iter().map(|dtype| dtype.bytes()).max().unwrap_or(0);
@@ -92,19 +116,20 @@ impl Limits {
             Link::HostMemory => Layout::in_host_memory(world_size),
             _ => Layout::new(world_size, channels, its_tile, sum_packs),
         };
-        let most_blocks = residency.iter().map(|(_, table)| table.most_blocks()).max().unwrap_or(0);
+        let most_blocks = sms.most_blocks.min(link.most_blocks()).min(config.most_blocks());
+        let resident = residency.iter().map(|(_, table)| table.most_blocks()).max().unwrap_or(0);
         let fits = |&channels: &u32| {
             layout(channels).bytes(channels) + inbox_bytes(arch, channels) <= WORKSPACE_BUDGET
         };
-        let channels = (1..=most_blocks.min(link.most_blocks()).min(config.most_blocks()))
-            .take_while(fits)
-            .count() as u32;
+        let channels = (1..=resident.min(most_blocks)).take_while(fits).count() as u32;
         Self {
             arch,
             layout: layout(channels),
             link,
             world_size,
-            sm_count: sm_count.min(config.most_blocks()),
+            sm_count: sms.own.min(config.most_blocks()),
+            waiting_sms: sms.while_waiting,
+            most_blocks,
             multicast: Multicast::Unavailable,
             table: Table::new(),
             channels,
@@ -148,11 +173,6 @@ impl Limits {
 
     pub(crate) fn private_bytes(&self) -> usize {
         (private::BYTES + inbox_bytes(self.arch, self.channels)) as usize
-    }
-
-    /// The SMs that a call can keep busy.
-    pub(super) fn useful_sms(&self) -> u32 {
-        self.sm_count.min(self.link.most_blocks()).max(1)
     }
 
     /// The number of channels whose packs fit in this much of the L2 cache, beside all the channels'
@@ -212,7 +232,7 @@ mod tests {
             world_size,
             config.arch.unwrap_or(Arch::Sm90),
             Link::NvLink,
-            148,
+            Sms { own: 148, while_waiting: 74, most_blocks: u32::MAX },
             vec![(module, roomy)],
         )
     }

@@ -13,6 +13,7 @@ mod model;
 mod module;
 mod table;
 mod variant;
+mod waiting;
 
 use std::fmt;
 
@@ -23,7 +24,7 @@ use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::workspace::{longest_registered_tile, longest_tile_of_f32_sums};
 use allfuse_kernels::hardware::{PACK_BYTES, WARP_SIZE};
 pub(crate) use broadcast::Multicast;
-pub(crate) use limits::{Limits, Residency};
+pub(crate) use limits::{Limits, Residency, Sms};
 pub(crate) use link::Link;
 pub(crate) use module::Module;
 pub(crate) use table::{Bucket, Table, Timed};
@@ -307,7 +308,8 @@ impl Limits {
             plan.cluster_size = work.row_packs.div_ceil(plan.tile_packs()).max(1);
         }
         let rows = work.tiling(plan).rows;
-        plan.clusters = self.most_clusters(work.module, plan).min(rows);
+        plan.clusters =
+            self.most_clusters(work.module, plan).min(rows).min(self.widest_grid(work, plan));
         let has_rounds = plan.clusters < rows;
         // Where narrower tiles exist, they would keep more than one cluster's channels busy.
         let is_starved = has_rounds

@@ -6,6 +6,7 @@ mod host_words;
 pub(crate) mod memfd;
 mod pool;
 pub(crate) mod sharing;
+mod tenancy;
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use allfuse_kernels::hardware::{Constants, Generation};
 pub(crate) use host_words::HostWords;
 pub(crate) use pool::{Class, Pool};
+pub(crate) use tenancy::{Tenancy, Tenant};
 
 use crate::{Backend, DeviceAddress, RawStream, Result};
 
@@ -23,6 +25,8 @@ pub(crate) trait Platform: Send + Sync {
     fn backend(&self) -> Backend;
     fn name(&self) -> &str;
     fn sm_count(&self) -> u32;
+    /// The SMs of the whole GPU, of which the device may be a part.
+    fn gpu_sm_count(&self) -> u32;
     /// The newest instructions that it has.
     fn generation(&self) -> Generation;
     /// Whether its SMs are set apart from those of other ranks on the same GPU.
@@ -34,21 +38,27 @@ pub(crate) trait Platform: Send + Sync {
     fn sharing(&self) -> Arc<dyn sharing::Sharing>;
     /// Memory for this device alone.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
-    /// Host memory that running kernels can reach at the same address.
-    fn allocate_on_host(&self, bytes: usize) -> Result<Box<dyn Memory>>;
+    /// New memory for the [`pool`](Self::pool). Running kernels reach host memory at its host address.
+    fn allocate_for_pool(&self, class: Class) -> Result<Box<dyn Memory>>;
     fn pool(&self) -> &Pool;
+    /// The ranks that run on its SMs.
+    fn tenancy(&self) -> &Arc<Tenancy>;
 
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
     /// # Safety
     /// `raw` is a stream of this device that outlives the result.
     unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Arc<dyn Queue>>;
-    /// The backlog of a stream that a live queue of this device stands for.
-    fn backlog(&self, raw: RawStream) -> Option<Arc<dyn Backlog>>;
+    /// A new rank's timeline. Each graph that captures one of its calls holds `needed_by_replays`.
+    fn timeline(&self, order: Order, needed_by_replays: Shared) -> Result<Box<dyn Timeline>>;
     /// Waits for the work on all of the device's streams.
     fn synchronize(&self) -> Result<()>;
 
     /// The same for builds that embed the same device code.
     fn kernels_checksum(&self) -> u32;
+    /// Compiles these kernels for a later [`load`](Self::load), without disturbing running ones.
+    fn compile(&self, _entries: &[Entry]) -> Result<()> {
+        Ok(())
+    }
     /// Loads these kernels, completely, so that no launch has to.
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>>;
 }
@@ -70,6 +80,8 @@ pub(crate) trait Memory: Send + Sync + Debug {
 pub(crate) trait Queue: Send + Sync {
     fn raw(&self) -> RawStream;
     fn synchronize(&self) -> Result<()>;
+    /// Waits for at most this long. Returns whether all work has ended.
+    fn synchronize_within(&self, limit: Duration) -> Result<bool>;
 
     /// # Safety
     /// That many bytes of the device's memory lie at `to`.
@@ -80,19 +92,45 @@ pub(crate) trait Queue: Send + Sync {
     /// # Safety
     /// That many aligned words of the device's memory lie at `to`.
     unsafe fn fill(&self, to: DeviceAddress, word: u32, words: usize) -> Result<()>;
+    /// Queues the store of one word, and does not wait.
+    ///
+    /// # Safety
+    /// An aligned word of the device's memory lies at `to`, until the store has run.
+    unsafe fn store_later(&self, to: DeviceAddress, word: u32) -> Result<()>;
 
     fn begin_capture(&self) -> Result<()>;
     fn end_capture(&self) -> Result<Box<dyn GraphExec>>;
     fn record_event(&self) -> Result<Box<dyn Timestamp>>;
 }
 
-/// The work on one stream. It can be waited for even after the stream has been destroyed.
-pub(crate) trait Backlog: Send + Sync {
-    /// Whether the stream is still known to have this handle.
-    fn is_of(&self, raw: RawStream) -> bool;
-    /// Whether a launch on the stream joins it now, which in a capture it does not.
-    fn takes_launches(&self) -> bool;
-    fn wait(&self) -> Result<()>;
+/// Whatever must live as long as its last holder.
+pub(crate) type Shared = Arc<dyn Send + Sync>;
+
+/// Who keeps a rank's calls from running at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// The user, by one stream or by events.
+    OfStreams,
+    /// The timeline: calls run in the order in which they were launched or their graphs replayed.
+    OfIssue,
+}
+
+/// One rank's calls across streams and graphs.
+///
+/// No one tells the library of a replay, so each graph gets an event after the rank's last call in it.
+pub(crate) trait Timeline: Send {
+    /// Has `call` queue its work on `stream`. It is told whether that is being captured.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of the device.
+    unsafe fn add(
+        &mut self,
+        stream: RawStream,
+        call: &mut dyn FnMut(bool) -> Result<()>,
+    ) -> Result<()>;
+
+    /// Whether every replay so far has ended. With [`Order::OfIssue`] eager calls count too.
+    fn is_idle(&mut self) -> Result<bool>;
 }
 
 /// An instantiated graph.

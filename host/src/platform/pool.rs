@@ -1,4 +1,4 @@
-//! A communicator's small allocations, which its device keeps for the next one.
+//! A communicator's small allocations, which its context keeps for the next one.
 //!
 //! Freeing them would wait for every kernel of the context, those of other communicators included.
 
@@ -18,7 +18,7 @@ pub(crate) enum Class {
 
 type Spares = Mutex<Vec<(Class, Box<dyn Memory>)>>;
 
-/// The allocations of a device that are not in use. They are freed with it.
+/// The allocations of a context that are not in use.
 #[derive(Default)]
 pub(crate) struct Pool(Arc<Spares>);
 
@@ -27,10 +27,9 @@ impl Pool {
     pub(crate) fn take(platform: &dyn Platform, class: Class) -> Result<Box<dyn Memory>> {
         let pool = &platform.pool().0;
         let spare = pool.lock().extract_if(.., |(spare, _)| *spare == class).next();
-        let memory = match (spare, class) {
-            (Some((_, memory)), _) => memory,
-            (None, Class::Device(bytes)) => platform.allocate(bytes)?,
-            (None, Class::Host(bytes)) => platform.allocate_on_host(bytes)?,
+        let memory = match spare {
+            Some((_, memory)) => memory,
+            None => platform.allocate_for_pool(class)?,
         };
         let (address, pool) = (memory.address(), Arc::downgrade(pool));
         Ok(Box::new(Lent { address, spare: Some((class, memory)), pool }))

@@ -33,6 +33,11 @@ pub(crate) trait Sharing: Handles + Send + Sync {
     /// What lies between this rank's device and another one of its host.
     fn interconnect(&self, peer: &Identity) -> Result<Interconnect>;
 
+    /// Whether this host passes traffic between its GPUs well even through a CPU.
+    fn bridges_peers_well(&self) -> bool {
+        false
+    }
+
     /// The power of two that sizes and addresses must be multiples of.
     fn granularity(&self) -> Result<usize>;
 
@@ -48,8 +53,7 @@ pub(crate) trait Sharing: Handles + Send + Sync {
     /// The range must be unmapped, and within a reservation that outlives the result.
     unsafe fn map(&self, memory: &Memory, address: u64, bytes: usize) -> Result<Held<()>>;
 
-    /// Lets this rank's kernels read and write host memory at its host address. Releasing the
-    /// result may wait for every kernel of the process.
+    /// Lets this rank's kernels read and write host memory at its host address.
     ///
     /// # Safety
     /// The range must be mapped for as long as the result lives.
@@ -58,6 +62,11 @@ pub(crate) trait Sharing: Handles + Send + Sync {
     /// Whether what [`pin`](Self::pin) returns keeps its context alive, and so may outlive this rank.
     fn owns_context(&self) -> bool {
         true
+    }
+
+    /// Whether releasing what [`pin`](Self::pin) returns waits for every kernel of the context.
+    fn waits_to_unpin(&self) -> bool {
+        false
     }
 
     /// As [`granularity`](Self::granularity), for a multicast object and the memory bound to it.
@@ -123,11 +132,17 @@ pub enum Interconnect {
     SameGpu,
     /// NVLink, directly or through a switch.
     NvLink,
-    /// PCIe, with peer access.
+    /// PCIe with peer access, through one switch or by a way that is not known.
     Pcie,
+    /// The same through several switches.
+    PcieBridges,
+    /// The same through a CPU's host bridges, within one NUMA node.
+    HostBridge,
+    /// The same across the link between two CPUs or NUMA nodes.
+    CpuLink,
     /// The GPUs cannot map each other's memory, so their data must go through the host's.
     NoPeerAccess,
-    /// The driver does not say, as when neither rank's process sees the other's GPU.
+    /// Neither the driver nor NVML says, as when each rank's container holds only its own GPU.
     Unknown,
 }
 
@@ -137,6 +152,9 @@ impl Display for Interconnect {
             Self::SameGpu => "one GPU",
             Self::NvLink => "NVLink",
             Self::Pcie => "PCIe",
+            Self::PcieBridges => "PCIe through several switches",
+            Self::HostBridge => "PCIe through a host bridge",
+            Self::CpuLink => "PCIe between CPUs",
             Self::NoPeerAccess => "no peer access",
             Self::Unknown => "unknown",
         })
@@ -188,11 +206,6 @@ impl<T: Copy> Held<T> {
         self.value
     }
 
-    /// Keeps it for good.
-    pub(crate) fn leak(&mut self) {
-        std::mem::forget(self.release.take());
-    }
-
     /// Leaves it to whatever else ends its life.
     pub(crate) fn abandon(mut self) {
         self.release = None;
@@ -223,6 +236,8 @@ pub(crate) struct Identity {
     pub process: (u32, u128),
     /// The GPU's UUID. Every rank of the CPU back end is a device of its own.
     pub gpu: Option<[u8; 16]>,
+    /// The GPU's PCI address, by which NVML finds it even if the driver hides it.
+    pub pci_address: Option<String>,
     /// Whether the GPU reports multicast, which needs an NVSwitch. Before Hopper none does.
     pub has_multicast: bool,
     /// Whether the driver limits a kernel's time, as on a GPU that drives a display.
@@ -239,6 +254,7 @@ impl Identity {
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             process: (std::process::id(), *PROCESS.get_or_init(|| candidate)),
             gpu,
+            pci_address: None,
             has_multicast: false,
             has_watchdog: false,
         })

@@ -1,4 +1,4 @@
-//! Tries peer access and then host memory, on all ranks together.
+//! Tries peer access and host memory, the better first, on all ranks together.
 //!
 //! Each has kernels and a workspace of its own, so the caller takes part in every attempt.
 
@@ -33,7 +33,12 @@ pub(crate) fn first_that_works<T>(
     policy.agree(group)?;
     let ranks = group.identities(&*sharing)?;
     let topology = Topology::survey(&*sharing, group, &ranks)?;
-    let (kinds, watchdogs, declined) = (policy.kinds(), Watchdogs::of(&ranks), Declined::default());
+    let bridged = slowly_bridged(&*sharing, group, &topology)?;
+    let (kinds, watchdogs) = (policy.kinds(bridged.is_some()), Watchdogs::of(&ranks));
+    let mut declined = Declined::default();
+    if let (Some(reason), [TransportKind::Host, _]) = (bridged, kinds) {
+        declined.postpone(TransportKind::Peer.name(), reason);
+    }
     let mut attempt =
         Attempt { kind: kinds[0], watchdogs, sharing, policy, ranks, topology, declined };
     for &kind in kinds {
@@ -48,7 +53,7 @@ pub(crate) fn first_that_works<T>(
             outcome => outcome?,
         };
         if let Some(connected) = connected {
-            if is_fallback && group.rank() == 0 {
+            if is_fallback && kind == TransportKind::Host && group.rank() == 0 {
                 let declined = &attempt.declined;
                 tracing::warn!(%declined, "the ranks exchange through host memory, which is slower");
             }
@@ -63,6 +68,25 @@ pub(crate) fn first_that_works<T>(
     Err(attempt.declined.give_up())
 }
 
+/// Why peer access would be slow, if it works at all: it would cross a CPU's host bridge. Many of
+/// those pass it at a fraction of the link's rate, and some hang.
+fn slowly_bridged(
+    sharing: &dyn Sharing,
+    group: &mut Group,
+    topology: &Topology,
+) -> Result<Option<String>> {
+    let bridged = topology.slower_than(Interconnect::PcieBridges);
+    let Some((first, second, link)) = bridged.filter(|_| topology.check_peer_access(None).is_ok())
+    else {
+        return Ok(None);
+    };
+    let are_good =
+        group.exchange("asking about its host bridges", Ok(sharing.bridges_peers_well()))?;
+    Ok(are_good
+        .contains(&false)
+        .then(|| format!("the link between ranks {first} and {second} is {link}")))
+}
+
 impl Attempt {
     /// The slowest link that a call's data would cross. One that is unknown counts as NVLink.
     pub(crate) fn link(&self) -> Link {
@@ -71,7 +95,9 @@ impl Attempt {
         match self.kind {
             TransportKind::Host => Link::HostMemory,
             TransportKind::Peer if others.iter().all(is_beside) => Link::OneGpu,
-            TransportKind::Peer if self.topology.find(Interconnect::Pcie).is_some() => Link::Pcie,
+            TransportKind::Peer if self.topology.slower_than(Interconnect::NvLink).is_some() => {
+                Link::Pcie
+            }
             TransportKind::Peer => Link::NvLink,
         }
     }
@@ -81,7 +107,7 @@ impl Attempt {
         match self.kind {
             TransportKind::Peer => self
                 .topology
-                .check_peer_access()
+                .check_peer_access(self.policy.farthest_peer)
                 .and_then(|()| check_peer_count(&self.ranks, &self.topology)),
             TransportKind::Host => check_one_host(&self.ranks),
         }

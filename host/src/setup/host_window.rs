@@ -28,11 +28,19 @@ struct View {
     pinned: Held<()>,
     mapping: Held<()>,
     _addresses: Arc<Held<u64>>,
+    bytes: usize,
+    /// Whether a drop should leave it for later, because unpinning waits for others' kernels.
+    may_linger: bool,
 }
+
+/// The views of dropped communicators that are still pinned.
+static LINGERING: Mutex<Vec<View>> = Mutex::new(Vec::new());
+/// The drop that takes the lingering views past this size unpins them all.
+const MOST_LINGERING_BYTES: usize = 512 << 20;
 
 /// The views of one process's ranks, which the last of them to let go releases.
 ///
-/// Unpinning may wait for every kernel of the process. A rank that did so while a peer's kernel
+/// Unpinning waits for every kernel of the context. A rank that did so while a peer's kernel
 /// was waiting for it would sit out that peer's deadline.
 #[derive(Default)]
 struct Views(Mutex<Vec<View>>);
@@ -48,6 +56,17 @@ impl Views {
             all.push((communicator, Arc::downgrade(&new)));
             new
         })
+    }
+}
+
+impl Drop for Views {
+    fn drop(&mut self) {
+        let mut lingering = LINGERING.lock();
+        lingering.extend(self.0.get_mut().extract_if(.., |view| view.may_linger));
+        let is_full = lingering.iter().map(|view| view.bytes).sum::<usize>() > MOST_LINGERING_BYTES;
+        let due = if is_full { std::mem::take(&mut *lingering) } else { Vec::new() };
+        // Other drops must not wait with this one.
+        drop((lingering, due));
     }
 }
 
@@ -75,7 +94,14 @@ impl HostWindow {
             memfd::map(&memory, address, bytes).and_then(|mapping| {
                 memfd::keep_from_children(address, bytes)?;
                 let pinned = self.sharing.pin(address, bytes)?;
-                Ok(View { pinned, mapping, _addresses: Arc::clone(&self.addresses) })
+                let may_linger = self.sharing.waits_to_unpin() && self.sharing.owns_context();
+                Ok(View {
+                    pinned,
+                    mapping,
+                    _addresses: Arc::clone(&self.addresses),
+                    bytes,
+                    may_linger,
+                })
             })
         };
         group.confirm("pinning host memory", view)
@@ -90,7 +116,13 @@ impl Placement for HostWindow {
         let tested = check_one_host(trial.ranks)
             .and_then(|()| handles.spans(trial.ranks))
             .and_then(|()| self.map_and_pin(trial.group, handles))
-            .and_then(|view| trial.test(window).map(|()| view));
+            .and_then(|view| match trial.test(window) {
+                Ok(()) => Ok(view),
+                Err(error) => {
+                    trial.discard(view);
+                    Err(error)
+                }
+            });
         let way = format!("host memory over {handles}");
         let Some(view) = trial.declined.note(way, tested)? else { return Ok(None) };
         let views = match self.sharing.owns_context() {
@@ -111,10 +143,7 @@ impl Placement for HostWindow {
     fn release(&mut self) -> Result<()> {
         let Some(views) = self.views.take().and_then(Arc::into_inner) else { return Ok(()) };
         let release = |view: View| view.pinned.release().and(view.mapping.release());
-        views.0.into_inner().into_iter().try_for_each(release)
-    }
-
-    fn leak(&mut self) {
-        std::mem::forget(self.views.take());
+        let views = std::mem::take(&mut *views.0.lock());
+        views.into_iter().try_for_each(release)
     }
 }

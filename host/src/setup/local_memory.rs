@@ -47,11 +47,4 @@ impl LocalMemory {
         self.mapping = Some(unsafe { self.sharing.map(&memory, self.address(), self.bytes) }?);
         Ok(())
     }
-
-    /// Leaves it mapped for good, for kernels that may still be running.
-    pub(crate) fn leak(&mut self) {
-        self.mapping.iter_mut().for_each(Held::leak);
-        self.scratch.leak();
-        self.addresses.leak();
-    }
 }

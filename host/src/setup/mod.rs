@@ -11,6 +11,7 @@ mod fallback;
 mod group;
 mod handles;
 mod host_window;
+mod lifelines;
 mod local_memory;
 mod mailbox;
 mod multicast;
@@ -26,6 +27,7 @@ mod watchdog;
 
 pub(crate) use fallback::{Attempt, first_that_works};
 pub(crate) use group::Group;
+pub(crate) use lifelines::Lifelines;
 pub(crate) use local_memory::LocalMemory;
 pub(crate) use shared_memory::SharedMemory;
 pub(crate) use transport::Policy;

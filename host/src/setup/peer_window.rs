@@ -94,11 +94,13 @@ impl PeerWindow {
         };
         let multicast = window.multicast.map(attach).transpose()?;
         let tested = trial.test(window);
-        // Every rank has this error, so none has a kernel running.
-        if let (Err(Error::Setup { .. }), Some(multicast)) = (&tested, &multicast) {
+        let Err(error) = tested else { return Ok(multicast) };
+        // Every rank has this error, so none has a kernel running unless it is wedged.
+        if let (Error::Setup { .. }, Some(multicast)) = (&error, &multicast) {
             multicast.note_all_stopped();
         }
-        tested.map(|()| multicast)
+        trial.discard(multicast);
+        Err(error)
     }
 }
 
@@ -116,9 +118,16 @@ impl Placement for PeerWindow {
                 let window = self.window(broadcast);
                 let tested = self.test(trial, handles, &backing.own, window);
                 let way = format!("{broadcast} over {handles}");
-                if let Some(multicast) = trial.declined.note(way, tested)? {
-                    self.backing = Some(Backing { multicast, ..backing });
-                    return Ok(Some(Attached { window, handles, broadcast }));
+                match trial.declined.note(way, tested) {
+                    Ok(None) => {}
+                    Ok(Some(multicast)) => {
+                        self.backing = Some(Backing { multicast, ..backing });
+                        return Ok(Some(Attached { window, handles, broadcast }));
+                    }
+                    Err(error) => {
+                        trial.discard(backing);
+                        return Err(error);
+                    }
                 }
             }
         }
@@ -139,11 +148,5 @@ impl Placement for PeerWindow {
 
     fn note_all_stopped(&self) {
         self.backing.iter().flat_map(|it| &it.multicast).for_each(Multicast::note_all_stopped);
-    }
-
-    fn leak(&mut self) {
-        std::mem::forget(self.backing.take());
-        self.unicast.leak();
-        self.multicast.iter_mut().for_each(Held::leak);
     }
 }

@@ -22,9 +22,6 @@ pub(super) trait Placement: Send + Sync {
 
     /// Every rank has said that its kernels are done with the memory.
     fn note_all_stopped(&self) {}
-
-    /// Keeps the addresses and the memory for good.
-    fn leak(&mut self);
 }
 
 /// The way that worked.
@@ -47,19 +44,46 @@ pub(super) struct Trial<'a, 'bootstrap> {
 impl Trial<'_, '_> {
     /// As [`Group::confirm`], for an allocation. Every rank also notes whether one had no room.
     pub(super) fn confirm_room<T>(&mut self, step: &'static str, mine: Result<T>) -> Result<T> {
-        let had_room = match mine {
-            Err(error) if is_out_of_memory(&error) => Err(error),
-            other => Ok(other),
-        };
-        let had_room = self.group.confirm(step, had_room);
+        let had_room = self.confirm_not(is_out_of_memory, step, mine);
         self.declined.is_out_of_memory = had_room.is_err();
         self.group.confirm(step, had_room?)
     }
 
     pub(super) fn test(&mut self, window: Window) -> Result<()> {
+        let step = "running the self-test";
         self.group.confirm("initialising its memory", (self.initialise)(window))?;
-        self.group.confirm("running the self-test", (self.self_test)(window))
+        let tested = (self.self_test)(window);
+        let has_hung = tested.as_ref().is_err_and(is_timeout);
+        let ended = self.confirm_not(is_timeout, step, tested);
+        self.declined.is_wedged = has_hung || matches!(ended, Err(Error::Setup { .. }));
+        self.group.confirm(step, ended?)
     }
+
+    /// Fails on every rank if one has failed in this particular way. Else returns this rank's result.
+    fn confirm_not<T>(
+        &mut self,
+        is_that: fn(&Error) -> bool,
+        step: &'static str,
+        mine: Result<T>,
+    ) -> Result<Result<T>> {
+        let sorted = match mine {
+            Err(error) if is_that(&error) => Err(error),
+            other => Ok(other),
+        };
+        self.group.confirm(step, sorted)
+    }
+
+    /// Drops what a failed test has used, unless its kernel may still be running.
+    pub(super) fn discard<T>(&self, used: T) {
+        if self.declined.is_wedged {
+            std::mem::forget(used);
+        }
+    }
+}
+
+/// Whether the host has stopped waiting for its own device.
+fn is_timeout(error: &Error) -> bool {
+    matches!(error, Error::System { cause, .. } if cause.kind() == std::io::ErrorKind::TimedOut)
 }
 
 /// Rounds a rank's share up, making sure that `world_size` of them can be addressed.

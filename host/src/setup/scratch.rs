@@ -48,8 +48,4 @@ impl Scratch {
         }
         Ok(scratch)
     }
-
-    pub(super) fn leak(&mut self) {
-        self.0.iter_mut().for_each(Held::leak);
-    }
 }

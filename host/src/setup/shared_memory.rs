@@ -58,8 +58,12 @@ impl SharedMemory {
         let Some(mut placement) = trial.declined.note(kind.name(), reserved)? else {
             return Ok(None);
         };
-        let Some(Attached { window, handles, broadcast }) = placement.attach(&mut trial)? else {
-            return Ok(None);
+        let Attached { window, handles, broadcast } = match placement.attach(&mut trial) {
+            Ok(Some(attached)) => attached,
+            failed => {
+                trial.discard(placement);
+                return failed.map(|_| None);
+            }
         };
         let (declined, topology) = (declined.reasons(), topology.clone());
         let transport = Transport { kind, handles, broadcast, declined, topology };
@@ -127,12 +131,6 @@ impl SharedMemory {
     /// Every rank has said that its kernels are done with this memory.
     pub(crate) fn note_all_stopped(&self) {
         self.placement.note_all_stopped();
-    }
-
-    /// Leaves the memory mapped for good, for kernels that may still be running.
-    pub(crate) fn leak(&mut self) {
-        self.scratch.leak();
-        self.placement.leak();
     }
 
     /// Puts new memory of the same kind behind a suspended window, as

@@ -5,10 +5,15 @@ use crate::platform::sharing::{Identity, Interconnect, Sharing};
 use crate::{Error, Result};
 
 /// If the two ends of a link differ, the slower counts. One that does not know leaves it to the other.
-const PRECEDENCE: [Interconnect; 5] = {
+const PRECEDENCE: [Interconnect; 8] = {
     use Interconnect::*;
-    [NoPeerAccess, Pcie, NvLink, SameGpu, Unknown]
+    [NoPeerAccess, CpuLink, HostBridge, PcieBridges, Pcie, NvLink, SameGpu, Unknown]
 };
+
+/// Lower for a slower link.
+fn precedence(link: Interconnect) -> usize {
+    PRECEDENCE.iter().position(|&it| it == link).expect("all are listed")
+}
 
 /// A symmetric matrix, by rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,8 +41,7 @@ impl Topology {
                 })
             }
         };
-        let place = |link| PRECEDENCE.iter().position(|&it| it == link).expect("all are listed");
-        let mine: Vec<_> = ranks.iter().enumerate().map(ask).map(place).collect();
+        let mine: Vec<_> = ranks.iter().enumerate().map(ask).map(precedence).collect();
         let views = group.exchange("asking for its links", Ok(mine))?;
         let row = |from: usize| {
             (0..ranks.len()).map(|to| PRECEDENCE[views[from][to].min(views[to][from])]).collect()
@@ -49,16 +53,36 @@ impl Topology {
         self.0.get(first)?.get(second).copied()
     }
 
-    /// The first pair of ranks with this link.
-    pub(super) fn find(&self, link: Interconnect) -> Option<(usize, usize)> {
-        let mut rows = self.0.iter().enumerate();
-        rows.find_map(|(first, row)| Some((first, row.iter().position(|&it| it == link)?)))
+    /// The first pair of ranks whose link is known to be slower than this one, and that link.
+    pub(super) fn slower_than(&self, link: Interconnect) -> Option<(usize, usize, Interconnect)> {
+        self.find(|other| precedence(other) < precedence(link))
     }
 
-    /// Fails if the driver says that two ranks cannot map each other.
-    pub(super) fn check_peer_access(&self) -> Result<()> {
-        let Some((first, second)) = self.find(Interconnect::NoPeerAccess) else { return Ok(()) };
-        let reason = format!("the driver reports none between ranks {first} and {second}");
+    /// Fails if two ranks cannot map each other, or are not known to be within `farthest`.
+    pub(super) fn check_peer_access(&self, farthest: Option<Interconnect>) -> Result<()> {
+        let is_unknown = |link| link == Interconnect::Unknown;
+        let too_far = farthest.and_then(|farthest| {
+            // No link with peer access is farther than the one between CPUs.
+            let allows_any = precedence(farthest) <= precedence(Interconnect::CpuLink);
+            let pair = self.slower_than(farthest).or(self.find(is_unknown)).filter(|_| !allows_any);
+            Some((pair?, farthest))
+        });
+        let reason = match (self.slower_than(Interconnect::CpuLink), too_far) {
+            (Some((first, second, _)), _) => {
+                format!("the driver reports none between ranks {first} and {second}")
+            }
+            (None, Some(((first, second, link), farthest))) => format!(
+                "the link between ranks {first} and {second} is {link}, and the farthest allowed is {farthest}"
+            ),
+            (None, None) => return Ok(()),
+        };
         Err(Error::Unavailable { reason })
+    }
+
+    fn find(&self, is_it: impl Fn(Interconnect) -> bool) -> Option<(usize, usize, Interconnect)> {
+        self.0.iter().enumerate().find_map(|(first, row)| {
+            let second = row.iter().position(|&link| is_it(link))?;
+            Some((first, second, row[second]))
+        })
     }
 }

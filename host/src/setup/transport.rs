@@ -67,6 +67,7 @@ pub(crate) struct Policy {
     pub transport: Option<TransportKind>,
     pub handles: Option<HandleKind>,
     pub broadcast: Option<Broadcast>,
+    pub farthest_peer: Option<Interconnect>,
 }
 
 impl Policy {
@@ -95,17 +96,18 @@ impl Policy {
             ("the transport", &text(self.transport)),
             ("the kind of handle", &text(self.handles)),
             ("the broadcast", &text(self.broadcast)),
+            ("the farthest peer", &text(self.farthest_peer)),
         ])
     }
 
     /// The transports to try, best first.
-    pub(super) fn kinds(self) -> &'static [TransportKind] {
-        match self.transport {
-            Some(TransportKind::Host) => &[TransportKind::Host],
-            None if self.needs_peer_access().is_none() => {
-                &[TransportKind::Peer, TransportKind::Host]
-            }
-            _ => &[TransportKind::Peer],
+    pub(super) fn kinds(self, is_peer_access_slow: bool) -> &'static [TransportKind] {
+        use TransportKind::{Host, Peer};
+        match (self.transport, self.needs_peer_access()) {
+            (Some(Host), _) => &[Host],
+            (None, None) if is_peer_access_slow && self.farthest_peer.is_none() => &[Host, Peer],
+            (None, None) => &[Peer, Host],
+            _ => &[Peer],
         }
     }
 
@@ -128,7 +130,8 @@ impl Policy {
     pub(super) fn broadcasts(self, world_size: usize) -> Vec<Broadcast> {
         match self.broadcast {
             Some(broadcast) => vec![broadcast],
-            None if world_size == 1 => vec![Broadcast::Unicast],
+            // With one peer a multicast saves no store, and a switch has only 128 such objects.
+            None if world_size <= 2 => vec![Broadcast::Unicast],
             None => vec![Broadcast::Multicast, Broadcast::Unicast],
         }
     }
@@ -195,6 +198,8 @@ pub(super) struct Declined {
     reasons: Vec<String>,
     /// Whether a rank had no room for the last memory or addresses that it asked for.
     pub is_out_of_memory: bool,
+    /// Whether a rank's self-test is still running. Nothing can then be tried or released.
+    pub is_wedged: bool,
 }
 
 impl Declined {
@@ -202,13 +207,18 @@ impl Declined {
     /// After any other failure the ranks are no longer in step, and set-up ends.
     pub(super) fn note<T>(&mut self, way: impl Display, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
-            Err(error @ (Error::Setup { .. } | Error::Unavailable { .. })) => {
+            Err(error @ (Error::Setup { .. } | Error::Unavailable { .. })) if !self.is_wedged => {
                 tracing::info!(%way, %error, "declined");
                 self.reasons.push(format!("{way}: {error}"));
                 Ok(None)
             }
             outcome => outcome.map(Some),
         }
+    }
+
+    /// Notes why a way that may work is not tried first.
+    pub(super) fn postpone(&mut self, way: impl Display, reason: impl Display) {
+        self.reasons.push(format!("{way}: {reason}"));
     }
 
     pub(super) fn reasons(&self) -> Vec<String> {

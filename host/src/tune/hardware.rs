@@ -76,6 +76,9 @@ impl Hardware {
 
     /// Names the first way in which a tuning's hardware differs from this.
     pub(crate) fn accept(&self, tuned: &Self) -> Result<()> {
+        // A stored tuning of two ranks may name multicast that their plans never used.
+        let multicast = tuned.multicast && (tuned.ranks > 2 || self.multicast);
+        let tuned = Self { multicast, ..tuned.clone() };
         let mut pairs = self.properties().into_iter().zip(tuned.properties());
         match pairs.find(|(found, tuned)| found != tuned) {
             Some(((property, found), (_, tuned))) => {

@@ -50,12 +50,15 @@ impl Options {
         stream: &Stream,
         describe: impl FnOnce() -> Result<Call>,
     ) -> Result<()> {
-        if stream.device != *communicator.device() {
-            let reason = "the stream was not made by the communicator's device";
-            return Err(Error::StreamMisuse { reason });
-        }
+        let described = match stream.device == *communicator.device() {
+            true => describe(),
+            false => Err(Error::StreamMisuse {
+                reason: "the stream was not made by the communicator's device",
+            }),
+        };
         let Self { strategy, pdl, release, label, .. } = *self;
-        let call = describe()?.strategy(strategy).pdl(pdl).release(release).label(label);
+        let call = described.inspect_err(|_| communicator.skip())?;
+        let call = call.strategy(strategy).pdl(pdl).release(release).label(label);
         let call = self.strides.map_or(call, |strides| call.strides(strides));
         // SAFETY: the stream is live and this device's. Every tensor is long enough and belongs
         // to it, so by `DeviceSlice`'s contract it outlasts the call and nothing races with it.

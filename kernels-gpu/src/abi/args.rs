@@ -21,8 +21,8 @@ pub struct Args {
     pub tiling: Tiling,
     /// The number of channels, from the first, whose packs may stay in the L2 cache.
     pub cached_channels: u16,
-    /// Whether to release the next kernel at the start instead of the end.
-    pub release_early: bool,
+    /// How the call was launched.
+    pub launch: LaunchFlags,
     /// Ignored without a norm.
     pub norm: NormArgs,
     /// Where the sum or another result goes; with a norm, where the residual goes, or 0 for nowhere.
@@ -48,6 +48,31 @@ pub struct Args {
 /// The driver's own constants take the first 16 bytes of the fetch.
 const _: () =
     assert!(core::mem::offset_of!(Args, more) <= 256 - 16, "the arguments take a second fetch");
+
+/// How a rank has launched a call. Its peers may have launched theirs otherwise.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct LaunchFlags(u8);
+
+impl LaunchFlags {
+    /// The next kernel is released at the start instead of the end.
+    pub const RELEASES_EARLY: Self = Self(1);
+    /// The admission kernel has run just before, and has taken the context's lock for this call.
+    pub const ADMITTED: Self = Self(1 << 1);
+    /// Each block [counts its exit](super::layout::private::exits).
+    pub const COUNTS_EXITS: Self = Self(1 << 2);
+    /// The call meets a peer's whatever its number.
+    pub const IGNORES_NUMBERS: Self = Self(1 << 3);
+
+    /// The flags that are paired with `true`.
+    pub fn of(flags: [(Self, bool); 4]) -> Self {
+        Self(flags.into_iter().filter(|&(_, is_set)| is_set).map(|(flag, _)| flag.0).sum())
+    }
+
+    pub(crate) fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+}
 
 /// The ranks and their workspaces.
 #[derive(Clone, Copy, Debug)]

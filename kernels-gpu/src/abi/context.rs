@@ -4,6 +4,7 @@ use super::args::Args;
 use super::bands;
 use super::fault::Header;
 use super::kernel::{Fusions, Kernel, Path, Rounds};
+use super::layout::barrier;
 use super::spans::Operation;
 use super::stages::Stages;
 use crate::hardware::{Address, Generation, Ref, Thread, WARP_SIZE};
@@ -73,9 +74,25 @@ impl<T: Thread> Context<T> {
         self.rank
     }
 
+    /// Whether a number is that of another rank.
+    pub(crate) fn is_peer(self, rank: u32) -> bool {
+        (rank != self.rank) & (rank < self.world_size)
+    }
+
     pub(crate) fn header(self) -> Header {
         let header = Header::new(self.args.call, self.args.label);
         if self.kernel.has_spans() { header.with_spans(self.args.spans.header) } else { header }
+    }
+
+    /// Waits for every warp of the block.
+    pub(crate) fn sync_block(self) {
+        let threads = self.kernel.block_threads(self.args.tiling.data_threads);
+        self.thread.barrier::<{ barrier::BLOCK }>(threads);
+    }
+
+    /// Whether the block is the last of its grid, and so the last to start.
+    pub(crate) fn is_last_block(self) -> bool {
+        self.channel + 1 == self.args.tiling.clusters * self.args.tiling.cluster_size
     }
 
     /// Tells the call from any other that can run beside it.

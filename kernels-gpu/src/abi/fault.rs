@@ -19,13 +19,23 @@ impl Header {
 
     /// With [`SpanArgs::header`](super::spans::SpanArgs::header).
     pub(crate) const fn with_spans(self, [first, second]: [u32; 2]) -> Self {
-        let Self([call, Pack([low, high, ..])]) = self;
-        Self([call, Pack([low | first << 16, high | second << 16, 0, 0])])
+        let Self([call, Pack([low, high, refusals, _])]) = self;
+        Self([call, Pack([low | first << 16, high | second << 16, refusals, 0])])
     }
 
-    /// Without the words that are always zero, which then take no registers.
+    pub(crate) const fn with_refusals(self, refusals: u32) -> Self {
+        let Self([call, Pack([low, high, ..])]) = self;
+        Self([call, Pack([low, high, refusals, 0])])
+    }
+
+    /// Without the word that is always zero, which then takes no register.
     pub(crate) const fn trimmed(self) -> Self {
         self.with_spans([0; 2])
+    }
+
+    /// As [`REFUSALS`](super::layout::private::REFUSALS).
+    pub const fn refusals(self) -> u32 {
+        self.0[1].0[2]
     }
 
     /// As [`SpanArgs::header`](super::spans::SpanArgs::header).
@@ -102,6 +112,10 @@ impl Record {
     pub(crate) fn new(Header([call, label]): Header, finding: Finding) -> Self {
         let Finding { cause, peer, header: Header([detail, peer_label]) } = finding;
         Self([call, label, Pack([cause as u32, peer, 0, 0]), detail.sendable(), peer_label])
+    }
+
+    pub(crate) fn is_abort(self) -> bool {
+        self.0[2].0[0] == Cause::Abort as u32
     }
 
     /// The call's header and the finding, if the whole record has arrived.

@@ -7,22 +7,45 @@ pub mod private {
     use crate::abi::kernel::MAX_CHANNELS;
     use crate::abi::workspace::LINE_BYTES;
 
+    /// Not zero while the rank shares its context with another. This word and the next are loaded
+    /// together.
+    pub const IS_CROWDED: u32 = 0;
+    /// How many calls the rank has refused, where ranks compare that and not the calls' numbers.
+    pub const REFUSALS: u32 = 4;
     /// Two u64 of nanoseconds: the longest wait for a peer, and the same in the first call.
-    pub const TIMEOUTS: u32 = 0;
+    pub const TIMEOUTS: u32 = 16;
     /// The address of this rank's [page of host memory](super::host_page).
-    pub const HOST_PAGE: u32 = 16;
-    /// Not zero while the workspaces are unmapped.
-    pub const SUSPENDED: u32 = 24;
+    pub const HOST_PAGE: u32 = 32;
+    /// The address of the context's [lock](crate::abi::admission).
+    pub const LOCK: u32 = 40;
+    /// The communicator's [id](crate::abi::admission::owner_id) in that lock.
+    pub const OWNER_ID: u32 = 48;
+    /// Zero while the workspaces are mapped, and else [`SUSPENDED`] or [`DROPPED`].
+    pub const UNMAPPED: u32 = 52;
+    /// The communicator is suspended.
+    pub const SUSPENDED: u32 = 1;
+    /// The communicator has been dropped.
+    pub const DROPPED: u32 = 2;
+
     /// The first block to count on this word reports the rank's fault.
     pub const REPORTERS: u32 = LINE_BYTES;
     /// The number of calls whose first block has given up.
     pub const LOST_CALLS: u32 = LINE_BYTES + 4;
+    /// The millisecond in which a warp last read the host's [`STOP`](super::host_page::STOP) word, or
+    /// the sentinel once one has found it set.
+    pub const STOP_RELAY: u32 = LINE_BYTES + 8;
     /// The size of it all, inboxes aside.
     pub const BYTES: u32 = tickets(MAX_CHANNELS);
 
     /// A channel's counter of tickets.
     pub const fn tickets(channel: u32) -> u32 {
         (2 + channel) * LINE_BYTES
+    }
+
+    /// How many blocks of eager calls have exited on a channel, modulo 2^31. The host compares the sum
+    /// with what it has launched, and so can wait for its own calls without knowing their streams.
+    pub const fn exits(channel: u32) -> u32 {
+        tickets(channel) + 4
     }
 
     /// A channel's two [turn words](crate::abi::epoch).
@@ -57,7 +80,9 @@ pub mod shared {
     const MBARRIERS: u32 = maxima_mbarrier(2);
     /// Not zero once a thread has found that it is not the block's turn.
     pub const MISSED_TURN: u32 = mbarrier(SUM_ARRAYS);
-    const SINKS: u32 = (MISSED_TURN + 4).next_multiple_of(16);
+    /// A copy of the rank's [count](super::private::REFUSALS), which saves the control warp a register.
+    pub const REFUSALS: u32 = MISSED_TURN + 4;
+    const SINKS: u32 = (REFUSALS + 4).next_multiple_of(16);
     const RUN_MAXIMA: u32 = sink(MAX_DATA_THREADS);
     const RUN_SUMS: u32 = run_max(2, 0, 0);
     /// Every norm has two arrays of run sums, and the further forms have three more.
@@ -100,8 +125,8 @@ pub mod shared {
 
 /// The ids of a block's barriers.
 pub mod barrier {
-    /// Every warp, once, to share the ticket.
-    pub const TURN: u32 = 0;
+    /// Every warp, to share the ticket, and again if the block counts its exit.
+    pub const BLOCK: u32 = 0;
     /// The data warps and the control warp, to share whether any has given up.
     pub const VERDICT: u32 = 1;
     /// The data warps alone, within an epilogue.
@@ -115,8 +140,12 @@ pub mod host_page {
     use crate::abi::kernel::MAX_WORLD;
     use crate::abi::workspace::LINE_BYTES;
 
-    /// The host overwrites this word to end every wait.
+    /// The host overwrites this word with [`ABORT`] or [`EXPIRE`] to end every wait.
+    pub const STOP: u32 = 0;
+    /// The rank is aborted.
     pub const ABORT: u32 = 0;
+    /// The deadline passes now, because a peer that a call waits for has left.
+    pub const EXPIRE: u32 = 1;
     /// A kernel overwrites this word once it has copied the records here.
     pub const REPORTED: u32 = LINE_BYTES;
     /// The number of calls whose first block has given up, less one.

@@ -1,5 +1,6 @@
 //! What the host and the kernels both know.
 
+pub mod admission;
 pub mod args;
 pub mod bands;
 mod context;

@@ -19,6 +19,13 @@ pub(crate) struct Rows {
     stride: u32,
 }
 
+impl Rows {
+    /// Whether its packs can be accessed whole. Only those of a plain all-reduce may not.
+    pub(crate) fn is_aligned(self) -> bool {
+        self.address.is_multiple_of(PACK_BYTES.into())
+    }
+}
+
 impl Args {
     pub(crate) fn input_rows(&self) -> Rows {
         Rows { address: self.input, stride: self.more.strides.input }
@@ -49,7 +56,13 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         from_fn(|k| unsafe { self.load_once(self.pack(first, 1, k), Pack::ZERO) })
     }
 
-    /// The same for an addend that the call may lack. Negative zeros stand in, which change no sum.
+    /// Where this thread's `k`th pack lies.
+    pub(crate) fn target(self, rows: Rows, k: usize) -> Target {
+        self.pack(self.first_pack(rows, 1), 1, k)
+    }
+
+    /// As [`load`](Self::load), for an addend that the call may lack. Negative zeros stand in, which
+    /// change no sum.
     pub(crate) fn load_addend(self, rows: Rows) -> [Pack; K] {
         let from = |k| self.pack(self.first_pack(rows, 1), 1, k).only_if(rows.address != 0);
         // SAFETY: an enabled target lies within the tensor.
@@ -129,11 +142,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         unsafe { if streams { thread.store_streaming(to, pack) } else { thread.store(to, pack) } }
     }
 
-    /// Starts fetching the whole tile, if the call has the tensor. It has `width` packs for each of
-    /// the element type's.
+    /// Starts fetching the whole tile, if the call has the tensor and it is aligned. It has `width`
+    /// packs for each of the element type's.
     pub(crate) fn prefetch(self, rows: Rows, width: u32) {
         let start = self.address(rows, width, 0, self.offset_of(0));
-        if rows.address != 0 && self.len != 0 {
+        if (rows.address != 0) & rows.is_aligned() & (self.len != 0) {
             // SAFETY: the packs lie within the tensor.
             unsafe { self.cx.thread.prefetch(start, width * self.len * PACK_BYTES) };
         }

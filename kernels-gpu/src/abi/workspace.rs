@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! alarm, a fault record for each rank
+//! two sets of slots for admission, each with a slot for each rank
 //! for each channel: two sets of header slots, each with a slot for each rank
 //! for each channel: three Lamport buffers, each of rows that hold a run from each rank
 //! for each channel: two staging buffers, the ring of addends, the ring of sums
@@ -42,11 +43,17 @@ const _: () = assert!(3 * HOST_CHANNELS <= MAX_CHANNELS, "their headers and alar
 
 /// Any rank overwrites this word to stop this one. In host memory see [`channel_alarm`].
 pub const ALARM: u32 = 0;
-const HEADERS: u32 = record(MAX_WORLD).next_multiple_of(LINE_BYTES);
+const VOTES: u32 = record(MAX_WORLD).next_multiple_of(LINE_BYTES);
+const HEADERS: u32 = vote(2, 0).next_multiple_of(LINE_BYTES);
 
 /// The record of the fault that `rank` saw.
 pub const fn record(rank: u32) -> u32 {
     LINE_BYTES + rank * RECORD_BYTES
+}
+
+/// The slot for a vote on admission from `sender`, in set 0 or 1.
+pub const fn vote(set: u32, sender: u32) -> u32 {
+    VOTES + (set * MAX_WORLD + sender) * PACK_BYTES
 }
 
 /// A channel's slot for the header from `sender`, in the first of its two sets.

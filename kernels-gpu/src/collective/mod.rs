@@ -19,7 +19,7 @@ mod two_shot;
 
 #[cfg(not(target_arch = "nvptx64"))]
 pub use load::ptx_of;
-pub use table::{Entry, KERNELS, find};
+pub use table::{ADMISSION, Entry, KERNELS, find};
 
 use crate::abi::kernel::Path;
 use crate::fusion::{Epilogue, Prologue};

@@ -1,10 +1,12 @@
 //! The top of every kernel: each warp takes up its role.
 
 use super::Algorithm;
+use crate::abi::args::LaunchFlags;
+use crate::abi::layout::private;
 use crate::abi::{Context, Role, Tile};
 use crate::exchange::clear_beside_the_call;
 use crate::fusion::{Fusion, Idle};
-use crate::hardware::{Element, Thread};
+use crate::hardware::{Element, Target, Thread};
 use crate::sync::{ControlWarp, DataWarp, Warp};
 
 pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
@@ -17,6 +19,8 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
             let mut warp = DataWarp::start(cx);
             A::run::<E, K>(&mut warp, fusion, fusion);
             warp.await_row();
+            cx.thread.release_next_grid();
+            await_exit(cx);
         }
         Role::Control => {
             let inspect = |round| {
@@ -34,13 +38,34 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
             warp.await_row();
             warp.finish();
             fusion.finish(cx);
+            cx.thread.release_next_grid();
+            if await_exit(cx) {
+                count_exit(cx);
+            }
         }
         Role::Clearing => {
             fusion.prepare(cx);
             clear_beside_the_call(cx);
+            fusion.finish(cx);
             // One thread's release counts for its block, and this warp has not waited for the peers.
-            return fusion.finish(cx);
+            await_exit(cx);
         }
     }
-    cx.thread.release_next_grid();
+}
+
+/// Every warp, after its last access. Returns whether the block counts its exit, and has waited.
+fn await_exit<T: Thread>(cx: Context<T>) -> bool {
+    let counts_exit = cx.args.launch.has(LaunchFlags::COUNTS_EXITS);
+    if counts_exit {
+        cx.sync_block();
+    }
+    counts_exit
+}
+
+/// Tells the host that the block is done with all memory.
+fn count_exit<T: Thread>(cx: Context<T>) {
+    let exits = Target::when(cx.lane == 0, cx.private(private::exits(cx.channel)));
+    // SAFETY: this channel's counter. Relaxed: the host reads it by a copy, which takes far longer than
+    // the block's last stores.
+    unsafe { cx.thread.increment_relaxed_gpu(exits) };
 }

@@ -11,8 +11,10 @@ use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
 use crate::abi::Context;
 use crate::abi::args::Args;
-use crate::abi::kernel::{Fusions, Kernel, Rounds, stages_of};
+use crate::abi::kernel::{Fusions, Kernel, Path, Rounds, stages_of};
+use crate::abi::stages::Stages;
 use crate::hardware::{Bf16, Element, F16, F32, Thread};
+use crate::sync::admission::admit;
 use crate::{fusion, harness};
 
 /// A kernel, whose second parameter points at its own type of arguments.
@@ -21,6 +23,21 @@ use crate::{fusion, harness};
 /// For a collective, the launch must have the shape that `args.tiling` describes, the tensors must
 /// cover it, and every workspace must have a channel for each block with room for its tile.
 pub type Entry<T> = unsafe fn(T, *const ());
+
+/// The entry point of the kernel that holds a call back, which is launched as one warp with that
+/// call's arguments.
+pub const ADMISSION: &str = "admission__admit";
+
+/// As this kernel, admission can report a fault of any call, on either transport.
+const ADMISSION_KERNEL: Kernel = Kernel {
+    name: "admit",
+    path: Path::FlaggedOneStage,
+    packs: 1,
+    rounds: Rounds::One,
+    fusions: Fusions::Flat,
+    stages: Stages::NONE,
+    elements: &[],
+};
 
 macro_rules! fusion {
     (Any) => {
@@ -94,6 +111,9 @@ macro_rules! kernels {
                     roles::run::<$algorithm, T, $element, $packs>(cx, fusion!($fusions));
                 })
             });)*)*
+            entry!(name, admission admit, |thread, args: Args| {
+                Context::run(thread, args, &ADMISSION_KERNEL, admit)
+            });
             $(entry!(name, harness $helper, |thread, args: harness::$helper_args| {
                 harness::$helper(thread, args)
             });)*

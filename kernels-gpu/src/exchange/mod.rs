@@ -11,6 +11,7 @@ mod exact;
 mod flagged;
 mod lamport;
 mod lamport_buffer;
+mod mean;
 mod owners;
 mod reduce;
 mod ring;

@@ -3,6 +3,7 @@
 
 use core::array::from_fn;
 
+use super::mean::Overflows;
 use crate::abi::kernel::MAX_LOADS;
 use crate::abi::spans::Operation;
 use crate::abi::{Context, Elements, Precision, Tile};
@@ -64,26 +65,37 @@ impl<T: Thread, const K: usize> Addends<T, K> {
     ) -> [Elements; K] {
         let (thread, operation) = (self.cx.thread, self.cx.operation());
         let mut sums = [E::map(E::widen(thread, E::IDENTITY), |zero| identity(operation, zero)); K];
+        let mut overflows = Overflows::NONE;
         self.for_each(|addends| {
             let packs = fetch(addends);
             let mut fold = |operation| {
                 for i in 0..MAX_LOADS {
-                    if addends[i].exists {
-                        let values = E::widen(thread, packs[i]);
-                        sums[i % K] = E::zip(sums[i % K], values, |a, b| combine(operation, a, b));
+                    if !addends[i].exists {
+                        continue;
                     }
+                    let (k, values) = (i % K, E::widen(thread, packs[i]));
+                    sums[k] = match operation {
+                        Operation::Sum => E::zip(sums[k], values, |a, b| a + b),
+                        Operation::Mean => overflows.add::<E>(k, sums[k], values),
+                        _ => E::zip(sums[k], values, |a, b| extreme(operation, a, b)),
+                    };
                 }
             };
             // A choice for each element would make sums several times slower.
-            if matches!(operation, Operation::Sum | Operation::Mean) {
-                fold(Operation::Sum);
-            } else {
-                rarely();
-                fold(operation);
+            match operation {
+                Operation::Sum => fold(Operation::Sum),
+                Operation::Mean => {
+                    rarely();
+                    fold(Operation::Mean);
+                }
+                Operation::Max | Operation::Min => {
+                    rarely();
+                    fold(operation);
+                }
             }
         });
         if operation == Operation::Mean {
-            sums = sums.map(|sum| E::map(sum, |sum| sum / self.cx.world_size as f32));
+            sums = from_fn(|k| overflows.divide::<E>(k, sums[k], self.cx.world_size));
         }
         sums.map(|sum| Precision::<T, E>::of_sums(self.cx).round(sum))
     }
@@ -101,7 +113,7 @@ impl<T: Thread, const K: usize> Addends<T, K> {
     }
 }
 
-/// What changes no value. For a sum that is `zero`, the negative one.
+/// The operation's identity. For a sum that is `zero`, which must be the negative one.
 fn identity(operation: Operation, zero: f32) -> f32 {
     match operation {
         Operation::Sum | Operation::Mean => zero,
@@ -110,11 +122,9 @@ fn identity(operation: Operation, zero: f32) -> f32 {
     }
 }
 
-fn combine(operation: Operation, earlier: f32, later: f32) -> f32 {
-    let is_later = match operation {
-        Operation::Sum | Operation::Mean => return earlier + later,
-        Operation::Max => later.total_cmp(&earlier).is_gt(),
-        Operation::Min => later.total_cmp(&earlier).is_lt(),
-    };
+/// The larger of two values for `Max`, and else the less. The first NaN beats any number.
+fn extreme(operation: Operation, earlier: f32, later: f32) -> f32 {
+    let order = later.total_cmp(&earlier);
+    let is_later = if operation == Operation::Max { order.is_gt() } else { order.is_lt() };
     if !earlier.is_nan() & (is_later | later.is_nan()) { later } else { earlier }
 }

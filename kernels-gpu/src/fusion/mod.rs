@@ -14,6 +14,7 @@ mod quantize;
 mod rms_norm;
 mod selected;
 mod split_norm;
+mod unaligned;
 
 pub(crate) use argmax::Argmax;
 pub(crate) use flat::{Flat, Joined};

@@ -1,15 +1,24 @@
 //! No fusion: the input is read as it is, and the sum written as it is.
 
-use super::{Epilogue, Fusion, Prologue};
+use core::array::from_fn;
+
+use super::{Epilogue, Fusion, Prologue, unaligned};
+use crate::abi::stages::Stages;
 use crate::abi::{Elements, Tile};
-use crate::hardware::{Element, Pack, Thread};
+use crate::hardware::{Element, Pack, Thread, rarely};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plain;
 
 impl Prologue for Plain {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
-        tile.load(tile.cx.args.input_rows())
+        let input = tile.cx.args.input_rows();
+        if tile.cx.has(Stages::ANY) || input.is_aligned() {
+            return tile.load(input);
+        }
+        rarely();
+        // SAFETY: an enabled target lies within the tensor, which is aligned to an element.
+        from_fn(|k| unsafe { unaligned::load(tile.cx.thread, tile.target(input, k)) })
     }
 }
 
@@ -24,7 +33,15 @@ impl Epilogue for Plain {
         sum: [Elements; K],
         (): (),
     ) {
-        tile.store(tile.cx.args.sum_rows(), sum.map(Elements::pack));
+        let output = tile.cx.args.sum_rows();
+        if tile.cx.has(Stages::ANY) || output.is_aligned() {
+            return tile.store(output, sum.map(Elements::pack));
+        }
+        rarely();
+        for k in 0..K {
+            // SAFETY: an enabled target lies within the tensor, which is aligned to an element.
+            unsafe { unaligned::store(tile.cx.thread, tile.target(output, k), sum[k].pack()) };
+        }
     }
 }
 

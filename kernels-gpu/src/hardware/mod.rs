@@ -94,6 +94,8 @@ pub trait Thread: Copy {
     fn now_ns(self) -> u64;
     /// Says that a poll failed, and that only another thread can change that.
     fn spin(self);
+    /// Sleeps for about this long, if `enabled`.
+    fn sleep_ns(self, enabled: bool, ns: u32);
     /// Waits until the previous kernel on the stream has finished and its writes are visible.
     /// Without dependent launch that is so from the start.
     fn wait_for_previous_grid(self);
@@ -119,6 +121,8 @@ pub trait Thread: Copy {
     unsafe fn load_byte(self, from: Target) -> u32;
     /// A weak store of a word's low byte.
     unsafe fn store_byte(self, to: Target, byte: u32);
+    /// A weak store of a word's low 16 bits.
+    unsafe fn store_half(self, to: Target, half: u32);
     /// A weak store of one word.
     unsafe fn store_word(self, to: Target, word: u32);
     /// A weak store of two words.
@@ -149,6 +153,9 @@ pub trait Thread: Copy {
     /// Atomically adds one, wrapping at 2^31, and returns the old word or else zero. Relaxed, at the scope
     /// of this GPU.
     unsafe fn increment_relaxed_gpu(self, at: Target) -> u32;
+    /// Atomically replaces the word with `new` if it is `expected`. Returns the old word, or else
+    /// `expected`. Relaxed, at the scope of this GPU.
+    unsafe fn compare_and_swap_relaxed_gpu(self, at: Target, expected: u32, new: u32) -> u32;
     /// An acquire and release fence at system scope.
     fn fence_sys(self);
 

@@ -189,6 +189,13 @@ impl Thread for Ptx {
 
     fn spin(self) {}
 
+    fn sleep_ns(self, enabled: bool, ns: u32) {
+        effect!(
+            "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p nanosleep.u32 {1}; }}",
+            in(reg32) u32::from(enabled), in(reg32) ns
+        );
+    }
+
     fn wait_for_previous_grid(self) {
         effect!("/*sm_90*/griddepcontrol.wait;");
     }
@@ -245,6 +252,10 @@ impl Thread for Ptx {
 
     unsafe fn store_byte(self, to: Target, byte: u32) {
         access!("st.global.u8 [{0}], {2}", to, in(reg32) byte);
+    }
+
+    unsafe fn store_half(self, to: Target, half: u32) {
+        access!("st.global.u16 [{0}], {2}", to, in(reg32) half);
     }
 
     unsafe fn store_word(self, to: Target, word: u32) {
@@ -347,6 +358,14 @@ impl Thread for Ptx {
             at, inout(reg32) old, in(reg64) self.cache_policy
         );
         old
+    }
+
+    unsafe fn compare_and_swap_relaxed_gpu(self, at: Target, mut word: u32, new: u32) -> u32 {
+        access!(
+            "atom.relaxed.gpu.global.cas.b32 {2}, [{0}], {2}, {3}",
+            at, inout(reg32) word, in(reg32) new
+        );
+        word
     }
 
     fn fence_sys(self) {

@@ -3,9 +3,12 @@
 
 use super::give_up::{self, Alarm, Progress};
 use super::handshake::Handshake;
+use super::lock::Lock;
+use super::settings::Settings;
 use super::turn::{Ticket, Turn};
 use super::{Channel, Warp};
 use crate::abi::Context;
+use crate::abi::args::LaunchFlags;
 use crate::abi::fault::{Cause, Finding};
 use crate::hardware::{Thread, rarely};
 
@@ -16,6 +19,7 @@ use crate::hardware::{Thread, rarely};
 pub(crate) struct ControlWarp<T, F> {
     channel: Channel<T>,
     ticket: Ticket,
+    settings: Settings,
     /// Looks at a round's operands before the peers hear that all is well. Every lane gets the same.
     inspect: F,
     /// Nothing waits for its load until the next barrier.
@@ -28,10 +32,10 @@ pub(crate) struct ControlWarp<T, F> {
 impl<T: Thread, F: Fn(u32) -> Option<Finding>> ControlWarp<T, F> {
     /// Draws the block's ticket, runs `prepare` meanwhile, and waits for the previous kernel.
     pub(crate) fn start(cx: Context<T>, prepare: impl FnOnce(), inspect: F) -> Self {
-        let ticket = Ticket::draw(cx);
+        let (ticket, settings) = (Ticket::draw(cx), Settings::load(cx));
         prepare();
         let (channel, progress) = (Channel::open(cx), Progress::Running);
-        Self { channel, ticket, inspect, alarm: Alarm::SILENT, finding: None, progress }
+        Self { channel, ticket, settings, inspect, alarm: Alarm::SILENT, finding: None, progress }
     }
 
     /// Hands the channel to the next call, or else reports why not.
@@ -41,7 +45,13 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> ControlWarp<T, F> {
         if cx.is_registered() {
             self.channel.check_alarm();
         }
-        if self.vote() {
+        let is_broken = self.vote();
+        // After a fault too, in case the launch of an admitted kernel failed.
+        if (cx.args.launch.has(LaunchFlags::ADMITTED) | is_broken) && cx.is_last_block() {
+            rarely();
+            Lock::of(cx).release();
+        }
+        if is_broken {
             rarely();
             self.raise_alarm_once();
             return give_up::finish(cx, self.progress);
@@ -60,9 +70,8 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> ControlWarp<T, F> {
         self.channel.is_broken
     }
 
-    fn note(&mut self, finding: Option<Finding>) {
-        if let Some(finding) = finding.filter(|_| !self.channel.is_broken) {
-            rarely();
+    fn note(&mut self, finding: Finding) {
+        if !self.channel.is_broken {
             (self.finding, self.channel.is_broken) = (Some(finding), true);
         }
     }
@@ -98,13 +107,21 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> Warp for ControlWarp<T, F> {
         if round == 0 {
             Handshake::precompute(cx);
             self.ticket.share(cx);
+            self.settings.share(cx);
             self.channel.take_turn();
+            // One thread's release counts for its block.
+            if cx.args.launch.has(LaunchFlags::RELEASES_EARLY) & !self.settings.is_crowded {
+                cx.thread.release_next_grid();
+            }
             // Flagged paths start with a fence, which would wait for it.
             if !cx.kernel.path.is_flagged() {
                 self.look_at_alarm();
             }
         }
-        self.note((self.inspect)(round));
+        if let Some(finding) = (self.inspect)(round) {
+            rarely();
+            self.note(finding);
+        }
     }
 
     fn publish(&mut self) {

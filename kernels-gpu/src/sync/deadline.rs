@@ -1,13 +1,18 @@
 //! The one way to wait for another rank, and its bound.
 
-use super::give_up;
+use core::cell::Cell;
+
+use super::{give_up, settings, stop};
 use crate::abi::Context;
 use crate::abi::epoch::HAS_RUN;
-use crate::abi::layout::private;
-use crate::hardware::{Pack, Target, Thread, rarely};
+use crate::abi::layout::{host_page, private};
+use crate::hardware::{SENTINEL, Target, Thread, rarely};
 
-/// The host's page lies across the bus, so only a wait that is already long touches it.
+/// Only a wait that is already this long asks whether the host wants it to end.
 const LONG_WAIT_NS: u64 = 1_000_000;
+/// The sleep between polls once a peer is clearly late, which leaves the cache and the bus to other
+/// work. The late peer's call ends later by about this much.
+const BACKOFF_NS: u32 = 1000;
 /// How often a wait tells the host that it is still waiting: every 67 ms.
 const REPORT_EVERY_NS: u64 = 1 << 26;
 /// The clock is kept in ticks of 2^10 ns, which saves a register.
@@ -22,11 +27,41 @@ pub(super) fn wait_until<T: Thread>(cx: Context<T>, poll: impl FnMut() -> bool) 
     wait_and_report(cx, poll, |_| ())
 }
 
-/// The same, and a long wait keeps telling `report` how many nanoseconds it has lasted.
+/// The same for one peer to each lane, which may be no rank. A long wait keeps telling the host
+/// which peers are late, so that it can warn of them or find that they have left.
+pub(super) fn wait_for_peer<T: Thread>(
+    cx: Context<T>,
+    peer: u32,
+    mut poll: impl FnMut() -> bool,
+) -> bool {
+    let report = |word| {
+        // One block speaks for the call.
+        let speaks = (cx.channel == 0) & (peer < cx.world_size);
+        let to = Target::when(speaks, settings::on_host(cx, host_page::waiting_for(peer)));
+        // SAFETY: that peer's word of the host's page. Relaxed: it guards no other data.
+        unsafe { cx.thread.store_word_relaxed_sys(to, word) };
+    };
+    let (has_come, mut was_reported) = (Cell::new(false), false);
+    let poll = || {
+        has_come.set(poll());
+        has_come.get()
+    };
+    let has_ended_well = wait_and_report(cx, poll, |waited_ns| {
+        report(if has_come.get() { SENTINEL } else { (waited_ns >> 20) as u32 });
+        was_reported = true;
+    });
+    if was_reported {
+        rarely();
+        report(SENTINEL);
+    }
+    has_ended_well
+}
+
+/// A long wait keeps telling `report` how many nanoseconds it has lasted.
 ///
 /// A lane may poll again after it has succeeded. If it left on its own, the assembler could not
 /// count on the warp being whole, and all that follows would be slower.
-pub(super) fn wait_and_report<T: Thread>(
+fn wait_and_report<T: Thread>(
     cx: Context<T>,
     mut poll: impl FnMut() -> bool,
     mut report: impl FnMut(u64),
@@ -34,6 +69,7 @@ pub(super) fn wait_and_report<T: Thread>(
     let mut deadline = Deadline { polls: 0, checked_at: 0, left_ns: u64::MAX };
     while cx.thread.spread(!poll()) {
         cx.thread.spin();
+        cx.thread.sleep_ns(deadline.polls >= T::POLLS_PER_CHECK, BACKOFF_NS);
         deadline.polls = deadline.polls.wrapping_add(1);
         if deadline.polls.is_multiple_of(T::POLLS_PER_CHECK) {
             rarely();
@@ -70,19 +106,16 @@ impl Deadline {
         }
         self.left_ns == 0
             || give_up::load_alarm(cx, true).is_raised()
-            || (waited_ns > LONG_WAIT_NS && give_up::host_aborted(cx))
+            || (waited_ns > LONG_WAIT_NS && stop::is_relayed(cx, now >> (20 - TICK_LOG2)))
     }
 }
 
 /// The longest wait for a peer. Every call has a block on channel 0, whose turn word therefore says
 /// whether this call is the first.
 fn timeout_ns<T: Thread>(cx: Context<T>) -> u64 {
-    let [timeouts, turn] =
-        [private::TIMEOUTS, private::turn(0)].map(|at| Target::at(cx.private(at)));
-    // SAFETY: both lie in the private memory. Relaxed: they guard no other data.
-    let (Pack([low, high, first_low, first_high]), turn) = unsafe {
-        (cx.thread.load_relaxed_sys(timeouts, Pack::ZERO), cx.thread.load_word_relaxed_sys(turn, 0))
-    };
-    let (low, high) = if turn & HAS_RUN != 0 { (low, high) } else { (first_low, first_high) };
-    u64::from(high) << 32 | u64::from(low)
+    let is_first = settings::word(cx, private::turn(0)) & HAS_RUN == 0;
+    settings::double_word(
+        cx,
+        private::TIMEOUTS + if is_first { size_of::<u64>() as u32 } else { 0 },
+    )
 }

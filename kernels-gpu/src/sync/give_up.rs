@@ -7,6 +7,8 @@
 
 use core::array::from_fn;
 
+use super::settings::{self, Settings, on_host};
+use super::stop;
 use crate::abi::fault::{Cause, Finding, RECORD_PACKS, Record};
 use crate::abi::layout::{host_page, private};
 use crate::abi::{Context, workspace};
@@ -50,21 +52,9 @@ pub(super) fn load_alarm<T: Thread>(cx: Context<T>, enabled: bool) -> Alarm {
     Alarm(unsafe { cx.thread.load_word_relaxed_sys(from, SENTINEL) })
 }
 
-pub(super) fn host_aborted<T: Thread>(cx: Context<T>) -> bool {
-    // SAFETY: a word of the host's page. Relaxed: it guards no other data.
-    unsafe { load_word(cx, on_host(cx, host_page::ABORT)) != SENTINEL }
-}
-
-/// An offset on the host's page.
-pub(super) fn on_host<T: Thread>(cx: Context<T>, offset: u32) -> Address {
-    // SAFETY: a setting in the private memory. Relaxed: no kernel writes it.
-    let [low, high] = unsafe { cx.thread.load_pair_relaxed_sys(cx.private(private::HOST_PAGE)) };
-    (u64::from(high) << 32 | u64::from(low)) + u64::from(offset)
-}
-
 /// One thread of a block: stops every rank.
 pub(super) fn raise_alarm<T: Thread>(cx: Context<T>, mut finding: Finding) -> Progress {
-    let is_mapped = !is_suspended(cx);
+    let is_mapped = settings::word(cx, private::UNMAPPED) == 0;
     // Before the election: the losers may warn the peers, whose alarms come back.
     let was_alarmed = load_alarm(cx, is_mapped).is_raised();
     let reporters = Target::at(cx.private(private::REPORTERS));
@@ -73,12 +63,12 @@ pub(super) fn raise_alarm<T: Thread>(cx: Context<T>, mut finding: Finding) -> Pr
 
     if is_first && is_mapped {
         // A wait does not say why it ended, nor a missed turn whether an earlier call gave up.
-        if finding.cause == Cause::Timeout && host_aborted(cx) {
+        if matches!(finding.cause, Cause::Timeout | Cause::Overlap) && stop::is_abort(cx) {
             finding.cause = Cause::Abort;
         } else if finding.cause != Cause::Mismatch && was_alarmed {
             finding.cause = Cause::Alarm;
         }
-        let record = Record::new(cx.header(), finding);
+        let record = Record::new(cx.header().with_refusals(Settings::load(cx).refusals), finding);
         for rank in 0..cx.world_size {
             // SAFETY: this rank's record and the alarm, in that rank's workspace.
             // Relaxed: the roll call waits for each word of a record.
@@ -138,20 +128,22 @@ fn count_lost_call<T: Thread>(cx: Context<T>) {
     }
 }
 
-/// Hands the ranks' records to the host.
-fn report<T: Thread>(cx: Context<T>) {
+/// The thread that speaks for the rank: hands the ranks' records to the host.
+pub(super) fn report<T: Thread>(cx: Context<T>) {
     let page = on_host(cx, 0);
     let copy = |rank, record| {
         // SAFETY: a record of the host's page. Relaxed: the host waits for each of its words.
         unsafe { store_record(cx, page + u64::from(host_page::record(rank)), record) };
     };
-    if is_suspended(cx) {
-        copy(cx.rank(), Record::new(cx.header(), Finding::of(Cause::Suspended)));
-    } else {
-        // SAFETY: the usual timeout, in the private memory. Relaxed: no kernel writes it.
-        let [low, high] = unsafe { cx.thread.load_pair_relaxed_sys(cx.private(private::TIMEOUTS)) };
-        let end_ns = cx.thread.now_ns() + ROLL_CALL_NS.min(u64::from(high) << 32 | u64::from(low));
-        (0..cx.world_size).for_each(|rank| copy(rank, await_record(cx, rank, end_ns)));
+    match settings::word(cx, private::UNMAPPED) {
+        0 => {
+            call_roll(cx);
+            (0..cx.world_size).for_each(|rank| copy(rank, load_record(cx, rank)));
+        }
+        why => {
+            let cause = if why == private::SUSPENDED { Cause::Suspended } else { Cause::Abort };
+            copy(cx.rank(), Record::new(cx.header(), Finding::of(cause)));
+        }
     }
     // Releases the records to the host's acquiring load of the word below.
     cx.thread.fence_sys();
@@ -159,22 +151,30 @@ fn report<T: Thread>(cx: Context<T>) {
     unsafe { store_word(cx, page + u64::from(host_page::REPORTED), 0) };
 }
 
-/// The record of `rank`, or what has arrived of it by `end_ns`.
-fn await_record<T: Thread>(cx: Context<T>, rank: u32, end_ns: u64) -> Record {
-    let start = cx.local(workspace::record(rank));
+/// Waits until every rank has left a record. An abort ends the wait, since it blames no missing rank.
+fn call_roll<T: Thread>(cx: Context<T>) {
+    let end_ns =
+        cx.thread.now_ns() + ROLL_CALL_NS.min(settings::double_word(cx, private::TIMEOUTS));
     loop {
-        // SAFETY: a record of this rank's workspace. Relaxed: every word is its own flag.
-        let packs = from_fn(|i| unsafe { cx.thread.load_relaxed_sys(pack(start, i), Pack::EMPTY) });
-        if Pack::all_arrived(&packs) || cx.thread.now_ns() >= end_ns {
-            return Record(packs);
+        let (mut have_all_answered, mut has_one_aborted) = (true, false);
+        for rank in 0..cx.world_size {
+            let record = load_record(cx, rank);
+            let has_answered = Pack::all_arrived(&record.0);
+            have_all_answered &= has_answered;
+            has_one_aborted |= has_answered & record.is_abort();
+        }
+        if have_all_answered || has_one_aborted || cx.thread.now_ns() >= end_ns {
+            return;
         }
         cx.thread.spin();
     }
 }
 
-fn is_suspended<T: Thread>(cx: Context<T>) -> bool {
-    // SAFETY: a setting in the private memory. Relaxed: no kernel writes it.
-    unsafe { load_word(cx, cx.private(private::SUSPENDED)) != 0 }
+/// The record of `rank`, or what has arrived of it.
+fn load_record<T: Thread>(cx: Context<T>, rank: u32) -> Record {
+    let start = cx.local(workspace::record(rank));
+    // SAFETY: a record of this rank's workspace. Relaxed: every word is its own flag.
+    Record(from_fn(|i| unsafe { cx.thread.load_relaxed_sys(pack(start, i), Pack::EMPTY) }))
 }
 
 /// # Safety
@@ -184,13 +184,6 @@ unsafe fn store_record<T: Thread>(cx: Context<T>, to: Address, record: Record) {
         // SAFETY: the caller's promise.
         unsafe { cx.thread.store_relaxed_sys(pack(to, i), record.0[i]) };
     }
-}
-
-/// # Safety
-/// A word lies at `from`.
-unsafe fn load_word<T: Thread>(cx: Context<T>, from: Address) -> u32 {
-    // SAFETY: the caller's promise.
-    unsafe { cx.thread.load_word_relaxed_sys(Target::at(from), 0) }
 }
 
 /// # Safety

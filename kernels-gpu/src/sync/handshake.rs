@@ -7,12 +7,13 @@
 
 use core::cell::Cell;
 
-use super::deadline::wait_and_report;
-use super::{Channel, give_up};
+use super::deadline::wait_for_peer;
+use super::{Channel, settings};
+use crate::abi::args::LaunchFlags;
+use crate::abi::epoch::Epoch;
 use crate::abi::fault::{Cause, Finding, Header};
-use crate::abi::layout::host_page;
 use crate::abi::{Context, workspace};
-use crate::hardware::{Address, PACK_BYTES, Pack, SENTINEL, Target, Thread, WARP_SIZE, rarely};
+use crate::hardware::{Address, PACK_BYTES, Pack, Target, Thread, WARP_SIZE, rarely};
 
 const FLAG: u32 = 1 << 31;
 
@@ -27,11 +28,11 @@ pub(super) struct Handshake<T> {
 }
 
 impl<T: Thread> Handshake<T> {
-    /// Counts the channel's next one. A fresh slot has the flag set, so it starts clear.
+    /// Counts the channel's next one.
     pub(super) fn next(channel: &mut Channel<T>) -> Self {
-        let (cx, earlier, is_broken) = (channel.cx, channel.epoch.handshakes, channel.is_broken);
+        let (cx, (set, flag)) = (channel.cx, set_and_flag(channel.epoch));
         channel.epoch.count_handshake();
-        Self { cx, set: earlier % 2, flag: earlier / 2 % 2 * FLAG, is_broken }
+        Self { cx, set, flag, is_broken: channel.is_broken }
     }
 
     /// Works out this lane's addresses and header while the turn word, which says the set, is on its way.
@@ -43,23 +44,19 @@ impl<T: Thread> Handshake<T> {
     }
 
     /// The whole warp. Tells `note` what is wrong with each header that this lane waited for.
-    pub(super) fn run(mut self, mut note: impl FnMut(Option<Finding>)) {
+    pub(super) fn run(mut self, mut note: impl FnMut(Finding)) {
         let cx = self.cx;
-        // The shuffle changes nothing, but keeps many peers' addresses from being held between rounds.
-        let is_tight = cx.has_bands() && cx.world_size > WARP_SIZE;
-        let afresh = |peer| if is_tight { cx.thread.shuffle(peer, cx.lane) } else { peer };
-        cx.for_ranks_of_lane(|peer| self.send(afresh(peer)));
+        cx.for_ranks_of_lane(|peer| self.send(peer));
         cx.for_ranks_of_lane(|peer| {
-            let finding = self.receive(peer);
-            note(finding);
+            let is_right = self.receive(peer, &mut note);
             // Or each further 32 peers would be given the whole timeout again.
-            self.is_broken |= cx.world_size > WARP_SIZE && cx.thread.spread(finding.is_some());
+            self.is_broken |= cx.world_size > WARP_SIZE && cx.thread.spread(!is_right);
         });
     }
 
     fn send(self, peer: u32) {
         let (slots, Header(packs)) =
-            (self.slots(peer, self.cx.rank()), self.flip(self.cx.header()));
+            (self.slots(peer, self.cx.rank()), self.flip(settings::header(self.cx)));
         for i in 0..packs.len() {
             // SAFETY: this rank's header slot on the peer.
             // Relaxed: the fence in `publish`, or the previous kernel's end, is its release.
@@ -67,9 +64,12 @@ impl<T: Thread> Handshake<T> {
         }
     }
 
-    fn receive(self, peer: u32) -> Option<Finding> {
+    /// Returns whether the header was right. An `Option` of the finding would leave undefined words,
+    /// for which the assembler keeps registers from round to round.
+    fn receive(self, peer: u32, note: impl FnOnce(Finding)) -> bool {
         let (cx, [call_slot, label_slot]) = (self.cx, self.slots(self.cx.rank(), peer));
-        let expected = self.flip(cx.header());
+        let expected = self.flip(settings::header(cx));
+        let ignored = if cx.args.launch.has(LaunchFlags::IGNORES_NUMBERS) { !FLAG } else { 0 };
         let (mut found, difference) = (expected, Cell::new(0));
         let has_arrived = || {
             let Header([call, label]) = found;
@@ -84,38 +84,19 @@ impl<T: Thread> Handshake<T> {
                 };
                 Header([call, label])
             };
-            difference.set(differing_bits(found, expected));
+            difference.set(differing_bits(found, expected, ignored));
             difference.get() & FLAG == 0
         };
-        let mut was_reported = false;
-        wait_and_report(cx, has_arrived, |waited_ns| {
-            let is_late = difference.get() & FLAG != 0;
-            self.report_wait(peer, if is_late { (waited_ns >> 20) as u32 } else { SENTINEL });
-            was_reported = true;
-        });
-        if was_reported {
-            rarely();
-            self.report_wait(peer, SENTINEL);
-        }
+        wait_for_peer(cx, peer, has_arrived);
         if difference.get() == 0 {
-            return None;
+            return true;
         }
         rarely();
-        match difference.get() {
-            1..FLAG => {
-                Some(Finding { cause: Cause::Mismatch, peer, header: self.flip(found).trimmed() })
-            }
-            _ => Some(Finding { peer, ..Finding::of(Cause::Timeout) }),
-        }
-    }
-
-    /// Lets the host warn of a late rank. One block speaks for the call.
-    fn report_wait(self, peer: u32, word: u32) {
-        let cx = self.cx;
-        let address = give_up::on_host(cx, host_page::waiting_for(peer));
-        let to = Target::when((cx.channel == 0) & (peer < cx.world_size), address);
-        // SAFETY: that peer's word of the host's page. Relaxed: it guards no other data.
-        unsafe { cx.thread.store_word_relaxed_sys(to, word) };
+        note(match difference.get() {
+            1..FLAG => Finding { cause: Cause::Mismatch, peer, header: self.flip(found).trimmed() },
+            _ => Finding { peer, ..Finding::of(Cause::Timeout) },
+        });
+        false
     }
 
     /// Adds this handshake's flag to a header, or takes it off.
@@ -141,12 +122,30 @@ impl<T: Thread> Handshake<T> {
     }
 }
 
+/// Whether `peer` has sent the header that follows `epoch`, and so is running its call. True for a
+/// number that is no peer's.
+pub(super) fn has_begun<T: Thread>(cx: Context<T>, epoch: Epoch, peer: u32) -> bool {
+    let (set, flag) = set_and_flag(epoch);
+    let slot = first_slot(cx, cx.rank(), peer)
+        + u64::from(set * workspace::header_set_bytes(cx.world_size));
+    let from = Target::when(cx.is_peer(peer), slot);
+    // SAFETY: a header slot of this rank. Relaxed: the call's own handshake reads it again.
+    let Pack([number, ..]) = unsafe { cx.thread.load_relaxed_sys(from, Pack([flag; 4])) };
+    number & FLAG == flag
+}
+
+/// Those of the handshake that follows `epoch`. A fresh slot has the flag set, so it starts clear.
+fn set_and_flag(epoch: Epoch) -> (u32, u32) {
+    (epoch.handshakes % 2, epoch.handshakes / 2 % 2 * FLAG)
+}
+
 /// The same slot of set 0.
 fn first_slot<T: Thread>(cx: Context<T>, receiver: u32, sender: u32) -> Address {
     cx.thread.opaque(cx.remote(receiver, workspace::header(cx.world_size, cx.channel, sender)))
 }
 
-/// The bits in which any two corresponding words differ.
-fn differing_bits(Header(a): Header, Header(b): Header) -> u32 {
-    (0..8).fold(0, |bits, i| bits | (a[i / 4].0[i % 4] ^ b[i / 4].0[i % 4]))
+/// The bits in which any two corresponding words differ, but for the `ignored` ones of the number.
+fn differing_bits(Header(a): Header, Header(b): Header, ignored: u32) -> u32 {
+    let difference = |i: usize| a[i / 4].0[i % 4] ^ b[i / 4].0[i % 4];
+    (1..8).fold(difference(0) & !ignored, |bits, i| bits | difference(i))
 }

@@ -4,15 +4,19 @@
 //! that moves packs does nothing on the control warp, a handshake does nothing on a data warp, and
 //! both attend every barrier. So a protocol's steps are written once.
 
+pub(crate) mod admission;
 mod channel;
 mod control;
 mod deadline;
 mod give_up;
 mod handshake;
 mod inbox;
+mod lock;
 pub(crate) mod row_best;
 pub(crate) mod row_max;
 pub(crate) mod row_sum;
+mod settings;
+mod stop;
 mod turn;
 
 pub(crate) use channel::Channel;

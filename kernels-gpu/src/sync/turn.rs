@@ -9,18 +9,25 @@
 
 use crate::abi::Context;
 use crate::abi::epoch::{Epoch, is_turn_of};
-use crate::abi::layout::{barrier, private, shared};
+use crate::abi::layout::{private, shared};
 use crate::hardware::{Target, Thread};
 
 /// A ticket that the control warp has drawn, and not yet shown to the block.
 pub(super) struct Ticket(u32);
 
 impl Ticket {
-    /// This alone may precede the wait for the previous kernel, which has no more use for the counter.
+    /// This may precede the wait for the previous kernel, which has no more use for the counter.
     pub(super) fn draw<T: Thread>(cx: Context<T>) -> Self {
         let tickets = Target::when(cx.lane == 0, cx.private(private::tickets(cx.channel)));
         // SAFETY: this channel's counter. Relaxed: it guards no other data.
         Self(unsafe { cx.thread.increment_relaxed_gpu(tickets) })
+    }
+
+    /// The ticket that the next kernel will draw, if none is running.
+    pub(super) fn peek<T: Thread>(cx: Context<T>) -> u32 {
+        let tickets = Target::at(cx.private(private::tickets(cx.channel)));
+        // SAFETY: this channel's counter. Relaxed: it guards no other data.
+        unsafe { cx.thread.load_word_relaxed_sys(tickets, 0) }
     }
 
     /// Readies the block's shared memory for [`Turn::has_come`].
@@ -50,14 +57,14 @@ impl Turn {
         Epoch::decode(self.0)
     }
 
+    pub(super) fn is_for(self, ticket: u32) -> bool {
+        is_turn_of(ticket, self.0)
+    }
+
     /// Every thread of the block: compares the words with the ticket. The next kernel may now draw.
     pub(super) fn has_come<T: Thread>(self, cx: Context<T>) -> bool {
-        let threads = cx.kernel.block_threads(cx.args.tiling.data_threads);
-        cx.thread.barrier::<{ barrier::TURN }>(threads);
+        cx.sync_block();
         let has_come = is_turn_of(cx.thread.load_shared(shared::TICKET), self.0);
-        if cx.args.release_early {
-            cx.thread.release_next_grid();
-        }
         if !has_come {
             cx.thread.store_shared(shared::MISSED_TURN, 1);
         }

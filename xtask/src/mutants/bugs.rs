@@ -23,7 +23,7 @@ impl Patch {
 pub const NO_SELF_TEST: Patch = Patch {
     name: "no-self-test",
     file: "host/src/communicator/self_test.rs",
-    edits: &[("let words = self.words.lock();", "return Ok(true); let words = self.words.lock();")],
+    edits: &[("let output = self.words", "return Ok(true); let output = self.words")],
 };
 
 pub const BUGS: &[Patch] = &[
@@ -98,7 +98,7 @@ pub const BUGS: &[Patch] = &[
     Patch {
         name: "one-set-of-header-slots",
         file: "kernels-gpu/src/sync/handshake.rs",
-        edits: &[("set: earlier % 2, flag: earlier / 2 % 2", "set: 0, flag: earlier % 2")],
+        edits: &[("epoch.handshakes % 2, epoch.handshakes / 2 % 2", "0, epoch.handshakes % 2")],
     },
     Patch {
         name: "trust-the-announcement",
@@ -228,12 +228,27 @@ pub const GATHER_BUGS: &[Patch] = &[Patch {
 pub const RELEASE_BUGS: &[Patch] = &[Patch {
     name: "release-after-clearing",
     file: "kernels-gpu/src/collective/roles.rs",
-    edits: &[("return fusion.finish(cx);", "fusion.finish(cx);")],
+    edits: &[("// One thread's release counts", "cx.thread.release_next_grid(); //")],
 }];
+
+/// Bugs that only two communicators on the same GPUs can show.
+pub const ADMISSION_BUGS: &[Patch] = &[
+    Patch {
+        name: "admit-without-the-lock",
+        file: "kernels-gpu/src/sync/admission.rs",
+        edits: &[("lock.take(lost_attempts)?", "lost_attempts == 0")],
+    },
+    Patch {
+        name: "never-back-off",
+        file: "kernels-gpu/src/sync/lock.rs",
+        edits: &[(" || holder > claim", "")],
+    },
+];
 
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// second block or tiles of several sizes. It would take minutes to say so.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 21] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 23] = [
+    "admit-without-the-lock",
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
     "compare-no-root-or-operation",
@@ -242,6 +257,7 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 21] = [
     "leave-the-inbox-full",
     "leave-the-low-bits",
     "load-before-wait",
+    "never-back-off",
     "no-channel-lock",
     "no-header-check",
     "no-index-check",

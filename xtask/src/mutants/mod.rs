@@ -10,8 +10,8 @@ use regex::Regex;
 use xshell::{Shell, cmd};
 
 use self::bugs::{
-    BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, CROSSING_BUGS, GATHER_BUGS, NO_SELF_TEST, Patch,
-    RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS, STAGING_BUGS,
+    ADMISSION_BUGS, BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, CROSSING_BUGS, GATHER_BUGS,
+    NO_SELF_TEST, Patch, RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS, STAGING_BUGS,
 };
 use crate::hostile::SCHEDULES;
 
@@ -22,6 +22,7 @@ const CROSSING: &str = "verifier::tests::schedules::an_inbox_keeps";
 const BAND: &str = "verifier::tests::schedules::the_maxima_of_a_band";
 const GATHER: &str = "verifier::tests::schedules::the_low_bits";
 const RELEASE: &str = "verifier::tests::schedules::a_late_release";
+const NEIGHBOURS: &str = "verifier::tests::neighbours::two_communicators";
 const EXHAUSTIVE: &str = "verifier::tests::exhaustive::two_ranks";
 
 /// Plant known bugs in a copy of the kernels, and demand that the hostile schedules catch each.
@@ -57,8 +58,10 @@ impl Args {
             }
             scratch.write(bug.file, source)?;
         }
-        for test in [SCHEDULES, RACE, STAGING, REPLAY, CROSSING, BAND, GATHER, RELEASE, EXHAUSTIVE]
-        {
+        for test in [
+            SCHEDULES, RACE, STAGING, REPLAY, CROSSING, BAND, GATHER, RELEASE, NEIGHBOURS,
+            EXHAUSTIVE,
+        ] {
             if let Some(failure) = scratch.failure(test, Some(last_seed + 1))? {
                 bail!("the checks fail even without a bug:\n{failure}");
             }
@@ -79,6 +82,7 @@ fn bugs_and_tests() -> impl Iterator<Item = (&'static Patch, &'static str)> {
         (BAND_BUGS, BAND),
         (GATHER_BUGS, GATHER),
         (RELEASE_BUGS, RELEASE),
+        (ADMISSION_BUGS, NEIGHBOURS),
     ];
     lists.into_iter().flat_map(|(bugs, test)| bugs.iter().map(move |bug| (bug, test)))
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use allfuse_kernels::abi::kernel::{Fusions, Kernel};
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::collective::{KERNELS, ptx_of};
+use allfuse_kernels::collective::{ADMISSION, KERNELS, ptx_of};
 use allfuse_kernels::hardware::{Constants, ElementKind, Generation};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
@@ -65,6 +65,10 @@ impl Args {
                 let own = all.skip(first).step_by(step).map(of_type);
                 cases.extend(own.map(|it| (module, name.clone(), it)));
             }
+        }
+        for (&generation, &ranks) in self.generations.iter().zip(self.ranks.iter().cycle()) {
+            let constants = Constants::new(Generation(generation), ranks, Stages::NONE.0);
+            cases.push(("admission", ADMISSION.into(), constants));
         }
         cases.retain(|(_, name, _)| name.contains(&self.only));
         let failures = cases.par_iter().filter_map(|(module, name, constants)| {

@@ -15,6 +15,8 @@ pub enum Defect {
         /// The least offset in a peer's memory that it cannot read.
         from: usize,
     },
+    /// A kernel whose peers' workspaces lie on their GPUs never ends.
+    WedgesOnPeerAccess,
     /// Its driver fails when asked how many clusters of one size are resident.
     FailsOccupancyQuery {
         /// That size.
@@ -29,16 +31,25 @@ pub(super) struct Unreadable {
     from: u64,
 }
 
+/// Never returns if the launch wedges its GPU.
+pub(super) fn hang_if_wedged(launch: &Launch) {
+    while launch.program.defect == Some(Defect::WedgesOnPeerAccess) && peers_of(launch).is_some() {
+        std::thread::park();
+    }
+}
+
+/// The workspaces of a collective that has peer access.
+fn peers_of(Launch { program, args, .. }: &Launch) -> Option<Group> {
+    // SAFETY: every kernel but the harness's takes these arguments.
+    let group = || unsafe { &*args.as_ptr().cast::<Args>() }.group;
+    (!program.name.starts_with("harness")).then(group).filter(|group| !is_pinned(group.base))
+}
+
 impl Unreadable {
-    pub(super) fn in_launch(Launch { program, args, .. }: &Launch) -> Option<Self> {
-        let Some(Defect::LosesPeerReads { from }) = program.defect else { return None };
-        let unreadable = (!program.name.starts_with("harness")).then(|| Self {
-            // SAFETY: every other kernel is a collective, and takes these arguments.
-            group: unsafe { &*args.as_ptr().cast::<Args>() }.group,
-            world_size: program.constants.world_size,
-            from: from as u64,
-        });
-        unreadable.filter(|it| !is_pinned(it.group.base))
+    pub(super) fn in_launch(launch: &Launch) -> Option<Self> {
+        let Some(Defect::LosesPeerReads { from }) = launch.program.defect else { return None };
+        let world_size = launch.program.constants.world_size;
+        peers_of(launch).map(|group| Self { group, world_size, from: from as u64 })
     }
 
     pub(super) fn contains(&self, address: DeviceAddress) -> bool {

@@ -4,6 +4,7 @@ mod defect;
 pub(crate) mod executor;
 mod sharing;
 pub(crate) mod stream;
+mod timeline;
 
 use std::sync::Arc;
 
@@ -15,7 +16,10 @@ pub(crate) use sharing::{CpuSharing, multicast_members};
 use self::executor::{Launch, Program};
 use self::stream::{Streams, Task};
 use super::sharing::Sharing;
-use super::{Arguments, Backlog, Entry, Kernel, LaunchShape, Memory, Platform, Pool, Queue};
+use super::{
+    Arguments, Class, Entry, Kernel, LaunchShape, Memory, Order, Platform, Pool, Queue, Shared,
+    Tenancy, Timeline,
+};
 use crate::{Backend, CpuOptions, DeviceAddress, Error, RawStream, Result};
 
 /// An emulated GPU.
@@ -23,11 +27,17 @@ pub(crate) struct Cpu {
     options: CpuOptions,
     pub streams: Streams,
     pool: Pool,
+    tenancy: Arc<Tenancy>,
 }
 
 impl Cpu {
     pub(crate) fn new(options: CpuOptions) -> Self {
-        Self { options, streams: Streams::default(), pool: Pool::default() }
+        Self {
+            options,
+            streams: Streams::default(),
+            pool: Pool::default(),
+            tenancy: Arc::default(),
+        }
     }
 }
 
@@ -41,6 +51,10 @@ impl Platform for Cpu {
     }
 
     fn sm_count(&self) -> u32 {
+        self.options.sm_count
+    }
+
+    fn gpu_sm_count(&self) -> u32 {
         self.options.sm_count
     }
 
@@ -67,12 +81,17 @@ impl Platform for Cpu {
         Ok(Box::new(MmapRaw::from(memory.map_err(Error::system("allocating memory"))?)))
     }
 
-    fn allocate_on_host(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+    fn allocate_for_pool(&self, class: Class) -> Result<Box<dyn Memory>> {
+        let (Class::Device(bytes) | Class::Host(bytes)) = class;
         self.allocate(bytes)
     }
 
     fn pool(&self) -> &Pool {
         &self.pool
+    }
+
+    fn tenancy(&self) -> &Arc<Tenancy> {
+        &self.tenancy
     }
 
     fn create_queue(&self) -> Result<Arc<dyn Queue>> {
@@ -83,8 +102,8 @@ impl Platform for Cpu {
         Ok(self.streams.find(raw)?)
     }
 
-    fn backlog(&self, raw: RawStream) -> Option<Arc<dyn Backlog>> {
-        self.streams.backlog(raw)
+    fn timeline(&self, order: Order, needed_by_replays: Shared) -> Result<Box<dyn Timeline>> {
+        Ok(Box::new(timeline::CpuTimeline::new(self.streams.clone(), order, needed_by_replays)))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{copy_nonoverlapping, with_exposed_provenance_mut};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
@@ -9,7 +10,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::executor::{Executor, Launch, StackMapping};
-use crate::platform::{Backlog, GraphExec, Queue, Timestamp, same_kind};
+use super::timeline::Calls;
+use crate::deadline::Deadline;
+use crate::platform::{GraphExec, Queue, Timestamp, same_kind};
 use crate::{DeviceAddress, Error, RawStream, Result};
 
 #[derive(Clone, Debug)]
@@ -17,13 +20,23 @@ pub(crate) enum Task {
     Launch(Launch),
     Stacks(StackMapping),
     Timestamp(Arc<OnceLock<Instant>>),
+    Store(DeviceAddress, u32),
+    /// It becomes a `BeginCall` each time that it is queued to run.
+    QueueCall(Arc<Calls>),
+    /// With the number of the rank's calls that were queued before.
+    BeginCall(Arc<Calls>, u64),
+    EndCall(Arc<Calls>),
     /// Answers whether every kernel so far ran to its end.
     Report(Sender<Result<(), String>>),
 }
 
 /// The streams of one device.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Streams(Arc<Mutex<Vec<Member>>>);
+pub(crate) struct Streams {
+    members: Arc<Mutex<Vec<Member>>>,
+    /// What the first kernel to crash did.
+    crash: Arc<OnceLock<String>>,
+}
 
 /// A stream's entry. It stays until the last kernel has ended, so that `synchronize` also waits for
 /// a stream that is being dropped.
@@ -37,30 +50,34 @@ impl Streams {
     pub(crate) fn create(&self) -> Result<Arc<Stream>> {
         let (tasks, inbox) = channel();
         let worker = std::thread::Builder::new().name("allfuse-cpu".into());
-        worker.spawn(|| work(inbox)).map_err(Error::system("starting a stream's thread"))?;
+        let crash = Arc::clone(&self.crash);
+        worker
+            .spawn(move || work(inbox, &crash))
+            .map_err(Error::system("starting a stream's thread"))?;
         let (captured, siblings) = (Mutex::new(None), self.clone());
         let stacks = Mutex::new(0);
         let stream = Arc::new(Stream { tasks: tasks.clone(), captured, siblings, stacks });
         // Enough for set-up's self-test, in which a rank that could not launch would be waited for.
         stream.reserve_stacks(StackMapping::STACKS)?;
-        self.0.lock().push(Member { stream: Arc::downgrade(&stream), tasks });
+        self.members.lock().push(Member { stream: Arc::downgrade(&stream), tasks });
         Ok(stream)
     }
 
     pub(super) fn find(&self, raw: RawStream) -> Result<Arc<Stream>> {
-        let members = self.0.lock();
+        let members = self.members.lock();
         let member = members.iter().find(|member| member.is(raw));
         let reason = "the CPU back end takes only streams made by the same device";
         member.and_then(|member| member.stream.upgrade()).ok_or(Error::StreamMisuse { reason })
     }
 
-    pub(super) fn backlog(&self, raw: RawStream) -> Option<Arc<dyn Backlog>> {
-        let stream = Arc::downgrade(&self.find(raw).ok()?);
-        Some(Arc::new(StreamBacklog { stream, streams: self.clone() }))
+    /// Fails once a kernel has crashed, as every call in a GPU's context does.
+    pub(super) fn check(&self) -> Result<()> {
+        self.crash.get().map_or(Ok(()), |cause| Err(Error::Emulation { cause: cause.clone() }))
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
-        let queues: Vec<_> = self.0.lock().iter().map(|member| member.tasks.clone()).collect();
+        let queues: Vec<_> =
+            self.members.lock().iter().map(|member| member.tasks.clone()).collect();
         queues.iter().map(drain).fold(Ok(()), Result::and)
     }
 }
@@ -68,30 +85,6 @@ impl Streams {
 impl Member {
     fn is(&self, raw: RawStream) -> bool {
         self.stream.as_ptr().addr() == raw.0
-    }
-}
-
-struct StreamBacklog {
-    /// Keeps the handle from being reused.
-    stream: Weak<Stream>,
-    streams: Streams,
-}
-
-impl Backlog for StreamBacklog {
-    fn is_of(&self, raw: RawStream) -> bool {
-        self.stream.as_ptr().addr() == raw.0
-    }
-
-    fn takes_launches(&self) -> bool {
-        self.stream.upgrade().is_some_and(|stream| stream.captured.lock().is_none())
-    }
-
-    fn wait(&self) -> Result<()> {
-        let members = self.streams.0.lock();
-        let member = members.iter().find(|member| member.stream.ptr_eq(&self.stream));
-        let tasks = member.map(|member| member.tasks.clone());
-        drop(members);
-        tasks.as_ref().map_or(Ok(()), drain)
     }
 }
 
@@ -118,10 +111,18 @@ impl Stream {
     }
 
     pub(super) fn submit(&self, task: Task) {
-        match &mut *self.captured.lock() {
-            Some(captured) => captured.push(task),
-            None => self.tasks.send(task).expect("the worker outlives its stream"),
+        let send = |task| self.tasks.send(task).expect("the worker outlives its stream");
+        match (&mut *self.captured.lock(), task) {
+            (Some(captured), task) => captured.push(task),
+            (None, Task::QueueCall(calls)) => {
+                send(Task::BeginCall(Arc::clone(&calls), calls.queue()))
+            }
+            (None, task) => send(task),
         }
+    }
+
+    pub(super) fn is_capturing(&self) -> bool {
+        self.captured.lock().is_some()
     }
 
     /// Ends a capture, and returns what it holds.
@@ -134,19 +135,26 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // Once it is gone, nothing could wait for its kernels before freeing their memory.
         let _ = drain(&self.tasks);
-        self.siblings.0.lock().retain(|member| !member.is(self.raw()));
+        self.siblings.members.lock().retain(|member| !member.is(self.raw()));
     }
 }
 
 fn drain(tasks: &Sender<Task>) -> Result<()> {
+    drain_within(tasks, Duration::MAX).map(drop)
+}
+
+/// Returns whether the tasks so far have ended in time.
+fn drain_within(tasks: &Sender<Task>, limit: Duration) -> Result<bool> {
     let (report, answer) = channel();
     tasks.send(Task::Report(report)).expect("the worker outlives its senders");
-    let outcome = answer.recv().expect("the worker answers every report");
-    outcome.map_err(|cause| Error::Emulation { cause })
+    let mut deadline = Deadline::after(limit);
+    let outcome =
+        std::iter::from_fn(|| deadline.next_wait()).find_map(|wait| answer.recv_timeout(wait).ok());
+    outcome.transpose().map(|ended| ended.is_some()).map_err(|cause| Error::Emulation { cause })
 }
 
 /// As on a GPU, a crashed kernel fails everything after it.
-fn work(inbox: Receiver<Task>) {
+fn work(inbox: Receiver<Task>, crash: &OnceLock<String>) {
     let mut executor = Executor::default();
     let mut outcome = Ok(());
     for task in inbox {
@@ -154,10 +162,18 @@ fn work(inbox: Receiver<Task>) {
             Task::Launch(launch) if outcome.is_ok() => {
                 let run = catch_unwind(AssertUnwindSafe(|| executor.run(&launch)));
                 outcome = run.unwrap_or_else(|_| Err("a kernel panicked".into()));
+                outcome.clone().unwrap_or_else(|cause| _ = crash.set(cause));
             }
             Task::Launch(_) => {}
             Task::Stacks(mapping) => executor.add_stacks(mapping),
             Task::Timestamp(moment) => _ = moment.set(Instant::now()),
+            Task::Store(to, word) => {
+                // SAFETY: the promise of `store_later`. Relaxed: the order of tasks publishes it.
+                unsafe { AtomicU32::from_ptr(pointer(to)) }.store(word, Ordering::Relaxed);
+            }
+            Task::QueueCall(_) => unreachable!("`submit` has replaced it"),
+            Task::BeginCall(calls, earlier) => calls.begin(earlier),
+            Task::EndCall(calls) => calls.end(),
             Task::Report(answer) => _ = answer.send(outcome.clone()),
         }
     }
@@ -169,12 +185,16 @@ impl Queue for Stream {
     }
 
     fn synchronize(&self) -> Result<()> {
-        if self.captured.lock().is_some() {
+        if self.is_capturing() {
             return Err(Error::StreamMisuse {
                 reason: "a stream cannot be waited for in a capture",
             });
         }
         drain(&self.tasks)
+    }
+
+    fn synchronize_within(&self, limit: Duration) -> Result<bool> {
+        drain_within(&self.tasks, limit)
     }
 
     unsafe fn write(&self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
@@ -195,6 +215,11 @@ impl Queue for Stream {
         self.synchronize()?;
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(pointer(to), words) }.fill(word);
+        Ok(())
+    }
+
+    unsafe fn store_later(&self, to: DeviceAddress, word: u32) -> Result<()> {
+        self.submit(Task::Store(to, word));
         Ok(())
     }
 

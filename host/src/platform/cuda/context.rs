@@ -11,6 +11,8 @@ use crate::{Error, Result};
 
 /// A GPU splits in multiples of this many SMs without giving up clusters of eight blocks.
 const SM_GRANULE: u32 = 8;
+/// The first driver that makes streams of green contexts.
+const SPLITS_SINCE: i32 = 12050;
 
 /// A context on a GPU that can run the kernels.
 #[derive(Debug)]
@@ -75,6 +77,10 @@ impl Context {
     /// Ranks wait for one another inside their kernels, so they must all be running. On plain
     /// streams one rank's queued blocks could fill the GPU and keep another's out.
     pub(crate) fn split(self: &Arc<Self>, shares: usize) -> Result<Vec<Arc<Self>>> {
+        if driver::version()? < SPLITS_SINCE {
+            let reason = "ranks can share a GPU only with a driver for CUDA 12.5 or newer".into();
+            return Err(Error::UnsupportedDevice { reason });
+        }
         let whole = self.sm_resource()?;
         let granules = whole.sm[0] / SM_GRANULE;
         // SMs are grouped unevenly, so the largest share on paper may not be on offer.
@@ -130,6 +136,12 @@ impl Context {
         matches!(self.ownership, Ownership::Borrowed)
     }
 
+    /// No other context of the process has it, not even this GPU's primary one after a reset.
+    pub(super) fn id(&self) -> Result<u64> {
+        // SAFETY: the context is live.
+        output(|id| unsafe { self.driver.cuCtxGetId(self.raw, id) })
+    }
+
     /// The number of SMs that this context may use.
     pub(super) fn sm_count(&self) -> Result<u32> {
         Ok(self.sm_resource()?.sm[0])
@@ -156,7 +168,20 @@ impl Context {
     }
 
     /// Runs `work` with this context current, and leaves the thread's context as it was.
+    ///
+    /// By default the driver ends every thread's capture when one thread allocates or waits, in case
+    /// the two are related. Ours never are, so `work` runs in the relaxed mode.
     pub(super) fn enter<T>(&self, work: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: swaps one integer with the thread's.
+        let mut swap_mode = || unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut mode) };
+        swap_mode()?;
+        let result = self.enter_to_launch(work);
+        swap_mode().and(result)
+    }
+
+    /// The same without the change of mode, for `work` that every capture allows.
+    pub(super) fn enter_to_launch<T>(&self, work: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         let driver = self.driver;
         // SAFETY: writes one handle.
         if output(|current| unsafe { driver.cuCtxGetCurrent(current) })? == self.raw {

@@ -12,11 +12,12 @@ use std::sync::OnceLock;
 use super::library::Library;
 use crate::{Error, Result};
 
-/// The oldest driver that has every function below, and the ABI that we ask newer ones for.
+/// The ABI that we ask for, and the oldest driver that has every function below.
 const CUDA_VERSION: c_int = 12050;
 
 const CUDA_ERROR_DEINITIALIZED: c_int = 4;
 const CUDA_ERROR_NOT_FOUND: c_int = 500;
+const CUDA_ERROR_NOT_READY: c_int = 600;
 pub(super) const CU_DEV_RESOURCE_TYPE_SM: c_uint = 1;
 pub(super) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
 pub(super) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: c_uint = 76;
@@ -26,6 +27,8 @@ pub(super) const CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED: c_uint = 132;
 pub(super) const CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: c_uint = 16;
 pub(super) const CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED: c_uint = 3;
 pub(super) const CU_EVENT_DISABLE_TIMING: c_uint = 2;
+pub(super) const CU_EVENT_WAIT_EXTERNAL: c_uint = 1;
+pub(super) const CU_GRAPH_USER_OBJECT_MOVE: c_uint = 1;
 pub(super) const CU_GREEN_CTX_DEFAULT_STREAM: c_uint = 1;
 pub(super) const CU_JIT_ERROR_LOG_BUFFER: c_uint = 5;
 pub(super) const CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES: c_uint = 6;
@@ -44,9 +47,12 @@ pub(super) const CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
 pub(super) const CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
 pub(super) const CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
 pub(super) const CU_MULTICAST_GRANULARITY_MINIMUM: c_uint = 0;
+pub(super) const CU_STREAM_ADD_CAPTURE_DEPENDENCIES: c_uint = 0;
 pub(super) const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
+pub(super) const CU_STREAM_CAPTURE_STATUS_ACTIVE: c_uint = 1;
 pub(super) const CU_STREAM_CAPTURE_STATUS_NONE: c_uint = 0;
 pub(super) const CU_STREAM_NON_BLOCKING: c_uint = 1;
+pub(super) const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
 
 pub(super) type CUcontext = *mut c_void;
 pub(super) type CUdevice = c_int;
@@ -55,16 +61,20 @@ pub(super) type CUevent = *mut CUevent_st;
 pub(super) type CUfunction = *mut c_void;
 pub(super) type CUgraph = *mut c_void;
 pub(super) type CUgraphExec = *mut CUgraphExec_st;
+pub(super) type CUgraphNode = *mut c_void;
 pub(super) type CUgreenCtx = *mut c_void;
+pub(super) type CUhostFn = *mut c_void;
 pub(super) type CUdevResourceDesc = *mut c_void;
 pub(super) type CUlinkState = *mut c_void;
 pub(super) type CUmemGenericAllocationHandle = u64;
 pub(super) type CUmodule = *mut c_void;
 pub(super) type CUstream = *mut CUstream_st;
+pub(super) type CUuserObject = *mut c_void;
 
 // What handles point to, where a trait must tell them apart.
 #[derive(Debug)]
 pub(super) enum CUevent_st {}
+pub(super) enum CUgraphEdgeData {}
 #[derive(Debug)]
 pub(super) enum CUgraphExec_st {}
 #[derive(Debug)]
@@ -158,11 +168,13 @@ macro_rules! driver_functions {
         #[cfg_attr(feature = "cuda", allow(dead_code, reason = "`cust` loads the modules"))]
         impl Driver {
             fn look_up_all(library: &'static Library) -> Self {
+                // A driver refuses to be asked for a later version than its own.
+                let version = library.version().min(CUDA_VERSION);
                 Self {library, $(
                     // SAFETY: the declaration is the function's signature at `CUDA_VERSION`.
                     $name: unsafe {
                         std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($type),*) -> c_int>>(
-                            library.look_up(concat!(stringify!($name), "\0"), CUDA_VERSION),
+                            library.look_up(concat!(stringify!($name), "\0"), version),
                         )
                     },
                 )*}
@@ -185,6 +197,7 @@ macro_rules! driver_functions {
 driver_functions! {
     fn cuCtxGetCurrent(context: *mut CUcontext);
     fn cuCtxGetDevice(device: *mut CUdevice);
+    fn cuCtxGetId(context: CUcontext, id: *mut u64);
     fn cuCtxPushCurrent(context: CUcontext);
     fn cuCtxSynchronize();
     fn cuCtxPopCurrent(context: *mut CUcontext);
@@ -201,7 +214,6 @@ driver_functions! {
 
     fn cuMemAlloc(address: *mut CUdeviceptr, bytes: usize);
     fn cuMemFree(address: CUdeviceptr);
-    fn cuMemFreeHost(pointer: *mut c_void);
     fn cuMemHostAlloc(pointer: *mut *mut c_void, bytes: usize, flags: c_uint);
     fn cuMemHostGetDevicePointer(address: *mut CUdeviceptr, pointer: *mut c_void, flags: c_uint);
     fn cuMemHostRegister(pointer: *mut c_void, bytes: usize, flags: c_uint);
@@ -216,6 +228,7 @@ driver_functions! {
     fn cuDeviceGetCount(count: *mut c_int);
     fn cuDeviceGetName(name: *mut c_char, bytes: c_int, device: CUdevice);
     fn cuDeviceGetP2PAttribute(value: *mut c_int, which: c_uint, from: CUdevice, to: CUdevice);
+    fn cuDeviceGetPCIBusId(address: *mut c_char, bytes: c_int, device: CUdevice);
     fn cuDeviceGetUuid(uuid: *mut CUuuid, device: CUdevice);
     fn cuMemAddressFree(address: CUdeviceptr, bytes: usize);
     fn cuMemAddressReserve(address: *mut CUdeviceptr, bytes: usize, alignment: usize, hint: CUdeviceptr, flags: u64);
@@ -236,16 +249,26 @@ driver_functions! {
 
     fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     fn cuStreamDestroy(stream: CUstream);
-    fn cuStreamIsCapturing(stream: CUstream, status: *mut c_uint);
+    fn cuStreamGetId(stream: CUstream, id: *mut u64);
+    fn cuStreamQuery(stream: CUstream);
     fn cuStreamSynchronize(stream: CUstream);
+    fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
     fn cuEventCreate(event: *mut CUevent, flags: c_uint);
     fn cuEventDestroy(event: CUevent);
     fn cuEventElapsedTime(milliseconds: *mut f32, start: CUevent, end: CUevent);
+    fn cuEventQuery(event: CUevent);
     fn cuEventRecord(event: CUevent, stream: CUstream);
-    fn cuEventSynchronize(event: CUevent);
 
     fn cuStreamBeginCapture(stream: CUstream, mode: c_uint);
     fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph);
+    fn cuStreamGetCaptureInfo(stream: CUstream, status: *mut c_uint, id: *mut u64, graph: *mut CUgraph, nodes: *mut *const CUgraphNode, edges: *mut *const CUgraphEdgeData, count: *mut usize);
+    fn cuStreamUpdateCaptureDependencies(stream: CUstream, nodes: *mut CUgraphNode, edges: *const CUgraphEdgeData, count: usize, flags: c_uint);
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
+    fn cuGraphAddDependencies(graph: CUgraph, from: *const CUgraphNode, to: *const CUgraphNode, edges: *const CUgraphEdgeData, count: usize);
+    fn cuGraphAddEventRecordNode(node: *mut CUgraphNode, graph: CUgraph, dependencies: *const CUgraphNode, count: usize, event: CUevent);
+    fn cuGraphRemoveDependencies(graph: CUgraph, from: *const CUgraphNode, to: *const CUgraphNode, edges: *const CUgraphEdgeData, count: usize);
+    fn cuGraphRetainUserObject(graph: CUgraph, object: CUuserObject, count: c_uint, flags: c_uint);
+    fn cuUserObjectCreate(object: *mut CUuserObject, pointer: *mut c_void, destroy: CUhostFn, count: c_uint, flags: c_uint);
     fn cuGraphDestroy(graph: CUgraph);
     fn cuGraphExecDestroy(executable: CUgraphExec);
     fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64);
@@ -259,7 +282,6 @@ driver_functions! {
 
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
     fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
-    fn cuModuleUnload(module: CUmodule);
 
     fn cuFuncLoad(function: CUfunction);
     fn cuLaunchKernelEx(config: *const CUlaunchConfig, function: CUfunction, parameters: *mut *mut c_void, extra: *mut *mut c_void);
@@ -284,12 +306,23 @@ pub(crate) fn version() -> Result<c_int> {
 }
 
 fn check_version(version: c_int) -> Result<(), String> {
+    /// It lacks only `cuGreenCtxStreamCreate`, which splits a GPU among ranks. It has the same
+    /// revision of every other function.
+    const OLDEST: c_int = 12040;
     let dotted = |version| format!("{}.{}", version / 1000, version % 1000 / 10);
-    if version < CUDA_VERSION {
-        let (found, needed) = (dotted(version), dotted(CUDA_VERSION));
+    if version < OLDEST {
+        let (found, needed) = (dotted(version), dotted(OLDEST));
         return Err(format!("the driver supports CUDA {found}; allfuse needs {needed} or newer"));
     }
     Ok(())
+}
+
+/// Whether the work that a query asked about has ended.
+pub(super) fn has_ended(query: Result<()>) -> Result<bool> {
+    match query {
+        Err(Error::Driver { code: CUDA_ERROR_NOT_READY, .. }) => Ok(false),
+        other => other.map(|()| true),
+    }
 }
 
 #[cold]
@@ -324,7 +357,7 @@ mod tests {
     #[test]
     fn an_old_driver_is_refused_with_both_versions() {
         let reason = check_version(12020).unwrap_err();
-        assert_eq!(reason, "the driver supports CUDA 12.2; allfuse needs 12.5 or newer");
-        assert_eq!(check_version(13000), Ok(()));
+        assert_eq!(reason, "the driver supports CUDA 12.2; allfuse needs 12.4 or newer");
+        assert_eq!([12040, 13000].map(check_version), [Ok(()), Ok(())]);
     }
 }

@@ -1,6 +1,6 @@
 //! A GPU, and what the driver tells about it without a context.
 
-use std::ffi::{CStr, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 
 use super::driver::*;
 use crate::{Error, Result};
@@ -42,11 +42,13 @@ impl Gpu {
     }
 
     pub(super) fn name(self) -> Result<String> {
-        let mut name = [0_u8; 256];
-        let (start, room) = (name.as_mut_ptr().cast(), name.len() as c_int - 1);
-        // SAFETY: writes at most `room` bytes, which leaves a NUL at the end.
-        unsafe { self.driver.cuDeviceGetName(start, room, self.raw) }?;
-        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+        // SAFETY: writes at most `room` bytes.
+        text(|start, room| unsafe { self.driver.cuDeviceGetName(start, room, self.raw) })
+    }
+
+    pub(super) fn pci_address(self) -> Result<String> {
+        // SAFETY: writes at most `room` bytes.
+        text(|start, room| unsafe { self.driver.cuDeviceGetPCIBusId(start, room, self.raw) })
     }
 
     pub(super) fn uuid(self) -> Result<[u8; 16]> {
@@ -63,6 +65,13 @@ impl Gpu {
         let major = self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         Ok((major, self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?))
     }
+}
+
+/// Calls a function that writes a string, and leaves a NUL at the end of its buffer.
+fn text(write: impl FnOnce(*mut c_char, c_int) -> Result<()>) -> Result<String> {
+    let mut text = [0_u8; 256];
+    write(text.as_mut_ptr().cast(), text.len() as c_int - 1)?;
+    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
 }
 
 fn check_compute_capability(gpu: &str, major: i32, minor: i32) -> Result<()> {

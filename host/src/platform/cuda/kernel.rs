@@ -13,13 +13,12 @@ use super::driver::*;
 use super::module::Module;
 use super::ptx;
 use crate::platform::{Arguments, Entry, Kernel, LaunchShape};
-use crate::threads::each_on_a_thread;
 use crate::{RawStream, Result};
 
-/// The kernels of one GPU. They stay loaded for as long as its devices live, because the driver keeps a
-/// few kilobytes of GPU memory for every module that it has unloaded.
+/// The kernels of one context. They stay loaded until it ends, because loading and unloading wait for
+/// all its running kernels.
 #[derive(Default)]
-pub(super) struct Kernels(Mutex<HashMap<Entry, Arc<Module>>>);
+pub(super) struct Kernels(Mutex<HashMap<Entry, Module>>);
 
 impl Kernels {
     pub(super) fn load(
@@ -27,11 +26,11 @@ impl Kernels {
         context: &Arc<Context>,
         entries: &[Entry],
     ) -> Result<Vec<Box<dyn Kernel>>> {
-        let cubins = each_on_a_thread(entries, |entry| ptx::compile(context, entry))?;
+        let cubins = ptx::compile_all(context, entries)?;
         let mut loaded = self.0.lock();
         for (entry, cubin) in entries.iter().zip(cubins) {
             if !loaded.contains_key(entry) {
-                loaded.insert(entry.clone(), Arc::new(Module::load(context.whole(), &cubin)?));
+                loaded.insert(entry.clone(), Module::load(context.whole(), &cubin)?);
             }
         }
         let function = |entry| Ok(Box::new(Function::load(context, entry, &loaded[entry])?) as _);
@@ -41,7 +40,6 @@ impl Kernels {
 
 struct Function {
     raw: CUfunction,
-    _module: Arc<Module>,
     /// Where it runs: the module's context, or a part of that.
     context: Arc<Context>,
     constants: Constants,
@@ -51,19 +49,14 @@ impl Function {
     fn load(
         context: &Arc<Context>,
         Entry { name, constants }: &Entry,
-        module: &Arc<Module>,
+        module: &Module,
     ) -> Result<Self> {
         context.enter(|driver| {
-            let raw = module.function(name)?;
+            let raw = module.function(driver, name)?;
             // A lazy load at the first launch would wait for kernels that are waiting for this one.
             // SAFETY: the function's module is loaded.
             unsafe { driver.cuFuncLoad(raw) }?;
-            Ok(Self {
-                raw,
-                _module: Arc::clone(module),
-                context: Arc::clone(context),
-                constants: *constants,
-            })
+            Ok(Self { raw, context: Arc::clone(context), constants: *constants })
         })
     }
 
@@ -114,7 +107,7 @@ impl Kernel for Function {
         let config = launch_config(shape, stream.as_ptr().cast(), &mut attributes[..used]);
         let mut parameters = [args.as_ptr().cast_mut().cast()];
         // SAFETY: the caller's promise. The driver copies the configuration and the parameter.
-        self.context.enter(|driver| unsafe {
+        self.context.enter_to_launch(|driver| unsafe {
             driver.cuLaunchKernelEx(&config, self.raw, parameters.as_mut_ptr(), null_mut())
         })
     }

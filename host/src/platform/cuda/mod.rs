@@ -1,6 +1,5 @@
 //! The CUDA back end.
 
-mod backlog;
 mod context;
 mod driver;
 mod gpu;
@@ -11,8 +10,10 @@ mod module;
 mod ptx;
 mod sharing;
 mod stream;
+mod timeline;
 mod topology;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allfuse_kernels::hardware::Generation;
@@ -20,10 +21,13 @@ use context::Context;
 pub(crate) use driver::version;
 use driver::*;
 pub(crate) use gpu::Gpu;
+use parking_lot::Mutex;
 use sharing::CudaSharing;
 
 use super::sharing::Sharing;
-use super::{Backlog, Entry, Kernel, Memory, Platform, Pool, Queue};
+use super::{
+    Class, Entry, Kernel, Memory, Order, Platform, Pool, Queue, Shared, Tenancy, Timeline,
+};
 use crate::{Backend, DeviceAddress, Error, RawStream, Result};
 
 /// A CUDA context as a rank's device.
@@ -31,11 +35,28 @@ pub(crate) struct Cuda {
     context: Arc<Context>,
     name: String,
     sm_count: u32,
+    gpu_sm_count: u32,
     generation: Generation,
-    /// Ranks on parts of one GPU share them, and so one copy of the code in its caches.
-    kernels: Arc<kernel::Kernels>,
-    backlogs: backlog::Backlogs,
+    kept: &'static Kept,
+    /// The whole context's, unless this is a part of it with SMs of its own.
+    tenancy: Arc<Tenancy>,
+}
+
+/// What all the devices of a context and of its parts share. It goes only with the context, since
+/// the driver frees nothing without waiting for every running kernel.
+#[derive(Default)]
+struct Kept {
+    kernels: kernel::Kernels,
     pool: Pool,
+    tenancy: Arc<Tenancy>,
+}
+
+impl Kept {
+    fn of(context: &Arc<Context>) -> Result<&'static Self> {
+        static BY_CONTEXT: Mutex<BTreeMap<u64, &Kept>> = Mutex::new(BTreeMap::new());
+        let id = context.whole().id()?;
+        Ok(BY_CONTEXT.lock().entry(id).or_insert_with(|| Box::leak(Box::default())))
+    }
 }
 
 impl Cuda {
@@ -61,9 +82,8 @@ impl Cuda {
         for ordinal in 0..world_size.div_ceil(per_gpu) {
             let gpu = Context::primary(ordinal)?;
             let contexts = if per_gpu == 1 { vec![gpu] } else { gpu.split(per_gpu)? };
-            let kernels = Arc::default();
             for context in contexts {
-                ranks.push(Self { kernels: Arc::clone(&kernels), ..Self::new(context)? });
+                ranks.push(Self::new(context)?);
             }
         }
         ranks.truncate(world_size);
@@ -74,12 +94,10 @@ impl Cuda {
         let name = context.gpu.name()?;
         let (major, minor) = context.gpu.compute_capability()?;
         let (sm_count, generation) = (context.sm_count()?, Generation((10 * major + minor) as u32));
-        let (kernels, backlogs, pool) = Default::default();
-        Ok(Self { name, sm_count, generation, context, kernels, backlogs, pool })
-    }
-
-    fn own(&self, address: DeviceAddress, on_host: bool) -> Box<dyn Memory> {
-        Box::new(Allocation { address, on_host, context: Arc::clone(&self.context) })
+        let gpu_sm_count = context.gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
+        let kept = Kept::of(&context)?;
+        let tenancy = if context.is_share() { Arc::default() } else { Arc::clone(&kept.tenancy) };
+        Ok(Self { name, sm_count, gpu_sm_count, generation, context, kept, tenancy })
     }
 }
 
@@ -94,6 +112,10 @@ impl Platform for Cuda {
 
     fn sm_count(&self) -> u32 {
         self.sm_count
+    }
+
+    fn gpu_sm_count(&self) -> u32 {
+        self.gpu_sm_count
     }
 
     fn generation(&self) -> Generation {
@@ -115,33 +137,43 @@ impl Platform for Cuda {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         // SAFETY: writes one address.
         let allocate = |driver: &Driver| output(|out| unsafe { driver.cuMemAlloc(out, bytes) });
-        Ok(self.own(self.context.enter(allocate)?, false))
+        let address = self.context.enter(allocate)?;
+        Ok(Box::new(Allocation { address, context: Arc::clone(&self.context) }))
     }
 
-    fn allocate_on_host(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+    /// In the whole context, which outlives any part of it.
+    fn allocate_for_pool(&self, class: Class) -> Result<Box<dyn Memory>> {
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-        // SAFETY: writes one pointer. With unified addressing it is the device's address too.
-        let pointer = self
-            .context
-            .enter(|driver| output(|out| unsafe { driver.cuMemHostAlloc(out, bytes, flags) }))?;
-        Ok(self.own(pointer.expose_provenance() as DeviceAddress, true))
+        // SAFETY: each writes one address. With unified addressing the host's is the device's too.
+        let address = self.context.whole().enter(|driver| unsafe {
+            match class {
+                Class::Device(bytes) => output(|out| driver.cuMemAlloc(out, bytes)),
+                Class::Host(bytes) => output(|out| driver.cuMemHostAlloc(out, bytes, flags))
+                    .map(|pointer| pointer.expose_provenance() as DeviceAddress),
+            }
+        })?;
+        Ok(Box::new(UntilContextEnds(address)))
     }
 
     fn pool(&self) -> &Pool {
-        &self.pool
+        &self.kept.pool
+    }
+
+    fn tenancy(&self) -> &Arc<Tenancy> {
+        &self.tenancy
     }
 
     fn create_queue(&self) -> Result<Arc<dyn Queue>> {
-        Ok(Arc::new(stream::Stream::new(&self.context, &self.backlogs)?))
+        Ok(Arc::new(stream::Stream::new(&self.context)?))
     }
 
     unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Arc<dyn Queue>> {
         // SAFETY: the caller's promise.
-        Ok(Arc::new(unsafe { stream::Stream::borrow(&self.context, &self.backlogs, raw) }))
+        Ok(Arc::new(unsafe { stream::Stream::borrow(&self.context, raw) }))
     }
 
-    fn backlog(&self, raw: RawStream) -> Option<Arc<dyn Backlog>> {
-        self.backlogs.find(raw)
+    fn timeline(&self, order: Order, needed_by_replays: Shared) -> Result<Box<dyn Timeline>> {
+        Ok(Box::new(timeline::CudaTimeline::new(&self.context, order, needed_by_replays)?))
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -153,15 +185,27 @@ impl Platform for Cuda {
         *ptx::CHECKSUM
     }
 
+    fn compile(&self, entries: &[Entry]) -> Result<()> {
+        ptx::compile_all(&self.context, entries).map(drop)
+    }
+
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>> {
-        self.kernels.load(&self.context, entries)
+        self.kept.kernels.load(&self.context, entries)
+    }
+}
+
+#[derive(Debug)]
+struct UntilContextEnds(DeviceAddress);
+
+impl Memory for UntilContextEnds {
+    fn address(&self) -> DeviceAddress {
+        self.0
     }
 }
 
 #[derive(Debug)]
 struct Allocation {
     address: DeviceAddress,
-    on_host: bool,
     context: Arc<Context>,
 }
 
@@ -174,11 +218,6 @@ impl Memory for Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: frees what was allocated, once.
-        log_failure(self.context.enter(|driver| unsafe {
-            match self.on_host {
-                true => driver.cuMemFreeHost(self.address as *mut _),
-                false => driver.cuMemFree(self.address),
-            }
-        }));
+        log_failure(self.context.enter(|driver| unsafe { driver.cuMemFree(self.address) }));
     }
 }

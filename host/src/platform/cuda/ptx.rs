@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::context::Context;
 use super::linker;
 use crate::platform::Entry;
+use crate::threads::each_on_a_thread;
 use crate::{Error, Result};
 
 macro_rules! embed {
@@ -20,7 +21,7 @@ macro_rules! embed {
 
 /// A build that can reach no driver is spared their megabytes.
 const MODULES: &[(&str, &str)] = match cfg!(any(feature = "cuda", feature = "cuda-dynamic")) {
-    true => embed!["bf16", "f16", "f32", "harness"],
+    true => embed!["admission", "bf16", "f16", "f32", "harness"],
     false => &[],
 };
 
@@ -30,10 +31,13 @@ pub(super) static CHECKSUM: LazyLock<u32> = LazyLock::new(|| {
     hasher.finalize()
 });
 
-/// One kernel's machine code. Ranks of a process that ask for the same wait for the first.
-///
 /// Unlike its module loader, the driver's linker compiles on several threads at once.
-pub(super) fn compile(context: &Arc<Context>, entry: &Entry) -> Result<Arc<[u8]>> {
+pub(super) fn compile_all(context: &Arc<Context>, entries: &[Entry]) -> Result<Vec<Arc<[u8]>>> {
+    each_on_a_thread(entries, |entry| compile(context, entry))
+}
+
+/// One kernel's machine code. Ranks of a process that ask for the same wait for the first.
+fn compile(context: &Arc<Context>, entry: &Entry) -> Result<Arc<[u8]>> {
     /// Ranks load the same PTX on GPUs of different compute capabilities.
     type Key = (Entry, (i32, i32));
     type Cubin = Arc<Mutex<Option<Arc<[u8]>>>>;

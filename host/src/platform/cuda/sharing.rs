@@ -114,6 +114,7 @@ impl Sharing for CudaSharing {
         let gpu = self.context.gpu;
         let has = |which| gpu.attribute(which).map(|value| value != 0);
         Ok(Identity {
+            pci_address: Some(gpu.pci_address()?),
             has_multicast: has(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)?,
             has_watchdog: has(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)?,
             ..Identity::of_this_process(Some(gpu.uuid()?))?
@@ -121,7 +122,11 @@ impl Sharing for CudaSharing {
     }
 
     fn interconnect(&self, peer: &Identity) -> Result<Interconnect> {
-        peer.gpu.map_or(Ok(Interconnect::Unknown), |gpu| topology::interconnect(&self.context, gpu))
+        topology::interconnect(&self.context, peer)
+    }
+
+    fn bridges_peers_well(&self) -> bool {
+        topology::bridges_peers_well()
     }
 
     fn granularity(&self) -> Result<usize> {
@@ -185,6 +190,10 @@ impl Sharing for CudaSharing {
 
     fn owns_context(&self) -> bool {
         !self.context.is_borrowed()
+    }
+
+    fn waits_to_unpin(&self) -> bool {
+        true
     }
 
     fn multicast_granularity(&self, devices: usize, bytes: usize) -> Result<usize> {

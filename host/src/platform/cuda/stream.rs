@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backlog::{Backlogs, StreamBacklog};
 use super::context::Context;
 use super::driver::*;
+use crate::deadline::poll_until;
 use crate::platform::{GraphExec, Queue, Timestamp, same_kind};
 use crate::{DeviceAddress, RawStream, Result};
 
@@ -39,39 +39,24 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-pub(super) struct Stream(Owned<CUstream_st>, Arc<StreamBacklog>);
+pub(super) struct Stream(Owned<CUstream_st>);
 
 // SAFETY: the driver serialises calls on one stream.
 unsafe impl Sync for Stream {}
 
 impl Stream {
-    pub(super) fn new(context: &Arc<Context>, backlogs: &Backlogs) -> Result<Self> {
-        let stream = Owned::new(context, context.create_stream()?, Driver::cuStreamDestroy);
-        // SAFETY: `Drop` closes the backlog before the stream is destroyed.
-        let backlog = unsafe { backlogs.open(context, RawStream::new(stream.raw)) };
-        Ok(Self(stream, backlog))
+    pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self(Owned::new(context, context.create_stream()?, Driver::cuStreamDestroy)))
     }
 
     /// # Safety
     /// `raw` is a stream of this context that outlives the result.
-    pub(super) unsafe fn borrow(
-        context: &Arc<Context>,
-        backlogs: &Backlogs,
-        raw: RawStream,
-    ) -> Self {
-        // SAFETY: the caller's promise, and `Drop` closes the backlog.
-        let backlog = unsafe { backlogs.open(context, raw) };
-        Self(Owned::new(context, raw.as_ptr().cast(), |_, _| Ok(())), backlog)
+    pub(super) unsafe fn borrow(context: &Arc<Context>, raw: RawStream) -> Self {
+        Self(Owned::new(context, raw.as_ptr().cast(), |_, _| Ok(())))
     }
 
     fn with<T>(&self, work: impl FnOnce(&Driver, CUstream) -> Result<T>) -> Result<T> {
         self.0.context.enter(|driver| work(driver, self.0.raw))
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        self.1.close();
     }
 }
 
@@ -83,6 +68,13 @@ impl Queue for Stream {
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
         self.with(|driver, stream| unsafe { driver.cuStreamSynchronize(stream) })
+    }
+
+    fn synchronize_within(&self, limit: Duration) -> Result<bool> {
+        // SAFETY: the stream is live.
+        let is_idle =
+            || self.with(|driver, stream| has_ended(unsafe { driver.cuStreamQuery(stream) }));
+        poll_until(limit, is_idle)
     }
 
     unsafe fn write(&self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
@@ -109,6 +101,11 @@ impl Queue for Stream {
         // SAFETY: the caller's promise.
         self.with(|driver, stream| unsafe { driver.cuMemsetD32Async(to, word, words, stream) })?;
         self.synchronize()
+    }
+
+    unsafe fn store_later(&self, to: DeviceAddress, word: u32) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.with(|driver, stream| unsafe { driver.cuMemsetD32Async(to, word, 1, stream) })
     }
 
     fn begin_capture(&self) -> Result<()> {
@@ -146,8 +143,9 @@ impl Queue for Stream {
 impl GraphExec for Owned<CUgraphExec_st> {
     unsafe fn launch(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.context
-            .enter(|driver| unsafe { driver.cuGraphLaunch(self.raw, stream.as_ptr().cast()) })
+        self.context.enter_to_launch(|driver| unsafe {
+            driver.cuGraphLaunch(self.raw, stream.as_ptr().cast())
+        })
     }
 }
 

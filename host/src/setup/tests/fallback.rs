@@ -9,7 +9,7 @@ use super::threads::{AUTO, PEER, failure, nvswitch, on_threads, outcome};
 use super::{assert_says, unanimous};
 use crate::plan::Link;
 use crate::platform::sharing::CUDA_ERROR_OUT_OF_MEMORY;
-use crate::platform::sharing::Interconnect::{NoPeerAccess, NvLink, Pcie, SameGpu, Unknown};
+use crate::platform::sharing::Interconnect::{self, *};
 use crate::setup::{Broadcast, Group, Policy, TransportKind, first_that_works};
 use crate::{Arch, Error, HandleKind};
 
@@ -40,6 +40,44 @@ fn without_peer_access_no_kernel_is_compiled_for_it() {
     let (chosen, links) = route(10, |rank| Spec { interconnect: Some(Pcie), ..geforce(rank) });
     assert_says(&chosen, &["through host memory | peer access: rank 0 needs 9 peer GPUs"]);
     assert_eq!(links, [Link::HostMemory]);
+}
+
+/// Ranks 0 and 1 are under one switch, and rank 2 is this far from them.
+fn with_far_rank(link: Interconnect) -> impl Fn(usize) -> Spec + Sync {
+    move |rank| Spec { interconnect: Some(if rank == 2 { link } else { Pcie }), ..geforce(rank) }
+}
+
+#[test]
+fn host_memory_comes_before_peer_access_across_a_host_bridge() {
+    assert_eq!(route(3, with_far_rank(PcieBridges)).1, [Link::Pcie]);
+    for link in [HostBridge, CpuLink] {
+        let (chosen, links) = route(3, with_far_rank(link));
+        let cause = format!("host memory | peer access: the link between ranks 0 and 2 is {link}");
+        assert_says(&chosen, &[&cause]);
+        assert_eq!(links, [Link::HostMemory]);
+        let demanded = outcome(3, PEER, with_far_rank(link)).unwrap();
+        let good_bridges = |rank| Spec { bridges_peers_well: true, ..with_far_rank(link)(rank) };
+        assert!(!demanded.contains("host memory") && route(3, good_bridges).1 == [Link::Pcie]);
+    }
+}
+
+#[test]
+fn a_forbidden_link_is_never_tested() {
+    let links = |farthest, link| {
+        unanimous(on_threads(3, |rank, member| {
+            let rank = Rank::on(Spec { interconnect: Some(link), ..geforce(rank) });
+            rank.establish(member, Policy { farthest_peer: Some(farthest), ..AUTO }).unwrap();
+            rank.links.into_inner()
+        }))
+    };
+    let ladder = [NvLink, Pcie, PcieBridges, HostBridge, CpuLink];
+    for (most, farthest) in ladder.into_iter().enumerate() {
+        for (distance, link) in ladder.into_iter().enumerate().chain([(4, Unknown)]) {
+            let tried = links(farthest, link);
+            assert_eq!(tried.len(), 1);
+            assert_eq!(tried == [Link::HostMemory], distance > most, "{link} within {farthest}");
+        }
+    }
 }
 
 #[test]
@@ -125,7 +163,7 @@ fn hosts_share_no_host_memory() {
 #[test]
 fn older_code_does_without_multicast() {
     let outcome = |policy| {
-        unanimous(on_threads(2, |rank, member| {
+        unanimous(on_threads(3, |rank, member| {
             let rank = Rank { arch: Arch::Sm89, ..Rank::on(nvswitch(rank)) };
             describe(&rank.establish(member, policy))
         }))

@@ -25,6 +25,7 @@ pub(super) struct Spec {
     pub gpu: Option<u8>,
     /// What the driver reports for every peer. With `None` the query fails.
     pub interconnect: Option<Interconnect>,
+    pub bridges_peers_well: bool,
     pub has_watchdog: bool,
     /// The `CUresult` of every allocation on the GPU.
     pub allocation_error: Option<i32>,
@@ -161,6 +162,10 @@ impl Sharing for Machine {
 
     fn interconnect(&self, _: &Identity) -> Result<Interconnect> {
         self.spec.interconnect.ok_or_else(|| refusal("invalid device"))
+    }
+
+    fn bridges_peers_well(&self) -> bool {
+        self.spec.bridges_peers_well
     }
 
     fn granularity(&self) -> Result<usize> {

@@ -127,9 +127,11 @@ fn no_imex(_rank: usize) -> Spec {
     Spec { multicast: true, ..Spec::default() }
 }
 
-fn assert_connected(workers: &[Worker]) {
+fn assert_connected(workers: &[Worker], world_size: usize) {
     let chosen = unanimous(outcomes(workers)).unwrap();
-    assert!(chosen.starts_with("multicast over file descriptors | fabric handles:"), "{chosen}");
+    let broadcast = if world_size > 2 { "multicast" } else { "unicast" };
+    let expected = format!("{broadcast} over file descriptors | fabric handles:");
+    assert!(chosen.starts_with(&expected), "{chosen}");
 }
 
 #[test]
@@ -138,7 +140,7 @@ fn groups_of_2_3_and_8() {
     let workers = workers(8);
     for world_size in [2, 3, 8] {
         order(&workers[..world_size], LONG_TIMEOUT, no_imex);
-        assert_connected(&workers[..world_size]);
+        assert_connected(&workers[..world_size], world_size);
     }
 }
 
@@ -149,7 +151,7 @@ fn any_subset_forms_a_group_while_another_does() {
         for members in groups {
             order(members.map(|index| &workers[index]), LONG_TIMEOUT, no_imex);
         }
-        assert_connected(&workers);
+        assert_connected(&workers, 2);
     }
 }
 
@@ -157,7 +159,7 @@ fn any_subset_forms_a_group_while_another_does() {
 fn a_frozen_rank_is_named_at_the_deadline() {
     let workers = workers(3);
     order(&workers, LONG_TIMEOUT, no_imex);
-    assert_connected(&workers);
+    assert_connected(&workers, 3);
     let fault = |rank| (rank == 1).then_some((Fault::Freeze, 12));
     order(&workers, Duration::from_secs(2), |rank| Spec { fault: fault(rank), ..no_imex(rank) });
     for outcome in outcomes([&workers[0], &workers[2]]) {

@@ -12,8 +12,10 @@ use crate::platform::sharing::{HandleKind, Interconnect, Window};
 use crate::setup::{Broadcast, Group, Policy, TransportKind};
 use crate::{Error, Result};
 
-pub(super) const AUTO: Policy = Policy { transport: None, handles: None, broadcast: None };
+pub(super) const AUTO: Policy =
+    Policy { transport: None, handles: None, broadcast: None, farthest_peer: None };
 pub(super) const PEER: Policy = Policy { transport: Some(TransportKind::Peer), ..AUTO };
+const MULTICAST: Policy = Policy { broadcast: Some(Broadcast::Multicast), ..AUTO };
 
 pub(super) fn on_threads<T: Send>(
     world_size: usize,
@@ -53,7 +55,7 @@ pub(super) fn nvswitch(rank: usize) -> Spec {
 fn the_best_transport_is_chosen_at_any_world_size() {
     let threads = |rank| Spec { process: 0, ..nvswitch(rank) };
     assert_eq!(outcome(1, AUTO, threads).unwrap(), "unicast over in-process handles");
-    for world_size in [2, 9, 72] {
+    for world_size in [3, 9, 72] {
         assert_eq!(
             outcome(world_size, AUTO, threads).unwrap(),
             "multicast over in-process handles"
@@ -62,6 +64,17 @@ fn the_best_transport_is_chosen_at_any_world_size() {
         let chosen = outcome(world_size, AUTO, |rank| Spec { fabric: false, ..nvswitch(rank) });
         assert!(chosen.unwrap().starts_with("multicast over file descriptors"));
     }
+}
+
+/// A switch has 128 multicast objects, and with one peer a multicast saves nothing.
+#[test]
+fn two_ranks_take_no_multicast_object() {
+    let logs = on_threads(2, |rank, member| {
+        let rank = Rank::on(nvswitch(rank));
+        assert_eq!(describe(&rank.establish(member, AUTO)).unwrap(), "unicast over fabric handles");
+        rank.machine.take_log()
+    });
+    assert!(!logs.concat().iter().any(|step| step.contains("multicast")), "{logs:?}");
 }
 
 #[test]
@@ -118,7 +131,7 @@ fn a_demand_is_met_or_refused() {
 
 #[test]
 fn lost_stores_are_found_by_the_self_test() {
-    let error = outcome(2, PEER, |rank| Spec { loses_peer_stores: rank == 1, ..nvswitch(rank) });
+    let error = outcome(3, PEER, |rank| Spec { loses_peer_stores: rank == 1, ..nvswitch(rank) });
     let last_resort = "unicast over file descriptors: rank 0 failed while running the self-test";
     assert_says(&error.unwrap_err(), &["multicast over fabric handles: rank 0", last_resort]);
 }
@@ -128,13 +141,14 @@ fn lost_stores_are_found_by_the_self_test() {
 fn a_rank_may_be_late_at_any_step() {
     let logs = on_threads(2, |rank, member| {
         let rank = Rank::on(nvswitch(rank));
-        let _memory = rank.establish(member, AUTO).unwrap();
+        let _memory = rank.establish(member, MULTICAST).unwrap();
         rank.machine.take_log()
     });
     for (late, log) in logs.iter().enumerate() {
         for (index, step) in log.iter().enumerate().filter(|(_, step)| *step != ALL_GATHER) {
             let fault = |rank| (rank == late).then_some((Fault::Delay, index));
-            let chosen = outcome(2, AUTO, |rank| Spec { fault: fault(rank), ..nvswitch(rank) });
+            let chosen =
+                outcome(2, MULTICAST, |rank| Spec { fault: fault(rank), ..nvswitch(rank) });
             assert_eq!(
                 chosen.unwrap(),
                 "multicast over fabric handles",
@@ -221,7 +235,7 @@ fn an_absurd_size_is_an_error() {
 fn a_dropped_rank_releases_in_order_and_leaves_its_peers_their_mappings() {
     let mut ranks = on_threads(2, |rank, member| {
         let rank = Rank::on(nvswitch(rank));
-        (rank.establish(member, AUTO).unwrap(), rank)
+        (rank.establish(member, MULTICAST).unwrap(), rank)
     });
     let (memory, first) = ranks.remove(0);
     first.machine.take_log();
@@ -304,7 +318,7 @@ fn a_rank_of_the_process_that_never_comes_is_named() {
 fn suspend_reports_a_failed_release_and_makes_the_others() {
     on_threads(2, |index, member| {
         let rank = Rank::on(Spec { cannot_unbind: true, ..nvswitch(index) });
-        let mut memory = rank.establish(member, AUTO).unwrap();
+        let mut memory = rank.establish(member, MULTICAST).unwrap();
         rank.machine.take_log();
         Group::new(member, LONG_TIMEOUT).unwrap();
         memory.note_all_stopped();

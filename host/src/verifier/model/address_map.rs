@@ -39,6 +39,8 @@ pub(crate) struct AddressMap {
     views: BTreeMap<(usize, Address), u32>,
     /// Each rank's multicast address, and the regions behind it.
     multicast: BTreeMap<usize, (Address, Vec<u32>)>,
+    /// The ranks and addresses of the words that relay a host's wish to stop.
+    pub stop_relays: Vec<(usize, Address)>,
 }
 
 impl AddressMap {
@@ -114,6 +116,10 @@ impl AddressMap {
     /// Whether other ranks can reach the location.
     pub(crate) fn is_shared(&self, location: Location) -> bool {
         self.regions[location.region as usize].is_shared
+    }
+
+    pub(crate) fn is_stop_relay(&self, rank: usize, address: Address) -> bool {
+        self.stop_relays.contains(&(rank, address))
     }
 
     /// Whether the location lies on a rank's page of host memory.

@@ -53,14 +53,16 @@ impl Gpu {
         }
     }
 
-    pub(crate) fn queue(&mut self, stream: usize, kernel: Kernel) {
-        let (clusters, size) = (kernel.shape.clusters, kernel.shape.cluster_size);
-        self.streams[stream].grids.push(Grid {
-            kernel,
-            unstarted: (0..clusters).collect(),
-            unfinished: clusters,
-            released: vec![false; (clusters * size) as usize],
-        });
+    pub(crate) fn queue(&mut self, stream: usize, kernels: Vec<Kernel>) {
+        self.streams[stream].grids.extend(kernels.into_iter().map(|kernel| {
+            let (clusters, size) = (kernel.shape.clusters, kernel.shape.cluster_size);
+            Grid {
+                kernel,
+                unstarted: (0..clusters).collect(),
+                unfinished: clusters,
+                released: vec![false; (clusters * size) as usize],
+            }
+        }));
     }
 
     /// The launches of the first stream.
@@ -89,14 +91,14 @@ impl Gpu {
         let mut eligible = Vec::new();
         for (stream, queue) in (0..).zip(&self.streams) {
             for (index, grid) in queue.grids.iter().enumerate().skip(queue.retired) {
-                let fits = grid.kernel.shape.cluster_size <= self.free_blocks;
+                let fits = grid.kernel.cluster_sms <= self.free_blocks;
                 if fits && !grid.unstarted.is_empty() && queue.may_start(index) {
                     eligible.push(LaunchId { rank: self.rank, stream, index: index as u16 });
                 }
             }
         }
         let launch = rng.choice(eligible)?;
-        self.free_blocks -= self.grid(launch).kernel.shape.cluster_size;
+        self.free_blocks -= self.grid(launch).kernel.cluster_sms;
         let grid = self.grid(launch);
         let cluster = grid.unstarted.swap_remove(rng.usize(..grid.unstarted.len()));
         Some((launch, cluster, &grid.kernel))
@@ -117,7 +119,7 @@ impl Gpu {
         let size = self.grid(launch).kernel.shape.cluster_size;
         (cluster * size..(cluster + 1) * size).for_each(|block| _ = self.release(launch, block));
         self.grid(launch).unfinished -= 1;
-        self.free_blocks += size;
+        self.free_blocks += self.grid(launch).kernel.cluster_sms;
     }
 
     /// Ends the oldest launch of a stream, if all its clusters have finished.

@@ -143,7 +143,12 @@ impl Memory {
     pub(crate) fn perform(&mut self, issuer: Issuer, request: Request) -> Pack {
         match request {
             Request::Load(from, order) => return self.load(issuer, from, order),
-            Request::FetchAdd(at, addend) => return self.fetch_add(issuer, at, addend),
+            Request::FetchAdd(at, addend) => {
+                return self.update(issuer, at, |old| old.wrapping_add(addend));
+            }
+            Request::CompareAndSwap { at, expected, new } => {
+                return self.update(issuer, at, |old| if old == expected { new } else { old });
+            }
             Request::Store(to, mut pack, order) => {
                 pack.0.rotate_right(first_word(to.address));
                 let (location, words) = self.locate(issuer, to, true);
@@ -294,14 +299,16 @@ impl Memory {
         answer(from, pack)
     }
 
-    fn fetch_add(&mut self, issuer: Issuer, at: Address, addend: u32) -> Pack {
+    /// An atomic operation, which lands at once.
+    fn update(&mut self, issuer: Issuer, at: Address, change: impl Fn(u32) -> u32) -> Pack {
         let old = self.load(issuer, Span::word(at), Order::Relaxed);
         let (location, words) = self.locate(issuer, Span::word(at), true);
         self.note_race(location, words);
         let fresh = || Landed { pack: self.address_map.initial(location), releases: [None; 4] };
         let landed = self.landed.entry(location).or_insert_with(fresh);
-        landed.pack.0[first_word(at)] = old.0[0].wrapping_add(addend);
-        self.changed.push(location);
+        let new = change(old.0[0]);
+        landed.pack.0[first_word(at)] = new;
+        self.changed.extend((new != old.0[0]).then_some(location));
         old
     }
 

@@ -38,7 +38,7 @@ impl Request {
     pub(crate) fn reads(self) -> Option<Span> {
         match self {
             Self::Load(from, _) => Some(from),
-            Self::FetchAdd(at, _) => Some(Span::word(at)),
+            Self::FetchAdd(at, _) | Self::CompareAndSwap { at, .. } => Some(Span::word(at)),
             _ => None,
         }
     }
@@ -54,6 +54,8 @@ pub(crate) struct Kernel {
     pub entry: Entry<Stepper>,
     pub constants: Constants,
     pub shape: LaunchShape,
+    /// The SMs that each cluster takes. The admission kernel's one warp fits beside any block.
+    pub cluster_sms: u32,
     /// Of the type that `entry` takes.
     pub args: Arc<dyn Arguments>,
 }
@@ -64,6 +66,11 @@ impl From<Launch> for Kernel {
             entry: collective::find(&program.name).expect("a kernel of the table"),
             constants: program.constants,
             shape,
+            cluster_sms: if &*program.name == collective::ADMISSION {
+                0
+            } else {
+                shape.cluster_size
+            },
             args,
         }
     }

@@ -66,6 +66,8 @@ pub(super) struct Scenario {
     first_number: u32,
     /// Whether all calls have that number, like the replays of a graph of one call.
     is_replayed: bool,
+    /// The chance that a rank has a call admitted. Each decides for itself.
+    admitted_share: f32,
     seed: u64,
 }
 
@@ -140,11 +142,12 @@ impl Scenario {
             first_number,
             is_replayed: false,
             seed: rng.u64(..),
+            admitted_share: rng.choice([0.0, 0.0, 0.0, 0.0, 0.5, 1.0]).unwrap(),
         }
     }
 
     pub(super) fn stage(&self, world: &World) -> (Simulation, Vec<Vec<Tensors>>) {
-        let mut rng = Rng::with_seed(self.seed);
+        let [mut rng, mut admissions] = [self.seed, !self.seed].map(Rng::with_seed);
         let (mut gpus, mut address_map) = world.begin(self.first_number);
         let mut staged = vec![Vec::new(); gpus.len()];
         for call in 0..self.jobs.len() {
@@ -168,7 +171,9 @@ impl Scenario {
                     }
                     _ => {}
                 }
-                let (job, site) = (self.job(rank, call), CallSite { rank, stream, call });
+                let is_admitted = Some(admissions.f32() < self.admitted_share);
+                let (job, site) =
+                    (self.job(rank, call), CallSite { rank, stream, call, is_admitted });
                 staged[rank].push(Tensors::queue(job, world, site, gpu, &mut address_map));
             }
         }

@@ -52,7 +52,8 @@ impl Scenario {
     fn releases_late(&self) -> bool {
         let is_late =
             |job: &Job| job.release == Release::Late && !job.registered && job.produced.is_none();
-        matches!(self.injected, InjectedFault::None) && self.jobs.iter().all(is_late)
+        let is_plain = matches!(self.injected, InjectedFault::None) && self.admitted_share == 0.0;
+        is_plain && self.jobs.iter().all(is_late)
     }
 
     /// However many calls are queued, only one waits for its deadline.
@@ -74,7 +75,7 @@ impl Scenario {
     fn explains(&self, fault: &Fault) -> bool {
         use InjectedFault::*;
         match (&self.injected, fault) {
-            (MissingRank, Fault::Timeout { rank, call, missing }) => {
+            (MissingRank, Fault::Timeout { rank, call, missing, .. }) => {
                 *missing == [self.faulty_rank] && self.is_call(*rank, self.faulty_call, call)
             }
             // The list can be longer: a rank that has finished its last call is silent too.

@@ -64,7 +64,7 @@ impl Scenario {
         for job in &mut mixed.jobs {
             (job.release, job.registered, job.produced) = (Release::Late, false, None);
         }
-        Self { injected: InjectedFault::None, ..mixed }
+        Self { injected: InjectedFault::None, admitted_share: 0.0, ..mixed }
     }
 
     /// Without clusters: replays of one call, whose rows lie in two blocks.
@@ -136,6 +136,7 @@ impl Scenario {
             faulty_call: 0,
             first_number: 0,
             is_replayed: false,
+            admitted_share: 0.0,
             seed,
         }
     }

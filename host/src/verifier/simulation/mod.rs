@@ -186,12 +186,18 @@ impl Simulation {
             let issuer = cluster.threads.issuer(thread);
             let mut answer = self.memory.perform(issuer, request);
             match request {
+                // A deadline's check looks at the relay, which is no reason to poll again.
+                _ if request.reads().is_some_and(|from| self.is_relay(issuer, from)) => {}
                 Request::Load(from, _) => {
                     let (location, _) = self.memory.locate(issuer, from, false);
                     cluster.polled[thread].push((location, self.memory.peek(location)));
                     if self.memory.address_map.home(location) != rank {
                         self.bytes_sent += 4 * from.words as u64;
                     }
+                }
+                Request::CompareAndSwap { at, .. } => {
+                    let (location, _) = self.memory.locate(issuer, Span::word(at), false);
+                    cluster.polled[thread].push((location, self.memory.peek(location)));
                 }
                 // A long wait keeps telling its host so, which is no sign of progress.
                 Request::Store(to, ..) if self.is_for_the_host(issuer, to) => {}
@@ -228,6 +234,10 @@ impl Simulation {
 
     fn is_for_the_host(&self, issuer: Issuer, to: Span) -> bool {
         self.memory.address_map.is_host_page(self.memory.locate(issuer, to, true).0)
+    }
+
+    fn is_relay(&self, issuer: Issuer, from: Span) -> bool {
+        self.memory.address_map.is_stop_relay(issuer.rank(), from.address)
     }
 
     /// Parks a thread whose poll failed, unless something that it read has changed since.

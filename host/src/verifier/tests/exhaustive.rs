@@ -70,9 +70,23 @@ fn the_other_collectives_in_lamport_slots() {
 #[test]
 fn sums_in_f32_on_two_ranks() {
     for path in [TwoShot, PullTwoStage, Path::FlaggedTwoStage] {
-        explore_with(Format::F32, 2, [all_reduce(path); 2]);
+        explore_with(Format::F32, 2, [all_reduce(path); 2], |_, _| false);
     }
 }
+
+/// A rank may have a call admitted that its peer starts at once.
+#[test]
+fn admitted_calls_on_two_ranks() {
+    let choices: [Admits; 3] = [|_, _| true, |rank, _| rank == 0, |rank, call| rank == call % 2];
+    for admits in choices {
+        for path in [OneShot, Path::PostedOneStage, PullTwoStage, Path::FlaggedOneStage] {
+            explore_with(Format::Bf16, 2, [all_reduce(path); 2], admits);
+        }
+    }
+}
+
+/// Whether a rank has a call admitted.
+type Admits = fn(usize, usize) -> bool;
 
 fn all_reduce(path: Path) -> (Collective, Path) {
     (Collective::AllReduce, path)
@@ -90,12 +104,12 @@ fn four_ranks() {
 }
 
 fn explore_each_broadcast(ranks: usize, ways: [(Collective, Path); 2]) {
-    explore_with(Format::Bf16, ranks, ways);
+    explore_with(Format::Bf16, ranks, ways, |_, _| false);
 }
 
 /// The first half of the calls takes one path, and the second half the other. Every other call in a
 /// pipeline has a registered input, which is overwritten in place or by the next kernel.
-fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2]) {
+fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2], admits: Admits) {
     let paths = ways.map(|(_, path)| path);
     let broadcasts = paths.iter().any(|path| path.broadcasts());
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
@@ -127,7 +141,8 @@ fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2]) 
         let mut staged = Vec::new();
         for (call, job) in jobs.iter().enumerate() {
             for (rank, gpu) in gpus.iter_mut().enumerate() {
-                let site = CallSite { rank, stream: 0, call };
+                let site =
+                    CallSite { rank, stream: 0, call, is_admitted: Some(admits(rank, call)) };
                 staged.push((job, rank, Tensors::queue(job, &world, site, gpu, &mut address_map)));
             }
         }

@@ -1,4 +1,5 @@
 mod exhaustive;
 mod model;
+mod neighbours;
 mod schedules;
 mod traffic;

@@ -45,15 +45,8 @@ fn run(bodies: [Body; 2], seed: u64) -> Vec<u32> {
             LaunchShape { clusters: 1, cluster_size: 2, block_threads: 2 * WARP_SIZE, pdl: false };
         let constants = Constants::new(Generation::HOPPER, 2, 0);
         let mut gpu = Gpu::new(rank, 2);
-        gpu.queue(
-            0,
-            Kernel {
-                entry,
-                constants,
-                shape,
-                args: Arc::new((body, Packs { data, flag, result })),
-            },
-        );
+        let args = Arc::new((body, Packs { data, flag, result }));
+        gpu.queue(0, vec![Kernel { entry, constants, shape, cluster_sms: 1, args }]);
         gpu
     };
     let gpus = bodies.into_iter().enumerate().map(gpu).collect();

@@ -46,7 +46,8 @@ fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
 fn bytes_sent(world: &World, job: &Job) -> u64 {
     let (mut gpus, mut address_map) = world.begin(0);
     for (rank, gpu) in gpus.iter_mut().enumerate() {
-        Tensors::queue(job, world, CallSite { rank, stream: 0, call: 0 }, gpu, &mut address_map);
+        let site = CallSite { rank, stream: 0, call: 0, is_admitted: Some(false) };
+        Tensors::queue(job, world, site, gpu, &mut address_map);
     }
     let mut simulation = Simulation::new(gpus, address_map, Rng::with_seed(0));
     // A pack that its announcement overtakes is read again.

@@ -23,6 +23,8 @@ pub(crate) struct CallSite {
     pub rank: usize,
     pub stream: usize,
     pub call: usize,
+    /// Whether admission comes first. `None` leaves that to the communicator.
+    pub is_admitted: Option<bool>,
 }
 
 /// Where a rank's tensors are. Those that the call lacks are at zero.
@@ -54,7 +56,7 @@ impl Tensors {
     pub(crate) fn queue(
         job: &Job,
         world: &World,
-        CallSite { rank, stream, call }: CallSite,
+        CallSite { rank, stream, call, is_admitted }: CallSite,
         gpu: &mut Gpu,
         address_map: &mut AddressMap,
     ) -> Self {
@@ -124,8 +126,14 @@ impl Tensors {
 
         let call = tensors.call(&job.fusion).plan(job.plan).pdl(job.pdl).release(job.release);
         // SAFETY: the launch is only captured.
-        gpu.queue(stream, member.capture(|raw| unsafe { member.communicator.launch(&call, raw) }));
-        overwrite.into_iter().for_each(|kernel| gpu.queue(stream, kernel));
+        let kernels = member.capture(|raw| unsafe {
+            match is_admitted {
+                Some(is_admitted) => member.communicator.try_launch(&call, raw, |_, _| is_admitted),
+                None => member.communicator.launch(&call, raw),
+            }
+        });
+        gpu.queue(stream, kernels);
+        overwrite.into_iter().for_each(|kernels| gpu.queue(stream, kernels));
         tensors
     }
 

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfuse_kernels::abi::layout::host_page;
+use allfuse_kernels::abi::layout::{self, host_page};
+use allfuse_kernels::hardware::PACK_BYTES;
 
 use super::stages;
 use crate::bootstrap::{Bootstrap, Threads};
 use crate::harness::Producer;
 use crate::plan::Path;
-use crate::platform::Queue;
 use crate::platform::cpu::Cpu;
 use crate::platform::cpu::stream::{Stream, Task};
+use crate::platform::{Platform, Queue};
 use crate::threads::each_on_a_thread;
 use crate::verifier::model::address_map::AddressMap;
 use crate::verifier::model::gpu::Gpu;
@@ -58,17 +59,16 @@ pub(crate) struct Rank {
     pub communicator: Communicator,
     pub producer: Producer,
     pub registered: Vec<DeviceAddress>,
+    cpu: Arc<Cpu>,
     stream: Arc<Stream>,
-    sm_count: u32,
 }
 
 impl Rank {
-    pub(crate) fn capture(&self, launch: impl FnOnce(RawStream) -> Result<()>) -> Kernel {
+    pub(crate) fn capture(&self, launch: impl FnOnce(RawStream) -> Result<()>) -> Vec<Kernel> {
         self.stream.begin_capture().and_then(|()| launch(self.stream.raw())).unwrap();
-        match self.stream.take_captured().pop() {
-            Some(Task::Launch(launch)) => launch.into(),
-            other => panic!("captured {other:?}"),
-        }
+        let kernel =
+            |task| if let Task::Launch(launch) = task { Some(launch.into()) } else { None };
+        self.stream.take_captured().into_iter().filter_map(kernel).collect()
     }
 }
 
@@ -81,7 +81,15 @@ impl World {
     pub(crate) fn connect(spec: WorldSpec) -> Self {
         let sm_count = |rank: usize| spec.sm_count + rank as u32 % 2 * 3;
         let options = |rank| CpuOptions::new().multicast(spec.multicast).sm_count(sm_count(rank));
-        let cpus: Vec<_> = (0..spec.ranks).map(|rank| Arc::new(Cpu::new(options(rank)))).collect();
+        Self::connect_on(spec, (0..spec.ranks).map(|it| Arc::new(Cpu::new(options(it)))).collect())
+    }
+
+    /// A second communicator on the same GPUs.
+    pub(crate) fn neighbour(&self) -> Self {
+        Self::connect_on(self.spec, self.ranks.iter().map(|rank| Arc::clone(&rank.cpu)).collect())
+    }
+
+    fn connect_on(spec: WorldSpec, cpus: Vec<Arc<Cpu>>) -> Self {
         let devices: Vec<_> = cpus.iter().map(|cpu| Device(cpu.clone())).collect();
         let allow_all = |config, &dtype| {
             stages::patterns().fold(config, |config: Config, it| config.pattern(dtype, it))
@@ -106,7 +114,7 @@ impl World {
             communicator,
             producer: Producer::new(&devices[rank]).unwrap(),
             stream: cpus[rank].streams.create().unwrap(),
-            sm_count: sm_count(rank),
+            cpu: Arc::clone(&cpus[rank]),
         };
         Self { spec, ranks: communicators.into_iter().enumerate().map(rank).collect() }
     }
@@ -114,6 +122,13 @@ impl World {
     /// Idle GPUs and their memory, as set-up left it. Neither may outlive the world.
     pub(crate) fn begin(&self, first_call: u32) -> (Vec<Gpu>, AddressMap) {
         let mut address_map = AddressMap::default();
+        self.join(first_call, &mut address_map);
+        let gpu = |(index, rank): (usize, &Rank)| Gpu::new(index, rank.cpu.sm_count());
+        (self.ranks.iter().enumerate().map(gpu).collect(), address_map)
+    }
+
+    /// Adds this world's memory to that of its GPUs.
+    pub(crate) fn join(&self, first_call: u32, address_map: &mut AddressMap) {
         let (mut shared, mut workspaces) = (Vec::new(), Vec::new());
         for (rank, Rank { communicator, registered, .. }) in self.ranks.iter().enumerate() {
             let ((window, bytes), monitor) = (communicator.workspaces(), communicator.monitor());
@@ -121,12 +136,14 @@ impl World {
             communicator.set_next_call(first_call);
             let own = window.base + rank as u64 * window.stride;
             let (private, private_bytes) = communicator.private_memory();
-            // SAFETY: the communicator holds all three, and runs no kernel of its own any more.
+            // SAFETY: the communicator holds them all, and runs no kernel of its own any more.
             let workspace = unsafe {
+                address_map.borrow(rank, communicator.lock_address(), PACK_BYTES.into());
                 address_map.borrow(rank, monitor.address(), host_page::BYTES.into());
                 address_map.borrow(rank, private, private_bytes as u64);
                 address_map.borrow(rank, own, bytes as u64)
             };
+            address_map.stop_relays.push((rank, private + u64::from(layout::private::STOP_RELAY)));
             workspaces.push(workspace);
             shared.push((own - window.base, workspace));
             for &buffer in registered {
@@ -145,9 +162,6 @@ impl World {
                 address_map.map_multicast(rank, address, workspaces.clone());
             }
         }
-        let gpus =
-            self.ranks.iter().enumerate().map(|(index, rank)| Gpu::new(index, rank.sm_count));
-        (gpus.collect(), address_map)
     }
 
     /// What a rank's communicator reports once its kernels have left memory like this.

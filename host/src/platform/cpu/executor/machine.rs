@@ -28,6 +28,11 @@ pub(crate) enum Request {
     StoreByte(Address, u8),
     Multicast(Address, Pack),
     FetchAdd(Address, u32),
+    CompareAndSwap {
+        at: Address,
+        expected: u32,
+        new: u32,
+    },
     Prefetch(Span),
     Fence,
     /// Completes the earlier stores to this GPU's own memory.

@@ -21,7 +21,7 @@ use self::running::{Entry, Running, Thread};
 pub(super) use self::stacks::StackMapping;
 use self::stacks::Stacks;
 use super::Defect;
-use super::defect::Unreadable;
+use super::defect::{Unreadable, hang_if_wedged};
 use crate::platform::{Arguments, LaunchShape};
 
 /// The longest sleep while every thread waits for another rank, which may need this core.
@@ -86,6 +86,7 @@ impl Executor {
 
     /// Runs a launch to its end. Every block is resident, as the planner has verified.
     pub(super) fn run(&mut self, launch: &Launch) -> Result<(), String> {
+        hang_if_wedged(launch);
         let grid = Rc::new(Grid::new(Unreadable::in_launch(launch)));
         let kernel = (launch.program.entry, launch.program.constants, launch.shape, &launch.args);
         // SAFETY: `Launch::new` answers for the arguments.

@@ -86,6 +86,11 @@ impl Machine for Rc<Grid> {
             Request::FetchAdd(at, addend) => {
                 return Pack([words(Span::word(at))[0].fetch_add(addend, Ordering::Relaxed); 4]);
             }
+            Request::CompareAndSwap { at, expected, new } => {
+                let (word, order) = (&words(Span::word(at))[0], Ordering::Relaxed);
+                let (Ok(old) | Err(old)) = word.compare_exchange(expected, new, order, order);
+                return Pack([old; 4]);
+            }
             Request::Clock => return time(START.elapsed().as_nanos() as u64),
             Request::Store(to, pack, _) => grid.store(words(to), pack),
             Request::StoreByte(to, byte) => {

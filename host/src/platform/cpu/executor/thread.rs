@@ -182,6 +182,9 @@ impl<M: Machine> Thread for Emulated<M> {
         self.request(Request::Spin);
     }
 
+    /// The executor has a backoff of its own.
+    fn sleep_ns(self, _: bool, _: u32) {}
+
     fn wait_for_previous_grid(self) {
         if self.constants().generation.has_dependent_launch() {
             self.request(Request::WaitForPreviousGrid);
@@ -235,6 +238,12 @@ impl<M: Machine> Thread for Emulated<M> {
         if to.enabled {
             self.request(Request::StoreByte(to.address, byte as u8));
         }
+    }
+
+    unsafe fn store_half(self, to: Target, half: u32) {
+        let byte = |i: u32| Target { address: to.address.wrapping_add(i.into()), ..to };
+        // SAFETY: the caller's promise.
+        (0..2).for_each(|i| unsafe { self.store_byte(byte(i), half >> (8 * i)) });
     }
 
     unsafe fn store_word(self, to: Target, word: u32) {
@@ -305,6 +314,11 @@ impl<M: Machine> Thread for Emulated<M> {
 
     unsafe fn increment_relaxed_gpu(self, at: Target) -> u32 {
         if at.enabled { self.request(Request::FetchAdd(at.address, 1)).0[0] } else { 0 }
+    }
+
+    unsafe fn compare_and_swap_relaxed_gpu(self, at: Target, expected: u32, new: u32) -> u32 {
+        let request = Request::CompareAndSwap { at: at.address, expected, new };
+        if at.enabled { self.request(request).0[0] } else { expected }
     }
 
     fn fence_sys(self) {

@@ -1,0 +1,95 @@
+//! Dropping a communicator without waiting for anyone else's work.
+//!
+//! Its calls may be queued behind other work, and its graphs may be replayed for ever. So the
+//! workspace goes once no call can touch it, and the little that a replay needs goes with the graphs.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Communicator;
+use super::pending::Pending;
+use super::private::PrivateMemory;
+use crate::Result;
+use crate::platform::{Shared, Tenant};
+use crate::setup::{LocalMemory, SharedMemory};
+
+/// An aborted call ends within a few milliseconds, or after a roll call. One that takes longer than
+/// this is queued behind other work, and a thread is left to wait for it.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// What outlives a communicator for as long as one of its graphs or registered buffers does.
+#[derive(Default)]
+pub(super) struct Estate(Mutex<Vec<Shared>>);
+
+impl Estate {
+    pub(super) fn keep(&self, part: Shared) {
+        self.0.lock().push(part);
+    }
+}
+
+/// The parts of a dropped communicator that its calls may still use.
+struct Remains {
+    /// Before the private memory, in which it keeps a flag.
+    _tenant: Arc<Tenant>,
+    pending: Pending,
+    private: PrivateMemory,
+    memory: (SharedMemory, Option<LocalMemory>),
+    /// Whether users have had registered memory, in which a replay's tensors may lie.
+    has_lent_memory: bool,
+    estate: Arc<Estate>,
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.engine.monitor.abort();
+        let remains = Remains {
+            // SAFETY: each is taken only here, and the drops of the other fields use neither.
+            pending: unsafe { ManuallyDrop::take(&mut self.pending) },
+            // SAFETY: as above.
+            memory: (unsafe { ManuallyDrop::take(&mut self.memory) }, self.registry.local.take()),
+            private: self.engine.private.clone(),
+            has_lent_memory: self.registry.has_lent_memory(),
+            estate: Arc::clone(&self.estate),
+            _tenant: Arc::clone(&self.engine.tenant),
+        };
+        // If no thread can be started, the remains are leaked.
+        let remains = ManuallyDrop::new(remains);
+        match remains.close(PATIENCE) {
+            Ok(false) => {
+                let wait = move || Remains::release(remains.close(Duration::MAX), remains);
+                let _ = std::thread::Builder::new().name("allfuse-release".into()).spawn(wait);
+            }
+            closed => Remains::release(closed, remains),
+        }
+    }
+}
+
+impl Remains {
+    /// Waits for the calls so far, and has every later replay give up before it touches a workspace.
+    /// Returns false if a wait has lasted for `limit`.
+    fn close(&self, limit: Duration) -> Result<bool> {
+        // A replay that runs meanwhile can pass the turn on again.
+        while self.pending.wait(limit)? {
+            if self.private.are_channels_closed()? {
+                // Only now: a call that held its turn had to warn its peers.
+                self.private.mark_dropped()?;
+                return self.pending.wait(limit);
+            }
+            self.private.close_channels()?;
+        }
+        Ok(false)
+    }
+
+    fn release(closed: Result<bool>, remains: ManuallyDrop<Self>) {
+        if let Err(error) = closed {
+            return tracing::warn!(%error, "could not wait for the kernels, so their memory is leaked");
+        }
+        let remains = ManuallyDrop::into_inner(remains);
+        if remains.has_lent_memory {
+            remains.estate.keep(Arc::new(remains.memory));
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Which calls may wait for a late peer in place, holding their SMs.
+//!
+//! Any other is first admitted by a kernel of one warp, which costs a launch and two hops. So a short
+//! call keeps to the SMs that it may hold, and a longer one pays for admission and takes them all.
+
+use allfuse_kernels::hardware::PACK_BYTES;
+
+use super::{Limits, Plan, Work};
+use crate::Collective;
+
+/// An SM moves about 13 bytes a nanosecond. With this much for each, twice the SMs would save about
+/// what admission costs.
+const SHORT_BYTES_PER_SM: u64 = 64 << 10;
+/// From this many rounds on, admission is under 3% of a call's time.
+const LONG_ROUNDS: u32 = 16;
+
+impl Limits {
+    /// Whether a call on this many SMs may, if its context has room.
+    pub(crate) fn may_wait_in_place(&self, work: Work, plan: Plan, sms: u32) -> bool {
+        sms <= self.waiting_sms && work.rounds(plan) < LONG_ROUNDS
+    }
+
+    /// The SMs that a call can keep busy.
+    pub(super) fn useful_sms(&self, work: Work) -> u32 {
+        let sms = self.short_call_sms(work).unwrap_or(self.sm_count);
+        sms.min(self.most_blocks).max(1)
+    }
+
+    /// The most clusters like the plan's that a call should have.
+    pub(super) fn widest_grid(&self, work: Work, plan: Plan) -> u32 {
+        self.short_call_sms(work).map_or(u32::MAX, |sms| (sms / plan.cluster_size).max(1))
+    }
+
+    /// The SMs that a short call keeps to, if those are not all that the rank has.
+    fn short_call_sms(&self, work: Work) -> Option<u32> {
+        let bytes = work.packs() * u64::from(work.shares * PACK_BYTES);
+        let bytes = match work.module.collective {
+            Collective::AllGather => bytes * u64::from(self.world_size),
+            // The rows' lengths differ between ranks, and may be many times an SM's share.
+            Collective::Argmax => u64::from(work.tokens) * SHORT_BYTES_PER_SM,
+            _ => bytes,
+        };
+        let is_short = bytes <= u64::from(self.waiting_sms) * SHORT_BYTES_PER_SM;
+        (is_short && self.world_size > 1 && self.waiting_sms < self.sm_count)
+            .then_some(self.waiting_sms)
+    }
+}

@@ -1,0 +1,254 @@
+//! A rank's calls across streams and graphs, by events.
+//!
+//! Launching a graph records each of its event nodes there and then, and binds each of its waits to
+//! the record before. So events can tell of replays and order them, as they do for eager work.
+
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use super::context::Context;
+use super::driver::*;
+use super::stream::{Owned, Stream};
+use crate::platform::{Order, Queue, Shared, Timeline};
+use crate::{RawStream, Result};
+
+type Event = Arc<Owned<CUevent_st>>;
+
+pub(super) struct CudaTimeline {
+    context: Arc<Context>,
+    /// With [`Order::OfIssue`]: every call waits for it and records it.
+    latest: Option<Event>,
+    /// The id of the last eager call's stream. Its handle could be reused.
+    last_stream: Option<u64>,
+    graphs: Vec<Graph>,
+    needed_by_replays: Shared,
+}
+
+/// A graph that holds calls of the rank. The nodes are of use only while it is being captured.
+struct Graph {
+    capture: u64,
+    /// The graph and its executables hold this too.
+    held: Arc<Held>,
+    /// Records `held.event` after `last_call`. It is a side branch, so the next kernel keeps its
+    /// programmatic dependency on the call.
+    record: CUgraphNode,
+    last_call: Vec<CUgraphNode>,
+    last_stream: CUstream,
+}
+
+struct Held {
+    event: Event,
+    _needed_by_replays: Shared,
+}
+
+// SAFETY: the driver lets any thread use these handles.
+unsafe impl Send for CudaTimeline {}
+
+/// A stream's capture, at one moment.
+struct Capture {
+    id: u64,
+    graph: CUgraph,
+    /// What the stream's next node will depend on.
+    frontier: Vec<CUgraphNode>,
+}
+
+impl CudaTimeline {
+    pub(super) fn new(
+        context: &Arc<Context>,
+        order: Order,
+        needed_by_replays: Shared,
+    ) -> Result<Self> {
+        let first_record = || {
+            // A graph may be the first to wait for it, and needs a record to bind that wait to.
+            let (event, stream) = (new_event(context)?, Stream::new(context)?);
+            // SAFETY: both are live.
+            context.enter(|driver| unsafe {
+                driver.cuEventRecord(event.raw, stream.raw().as_ptr().cast())
+            })?;
+            Ok(event)
+        };
+        let latest = (order == Order::OfIssue).then(first_record).transpose()?;
+        let context = Arc::clone(context);
+        Ok(Self { context, latest, last_stream: None, graphs: Vec::new(), needed_by_replays })
+    }
+
+    /// # Safety
+    /// `stream` is a live stream of the current context.
+    unsafe fn add_eager(
+        &mut self,
+        stream: CUstream,
+        call: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (driver, Some(latest)) = (self.context.driver, &self.latest) else { return call() };
+        // SAFETY: the caller's promise, and the event is live.
+        unsafe {
+            let id = output(|id| driver.cuStreamGetId(stream, id))?;
+            if self.last_stream != Some(id) || !self.graphs.is_empty() {
+                driver.cuStreamWaitEvent(stream, latest.raw, 0)?;
+            }
+            self.last_stream = Some(id);
+            // A call that fails may have queued one of its kernels.
+            call().and(driver.cuEventRecord(latest.raw, stream))
+        }
+    }
+
+    /// # Safety
+    /// As for `add_eager`, and `capture` is that stream's.
+    unsafe fn add_captured(
+        &mut self,
+        stream: CUstream,
+        capture: Capture,
+        call: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let driver = self.context.driver;
+        let known = self.graphs.iter().position(|graph| graph.capture == capture.id);
+        let index = match known {
+            Some(index) => index,
+            // SAFETY: the caller's promise.
+            None => unsafe { self.begin_graph(stream, &capture) }?,
+        };
+        let Graph { record, last_call, last_stream, .. } = &mut self.graphs[index];
+        // SAFETY: the caller's promise. The nodes are of the graph that is being captured.
+        unsafe {
+            if std::mem::replace(last_stream, stream) != stream && self.latest.is_some() {
+                let mut nodes = last_call.clone();
+                nodes.retain(|node| !capture.frontier.contains(node));
+                let (first, how) = (nodes.as_mut_ptr(), CU_STREAM_ADD_CAPTURE_DEPENDENCIES);
+                driver.cuStreamUpdateCaptureDependencies(
+                    stream,
+                    first,
+                    null(),
+                    nodes.len(),
+                    how,
+                )?;
+            }
+            call()?;
+            let this_call = Capture::of(driver, stream)?.map_or(Vec::new(), |now| now.frontier);
+            for node in &std::mem::replace(last_call, this_call) {
+                driver.cuGraphRemoveDependencies(capture.graph, node, record, null(), 1)?;
+            }
+            let precede_record =
+                |node| driver.cuGraphAddDependencies(capture.graph, node, record, null(), 1);
+            last_call.iter().map(std::ptr::from_ref).try_for_each(precede_record)
+        }
+    }
+
+    /// Readies a graph for its first call of this rank, and returns its index.
+    ///
+    /// # Safety
+    /// As for `add_captured`.
+    unsafe fn begin_graph(&mut self, stream: CUstream, capture: &Capture) -> Result<usize> {
+        self.forget_destroyed_graphs();
+        let driver = self.context.driver;
+        let event = self.latest.clone().map_or_else(|| new_event(&self.context), Ok)?;
+        let held =
+            Arc::new(Held { event, _needed_by_replays: Arc::clone(&self.needed_by_replays) });
+        // SAFETY: the caller's promise. The graph holds the event for as long as it can be launched.
+        let record = unsafe {
+            give_to_graph(driver, capture.graph, Arc::clone(&held))?;
+            if self.latest.is_some() {
+                driver.cuStreamWaitEvent(stream, held.event.raw, CU_EVENT_WAIT_EXTERNAL)?;
+            }
+            output(|node| {
+                driver.cuGraphAddEventRecordNode(node, capture.graph, null(), 0, held.event.raw)
+            })?
+        };
+        let (capture, last_call) = (capture.id, Vec::new());
+        self.graphs.push(Graph { capture, held, record, last_call, last_stream: stream });
+        Ok(self.graphs.len() - 1)
+    }
+
+    /// The driver lets go of a graph's objects only once its last replay has ended.
+    fn forget_destroyed_graphs(&mut self) {
+        self.graphs.retain(|graph| Arc::strong_count(&graph.held) > 1);
+    }
+}
+
+impl Timeline for CudaTimeline {
+    unsafe fn add(
+        &mut self,
+        stream: RawStream,
+        call: &mut dyn FnMut(bool) -> Result<()>,
+    ) -> Result<()> {
+        let stream = stream.as_ptr().cast();
+        // SAFETY: the caller's promise. The context gives a default stream its meaning.
+        Arc::clone(&self.context).enter_to_launch(|driver| unsafe {
+            match Capture::of(driver, stream)? {
+                None => self.add_eager(stream, || call(false)),
+                Some(capture) => self.add_captured(stream, capture, || call(true)),
+            }
+        })
+    }
+
+    fn is_idle(&mut self) -> Result<bool> {
+        self.forget_destroyed_graphs();
+        let of_graphs = self.graphs.iter().map(|graph| &graph.held.event);
+        self.context.enter(|driver| {
+            self.latest.iter().chain(of_graphs).try_fold(true, |is_idle, event| {
+                // SAFETY: the event is live.
+                Ok(is_idle && has_ended(unsafe { driver.cuEventQuery(event.raw) })?)
+            })
+        })
+    }
+}
+
+impl Capture {
+    /// `None` also for a capture that has failed, in which the driver refuses every launch.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of the current context.
+    unsafe fn of(driver: &Driver, stream: CUstream) -> Result<Option<Self>> {
+        let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
+        let (mut nodes, mut edges, mut count) = (null(), null(), 0);
+        // SAFETY: the caller's promise. The driver's list of nodes lasts until its next call.
+        unsafe {
+            driver.cuStreamGetCaptureInfo(
+                stream,
+                &mut status,
+                &mut id,
+                &mut graph,
+                &mut nodes,
+                &mut edges,
+                &mut count,
+            )?;
+            let frontier = || (0..count).map(|index| *nodes.add(index)).collect();
+            Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE).then(|| Self {
+                id,
+                graph,
+                frontier: frontier(),
+            }))
+        }
+    }
+}
+
+fn new_event(context: &Arc<Context>) -> Result<Event> {
+    let create = |driver: &Driver| {
+        // SAFETY: writes one handle.
+        output(|out| unsafe { driver.cuEventCreate(out, CU_EVENT_DISABLE_TIMING) })
+    };
+    Ok(Arc::new(Owned::new(context, context.enter(create)?, Driver::cuEventDestroy)))
+}
+
+/// Has the graph, its clones and its executables keep `held` alive.
+///
+/// # Safety
+/// `graph` is live.
+unsafe fn give_to_graph(driver: &Driver, graph: CUgraph, held: Arc<Held>) -> Result<()> {
+    unsafe extern "C" fn release(held: *mut c_void) {
+        // SAFETY: the driver calls this once, with the pointer below.
+        let last = Arc::into_inner(unsafe { Arc::from_raw(held.cast::<Held>()) });
+        // No driver function may be called here. Without a thread it is leaked.
+        if let Some(held) = last.map(std::mem::ManuallyDrop::new) {
+            let release = move || drop(std::mem::ManuallyDrop::into_inner(held));
+            let _ = std::thread::Builder::new().name("allfuse-release".into()).spawn(release);
+        }
+    }
+    let (held, release) = (Arc::into_raw(held).cast_mut().cast(), release as CUhostFn);
+    // SAFETY: the caller's promise. The object's one reference moves to the graph.
+    unsafe {
+        let flags = CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
+        let object = output(|out| driver.cuUserObjectCreate(out, held, release, 1, flags))?;
+        driver.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE)
+    }
+}

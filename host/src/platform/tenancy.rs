@@ -1,0 +1,193 @@
+//! The ranks that share a context's SMs, and how they keep out of one another's way.
+//!
+//! A call either *waits in place* for its peers, holding its SMs, or is *admitted*: one warp waits
+//! until every rank has come and holds its context's lock. An admitted call only needs some free
+//! SMs to run to its end. So the calls that wait in place must together leave those free.
+//!
+//! A graph can replay a call at any time, so a rank's widest such call counts for as long as it lives.
+
+use std::sync::Arc;
+
+use allfuse_kernels::hardware::PACK_BYTES;
+use parking_lot::Mutex;
+
+use super::{Class, Memory, Platform, Pool, Queue};
+use crate::{DeviceAddress, Result};
+
+/// The ranks of one context.
+#[derive(Default)]
+pub(crate) struct Tenancy {
+    /// The word that admission takes. The first rank allocates it.
+    lock: Mutex<Option<Box<dyn Memory>>>,
+    claims: Mutex<Vec<Claim>>,
+    /// Where each rank's kernels read whether they have company. Launches do not wait for this lock.
+    crowding_flags: Mutex<Vec<DeviceAddress>>,
+}
+
+/// What one rank may hold while it waits.
+#[derive(Clone, Copy)]
+struct Claim {
+    communicator: u128,
+    rank: u32,
+    /// Whether the communicator has other ranks in this context.
+    has_sharers: bool,
+    sms: u32,
+}
+
+/// One rank's place in a [`Tenancy`], which it leaves on drop.
+pub(crate) struct Tenant {
+    tenancy: Arc<Tenancy>,
+    communicator: u128,
+    rank: u32,
+    context_sms: u32,
+    lock: DeviceAddress,
+    crowding_flag: Option<DeviceAddress>,
+    queue: Arc<dyn Queue>,
+}
+
+impl Tenant {
+    /// `queue` is the rank's own, and is idle whenever the tenant is made, watches or leaves.
+    pub(crate) fn join(
+        platform: &dyn Platform,
+        queue: Arc<dyn Queue>,
+        (communicator, rank): (u128, u32),
+        has_sharers: bool,
+    ) -> Result<Self> {
+        let tenancy = Arc::clone(platform.tenancy());
+        let lock = tenancy.lock_address(platform, &*queue)?;
+        tenancy.claims.lock().push(Claim { communicator, rank, has_sharers, sms: 0 });
+        let context_sms = platform.sm_count();
+        Ok(Self { tenancy, communicator, rank, context_sms, lock, crowding_flag: None, queue })
+    }
+
+    pub(crate) fn lock_address(&self) -> DeviceAddress {
+        self.lock
+    }
+
+    /// Whether another communicator, while it was alone, has made calls that may wait on more SMs
+    /// than company allows. This rank's calls must then leave it room.
+    pub(crate) fn must_leave_room(&self) -> bool {
+        let claims = self.tenancy.claims.lock();
+        let others = claims.iter().filter(|claim| claim.communicator != self.communicator);
+        others.map(|claim| claim.sms).sum::<u32>() > self.budget(&claims)
+    }
+
+    /// Whether a call may wait in place on this many SMs. If so, they count from now on.
+    pub(crate) fn claim(&self, sms: u32) -> bool {
+        let mut claims = self.tenancy.claims.lock();
+        let own = claims.iter().position(|claim| self.owns(claim)).expect("a tenant has a claim");
+        let raise = sms.saturating_sub(claims[own].sms);
+        let is_alone = claims.iter().all(|claim| claim.communicator == self.communicator);
+        let total = raise + claims.iter().map(|claim| claim.sms).sum::<u32>();
+        let is_granted = is_alone || total <= self.budget(&claims);
+        claims[own].sms += if is_granted { raise } else { 0 };
+        is_granted
+    }
+
+    /// Keeps the word at `flag` not zero exactly while the context has several ranks.
+    ///
+    /// # Safety
+    /// It is a word of the device's memory, which outlives the tenant.
+    pub(crate) unsafe fn watch_for_company(&mut self, flag: DeviceAddress) -> Result<()> {
+        let mut flags = self.tenancy.crowding_flags.lock();
+        flags.push(*self.crowding_flag.insert(flag));
+        // With more ranks, the earlier flags are set already.
+        let changed = if flags.len() <= 2 { &flags[..] } else { &[flag] };
+        self.set_flags(changed, flags.len() > 1)
+    }
+
+    /// The SMs that all the calls which wait in place may hold together, in company.
+    fn budget(&self, claims: &[Claim]) -> u32 {
+        // The GPU starts one grid after another, so an admitted call of ranks that share the context
+        // needs nearly all its SMs before the last rank's first block starts.
+        let has_sharers = claims.iter().any(|claim| claim.has_sharers);
+        if has_sharers { 0 } else { self.context_sms - self.context_sms.div_ceil(4) }
+    }
+
+    fn owns(&self, claim: &Claim) -> bool {
+        (claim.communicator, claim.rank) == (self.communicator, self.rank)
+    }
+
+    fn set_flags(&self, flags: &[DeviceAddress], is_crowded: bool) -> Result<()> {
+        // SAFETY: the promise of `watch_for_company`. The caller holds the list's lock.
+        flags.iter().try_for_each(|&flag| unsafe { self.queue.fill(flag, is_crowded.into(), 1) })
+    }
+}
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        self.tenancy.claims.lock().retain(|claim| !self.owns(claim));
+        let Some(own) = self.crowding_flag else { return };
+        let mut flags = self.tenancy.crowding_flags.lock();
+        flags.retain(|&flag| flag != own);
+        if flags.len() == 1 {
+            // A flag that stays set only forgoes the early release.
+            let _ = self.set_flags(&flags, false);
+        }
+    }
+}
+
+impl Tenancy {
+    fn lock_address(&self, platform: &dyn Platform, queue: &dyn Queue) -> Result<DeviceAddress> {
+        let mut lock = self.lock.lock();
+        if let Some(word) = &*lock {
+            return Ok(word.address());
+        }
+        let word = Pool::take(platform, Class::Device(PACK_BYTES as usize))?;
+        // SAFETY: the allocation holds a word.
+        unsafe { queue.fill(word.address(), 0, 1) }?;
+        Ok(lock.insert(word).address())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{CpuOptions, Device};
+
+    fn join(device: &Device, communicator: u128, rank: u32, has_sharers: bool) -> Tenant {
+        let queue = device.stream().unwrap().queue;
+        Tenant::join(&*device.0, queue, (communicator, rank), has_sharers).unwrap()
+    }
+
+    #[test]
+    fn communicators_wait_in_place_on_three_quarters_of_the_sms_at_most() {
+        let device = Device::cpu(CpuOptions::new().sm_count(132));
+        let first = join(&device, 1, 0, false);
+        assert!(first.claim(64) && first.claim(8));
+        let second = join(&device, 2, 0, false);
+        assert!(!second.must_leave_room());
+        assert_eq!([36, 35, 8].map(|sms| second.claim(sms)), [false, true, true]);
+        assert_eq!([65, 64].map(|sms| first.claim(sms)), [false, true]);
+        drop(first);
+        assert!(second.claim(66));
+    }
+
+    #[test]
+    fn a_newcomer_leaves_room_for_calls_that_were_made_alone() {
+        for (sms, has_sharers) in [(16, false), (1, true)] {
+            let device = Device::cpu(CpuOptions::new().sm_count(16));
+            let first = join(&device, 1, 0, has_sharers);
+            assert!(!join(&device, 2, 0, false).must_leave_room());
+            assert!(first.claim(sms));
+            let second = join(&device, 2, 0, false);
+            assert!(second.must_leave_room() && !second.claim(1) && !first.claim(1));
+        }
+    }
+
+    #[test]
+    fn the_flags_say_whether_a_rank_has_company() {
+        let device = Device::cpu(CpuOptions::new());
+        let flags = device.stream().unwrap().upload(&[7_u32; 3]).unwrap();
+        let mut tenants = Vec::new();
+        for (rank, expected) in (0..).zip([[0, 7, 7], [1, 1, 7], [1, 1, 1]]) {
+            let mut tenant = join(&device, 1, rank, true);
+            // SAFETY: the buffer outlives the tenants.
+            unsafe { tenant.watch_for_company(flags.address() + 4 * u64::from(rank)) }.unwrap();
+            tenants.push(tenant);
+            assert_eq!(flags.read().unwrap(), expected);
+        }
+        tenants.truncate(1);
+        assert_eq!(flags.read().unwrap()[0], 0);
+    }
+}

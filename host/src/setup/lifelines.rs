@@ -1,0 +1,40 @@
+//! Telling that a peer has exited, or dropped its communicator.
+//!
+//! Each rank listens on a socket for as long as its communicator lives. The kernel closes it however
+//! the process ends, and a peer that can reach it finds that out by connecting.
+
+use std::io::ErrorKind;
+
+use super::Group;
+use crate::Result;
+use crate::bootstrap::socket::{self, Listener};
+use crate::platform::sharing::random;
+
+pub(crate) struct Lifelines {
+    own: Option<Listener>,
+    /// `None` for a rank out of reach, as on another host or in another network namespace.
+    peers: Vec<Option<String>>,
+}
+
+impl Lifelines {
+    /// Another exchange must follow before any rank may leave.
+    pub(crate) fn exchange(group: &mut Group) -> Result<Self> {
+        let name = random().map(|nonce| format!("lifeline/{nonce:032x}"));
+        let own = name.as_ref().ok().and_then(|name| Listener::bind(name).ok());
+        let names = group.exchange("naming its lifeline", name)?.into_iter();
+        Ok(Self {
+            own,
+            peers: names.map(|name| socket::connect(&name).ok().map(|_| name)).collect(),
+        })
+    }
+
+    pub(crate) fn has_left(&self, peer: usize) -> bool {
+        let refusal = self.peers[peer].as_deref().and_then(|name| socket::connect(name).err());
+        refusal.is_some_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    }
+
+    /// Lets go of the peers' connections, which have told them all that they wanted to know.
+    pub(crate) fn answer(&self) {
+        while self.own.as_ref().is_some_and(|own| matches!(own.accept(), Ok(Some(_)))) {}
+    }
+}
