@@ -4,8 +4,8 @@ use allfuse::{Call, DType, DeviceAddress, Op, Shape};
 
 use crate::error::{Error, Result};
 
-/// The all-reduce of rows takes whole packs, at addresses that are multiples of one.
-pub(crate) const PACK_BYTES: usize = 16;
+/// The all-reduce of rows takes whole packs.
+const PACK_BYTES: usize = 16;
 
 /// A collective as NCCL counts it.
 #[derive(Clone, Copy)]
@@ -38,8 +38,11 @@ pub(crate) struct Buffers {
 }
 
 impl Collective {
-    /// The call that takes any length, and any address of an element.
+    /// The call for it, which takes any address of an element.
     pub(crate) fn call(self, world_size: usize, Buffers { input, output }: Buffers) -> Call {
+        if let Some(shape) = self.as_rows() {
+            return Call::all_reduce(shape, input, output).unaligned();
+        }
         match self {
             Self::AllReduce(Reduction { count, dtype, op }) => {
                 Call::flat_all_reduce(count, dtype, op, input, output)
@@ -62,12 +65,14 @@ impl Collective {
         }
     }
 
-    /// The type and the bytes of a sum that the faster all-reduce of rows can take, with the same
-    /// bits. All ranks must choose alike, so the addresses have no say.
-    pub(crate) fn as_packed_sum(self) -> Option<(DType, usize)> {
+    /// The shape of a sum that the faster all-reduce of rows can take, with the same bits. All ranks
+    /// must choose alike, so the addresses have no say.
+    fn as_rows(self) -> Option<Shape> {
         let Self::AllReduce(Reduction { count, dtype, op: Op::Sum }) = self else { return None };
-        let bytes = count.checked_mul(dtype.bytes())?;
-        bytes.is_multiple_of(PACK_BYTES).then_some((dtype, bytes))
+        // A plain sum has the same plan however it is cut into rows.
+        let per_pack = PACK_BYTES / dtype.bytes();
+        (count > 0 && count.is_multiple_of(per_pack))
+            .then(|| Shape::new(count / per_pack, per_pack, dtype))
     }
 }
 

@@ -9,8 +9,9 @@ use crate::backend::Place;
 use crate::comm::{Channel, Comm};
 use crate::error::{Code, Error, Result};
 use crate::group::Task;
-use crate::handles::Handle;
+use crate::lifetime::Lifetime;
 use crate::settings;
+use crate::wait::Wait;
 
 /// Loads what NCCL's collectives need, and nothing else. A call may be captured, so none can load.
 pub(crate) fn config() -> Result<Config> {
@@ -20,17 +21,20 @@ pub(crate) fn config() -> Result<Config> {
     let config = collectives.into_iter().fold(config, Config::collective).plain_only();
     let timeout = settings::timeout()?;
     // No call has wide rows, and room for them would leave many ranks few blocks.
-    Ok(config.max_hidden(8192).timeout(timeout).setup_timeout(timeout))
+    let config = config.max_hidden(8192).issue_order().timeout(timeout).setup_timeout(timeout);
+    settings::restrict_links(config)
 }
 
-/// The set-up of `handle` as the rank that `channel` is.
+/// The set-up of `new` as the rank that `channel` is.
 pub(crate) fn join(
-    handle: Handle,
+    new: Arc<Lifetime>,
     place: Arc<dyn Place>,
     config: Config,
     channel: Channel,
 ) -> Task {
-    Task::Meeting(Box::new(move || Comm::connect(place, config, channel).map(|it| handle.fill(it))))
+    Task::Meeting(Wait::new([Arc::clone(&new)], move |is_cancelled| {
+        Comm::connect(place, config, channel, is_cancelled).map(|comm| new.fill(comm))
+    }))
 }
 
 /// Which new communicator a rank wants to be in, and where.
@@ -40,20 +44,26 @@ pub(crate) struct Wish {
     pub key: i32,
 }
 
-/// The set-up of `handle` among the ranks of `parent` that wish for the same colour. A rank without
-/// a handle only answers the others.
-pub(crate) fn split(handle: Handle, parent: Arc<Comm>, config: Config, wish: Wish) -> Task {
-    Task::Meeting(Box::new(move || {
-        let mut members = gather(&parent, wish)?;
-        if handle == Handle::NULL {
-            return Ok(());
-        }
+/// The set-up of `child` among the ranks of `parent` that wish for the same colour. A rank without
+/// a child only answers the others.
+pub(crate) fn split(
+    parent: Arc<Lifetime>,
+    child: Option<Arc<Lifetime>>,
+    config: Config,
+    wish: Wish,
+) -> Result<Task> {
+    let comm = parent.ready()?;
+    comm.check_usable()?;
+    Ok(Task::Meeting(Wait::new([parent].into_iter().chain(child.clone()), move |is_cancelled| {
+        let mut members = gather(&comm, wish, is_cancelled)?;
+        let Some(child) = child else { return Ok(()) };
         members.retain(|it| it.wish.color == wish.color);
         members.sort_by_key(|it| (it.wish.key, it.parent_rank));
-        let rank = members.iter().take_while(|it| it.parent_rank != parent.rank()).count();
+        let rank = members.iter().take_while(|it| it.parent_rank != comm.rank()).count();
         let channel = Box::new(Rendezvous::with_id(&members[0].id, rank, members.len())?);
-        Comm::connect(Arc::clone(&parent.place), config, channel).map(|it| handle.fill(it))
-    }))
+        Comm::connect(Arc::clone(&comm.place), config, channel, is_cancelled)
+            .map(|it| child.fill(it))
+    })))
 }
 
 struct Member {
@@ -64,9 +74,13 @@ struct Member {
 }
 
 /// It goes over the host, so the parent's calls are not disturbed.
-fn gather(parent: &Comm, Wish { color, key }: Wish) -> Result<Vec<Member>> {
+fn gather(
+    parent: &Comm,
+    Wish { color, key }: Wish,
+    is_cancelled: &dyn Fn() -> bool,
+) -> Result<Vec<Member>> {
     let mine = [&color.to_ne_bytes()[..], &key.to_ne_bytes(), UniqueId::new()?.as_bytes()].concat();
-    let all = parent.channel.lock().all_gather(&mine, settings::timeout()?);
+    let all = parent.channel.lock().all_gather_unless(is_cancelled, &mine, settings::timeout()?);
     let all = all.map_err(|cause| Error::new(Code::RemoteError, cause.to_string()))?;
     let member = |(parent_rank, bytes): (usize, &[u8])| {
         let (&color, rest) = bytes.split_first_chunk()?;

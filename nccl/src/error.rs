@@ -18,6 +18,7 @@ pub(crate) enum Code {
     InvalidArgument = 4,
     InvalidUsage = 5,
     RemoteError = 6,
+    InProgress = 7,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +40,11 @@ impl Error {
 
     pub(crate) fn usage(message: impl Into<String>) -> Self {
         Self::new(Code::InvalidUsage, message)
+    }
+
+    /// What a non-blocking communicator answers while it is busy. It is no failure.
+    pub(crate) fn in_progress() -> Self {
+        Self::new(Code::InProgress, "")
     }
 
     /// For `map_err`: names the operation that an I/O error came from.

@@ -1,31 +1,36 @@
 //! Groups, which hold a thread's calls back until it has made them for all of its ranks.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::mem::ManuallyDrop;
-use std::panic::resume_unwind;
+use std::mem::{ManuallyDrop, take};
 use std::sync::Arc;
 
-use crate::comm::{Comm, Launch};
 use crate::error::{Error, Result};
-use crate::lockstep::in_lockstep;
+use crate::launch::Launch;
+use crate::lifetime::Lifetime;
+use crate::streams;
+use crate::wait::{self, Wait};
 
 thread_local! {
     /// It has no destructor, because clients also call from exit handlers, which run after those.
-    static OPEN: ManuallyDrop<RefCell<Option<Group>>> =
-        const { ManuallyDrop::new(RefCell::new(None)) };
+    static GROUPS: ManuallyDrop<RefCell<Groups>> =
+        const { ManuallyDrop::new(RefCell::new(Groups { open: None, abandoned: Vec::new() })) };
 }
 
-type Work = Box<dyn FnOnce() -> Result<()> + Send>;
-
 pub(crate) enum Task {
-    Launch(Launch),
-    /// It waits for other ranks, which may be in the same group.
-    Meeting(Work),
+    /// `None` is an empty call.
+    Launch(Option<Launch>),
+    /// A set-up or a split. It waits for other ranks, which may be in the same group.
+    Meeting(Wait),
     /// It waits for the GPU, so it comes after all of the group's launches and aborts.
-    Finalize(Arc<Comm>),
+    Finalize(Wait),
     /// The same, and the communicator goes with the task.
-    Destroy(Arc<Comm>),
+    Destroy(Arc<Lifetime>),
+}
+
+struct Groups {
+    open: Option<Group>,
+    /// What each `ncclGroupEnd` returns that is still due for an abandoned group.
+    abandoned: Vec<Error>,
 }
 
 #[derive(Default)]
@@ -37,87 +42,109 @@ struct Group {
 }
 
 pub(crate) fn start() {
-    OPEN.with(|open| match &mut *open.borrow_mut() {
+    with_groups(|groups| match &mut groups.open {
         Some(group) => group.nested += 1,
         none => *none = Some(Group::default()),
     });
 }
 
-pub(crate) fn is_open() -> bool {
-    OPEN.with(|open| open.borrow().is_some())
+/// Runs the task now, or at the end of the open group.
+///
+/// As in NCCL, a refusal fails that group: its other calls would only wait for the one that is
+/// missing. So its later calls fail too, and a client that never ends the group still hears of it.
+pub(crate) fn submit(task: Result<Task>) -> Result<()> {
+    let Some(mut group) = with_groups(|groups| groups.open.take()) else {
+        return run(vec![task?]);
+    };
+    let outcome = match (task, &group.refusal) {
+        (Ok(task), None) => {
+            group.tasks.push(task);
+            Ok(())
+        }
+        (Ok(task), Some(refusal)) => {
+            let advice = "its group has failed, and has not been ended";
+            fail(vec![task], &Error::new(refusal.code, format!("{advice}: {}", refusal.message)))
+        }
+        (Err(error), _) => {
+            let _ =
+                fail(take(&mut group.tasks), group.refusal.get_or_insert_with(|| error.clone()));
+            Err(error)
+        }
+    };
+    with_groups(|groups| groups.open = Some(group));
+    outcome
 }
 
-/// Runs the task now, or at the end of the open group. As in NCCL, a refusal fails that group: its
-/// other calls would only wait for the one that is missing.
-pub(crate) fn submit(task: Result<Task>) -> Result<()> {
-    if !is_open() {
-        return task?.run();
+/// Fails and closes the open group, for a function that allfuse lacks.
+///
+/// PyTorch makes its gathers and scatters of such functions, and throws without ending their group.
+/// Its program may well go on.
+pub(crate) fn abandon(error: Error) -> Result<()> {
+    if let Some(Group { nested, tasks, .. }) = with_groups(|groups| groups.open.take()) {
+        with_groups(|groups| groups.abandoned = vec![error.clone(); nested + 1]);
+        let _ = fail(tasks, &error);
     }
-    OPEN.with(|open| {
-        let mut open = open.borrow_mut();
-        let group = open.as_mut().expect("the group is open");
-        let task = task.inspect_err(|error| _ = group.refusal.get_or_insert_with(|| error.clone()));
-        task.map(|task| group.tasks.push(task))
-    })
+    Err(error)
 }
 
 pub(crate) fn end() -> Result<()> {
-    let group = OPEN.with(|open| open.take()).ok_or_else(|| Error::usage("no group is open"))?;
-    match group {
-        Group { nested: 0, tasks, refusal } => run(tasks, refusal),
-        Group { nested, .. } => {
-            OPEN.with(|open| open.replace(Some(Group { nested: nested - 1, ..group })));
+    match with_groups(|groups| groups.open.take()) {
+        None => {
+            let abandoned = with_groups(|groups| groups.abandoned.pop());
+            Err(abandoned.unwrap_or_else(|| Error::usage("no group is open")))
+        }
+        Some(Group { nested: 0, tasks, refusal }) => refusal.map_or_else(|| run(tasks), Err),
+        Some(group) => {
+            with_groups(|groups| groups.open = Some(Group { nested: group.nested - 1, ..group }));
             Ok(())
         }
     }
 }
 
-impl Task {
-    fn run(self) -> Result<()> {
-        match self {
-            Self::Launch(launch) => launch.run(),
-            Self::Meeting(work) => work(),
-            Self::Finalize(comm) => comm.finalize(),
-            // A fault has been printed, and must not keep a client from cleaning up.
-            Self::Destroy(comm) => comm.finalize().or(Ok(())),
-        }
-    }
+fn with_groups<T>(change: impl FnOnce(&mut Groups) -> T) -> T {
+    GROUPS.with(|groups| change(&mut groups.borrow_mut()))
 }
 
-/// After a refusal it only cleans up.
-fn run(tasks: Vec<Task>, refusal: Option<Error>) -> Result<()> {
-    let (mut queued, mut waiting, mut last) = (Vec::new(), Vec::new(), Vec::new());
-    let mut emulated = BTreeMap::<_, Vec<Launch>>::new();
+/// Makes no call and no set-up, but cleans up. Returns the error if anything was left out.
+fn fail(tasks: Vec<Task>, error: &Error) -> Result<()> {
+    let (mut clean_up, mut outcome) = (Vec::new(), Ok(()));
     for task in tasks {
         match task {
-            Task::Launch(launch) if launch.comm.place.queues_calls() => {
-                queued.extend(launch.pieces())
+            Task::Launch(_) => outcome = Err(error.clone()),
+            Task::Meeting(wait) => {
+                wait.abandon(error);
+                outcome = Err(error.clone());
             }
-            Task::Launch(launch) => {
-                emulated.entry(Arc::as_ptr(&launch.comm)).or_default().push(launch)
-            }
-            Task::Meeting(work) => waiting.push(work),
-            Task::Finalize(_) | Task::Destroy(_) => last.push(task),
+            Task::Finalize(_) | Task::Destroy(_) => clean_up.push(task),
         }
     }
-    let in_turn =
-        |calls: Vec<Launch>| Box::new(move || calls.iter().try_for_each(Launch::run)) as _;
-    waiting.extend(emulated.into_values().map(in_turn));
-    let queued = in_lockstep(queued, |it: &Launch| {
-        (Arc::as_ptr(&it.comm), (it.comm.place.ordinal(), it.stream))
-    });
-    // On this thread, whose own default stream the client may have named.
-    let queued = refusal.map_or_else(|| queued.iter().try_for_each(Launch::run), Err);
-    let outcome = queued.and_then(|()| side_by_side(waiting));
-    last.into_iter().map(Task::run).fold(outcome, Result::and)
+    outcome.and(run(clean_up))
 }
 
-/// Returns the first error, once all have ended.
-fn side_by_side(work: Vec<Work>) -> Result<()> {
-    std::thread::scope(|scope| {
-        let spawn = |work| std::thread::Builder::new().spawn_scoped(scope, work);
-        let threads: Result<Vec<_>, _> = work.into_iter().map(spawn).collect();
-        let threads = threads.map_err(Error::system("starting a thread"))?;
-        threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|why| resume_unwind(why)))
-    })
+fn run(tasks: Vec<Task>) -> Result<()> {
+    let (mut launches, mut meetings, mut finalizes, mut destroyed): (
+        Vec<_>,
+        Vec<_>,
+        Vec<_>,
+        Vec<_>,
+    ) = Default::default();
+    for task in tasks {
+        match task {
+            Task::Launch(launch) => launches.extend(launch),
+            Task::Meeting(wait) => meetings.push(wait),
+            Task::Finalize(wait) => finalizes.push(wait),
+            Task::Destroy(lifetime) => destroyed.push(lifetime),
+        }
+    }
+    let launched = streams::launch_all(launches);
+    meetings.extend(finalizes);
+    let waited = wait::run_all(meetings);
+    destroyed.iter().for_each(|lifetime| await_end(lifetime));
+    launched.and(waited)
+}
+
+/// A fault has been printed, and must not keep a client from cleaning up.
+fn await_end(lifetime: &Lifetime) {
+    lifetime.settle();
+    let _ = lifetime.comm().map(|comm| comm.finalize(&|| lifetime.is_aborted()));
 }

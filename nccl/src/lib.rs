@@ -10,7 +10,8 @@
 //!
 //! It serves the GPUs of one host. All-reduce, reduce and reduce-scatter take f16, bf16 and f32, and
 //! all-gather and broadcast any type. A call gives up after `ALLFUSE_TIMEOUT` seconds, 600 by
-//! default. With `ALLFUSE_DEVICE=cpu` it runs on an emulated GPU, and **it has run nowhere else yet.**
+//! default. With `ALLFUSE_DEVICE=cpu` it runs on an emulated GPU. **On real hardware it has run only
+//! among ranks that share a GPU.**
 
 mod abi;
 mod backend;
@@ -20,6 +21,10 @@ mod connect;
 mod error;
 mod group;
 mod handles;
+mod launch;
+mod lifetime;
 mod lockstep;
 mod log;
 mod settings;
+mod streams;
+mod wait;

@@ -1,10 +1,12 @@
 //! What the environment sets. It is read whenever a communicator or memory is made.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use allfuse::Backend;
+use allfuse::{Backend, Broadcast, Config, Interconnect, TransportKind};
 
 use crate::error::{Error, Result};
+use crate::lifetime::Mode;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -30,7 +32,67 @@ pub(crate) fn timeout() -> Result<Duration> {
 
 /// Whether each new communicator says what it runs on, as NCCL's would.
 pub(crate) fn is_verbose() -> bool {
-    variable("NCCL_DEBUG").is_some_and(|level| !level.eq_ignore_ascii_case("none"))
+    nccl_variable("NCCL_DEBUG").is_some_and(|level| !level.eq_ignore_ascii_case("none"))
+}
+
+/// The mode that overrides every config's.
+pub(crate) fn mode() -> Result<Option<Mode>> {
+    let mode = |blocking| if blocking == 0 { Mode::NonBlocking } else { Mode::Blocking };
+    Ok(number("NCCL_COMM_BLOCKING")?.map(mode))
+}
+
+/// Keeps set-up clear of the links that the user has forbidden, which it then never tests.
+pub(crate) fn restrict_links(mut config: Config) -> Result<Config> {
+    if number("NCCL_NVLS_ENABLE")? == Some(0) {
+        config = config.broadcast(Broadcast::Unicast);
+    }
+    let level = match number("NCCL_P2P_DISABLE")? {
+        Some(1..) => Some("LOC".into()),
+        _ => nccl_variable("NCCL_P2P_LEVEL"),
+    };
+    let Some(level) = level else { return Ok(config) };
+    // The numbers are those of old releases of NCCL, which it still takes.
+    let farthest = match level.trim().to_ascii_uppercase().as_str() {
+        "LOC" | "0" => return Ok(config.transport(TransportKind::Host)),
+        "NVL" | "NVB" | "C2C" => Interconnect::NvLink,
+        "PIX" | "1" => Interconnect::Pcie,
+        "PXB" | "P2C" | "PXN" | "2" => Interconnect::PcieBridges,
+        "PHB" | "3" => Interconnect::HostBridge,
+        "SYS" | "4" | "5" => Interconnect::CpuLink,
+        _ => {
+            let levels = "LOC, NVL, PIX, PXB, PHB or SYS";
+            return Err(Error::usage(format!("NCCL_P2P_LEVEL is {level:?}; it must be {levels}")));
+        }
+    };
+    Ok(config.farthest_peer(farthest))
+}
+
+/// With it, NCCL's ranks meet at an address whatever their ids. Ours would wait for one another in vain.
+pub(crate) fn refuse_comm_id() -> Result<()> {
+    let advice = "unset it, and give every rank the id from one ncclGetUniqueId";
+    match nccl_variable("NCCL_COMM_ID") {
+        Some(_) => Err(Error::usage(format!("allfuse does not support NCCL_COMM_ID: {advice}"))),
+        None => Ok(()),
+    }
+}
+
+fn number(name: &str) -> Result<Option<u32>> {
+    let refuse = |text| Error::usage(format!("{name} is {text:?}; it must be a whole number"));
+    nccl_variable(name).map(|text| text.trim().parse().map_err(|_| refuse(text))).transpose()
+}
+
+/// As NCCL finds it: in the environment, or else in the user's file, or else in the system's.
+fn nccl_variable(name: &str) -> Option<String> {
+    let in_home = || std::env::home_dir().map(|home| home.join(".nccl.conf"));
+    let users = variable("NCCL_CONF_FILE").map(PathBuf::from).or_else(in_home);
+    let in_file = |path| {
+        let text = String::from_utf8_lossy(&std::fs::read(path).ok()?).into_owned();
+        let mut pairs =
+            text.trim_start_matches('\u{feff}').lines().filter_map(|it| it.split_once('='));
+        pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())
+    };
+    let mut files = users.into_iter().chain(["/etc/nccl.conf".into()]);
+    variable(name).or_else(|| files.find_map(in_file)).filter(|value| !value.is_empty())
 }
 
 fn variable(name: &str) -> Option<String> {

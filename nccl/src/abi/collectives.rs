@@ -6,10 +6,10 @@ use allfuse::{DeviceAddress, RawStream};
 
 use super::index;
 use crate::collective::{Buffers, Collective, DataType, RedOp, Reduction};
-use crate::comm::Launch;
 use crate::error::Result;
 use crate::group::{self, Task};
 use crate::handles::Handle;
+use crate::launch::Launch;
 
 type Pointer = *mut c_void;
 
@@ -97,8 +97,10 @@ unsafe fn submit(
 ) -> Result<()> {
     let address = |pointer: Pointer| pointer.expose_provenance() as DeviceAddress;
     let buffers = Buffers { input: address(input), output: address(output) };
-    group::submit(comm.get().and_then(|comm| {
-        let collective = collective(comm.world_size())?;
+    group::submit(comm.lifetime().and_then(|lifetime| {
+        let skip = |_: &_| lifetime.comm().into_iter().for_each(|comm| comm.communicator.skip());
+        let comm = lifetime.ready().inspect_err(skip)?;
+        let collective = collective(comm.world_size());
         // SAFETY: the caller's promise.
         unsafe { Launch::new(comm, collective, buffers, RawStream::new(stream)) }.map(Task::Launch)
     }))

@@ -3,6 +3,8 @@
 use allfuse::Config;
 
 use crate::error::{Error, Result};
+use crate::lifetime::Mode;
+use crate::settings;
 
 const MAGIC: u32 = 0xcafe_beef;
 const UNSET: i32 = i32::MIN;
@@ -20,27 +22,36 @@ pub(super) struct NcclConfig {
     max_ctas: i32,
 }
 
-/// Adds what `nccl` asks for to `config`.
+/// Adds what `nccl` asks for to `config` and `mode`. As in NCCL, the environment has the last word.
 ///
 /// # Safety
 /// `nccl` is null, or points to an `ncclConfig_t` of any version.
-pub(super) unsafe fn apply(nccl: *const NcclConfig, config: Config) -> Result<Config> {
+pub(super) unsafe fn apply(
+    nccl: *const NcclConfig,
+    config: Config,
+    mode: Mode,
+) -> Result<(Config, Mode)> {
+    let forced_mode = settings::mode()?;
     if nccl.is_null() {
-        return Ok(config);
+        return Ok((config, forced_mode.unwrap_or(mode)));
     }
     // SAFETY: every version has these fields.
     let (size, magic, blocking) = unsafe { ((*nccl).size, (*nccl).magic, (*nccl).blocking) };
     if magic != MAGIC {
         return Err(Error::argument("`config` was not made by NCCL_CONFIG_INITIALIZER"));
     }
-    // A client that does not want to block must also accept a call that is done when it returns.
-    if ![UNSET, 0, 1].contains(&blocking) {
-        return Err(Error::argument(format!("`blocking` is {blocking}; it must be 0 or 1")));
-    }
+    let mode = match blocking {
+        UNSET | 1 => Mode::Blocking,
+        0 => Mode::NonBlocking,
+        _ => return Err(Error::argument(format!("`blocking` is {blocking}; it must be 0 or 1"))),
+    };
     // SAFETY: its size says that it has the field.
-    match (size >= size_of::<NcclConfig>()).then(|| unsafe { (*nccl).max_ctas }) {
-        None | Some(UNSET) => Ok(config),
-        Some(blocks @ 1..) => Ok(config.max_sms(blocks as usize)),
-        Some(other) => Err(Error::argument(format!("`maxCTAs` is {other}; it must be above 0"))),
-    }
+    let config = match (size >= size_of::<NcclConfig>()).then(|| unsafe { (*nccl).max_ctas }) {
+        None | Some(UNSET) => config,
+        Some(blocks @ 1..) => config.max_sms(blocks as usize),
+        Some(other) => {
+            return Err(Error::argument(format!("`maxCTAs` is {other}; it must be above 0")));
+        }
+    };
+    Ok((config, forced_mode.unwrap_or(mode)))
 }

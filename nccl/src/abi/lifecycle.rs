@@ -1,15 +1,19 @@
 //! Making and ending communicators.
 
+use std::sync::Arc;
+
 use allfuse::Config;
 use allfuse::bootstrap::{Rendezvous, Threads, UniqueId};
 
 use super::config::{self, NcclConfig};
 use super::{Out, index};
-use crate::backend;
 use crate::connect::{self, Wish};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::group::{self, Task};
 use crate::handles::Handle;
+use crate::lifetime::{Lifetime, Mode};
+use crate::wait::Wait;
+use crate::{backend, settings};
 
 const SPLIT_NOCOLOR: i32 = -1;
 
@@ -19,19 +23,20 @@ struct Id([u8; 128]);
 
 export! {
     fn ncclGetUniqueId(id: Out<Id>) {
+        settings::refuse_comm_id()?;
         id.set("uniqueId", Id(*UniqueId::new()?.as_bytes())).map(drop)
     }
 
     fn ncclCommInitRank(comm: Out<Handle>, ranks: i32, id: Id, rank: i32) {
-        create(comm, |handle| init_rank(handle, ranks, id, rank, connect::config()?))
+        // SAFETY: the config is null.
+        create(comm, unsafe { init_rank(ranks, id, rank, std::ptr::null()) })
     }
 
     fn ncclCommInitRankConfig(
         comm: Out<Handle>, ranks: i32, id: Id, rank: i32, config: *const NcclConfig,
     ) {
         // SAFETY: the caller's promise.
-        let config = connect::config().and_then(|ours| unsafe { config::apply(config, ours) });
-        create(comm, |handle| init_rank(handle, ranks, id, rank, config?))
+        create(comm, unsafe { init_rank(ranks, id, rank, config) })
     }
 
     fn ncclCommInitAll(comms: *mut Handle, ranks: i32, ordinals: *const i32) {
@@ -42,51 +47,76 @@ export! {
     fn ncclCommSplit(
         comm: Handle, color: i32, key: i32, child: Out<Handle>, config: *const NcclConfig,
     ) {
-        let split = |handle| {
-            let parent = comm.get()?;
-            parent.check_usable()?;
-            // SAFETY: the caller's promise.
-            let config = unsafe { config::apply(config, parent.config.clone()) }?;
-            Ok(connect::split(handle, parent, config, Wish { color, key }))
-        };
-        match color {
-            SPLIT_NOCOLOR => {
-                group::submit(child.set("newcomm", Handle::NULL).and_then(|null| split(*null)))
-            }
-            _ => create(child, split),
-        }
+        // SAFETY: the caller's promise.
+        create(child, unsafe { split(comm, Wish { color, key }, config) })
     }
 
     fn ncclCommFinalize(comm: Handle) {
-        group::submit(comm.get().map(Task::Finalize))
+        if comm == Handle::NULL {
+            return Ok(());
+        }
+        group::submit(comm.lifetime().and_then(|lifetime| {
+            let comm = lifetime.ready()?;
+            Ok(Task::Finalize(Wait::new([lifetime], move |is_cancelled| comm.finalize(is_cancelled))))
+        }))
     }
 
     fn ncclCommDestroy(comm: Handle) {
-        let Ok(alive) = comm.get() else { return comm.release().map(drop) };
-        group::submit(Ok(Task::Destroy(alive)))?;
+        if comm == Handle::NULL {
+            return Ok(());
+        }
+        group::submit(Ok(Task::Destroy(comm.lifetime()?)))?;
         // The handle outlives the wait, so that another thread can abort it meanwhile.
         comm.release().map(drop).or(Ok(()))
     }
 
     fn ncclCommAbort(comm: Handle) {
-        let Some(comm) = comm.release()? else { return Ok(()) };
-        comm.abort();
-        group::submit(Ok(Task::Destroy(comm)))
+        if comm == Handle::NULL {
+            return Ok(());
+        }
+        let lifetime = comm.release()?;
+        lifetime.abort();
+        group::submit(Ok(Task::Destroy(lifetime)))
     }
 }
 
+/// A set-up, and the communicator that it is for, if any.
+type SetUp = (Task, Option<Arc<Lifetime>>);
+
 /// Hands out a new handle, and submits its set-up. A failure that is known at once leaves null.
-fn create(comm: Out<Handle>, set_up: impl FnOnce(Handle) -> Result<Task>) -> Result<()> {
+fn create(comm: Out<Handle>, set_up: Result<SetUp>) -> Result<()> {
     let comm = comm.set("comm", Handle::NULL).or_else(refuse)?;
-    *comm = Handle::reserve();
-    group::submit(set_up(*comm)).inspect_err(|_| withdraw(comm))
+    let (task, new) = set_up.or_else(refuse)?;
+    *comm = new.as_ref().map_or(Handle::NULL, Handle::of);
+    let outcome = group::submit(Ok(task));
+    if outcome.as_ref().is_err_and(|error| error.code != Code::InProgress) {
+        withdraw(comm);
+    }
+    outcome
 }
 
-fn init_rank(handle: Handle, ranks: i32, Id(id): Id, rank: i32, config: Config) -> Result<Task> {
+/// # Safety
+/// As for [`config::apply`].
+unsafe fn init_rank(ranks: i32, Id(id): Id, rank: i32, nccl: *const NcclConfig) -> Result<SetUp> {
+    settings::refuse_comm_id()?;
+    // SAFETY: the caller's promise.
+    let (config, mode) = unsafe { config::apply(nccl, connect::config()?, Mode::Blocking) }?;
     let ranks = world_size("nranks", ranks)?;
     let rank = index("rank", rank, ranks)?;
-    let channel = Rendezvous::with_id(&UniqueId::from_bytes(id), rank, ranks)?;
-    Ok(connect::join(handle, backend::current()?, config, Box::new(channel)))
+    let channel = Box::new(Rendezvous::with_id(&UniqueId::from_bytes(id), rank, ranks)?);
+    let new = Lifetime::new(mode);
+    Ok((connect::join(Arc::clone(&new), backend::current()?, config, channel), Some(new)))
+}
+
+/// # Safety
+/// As for [`config::apply`].
+unsafe fn split(parent: Handle, wish: Wish, nccl: *const NcclConfig) -> Result<SetUp> {
+    let parent = parent.lifetime()?;
+    // SAFETY: the caller's promise.
+    let (config, mode) =
+        unsafe { config::apply(nccl, parent.ready()?.config.clone(), parent.mode) }?;
+    let child = (wish.color != SPLIT_NOCOLOR).then(|| Lifetime::new(mode));
+    Ok((connect::split(parent, child.clone(), config, wish)?, child))
 }
 
 /// # Safety
@@ -111,12 +141,15 @@ unsafe fn init_all(comms: *mut Handle, ranks: i32, ordinals: *const i32) -> Resu
     };
     let places = (0..ranks).map(place).collect::<Result<Vec<_>>>().or_else(refuse)?;
     let config = connect::config().or_else(refuse)?;
+    let mut submitted = Ok(());
     group::start();
     for ((comm, place), channel) in comms.iter_mut().zip(places).zip(Threads::group(ranks)) {
-        *comm = Handle::reserve();
-        group::submit(Ok(connect::join(*comm, place, config.clone(), Box::new(channel))))?;
+        let new = Lifetime::new(Mode::Blocking);
+        *comm = Handle::of(&new);
+        let task = connect::join(new, place, config.clone(), Box::new(channel));
+        submitted = submitted.and(group::submit(Ok(task)));
     }
-    group::end().inspect_err(|_| comms.iter_mut().for_each(withdraw))
+    submitted.and(group::end()).inspect_err(|_| comms.iter_mut().for_each(withdraw))
 }
 
 fn world_size(name: &str, ranks: i32) -> Result<usize> {

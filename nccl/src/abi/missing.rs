@@ -65,5 +65,5 @@ missing_without_code! {
 struct Team([i32; 3]);
 
 fn refuse(function: &str, what: &str) -> Code {
-    guard(function, || group::submit(Err(Error::usage(format!("allfuse has no {what}")))))
+    guard(function, || group::abandon(Error::usage(format!("allfuse has no {what}"))))
 }

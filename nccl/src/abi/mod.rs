@@ -47,6 +47,7 @@ fn guard(function: &str, body: impl FnOnce() -> Result<()>) -> Code {
     let panicked = |_| Err(Error::new(Code::InternalError, "allfuse has panicked"));
     match catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked) {
         Ok(()) => Code::Success,
+        Err(Error { code: Code::InProgress, .. }) => Code::InProgress,
         Err(error) => {
             log::record(function, &error);
             error.code

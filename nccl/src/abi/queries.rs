@@ -41,7 +41,7 @@ export! {
     }
 
     fn ncclCommGetAsyncError(comm: Handle, error: Out<Code>) {
-        let comm = comm.get()?;
+        let comm = comm.lifetime()?;
         error.set("asyncError", guard("ncclCommGetAsyncError", || comm.status())).map(drop)
     }
 }

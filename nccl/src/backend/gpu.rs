@@ -1,27 +1,22 @@
 //! A GPU, in the client's own context.
 
 use std::ptr::null_mut;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use allfuse::{CudaDriver, Device, DeviceAddress};
-use cudarc::driver::sys::{self, CUcontext, CUdevice, CUresult};
-use parking_lot::Mutex;
+use allfuse::{CudaDriver, Device, DeviceAddress, RawStream};
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUevent_flags, CUresult, CUstreamCaptureStatus,
+};
 
-use super::stream_order::StreamOrder;
-use super::{Memory, Place, Queue};
+use super::{Memory, Place, Streams};
 use crate::error::{Code, Error, Result};
 
 /// Calls a function of the driver, and names it in the error.
 macro_rules! driver {
     ($function:ident($($argument:expr),*)) => {
-        $crate::backend::gpu::check(stringify!($function), sys::$function($($argument),*))
+        check(stringify!($function), sys::$function($($argument),*))
     };
 }
-pub(super) use driver;
-
-/// Communicators of one context share its kernels. They go with the last one, since a client may
-/// then reset the GPU.
-static CONTEXTS: Mutex<Vec<Weak<Context>>> = Mutex::new(Vec::new());
 
 #[derive(Clone)]
 pub(super) struct Gpu(Arc<Context>);
@@ -55,7 +50,7 @@ impl Gpu {
         }
         // SAFETY: NCCL too demands that a context outlive its communicators and its memory.
         let device = unsafe { Device::current_cuda() }?;
-        Ok(Self::shared(Context { raw, ordinal, device }))
+        Ok(Self(Arc::new(Context { raw, ordinal, device })))
     }
 
     pub(super) fn primary(ordinal: CUdevice) -> Result<Self> {
@@ -65,23 +60,12 @@ impl Gpu {
             driver!(cuDevicePrimaryCtxRetain(&mut raw, ordinal))?;
             driver!(cuDevicePrimaryCtxRelease_v2(ordinal))?;
         }
-        Ok(Self::shared(Context { raw, ordinal, device }))
-    }
-
-    fn shared(context: Context) -> Self {
-        let mut all = CONTEXTS.lock();
-        all.retain(|it| it.strong_count() > 0);
-        let known = all.iter().filter_map(Weak::upgrade).find(|it| it.raw == context.raw);
-        Self(known.unwrap_or_else(|| {
-            let context = Arc::new(context);
-            all.push(Arc::downgrade(&context));
-            context
-        }))
+        Ok(Self(Arc::new(Context { raw, ordinal, device })))
     }
 
     /// Runs `work` in this context, which gives a default stream its meaning, and leaves the
     /// thread's context as it was.
-    pub(super) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if current_context()? == self.0.raw {
             return work();
         }
@@ -102,10 +86,6 @@ impl Place for Gpu {
         self.0.device.clone()
     }
 
-    fn queue(&self, _: &Device) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(StreamOrder::new(self)?))
-    }
-
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         let mut address = 0;
         // SAFETY: writes one address.
@@ -113,13 +93,40 @@ impl Place for Gpu {
         Ok(Box::new(Allocation { address, gpu: self.clone() }))
     }
 
-    fn queues_calls(&self) -> bool {
-        true
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
+    }
+}
+
+impl Streams for Gpu {
+    unsafe fn capture(&self, stream: RawStream) -> Result<Option<u64>> {
+        let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (stream, mut status, mut id) = (stream.as_ptr().cast(), none, 0);
+        let (graph, nodes, edges, count) = (null_mut(), null_mut(), null_mut(), null_mut());
+        // SAFETY: the caller's promise. The null outputs are optional.
+        self.enter(|| unsafe {
+            driver!(cuStreamGetCaptureInfo_v3(
+                stream,
+                &mut status,
+                &mut id,
+                graph,
+                nodes,
+                edges,
+                count
+            ))
+        })?;
+        Ok((status != none).then_some(id))
     }
 
-    fn synchronize(&self) -> Result<()> {
-        // SAFETY: it has no arguments.
-        self.enter(|| unsafe { driver!(cuCtxSynchronize()) })
+    unsafe fn order(&self, earlier: RawStream, later: RawStream) -> Result<()> {
+        let (mut event, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: the caller's promise. A wait outlives its event.
+        self.enter(|| unsafe {
+            driver!(cuEventCreate(&mut event, flags))?;
+            let ordered = driver!(cuEventRecord(event, earlier.as_ptr().cast()))
+                .and_then(|()| driver!(cuStreamWaitEvent(later.as_ptr().cast(), event, 0)));
+            ordered.and(driver!(cuEventDestroy_v2(event)))
+        })
     }
 }
 
@@ -147,7 +154,7 @@ fn current_context() -> Result<CUcontext> {
     unsafe { driver!(cuCtxGetCurrent(&mut context)) }.map(|()| context)
 }
 
-pub(super) fn check(function: &str, result: CUresult) -> Result<()> {
+fn check(function: &str, result: CUresult) -> Result<()> {
     let failure = |error| Error::new(Code::UnhandledCudaError, format!("{function}: {error}"));
     result.result().map_err(failure)
 }

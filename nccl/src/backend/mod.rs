@@ -2,7 +2,6 @@
 
 mod emulator;
 mod gpu;
-mod stream_order;
 
 use std::sync::Arc;
 
@@ -17,13 +16,10 @@ pub(crate) trait Place: Send + Sync {
     fn ordinal(&self) -> i32;
     /// The device for a new communicator.
     fn device(&self) -> Device;
-    fn queue(&self, device: &Device) -> Result<Box<dyn Queue>>;
     /// `bytes` is not 0.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
-    /// Whether a call returns once it is queued, and not only when it is done.
-    fn queues_calls(&self) -> bool;
-    /// Waits for every call, those of graphs too.
-    fn synchronize(&self) -> Result<()>;
+    /// `None` if it ignores the client's streams. A call then returns only when it is done.
+    fn streams(&self) -> Option<&dyn Streams>;
 }
 
 /// An allocation, freed on drop.
@@ -31,30 +27,15 @@ pub(crate) trait Memory: Send + Sync {
     fn address(&self) -> DeviceAddress;
 }
 
-/// Keeps one rank's calls in order.
-pub(crate) trait Queue: Send {
-    /// Has what `call` launches and copies run after the rank's earlier calls.
-    ///
-    /// # Safety
-    /// `stream` is a live stream of the rank's device.
-    unsafe fn in_order(
-        &mut self,
-        stream: RawStream,
-        call: &dyn Fn(&dyn Queue) -> Result<()>,
-    ) -> Result<()>;
-
-    /// Where to launch for a client that names this stream.
-    fn stream(&self, named: RawStream) -> RawStream;
-
-    /// # Safety
-    /// It is within `in_order` on that stream. That many bytes lie at each address, apart.
-    unsafe fn copy(
-        &self,
-        from: DeviceAddress,
-        to: DeviceAddress,
-        bytes: usize,
-        stream: RawStream,
-    ) -> Result<()>;
+/// A client's streams.
+///
+/// # Safety
+/// Each stream is a live one of the device.
+pub(crate) trait Streams {
+    /// The id of the capture that a stream is in.
+    unsafe fn capture(&self, stream: RawStream) -> Result<Option<u64>>;
+    /// Has `later` wait for all that `earlier` holds now.
+    unsafe fn order(&self, earlier: RawStream, later: RawStream) -> Result<()>;
 }
 
 /// The device that is current on this thread.

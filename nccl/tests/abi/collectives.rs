@@ -139,7 +139,7 @@ fn reductions_take_any_count_and_alignment() {
 
 #[test]
 #[ignore = "slow on the emulator"]
-fn a_sum_longer_than_the_bounce_buffer_goes_in_pieces() {
+fn a_long_sum_takes_any_alignment() {
     in_a_client(&[], || {
         let count = (16 << 20) / 4 + 8;
         let (inputs, reduced) = problem(ncclFloat32, ncclSum, count);

@@ -52,6 +52,28 @@ fn ranks_that_disagree_are_told_at_once() {
     assert_eq!(errors.lines().count(), 2, "{errors}");
 }
 
+/// They would meet if a long sum went in pieces of 16 MiB.
+#[test]
+#[ignore = "slow on the emulator"]
+fn a_long_sum_does_not_meet_its_parts() {
+    in_a_client(&[], || {
+        let comms = Comm::all(2);
+        on_threads(2, |rank| {
+            let result = comms[rank].sum(&mut vec![1.0; (4 << 20) + 8 * rank]);
+            fails(result, ncclInvalidUsage, "ranks disagree");
+        });
+    });
+}
+
+#[test]
+fn a_destroyed_peer_is_reported_before_the_deadline() {
+    in_a_client(&[], || {
+        let comms = Comm::all(2);
+        ok(unsafe { ncclCommDestroy(comms[1].raw()) });
+        fails(comms[0].sum(&mut [1.0; 4]), ncclRemoteError, "rank 1 has exited or ended");
+    });
+}
+
 #[test]
 fn another_thread_can_abort_a_call_that_waits() {
     let errors = in_a_client(&[], || {

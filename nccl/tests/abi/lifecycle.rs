@@ -6,7 +6,7 @@ use cudarc::nccl::result;
 
 use crate::support::*;
 
-fn assert_sums(comm: Comm, mine: f32, expected: f32) {
+pub fn assert_sums(comm: Comm, mine: f32, expected: f32) {
     let mut values = [mine; 8];
     ok(comm.sum(&mut values));
     assert_eq!(values, [expected; 8]);
@@ -24,7 +24,7 @@ fn ranks_may_be_threads() {
     let errors = in_a_client(&[], || {
         let id = unique_id();
         on_threads(3, |rank| unsafe {
-            let mut config = ncclConfig_t { blocking: 0, maxCTAs: 1, ..config() };
+            let mut config = ncclConfig_t { maxCTAs: 1, ..config() };
             let comm =
                 Comm::made_by(|comm| ncclCommInitRankConfig(comm, 3, id, rank as i32, &mut config));
             assert_eq!(comm.place(), (rank as i32, 3));
@@ -39,7 +39,19 @@ fn ranks_may_be_threads() {
 
 #[test]
 fn ranks_may_be_processes() {
-    let errors = in_a_client(&[("NCCL_DEBUG", "VERSION")], || unsafe {
+    let errors = in_a_client(&[("NCCL_DEBUG", "VERSION")], || two_processes(&[]));
+    assert!(errors.contains("rank 1 of 2 on GPU emulated on the CPU"), "{errors}");
+}
+
+/// As the containers of one Kubernetes pod. There each sees the other's pid as 0.
+#[test]
+#[ignore = "needs user namespaces"]
+fn ranks_may_be_in_separate_pid_namespaces() {
+    in_a_client(&[], || two_processes(&["unshare", "--map-current-user", "--pid", "--fork"]));
+}
+
+fn two_processes(launcher: &[&str]) {
+    unsafe {
         let (id, peer) = match std::env::var("ID") {
             Ok(text) => {
                 let bytes: Vec<_> = text.split(' ').map(|byte| byte.parse().unwrap()).collect();
@@ -47,7 +59,14 @@ fn ranks_may_be_processes() {
             }
             Err(_) => {
                 let id = unique_id();
-                (id, Some(another_client("ID", &id.internal.map(|it| it.to_string()).join(" "))))
+                (
+                    id,
+                    Some(another_client(
+                        launcher,
+                        "ID",
+                        &id.internal.map(|it| it.to_string()).join(" "),
+                    )),
+                )
             }
         };
         let (mut comm, rank) = (null_mut(), i32::from(peer.is_none()));
@@ -69,8 +88,7 @@ fn ranks_may_be_processes() {
         // This is how cudarc drops one.
         result::comm_abort(comm).unwrap();
         assert!(peer.is_none_or(|mut peer| peer.wait().unwrap().success()));
-    });
-    assert!(errors.contains("rank 1 of 2 on GPU emulated on the CPU"), "{errors}");
+    }
 }
 
 #[test]
@@ -110,6 +128,26 @@ fn a_split_orders_each_colour_by_key_and_then_by_rank() {
         assert_eq!(answer(-1, |device| ncclCommCuDevice(children[3].raw(), device)), 4);
         let sums = [1.0 + 2.0 + 8.0, 11.0, 4.0, 11.0];
         on_threads(4, |index| assert_sums(children[index], (1 << index) as f32, sums[index]));
+    });
+}
+
+#[test]
+fn splits_of_one_parent_in_one_group_stay_apart() {
+    in_a_client(&[], || unsafe {
+        let parents = Comm::all(4);
+        for _ in 0..6 {
+            on_threads(4, |rank| {
+                let (parent, mut children) = (parents[rank].raw(), Vec::new());
+                ok(group(|| {
+                    children.extend([rank / 2, rank % 2].map(|color| {
+                        Comm::made_by(|it| ncclCommSplit(parent, color as i32, 0, it, null_mut()))
+                    }));
+                }));
+                assert_sums(children[0], (1 << rank) as f32, [3.0, 12.0][rank / 2]);
+                assert_sums(children[1], (1 << rank) as f32, [5.0, 10.0][rank % 2]);
+                children.iter().for_each(|child| ok(ncclCommDestroy(child.raw())));
+            });
+        }
     });
 }
 

@@ -1,4 +1,4 @@
-//! Bad arguments and settings.
+//! Bad arguments.
 
 use std::ptr::null_mut;
 
@@ -6,7 +6,7 @@ use crate::lifecycle::config;
 use crate::support::*;
 
 #[test]
-fn a_bad_call_is_refused_by_name_and_does_no_harm() {
+fn a_bad_call_is_refused_by_name_and_harms_only_ranks_that_differ() {
     let errors = in_a_client(&[], || unsafe {
         let (comms, mut values) = (Comm::all(2), [[1.0; 8]; 2]);
         let (comm, data) = (comms[0].raw(), at(&mut values));
@@ -34,12 +34,20 @@ fn a_bad_call_is_refused_by_name_and_does_no_harm() {
         refused(ncclBcast(data, usize::MAX, ncclInt64, 0, comm, STREAM), "exceed any memory");
         refused(ncclCommCount(comm, null_mut()), "`count` is null");
 
+        // Rank 0 alone has made those calls, so its next would meet rank 1's first.
+        let end = group(|| comms.iter().for_each(|comm| ok(comm.sum(&mut values[0][..4]))));
+        fails(end, ncclInvalidUsage, "has had a call refused");
+
+        let (comms, mut values) = (Comm::all(2), [[1.0; 8]; 2]);
+        let (comm, data) = (comms[0].raw(), at(&mut values));
+        let sum =
+            |from, to, count| ncclAllReduce(from, to, count, ncclFloat32, ncclSum, comm, STREAM);
         // Rank 1's call would wait in vain, so it is not made.
         let end = group(|| {
             ok(comms[1].sum(&mut values[1]));
-            refused(sum(data, null_mut(), 8), "`output` is null");
+            refused(sum(data, null_mut(), 8), "`sum` is null");
         });
-        refused(end, "ncclGroupEnd: the address of `output` is null");
+        refused(end, "ncclGroupEnd: the address of `sum` is null");
         ok(group(|| comms.iter().zip(&mut values).for_each(|(comm, it)| ok(comm.sum(it)))));
         assert_eq!(values, [[2.0; 8]; 2]);
     });
@@ -58,9 +66,8 @@ fn a_null_or_ended_communicator_is_an_error() {
         for (comm, words) in [(comm, "has been destroyed"), (null, "is null")] {
             fails(comm.sum(&mut [1.0]), ncclInvalidArgument, words);
             fails(ncclCommCount(comm.raw(), &mut 0), ncclInvalidArgument, words);
-            fails(ncclCommFinalize(comm.raw()), ncclInvalidArgument, words);
         }
-        for end in [ncclCommDestroy, ncclCommAbort] {
+        for end in [ncclCommFinalize, ncclCommDestroy, ncclCommAbort] {
             fails(end(comm.raw()), ncclInvalidArgument, "has been destroyed");
             ok(end(null_mut()));
         }
@@ -90,21 +97,4 @@ fn a_bad_set_up_is_refused_at_once() {
         foreign.internal.fill(0);
         fails(ncclCommInitRank(comm, 2, foreign, 0), ncclInvalidUsage, "not made by allfuse");
     });
-}
-
-#[test]
-fn a_bad_setting_is_named() {
-    let init = |variable| {
-        in_a_client(&[variable], || unsafe {
-            assert_ne!(ncclCommInitAll(&mut null_mut(), 1, &99), ncclSuccess);
-        })
-    };
-    for value in ["0", "-1", "ten", "inf"] {
-        assert!(
-            init(("ALLFUSE_TIMEOUT", value)).contains(&format!("ALLFUSE_TIMEOUT is {value:?}"))
-        );
-    }
-    assert!(init(("ALLFUSE_DEVICE", "tpu")).contains("ALLFUSE_DEVICE is \"tpu\""));
-    // The emulator does not stand in for a GPU that is missing.
-    assert!(init(("ALLFUSE_DEVICE", "")).contains("no usable GPU"));
 }

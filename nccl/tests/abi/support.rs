@@ -42,11 +42,11 @@ pub fn in_a_client(variables: &[(&str, &str)], body: impl FnOnce()) -> String {
     finish(client.envs(variables.iter().copied()))
 }
 
-/// In a client, runs the same client again with one more variable.
-pub fn another_client(variable: &str, value: &str) -> Child {
-    let mut client = Command::new(std::env::current_exe().unwrap());
-    client.args(std::env::args().skip(1)).env(variable, value).stdout(Stdio::null());
-    client.spawn().unwrap()
+/// In a client, runs the same client again through `launcher`, with one more variable.
+pub fn another_client(launcher: &[&str], variable: &str, value: &str) -> Child {
+    let mut client = Command::new("env");
+    client.args(launcher).arg(std::env::current_exe().unwrap()).args(std::env::args().skip(1));
+    client.env(variable, value).stdout(Stdio::null()).spawn().unwrap()
 }
 
 fn finish(client: &mut Command) -> String {
@@ -87,6 +87,21 @@ impl Comm {
 
     pub fn async_error(self) -> ncclResult_t {
         answer(ncclInProgress, |error| unsafe { ncclCommGetAsyncError(self.raw(), error) })
+    }
+
+    /// What a non-blocking communicator reports once it is no longer busy.
+    pub fn settle(self) -> ncclResult_t {
+        while self.async_error() == ncclInProgress {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        self.async_error()
+    }
+
+    /// The handle that `make` writes, whose set-up goes on in the background.
+    pub fn begun_by(make: impl FnOnce(&mut ncclComm_t) -> ncclResult_t) -> Self {
+        let mut comm = null_mut();
+        assert_eq!(make(&mut comm), ncclInProgress);
+        Self(comm.expose_provenance())
     }
 
     /// In place. In a group, `values` must stay where they are until its end.

@@ -1,0 +1,54 @@
+//! A client's collective, from its check to its launch.
+
+use std::sync::Arc;
+
+use allfuse::{Call, RawStream};
+
+use crate::collective::{Buffers, Collective};
+use crate::comm::Comm;
+use crate::error::Result;
+
+/// A checked call. Unless it is run it counts as skipped, so that the rank's next call cannot meet
+/// the one that its peers have made.
+pub(crate) struct Launch {
+    pub comm: Arc<Comm>,
+    pub stream: RawStream,
+    /// `None` once it has been launched.
+    call: Option<Box<Call>>,
+}
+
+impl Launch {
+    /// `None` for an empty call, for which NCCL does not wait for the other ranks. A refused call
+    /// counts as skipped.
+    ///
+    /// # Safety
+    /// The buffers and the stream are as NCCL demands for this collective, until the call has run.
+    pub(crate) unsafe fn new(
+        comm: Arc<Comm>,
+        collective: Result<Collective>,
+        buffers: Buffers,
+        stream: RawStream,
+    ) -> Result<Option<Self>> {
+        let checked = collective.and_then(|collective| {
+            comm.check_usable()?;
+            let call = collective.call(comm.world_size(), buffers);
+            comm.communicator.check(&call)?;
+            Ok((!collective.is_empty()).then(|| Box::new(call)))
+        });
+        let call = checked.inspect_err(|_| comm.communicator.skip())?;
+        Ok(call.is_some().then(|| Self { comm, stream, call }))
+    }
+
+    pub(crate) fn run(mut self) -> Result<()> {
+        // SAFETY: the promise of `new`.
+        self.call.take().map_or(Ok(()), |call| unsafe { self.comm.launch(&call, self.stream) })
+    }
+}
+
+impl Drop for Launch {
+    fn drop(&mut self) {
+        if self.call.is_some() {
+            self.comm.communicator.skip();
+        }
+    }
+}

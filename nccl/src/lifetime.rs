@@ -1,0 +1,113 @@
+//! What a handle stands for, from before its set-up until its abort or destruction.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::comm::Comm;
+use crate::error::{Error, Result};
+
+/// `blocking` of `ncclConfig_t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Blocking,
+    /// Set-up, split and finalize go on in the background.
+    NonBlocking,
+}
+
+pub(crate) struct Lifetime {
+    pub mode: Mode,
+    comm: OnceLock<Arc<Comm>>,
+    is_aborted: AtomicBool,
+    progress: Mutex<Progress>,
+    has_settled: Condvar,
+}
+
+#[derive(Default)]
+struct Progress {
+    waits_under_way: usize,
+    /// Of a wait whose error no function has returned.
+    failure: Option<Error>,
+}
+
+/// Marks a lifetime as busy with a wait, until it is dropped.
+pub(crate) struct Busy(Arc<Lifetime>);
+
+impl Lifetime {
+    pub(crate) fn new(mode: Mode) -> Arc<Self> {
+        let (comm, is_aborted, progress, has_settled) = Default::default();
+        Arc::new(Self { mode, comm, is_aborted, progress, has_settled })
+    }
+
+    pub(crate) fn fill(&self, comm: Comm) {
+        self.comm.get_or_init(|| Arc::new(comm));
+    }
+
+    /// The communicator, even if it is busy.
+    pub(crate) fn comm(&self) -> Option<&Arc<Comm>> {
+        self.comm.get()
+    }
+
+    /// The communicator, for a client's call.
+    pub(crate) fn ready(&self) -> Result<Arc<Comm>> {
+        if self.is_in_progress() {
+            let advice = "wait until ncclCommGetAsyncError no longer says ncclInProgress";
+            return Err(Error::argument(format!("the communicator is busy: {advice}")));
+        }
+        self.comm().cloned().ok_or_else(|| {
+            Error::usage("the communicator's set-up has failed, or its group has not ended yet")
+        })
+    }
+
+    /// What `ncclCommGetAsyncError` reports.
+    pub(crate) fn status(&self) -> Result<()> {
+        if self.is_in_progress() {
+            return Err(Error::in_progress());
+        }
+        let failure = self.progress.lock().failure.clone();
+        match (failure, self.comm()) {
+            (Some(failure), _) => Err(failure),
+            (None, Some(comm)) => comm.status(),
+            (None, None) if self.mode == Mode::NonBlocking => Err(Error::in_progress()),
+            (None, None) => self.ready().map(drop),
+        }
+    }
+
+    pub(crate) fn fail(&self, error: &Error) {
+        self.progress.lock().failure.get_or_insert_with(|| error.clone());
+    }
+
+    pub(crate) fn busy(self: &Arc<Self>) -> Busy {
+        self.progress.lock().waits_under_way += 1;
+        Busy(Arc::clone(self))
+    }
+
+    /// Returns once it is not busy.
+    pub(crate) fn settle(&self) {
+        self.has_settled.wait_while(&mut self.progress.lock(), |it| it.waits_under_way > 0);
+    }
+
+    /// Ends the waits of its calls, its set-up and its splits.
+    pub(crate) fn abort(&self) {
+        // Relaxed: the flag guards no other data.
+        self.is_aborted.store(true, Ordering::Relaxed);
+        self.comm().into_iter().for_each(|comm| comm.abort());
+    }
+
+    pub(crate) fn is_aborted(&self) -> bool {
+        // Relaxed: as above.
+        self.is_aborted.load(Ordering::Relaxed)
+    }
+
+    fn is_in_progress(&self) -> bool {
+        self.mode == Mode::NonBlocking && self.progress.lock().waits_under_way > 0
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.progress.lock().waits_under_way -= 1;
+        self.0.has_settled.notify_all();
+    }
+}

@@ -1,0 +1,136 @@
+//! Putting a group's calls on the client's streams.
+
+use std::sync::Arc;
+
+use allfuse::RawStream;
+
+use crate::backend::Streams;
+use crate::comm::Comm;
+use crate::error::{Error, Result};
+use crate::launch::Launch;
+use crate::lockstep::in_lockstep;
+use crate::wait::side_by_side;
+
+pub(crate) fn launch_all(mut launches: Vec<Launch>) -> Result<()> {
+    // Most calls come alone, and need none of the rest.
+    if launches.len() <= 1 {
+        return launches.pop().map_or(Ok(()), Launch::run);
+    }
+    let mut spreads = Vec::<Spread>::new();
+    for Launch { comm, stream, .. } in &launches {
+        match spreads.iter_mut().find(|spread| Arc::ptr_eq(&spread.comm, comm)) {
+            Some(spread) => spread.streams.push(*stream),
+            None => spreads.push(Spread { comm: Arc::clone(comm), streams: vec![*stream] }),
+        }
+    }
+    let mut emulated = Vec::new();
+    for Spread { comm, .. } in spreads.extract_if(.., |it| it.comm.place.streams().is_none()) {
+        emulated.push(Vec::from_iter(launches.extract_if(.., |it| Arc::ptr_eq(&it.comm, &comm))));
+    }
+    // SAFETY: the promise of each `Launch::new`.
+    spreads.iter().try_for_each(|spread| unsafe { spread.on_gpu(fork) })?;
+    let rank_and_stream =
+        |it: &Launch| (Arc::as_ptr(&it.comm), (it.comm.place.ordinal(), it.stream));
+    // On this thread, whose own default stream the client may have named.
+    in_lockstep(launches, rank_and_stream).into_iter().try_for_each(Launch::run)?;
+    // SAFETY: as above.
+    spreads.iter().try_for_each(|spread| unsafe { spread.on_gpu(join) })?;
+    side_by_side(emulated, |calls| calls.into_iter().try_for_each(Launch::run))
+}
+
+/// The stream of each call that one rank makes in a group. The rank runs those calls in order.
+struct Spread {
+    comm: Arc<Comm>,
+    streams: Vec<RawStream>,
+}
+
+type Step = unsafe fn(&dyn Streams, &[RawStream]) -> Result<()>;
+
+impl Spread {
+    /// # Safety
+    /// The streams are live.
+    unsafe fn on_gpu(&self, step: Step) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.comm.place.streams().map_or(Ok(()), |gpu| unsafe { step(gpu, &self.streams) })
+    }
+}
+
+/// As in NCCL, no call starts before the earlier work of all the streams is done.
+///
+/// # Safety
+/// The streams are live, and of that GPU.
+unsafe fn fork(gpu: &dyn Streams, streams: &[RawStream]) -> Result<()> {
+    let first = streams[0];
+    for other in others(streams, first) {
+        // SAFETY: the caller's promise.
+        if unsafe { gpu.capture(other)? != gpu.capture(first)? } {
+            let rule = "must all be in the same capture, or in none";
+            return Err(Error::usage(format!("the streams of a rank's calls in one group {rule}")));
+        }
+        // SAFETY: as above.
+        unsafe { gpu.order(other, first) }?;
+    }
+    Ok(())
+}
+
+/// As in NCCL, no stream goes on before all the calls are done.
+///
+/// # Safety
+/// As for [`fork`].
+unsafe fn join(gpu: &dyn Streams, streams: &[RawStream]) -> Result<()> {
+    let last = streams[streams.len() - 1];
+    // SAFETY: the caller's promise.
+    others(streams, last).into_iter().try_for_each(|other| unsafe { gpu.order(last, other) })
+}
+
+/// Each stream but `except`, once.
+fn others(streams: &[RawStream], except: RawStream) -> Vec<RawStream> {
+    let mut others = Vec::new();
+    for &stream in streams {
+        if stream != except && !others.contains(&stream) {
+            others.push(stream);
+        }
+    }
+    others
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    /// Streams are numbers, and those from 10 on are being captured.
+    #[derive(Default)]
+    struct Log(RefCell<Vec<(usize, usize)>>);
+
+    impl Streams for Log {
+        unsafe fn capture(&self, stream: RawStream) -> Result<Option<u64>> {
+            Ok((stream.as_ptr().addr() >= 10).then_some(1))
+        }
+
+        unsafe fn order(&self, earlier: RawStream, later: RawStream) -> Result<()> {
+            self.0.borrow_mut().push((earlier.as_ptr().addr(), later.as_ptr().addr()));
+            Ok(())
+        }
+    }
+
+    fn edges(step: Step, streams: &[usize]) -> Result<Vec<(usize, usize)>> {
+        let stream = |&number| RawStream::new(std::ptr::without_provenance_mut::<u8>(number));
+        let log = Log::default();
+        // SAFETY: the log touches no stream.
+        unsafe { step(&log, &Vec::from_iter(streams.iter().map(stream))) }.map(|()| log.0.take())
+    }
+
+    #[test]
+    fn the_first_call_follows_every_stream_and_every_stream_the_last() {
+        assert_eq!(edges(fork, &[1, 2, 3, 2]).unwrap(), [(2, 1), (3, 1)]);
+        assert_eq!(edges(join, &[1, 2, 3, 2]).unwrap(), [(2, 1), (2, 3)]);
+        assert_eq!([fork as Step, join].map(|step| edges(step, &[4, 4]).unwrap()), [[], []]);
+    }
+
+    #[test]
+    fn captured_and_eager_streams_do_not_mix() {
+        assert!(edges(fork, &[1, 10]).unwrap_err().message.contains("same capture"));
+    }
+}

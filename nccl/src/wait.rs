@@ -1,0 +1,109 @@
+//! Work that waits for other ranks or for the GPU: set-up, split and finalize.
+
+use std::collections::BTreeMap;
+use std::panic::resume_unwind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allfuse::Bootstrap;
+use allfuse::bootstrap::BoxError;
+
+use crate::error::{Error, Result};
+use crate::lifetime::{Busy, Lifetime, Mode};
+
+/// It is told whether it has been cancelled.
+type Work = Box<dyn FnOnce(&dyn Fn() -> bool) -> Result<()> + Send>;
+
+pub(crate) struct Wait {
+    /// The communicator that the client named, and then any that comes of it. Aborting one cancels
+    /// the work.
+    concerned: Vec<Arc<Lifetime>>,
+    work: Work,
+}
+
+impl Wait {
+    pub(crate) fn new(
+        concerned: impl IntoIterator<Item = Arc<Lifetime>>,
+        work: impl FnOnce(&dyn Fn() -> bool) -> Result<()> + Send + 'static,
+    ) -> Self {
+        Self { concerned: concerned.into_iter().collect(), work: Box::new(work) }
+    }
+
+    /// In place of running it: tells a communicator that will now never exist.
+    pub(crate) fn abandon(self, why: &Error) {
+        self.concerned.iter().filter(|it| it.comm().is_none()).for_each(|it| it.fail(why));
+    }
+
+    fn run(self, mode: Mode) -> Result<()> {
+        let Self { concerned, work } = self;
+        let outcome = work(&|| concerned.iter().any(|it| it.is_aborted()));
+        if let Err(error) = &outcome {
+            let must_know = |it: &&Arc<Lifetime>| mode == Mode::NonBlocking || it.comm().is_none();
+            concerned.iter().filter(must_know).for_each(|it| it.fail(error));
+        }
+        outcome
+    }
+}
+
+/// Runs the waits of one communicator in their order, and those of different ones side by side, since
+/// they may be waiting for one another. If none is blocking, they go on in the background.
+pub(crate) fn run_all(waits: Vec<Wait>) -> Result<()> {
+    let is_blocking =
+        waits.is_empty() || waits.iter().any(|it| it.concerned[0].mode == Mode::Blocking);
+    let mode = if is_blocking { Mode::Blocking } else { Mode::NonBlocking };
+    let busy: Vec<Busy> = waits.iter().flat_map(|it| &it.concerned).map(Lifetime::busy).collect();
+    let mut chains = BTreeMap::<usize, Vec<Wait>>::new();
+    for wait in waits {
+        chains.entry(Arc::as_ptr(&wait.concerned[0]).addr()).or_default().push(wait);
+    }
+    // Every wait runs even after a failure, or its peers would wait for their deadline.
+    let run_chain =
+        move |chain: Vec<Wait>| chain.into_iter().map(|it| it.run(mode)).fold(Ok(()), Result::and);
+    let run = move || {
+        let _busy = busy;
+        side_by_side(chains.into_values().collect(), run_chain)
+    };
+    match mode {
+        Mode::Blocking => run(),
+        Mode::NonBlocking => {
+            std::thread::Builder::new().spawn(run).map_err(Error::system("starting a thread"))?;
+            Err(Error::in_progress())
+        }
+    }
+}
+
+/// Runs each item but the first on a thread of its own. Returns the first error, once all have ended.
+pub(crate) fn side_by_side<T: Send>(
+    items: Vec<T>,
+    run: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let (mut items, run) = (items.into_iter(), &run);
+    let first = items.next();
+    std::thread::scope(|scope| {
+        let spawn = |item| std::thread::Builder::new().spawn_scoped(scope, move || run(item));
+        let threads: Result<Vec<_>, _> = items.map(spawn).collect();
+        let threads = threads.map_err(Error::system("starting a thread"))?;
+        first.map_or(Ok(()), run)?;
+        threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|why| resume_unwind(why)))
+    })
+}
+
+/// A bootstrap whose every wait ends once it is cancelled.
+pub(crate) struct Cancellable<'a> {
+    pub bootstrap: &'a mut dyn Bootstrap,
+    pub is_cancelled: &'a dyn Fn() -> bool,
+}
+
+impl Bootstrap for Cancellable<'_> {
+    fn rank(&self) -> usize {
+        self.bootstrap.rank()
+    }
+
+    fn world_size(&self) -> usize {
+        self.bootstrap.world_size()
+    }
+
+    fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
+        self.bootstrap.all_gather_unless(self.is_cancelled, mine, timeout)
+    }
+}
