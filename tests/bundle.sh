@@ -27,8 +27,8 @@ memcheck | racecheck | synccheck | initcheck)
     ;;
 esac
 
+# The suite's tests take turns on the GPU, and compile their kernels meanwhile.
 status=0
-for tests in suite program; do
-    "$here/$tests" --test-threads 1 --skip ::cpu "${@:-gpu}" || status=1
-done
+"$here/suite" --test-threads 48 --skip ::cpu "${@:-gpu}" || status=1
+"$here/program" --test-threads 1 --skip ::cpu "${@:-gpu}" || status=1
 exit $status

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use libloading::Library;
 
-const OLDEST_DRIVER: c_int = 12050;
+const OLDEST_DRIVER: c_int = 12040;
 const OLDEST_MAJOR: c_int = 8;
 const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 

@@ -57,6 +57,7 @@ macro_rules! elsewhere {
 }
 
 mod aliasing;
+mod busy;
 mod collectives;
 mod deployment;
 mod faults;
@@ -79,4 +80,5 @@ mod soak;
 mod tuning;
 mod typed;
 mod typed_stages;
+mod unaligned;
 mod worlds;

@@ -38,8 +38,8 @@ impl Tensors {
     }
 }
 
-/// Has the last rank alone try a bad call, eagerly and within a capture. If that launched anything
-/// or counted as a call, the good one that follows would fail.
+/// Has the last rank alone try a bad call, eagerly and within a capture. If that launched anything,
+/// or did not count as one skipped call, the good one that follows would fail.
 fn refusal(group: &Group, bad: impl Fn(Tensors) -> Call) -> Error {
     let staged = Staged::new(group, &group.job(Bf16, SHAPE.tokens, SHAPE.hidden, 0));
     let rank = group.ranks.last().unwrap();
@@ -50,6 +50,7 @@ fn refusal(group: &Group, bad: impl Fn(Tensors) -> Call) -> Error {
     let error = rank.launch(&call).expect_err("a bad call was launched");
     let captured = rank.stream.capture(|| rank.launch(&call)).expect_err("a bad call was captured");
     assert_eq!(captured.to_string(), error.to_string());
+    (0..2).for_each(|_| group.skip_beside(rank.index));
     group.on_each(|rank| staged.launch(rank));
     group.finish();
     staged.verify();

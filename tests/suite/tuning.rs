@@ -200,7 +200,6 @@ fn a_tuning_from_other_hardware_is_refused_by_name() {
     for (world_size, options, [from, to], words) in [
         (3, unicast(), ["", ""], "world size is 2, not 3"),
         (2, unicast().sm_count(9), ["", ""], "number of SMs a rank is 8, not 9"),
-        (2, CpuOptions::new(), ["", ""], "broadcast is unicast, not multicast"),
         (2, unicast(), [r#""gpu": ""#, r#""gpu": "Other "#], "GPU is Other "),
         (2, unicast(), [r#""gpus": 2"#, r#""gpus": 1"#], "number of GPUs is 1, not 2"),
         (2, unicast(), [r#""hosts": 1"#, r#""hosts": 2"#], "number of hosts is 2, not 1"),
@@ -213,6 +212,24 @@ fn a_tuning_from_other_hardware_is_refused_by_name() {
         assert!(error.to_string().contains(words), "{error}");
         assert_eq!(plan(&ranks[0], 1, 1024, Strategy::Auto), untuned);
     }
+}
+
+/// Two ranks have no multicast unless they demand it, and no stored plan of theirs uses it.
+#[test]
+fn a_stored_tuning_of_two_ranks_loads_whether_or_not_it_names_multicast() {
+    let named = VERSION_1.replacen(r#""multicast": false"#, r#""multicast": true"#, 1);
+    assert_ne!(named, VERSION_1);
+    for stored in [VERSION_1, &named] {
+        let mut ranks = emulated(2, CpuOptions::new());
+        Communicator::load_tuning_all(&mut ranks, &stored.parse().unwrap()).unwrap();
+    }
+    let (config, devices) = (
+        config().broadcast(allfuse::Broadcast::Multicast),
+        Device::for_ranks(allfuse::Backend::Cpu, 2).unwrap(),
+    );
+    let mut ranks = Communicator::connect_all(&config, &devices).unwrap();
+    let error = Communicator::load_tuning_all(&mut ranks, &VERSION_1.parse().unwrap()).unwrap_err();
+    assert!(error.to_string().contains("broadcast is unicast, not multicast"), "{error}");
 }
 
 #[test]

@@ -132,8 +132,8 @@ fn mistakes_are_named(machine: &Machine) {
         for (refusal, cause) in refusals.into_iter().zip_eq(causes) {
             let message = refusal.unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");
+            group.skip_beside(0);
         }
-        // Nothing was launched, so the ranks are still in step.
         group.run(&group.job(Format::F32, 1, 8, 0));
     });
 }

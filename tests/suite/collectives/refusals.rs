@@ -59,6 +59,7 @@ fn bad_calls_are_refused_by_name(machine: &Machine) {
         (Call::sharded_norm(rows(4, 65_544), a, norm), "must be 1 to 65536"),
     ] {
         let message = group.ranks[1].launch(&call).expect_err(words).to_string();
+        group.skip_beside(1);
         assert!(message.contains(words), "{words:?} not in: {message}");
     }
     run(&group, Sketch::new(Kind::AllGather, 1, 8));

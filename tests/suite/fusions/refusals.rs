@@ -29,6 +29,7 @@ const PLACES: [u64; 5] = [1 << 40, 2 << 40, 3 << 40, 4 << 40, 5 << 40];
 #[track_caller]
 fn assert_refused(group: &Group, call: Call, words: &str) {
     let message = group.ranks[0].launch(&call).unwrap_err().to_string();
+    group.skip_beside(0);
     assert!(message.contains(words), "{words:?} not in: {message}");
 }
 

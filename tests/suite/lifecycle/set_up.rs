@@ -1,6 +1,7 @@
 //! Set-up on machines with a defect, which only the emulator can be given.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use allfuse::bootstrap::Threads;
 use allfuse::harness::Defect;
@@ -25,8 +26,9 @@ fn refusal(config: &Config, defect: Defect) -> String {
 #[test]
 fn a_rank_that_can_write_to_its_peers_but_not_read_is_refused() {
     for (dtype, path) in [(DType::Bf16, "one-stage posted pull"), (DType::F32, "one-stage pull")] {
-        let error = refusal(&Config::new(dtype), Defect::LosesPeerReads { from: 0 });
         for broadcast in [Broadcast::Multicast, Broadcast::Unicast] {
+            let config = Config::new(dtype).broadcast(broadcast);
+            let error = refusal(&config, Defect::LosesPeerReads { from: 0 });
             let cause = format!(
                 "{broadcast} over in-process handles: rank 0 failed while running the self-test: \
                  a {path} all-reduce gave wrong sums"
@@ -34,6 +36,16 @@ fn a_rank_that_can_write_to_its_peers_but_not_read_is_refused() {
             assert!(error.contains(&cause), "{error}");
         }
     }
+}
+
+#[test]
+fn a_self_test_that_never_ends_is_an_error_and_host_memory_avoids_it() {
+    let config = config().setup_timeout(Duration::from_secs(6));
+    let error =
+        Communicator::connect_all(&config, &devices(Defect::WedgesOnPeerAccess)).unwrap_err();
+    assert!(error.to_string().contains("self-test"), "{error}");
+    let config = config.transport(TransportKind::Host);
+    exercise(&Group::connect(&devices(Defect::WedgesOnPeerAccess), &config), 0);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use allfuse::{
 use allfuse_reference::{Format, Outputs, Problem};
 use itertools::Itertools;
 
-use super::{Job, STRATEGIES, Staged};
+use super::{Job, STRATEGIES, Staged, turn};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mode {
@@ -68,6 +68,7 @@ pub struct Group {
 
 impl Group {
     pub fn connect(devices: &[Device], config: &Config) -> Self {
+        turn::compile_aside(config, devices);
         let communicators = Communicator::connect_all(config, devices).unwrap();
         let rank = |(communicator, device): (Communicator, &Device)| Rank {
             index: communicator.rank(),
@@ -120,6 +121,11 @@ impl Group {
         let staged: Vec<_> = jobs.iter().map(|job| Staged::new(self, job)).collect();
         self.perform(mode, staged.len(), |rank, step| staged[step].launch(rank));
         staged.iter().map(Staged::verify).collect()
+    }
+
+    /// Has the other ranks skip a call that `rank` has refused, so that all stay in step.
+    pub fn skip_beside(&self, rank: usize) {
+        self.ranks.iter().filter(|it| it.index != rank).for_each(|it| it.communicator.skip());
     }
 
     /// Queues some steps on every rank and waits for them.

@@ -1,13 +1,13 @@
 //! The back end under test, and the communicators that have been set up on it.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::env;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use allfuse::{Backend, Broadcast, Config, CpuOptions, DType, Device};
 
+use super::turn::Turn;
 use super::{Demands, Group};
 
 /// The world sizes that most tests cover. Their groups are kept, because set-up is slow on a GPU.
@@ -19,16 +19,22 @@ pub struct Machine {
     /// Left to itself, a plan multicasts only inputs that are too long for the emulator.
     demands_multicast: bool,
     demands: Demands,
-    groups: RefCell<BTreeMap<usize, Group>>,
+    groups: Groups,
+    /// Last, so that the groups go within it.
+    _turn: Option<Turn>,
 }
 
+/// By their world sizes.
+type Groups = Arc<Mutex<BTreeMap<usize, Group>>>;
+
 impl Machine {
-    const fn new(emulated: Option<CpuOptions>) -> Self {
+    fn new(emulated: Option<CpuOptions>) -> Self {
         Self {
             emulated,
             demands_multicast: false,
             demands: Demands::NONE,
-            groups: RefCell::new(BTreeMap::new()),
+            groups: Groups::default(),
+            _turn: None,
         }
     }
 
@@ -37,16 +43,14 @@ impl Machine {
         Self { demands_multicast: multicast, ..Self::new(Some(options)) }
     }
 
-    /// Waits for the GPU. Ranks need all their SMs to make progress, so tests take turns.
-    pub fn gpu() -> MutexGuard<'static, Self> {
-        static GPU: Mutex<Machine> = Mutex::new(Machine::new(None));
+    /// Waits for this test's turn.
+    pub fn gpu() -> Self {
         let queues = "CUDA_DEVICE_MAX_CONNECTIONS";
         assert!(env::var_os(queues).is_some(), "ranks that share a GPU need {queues}=32");
         // Or the context would end with each test's devices, and take seconds to start again.
-        static CONTEXT: OnceLock<Device> = OnceLock::new();
-        CONTEXT.get_or_init(|| Device::cuda(0).unwrap());
-        // A test that failed took its group with it, so the rest are sound.
-        GPU.lock().unwrap_or_else(PoisonError::into_inner)
+        static KEPT: OnceLock<(Device, Groups)> = OnceLock::new();
+        let (_, groups) = KEPT.get_or_init(|| (Device::cuda(0).unwrap(), Groups::default()));
+        Self { groups: Arc::clone(groups), _turn: Some(Turn::wait()), ..Self::new(None) }
     }
 
     /// The same back end, with groups of its own.
@@ -94,14 +98,14 @@ impl Machine {
 
     /// Lends a group for every element type and hidden size, which earlier tests may have used.
     pub fn with_group<T>(&self, world_size: usize, test: impl FnOnce(&Group) -> T) -> T {
-        let kept = self.groups.borrow_mut().remove(&world_size);
+        let kept = self.groups.lock().unwrap().remove(&world_size);
         let group = kept.unwrap_or_else(|| {
             let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
             self.connect(world_size, config)
         });
         let result = test(&group);
         if WORLDS.contains(&world_size) {
-            self.groups.borrow_mut().insert(world_size, group);
+            self.groups.lock().unwrap().insert(world_size, group);
         }
         result
     }

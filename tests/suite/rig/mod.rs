@@ -6,6 +6,7 @@ mod job;
 mod machine;
 mod staged;
 mod strategies;
+mod turn;
 
 use allfuse::{DType, Plan};
 use allfuse_reference::Format;

@@ -1,0 +1,80 @@
+//! A call that only some ranks refuse must not let their next call take its place.
+
+use allfuse::typed::AllReduce;
+use allfuse::{Call, DType, Fault, Shape};
+
+use super::{Sum, config};
+use crate::faults::{fault_of, reset};
+use crate::rig::{Group, Machine, Mode, Rank};
+
+everywhere!(
+    a_refusal_on_one_rank_is_a_fault,
+    refusals_on_all_ranks_and_checks_are_harmless,
+    a_replay_after_a_refusal_is_a_fault_in_issue_order,
+);
+
+/// Raw, typed, and by the caller's own checks.
+const REFUSALS: [fn(&Rank); 4] = [
+    |rank| assert!(rank.launch(&null_call()).is_err()),
+    |rank| {
+        let mut ragged = rank.stream.zeros::<f32>(5).unwrap();
+        let call = AllReduce::sum_in_place(&mut ragged, 4);
+        assert!(call.launch(&rank.communicator, &rank.stream).is_err());
+    },
+    |rank| assert!(rank.communicator.attempt(|| Err::<(), _>("the caller's")).is_err()),
+    |rank| assert!(rank.communicator.attempt(|| rank.launch(&null_call())).is_err()),
+];
+
+fn null_call() -> Call {
+    Call::all_reduce(Shape::new(1, Sum::HIDDEN, DType::F32), 0, 0)
+}
+
+fn sums(group: &Group) -> Vec<Sum> {
+    group.ranks.iter().map(|rank| Sum::new(rank, 1, 1.0 + rank.index as f32)).collect()
+}
+
+fn assert_mismatch(group: &Group, sums: &[Sum]) {
+    for (rank, sum) in sums.iter().enumerate() {
+        let fault = fault_of(group, rank);
+        let is_named = fault.to_string().contains("has had a call refused");
+        assert!(matches!(fault, Fault::Mismatch { .. }) && is_named, "{fault}");
+        sum.assert_is(f32::NAN);
+    }
+}
+
+fn a_refusal_on_one_rank_is_a_fault(machine: &Machine) {
+    for config in [config(), config().issue_order()] {
+        let mut group = machine.connect(2, config);
+        for refuse in REFUSALS {
+            let sums = sums(&group);
+            refuse(&group.ranks[1]);
+            group.on_each(|rank| rank.launch(&sums[rank.index].call()));
+            assert_mismatch(&group, &sums);
+            reset(&mut group);
+        }
+    }
+}
+
+fn refusals_on_all_ranks_and_checks_are_harmless(machine: &Machine) {
+    for config in [config(), config().issue_order()] {
+        let group = machine.connect(2, config);
+        for (index, refuse) in REFUSALS.into_iter().enumerate() {
+            let sums = sums(&group);
+            refuse(&group.ranks[0]);
+            REFUSALS[(index + 1) % REFUSALS.len()](&group.ranks[1]);
+            assert!(group.communicator().check(&null_call()).is_err());
+            group.perform(Mode::ALL[index % 2], 1, |rank, _| rank.launch(&sums[rank.index].call()));
+            sums.iter().for_each(|sum| sum.assert_is(3.0));
+        }
+    }
+}
+
+/// There a replay can meet any equal call, such as the one that was refused.
+fn a_replay_after_a_refusal_is_a_fault_in_issue_order(machine: &Machine) {
+    let group = machine.connect(2, config().issue_order());
+    let sums = sums(&group);
+    let graphs = group.capture(|rank| rank.launch(&sums[rank.index].call()));
+    REFUSALS[0](&group.ranks[0]);
+    group.replay(&graphs);
+    assert_mismatch(&group, &sums);
+}
