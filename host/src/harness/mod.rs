@@ -21,13 +21,18 @@ pub use crate::platform::cpu::Defect;
 use crate::platform::{Entry, Kernel, LaunchShape};
 use crate::{Arch, Config, Device, DeviceAddress, Error, RawStream, Result, TransportKind};
 
-/// Compiles the kernels that connecting would, while other work has the GPU.
-pub fn compile(config: &Config, device: &Device, world_size: usize) -> Result<()> {
+/// A job for each kernel that connecting would compile. They can run while other work has the GPU.
+pub fn compile_jobs<'a>(
+    config: &Config,
+    device: &'a Device,
+    world_size: usize,
+) -> Vec<impl FnOnce() -> Result<()> + Send + use<'a>> {
     let generation = device.0.generation();
     let arch = config.arch.into_iter().fold(Arch::of(generation), Arch::min);
     let is_host = config.policy.transport == Some(TransportKind::Host);
     let link = if is_host { Link::HostMemory } else { Link::OneGpu };
-    device.0.compile(&entries(config, arch.code_on(generation), link, world_size as u32))
+    let entries = entries(config, arch.code_on(generation), link, world_size as u32);
+    entries.into_iter().map(|entry| move || device.0.compile(&entry)).collect()
 }
 
 /// Stands for the kernel before a collective. It uses programmatic dependent launch, releases the

@@ -55,8 +55,8 @@ pub(crate) trait Platform: Send + Sync {
 
     /// The same for builds that embed the same device code.
     fn kernels_checksum(&self) -> u32;
-    /// Compiles these kernels for a later [`load`](Self::load), without disturbing running ones.
-    fn compile(&self, _entries: &[Entry]) -> Result<()> {
+    /// Compiles a kernel for a later [`load`](Self::load), without disturbing running ones.
+    fn compile(&self, _entry: &Entry) -> Result<()> {
         Ok(())
     }
     /// Loads these kernels, completely, so that no launch has to.

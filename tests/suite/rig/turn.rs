@@ -5,11 +5,19 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use allfuse::{Config, Device, harness};
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 thread_local!(static HELD: RefCell<Option<MutexGuard<'static, ()>>> = const { RefCell::new(None) });
+
+/// A thread for each core, at the lowest priority: the test whose turn it is must not starve.
+static COMPILERS: LazyLock<ThreadPool> = LazyLock::new(|| {
+    let yield_to_tests = |_| _ = rustix::process::nice(19);
+    ThreadPoolBuilder::new().start_handler(yield_to_tests).build().unwrap()
+});
 
 /// This thread's turn, until it is dropped.
 pub struct Turn;
@@ -40,12 +48,8 @@ pub fn compile_aside(config: &Config, devices: &[Device]) {
     if COMPILED.lock().unwrap().contains(&kind) || HELD.take().is_none() {
         return;
     }
-    let compile = || {
-        // Only this thread and its children: the test whose turn it is must not starve.
-        rustix::process::nice(19).unwrap();
-        harness::compile(config, &devices[0], devices.len()).unwrap();
-    };
-    std::thread::scope(|scope| _ = scope.spawn(compile));
+    let jobs = harness::compile_jobs(config, &devices[0], devices.len());
+    COMPILERS.install(|| jobs.into_par_iter().with_max_len(1).try_for_each(|job| job())).unwrap();
     COMPILED.lock().unwrap().insert(kind);
     take();
 }

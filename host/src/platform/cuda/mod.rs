@@ -185,8 +185,8 @@ impl Platform for Cuda {
         *ptx::CHECKSUM
     }
 
-    fn compile(&self, entries: &[Entry]) -> Result<()> {
-        ptx::compile_all(&self.context, entries).map(drop)
+    fn compile(&self, entry: &Entry) -> Result<()> {
+        ptx::compile(&self.context, entry).map(drop)
     }
 
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>> {

@@ -37,7 +37,7 @@ pub(super) fn compile_all(context: &Arc<Context>, entries: &[Entry]) -> Result<V
 }
 
 /// One kernel's machine code. Ranks of a process that ask for the same wait for the first.
-fn compile(context: &Arc<Context>, entry: &Entry) -> Result<Arc<[u8]>> {
+pub(super) fn compile(context: &Arc<Context>, entry: &Entry) -> Result<Arc<[u8]>> {
     /// Ranks load the same PTX on GPUs of different compute capabilities.
     type Key = (Entry, (i32, i32));
     type Cubin = Arc<Mutex<Option<Arc<[u8]>>>>;
