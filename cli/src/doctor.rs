@@ -14,7 +14,7 @@ use crate::topology;
 
 const BUILD: &str =
     "build with the default feature `cuda-dynamic`; until then only `--device cpu` works";
-const DRIVER: &str = "install an NVIDIA driver for CUDA 12.5 or newer (R555), check that \
+const DRIVER: &str = "install an NVIDIA driver for CUDA 12.4 or newer (R550), check that \
     `nvidia-smi` lists the GPUs and that CUDA_VISIBLE_DEVICES does not hide them, and start \
     containers with `--gpus all`";
 const GPU: &str = "use GPUs of compute capability 8.0 (Ampere) or more, and hide the others with CUDA_VISIBLE_DEVICES";
