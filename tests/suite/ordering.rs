@@ -98,6 +98,7 @@ fn a_kernel_released_early_still_sees_the_outputs(machine: &Machine) {
 #[gpu_test::gpu_test]
 fn gpu_a_rank_that_is_ahead_leaves_room_in_a_shared_context() {
     let machine = Machine::gpu();
+    drop(machine.devices(1));
     let config = machine.configure(Config::new(DType::Bf16)).timeout(Duration::from_secs(2));
     let group = Group::connect(&[0; 2].map(|gpu| Device::cuda(gpu).unwrap()), &config);
     // Two grids fill the GPU only if each takes all of a rank's share, which is 66 SMs of an H100.

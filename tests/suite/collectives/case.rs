@@ -6,9 +6,9 @@ use allfuse::{Buffer, Call, Plan, Result};
 use allfuse_reference::collectives::check_bytes;
 use itertools::Itertools;
 
-use super::Sketch;
 use super::part::{Output, Part};
-use crate::rig::{Group, Rank};
+use super::{Kind, Sketch};
+use crate::rig::{Group, Rank, aside};
 
 pub struct Case {
     sketch: Sketch,
@@ -17,7 +17,10 @@ pub struct Case {
 
 impl Case {
     pub fn new(group: &Group, sketch: Sketch) -> Self {
-        Self::of_parts(group, sketch, sketch.parts(group))
+        // The parts of a shared norm come from a call of the group.
+        let is_host_only = !matches!(sketch.kind, Kind::ReduceScatterNorm | Kind::ShardedNorm);
+        let elements = if is_host_only { sketch.rows * sketch.width } else { 0 };
+        Self::of_parts(group, sketch, aside(elements, || sketch.parts(group)))
     }
 
     pub fn of_parts(group: &Group, sketch: Sketch, parts: Vec<Part>) -> Self {
@@ -65,7 +68,7 @@ impl Case {
     pub fn verify(&self) {
         for rank in 0..self.ranks.len() {
             for (output, found) in self.read(rank) {
-                let verdict = output.want.check(output.name, &found);
+                let verdict = aside(found.len(), || output.want.check(output.name, &found));
                 verdict.unwrap_or_else(|mismatch| panic!("{}: {mismatch}", self.describe(rank)));
             }
         }

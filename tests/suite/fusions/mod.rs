@@ -76,7 +76,10 @@ fn connect(machine: &Machine, cases: &[impl Case]) -> Group {
 
 /// A fused call on random values.
 fn random(format: Format, ranks: usize, tokens: usize, hidden: usize) -> Fusion {
-    Problem::random(format, ranks, tokens, hidden, (tokens << 20 ^ hidden) as u64).into()
+    let seed = (tokens << 20 ^ hidden) as u64;
+    crate::rig::aside(tokens * hidden, || {
+        Problem::random(format, ranks, tokens, hidden, seed).into()
+    })
 }
 
 /// Runs a case, and holds every rank's outputs to the reference.

@@ -10,7 +10,7 @@ use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Quantizer, Tensor};
 
 use super::calls::{self, pattern, quantization};
 use super::layout::{Case, Place, Placed, STRIDED};
-use crate::rig::{Group, Rank, dtype};
+use crate::rig::{Group, Rank, aside, dtype};
 
 /// A NaN in every type, and the index -1.
 const POISON: u8 = Quantizer::UNWRITTEN;
@@ -59,11 +59,14 @@ impl View {
 
 impl Tensors {
     pub fn new(group: &Group, case: &impl Case) -> Self {
-        let case = case.laid_out(case.layout());
-        let mut tensors = Self { case, omitted: None, ranks: Vec::new() };
+        let mut tensors =
+            Self { case: case.laid_out(case.layout()), omitted: None, ranks: Vec::new() };
         for rank in &group.ranks {
-            tensors.ranks.push((tensors.views(rank.index), ByName::new()));
-            for (name, image) in tensors.images(rank.index) {
+            let images = aside(tensors.elements(), || {
+                tensors.ranks.push((tensors.views(rank.index), ByName::new()));
+                tensors.images(rank.index)
+            });
+            for (name, image) in images {
                 let mut buffer = match tensors.is_registered(name) {
                     true => rank.allocate(image.len()).unwrap(),
                     false => rank.stream.zeros(image.len()).unwrap(),
@@ -149,7 +152,8 @@ impl Tensors {
     /// Returns the outputs, which must match the reference with the same bits on every rank.
     pub fn verify(&self) -> Results {
         let (fusion, results @ (outputs, bytes)) = (&self.case.fusion, &self.read(0));
-        let verdict = fusion.solve().check(outputs).and(fusion.check_quantized(outputs, bytes));
+        let check = || fusion.solve().check(outputs).and(fusion.check_quantized(outputs, bytes));
+        let verdict = aside(self.elements(), check);
         verdict.unwrap_or_else(|mismatch| panic!("{}: {mismatch}", self.describe()));
         self.assert_gave(results, "the automatic plan");
         results.clone()
@@ -165,9 +169,13 @@ impl Tensors {
 
     /// Returns one rank's outputs. Every other byte must be as it was staged.
     pub fn read(&self, rank: usize) -> Results {
-        let (views, buffers) = &self.ranks[rank];
-        let found: ByName<_> =
-            buffers.iter().map(|(&name, it)| (name, it.read().unwrap())).collect();
+        let found =
+            self.ranks[rank].1.iter().map(|(&name, it)| (name, it.read().unwrap())).collect();
+        aside(self.elements(), || self.outputs_in(rank, found))
+    }
+
+    fn outputs_in(&self, rank: usize, found: ByName<Vec<u8>>) -> Results {
+        let views = &self.ranks[rank].0;
         let (mut allowed, mut written) = (self.images(rank), ByName::new());
         for name in OUTPUTS.into_iter().filter(|&name| self.omitted != Some(name)) {
             let Some(view) = views.get(name) else { continue };
@@ -244,6 +252,10 @@ impl Tensors {
             views.insert(output, View { start, ..views[over] });
         }
         views
+    }
+
+    fn elements(&self) -> usize {
+        self.shape().tokens * self.shape().hidden
     }
 
     fn row_bytes(&self, name: &str) -> usize {

@@ -97,7 +97,8 @@ impl Group {
     /// A fused job on random values, which differ for each seed and shape.
     pub fn job(&self, format: Format, tokens: usize, hidden: usize, seed: usize) -> Job {
         let seed = (seed << 40 ^ tokens << 20 ^ hidden) as u64;
-        Job::new(Problem::random(format, self.size(), tokens, hidden, seed))
+        let (ranks, elements) = (self.size(), self.size() * tokens * hidden);
+        Job::new(turn::aside(elements, || Problem::random(format, ranks, tokens, hidden, seed)))
     }
 
     pub fn plans(&self, job: &Job) -> Vec<Plan> {

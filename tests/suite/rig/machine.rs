@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use allfuse::{Backend, Broadcast, Config, CpuOptions, DType, Device};
 
-use super::turn::Turn;
+use super::turn::{self, Turn};
 use super::{Demands, Group};
 
 /// The world sizes that most tests cover. Their groups are kept, because set-up is slow on a GPU.
@@ -43,14 +43,14 @@ impl Machine {
         Self { demands_multicast: multicast, ..Self::new(Some(options)) }
     }
 
-    /// Waits for this test's turn.
+    /// The test waits for its turn when it first asks for devices or a group.
     pub fn gpu() -> Self {
         let queues = "CUDA_DEVICE_MAX_CONNECTIONS";
         assert!(env::var_os(queues).is_some(), "ranks that share a GPU need {queues}=32");
         // Or the context would end with each test's devices, and take seconds to start again.
         static KEPT: OnceLock<(Device, Groups)> = OnceLock::new();
         let (_, groups) = KEPT.get_or_init(|| (Device::cuda(0).unwrap(), Groups::default()));
-        Self { groups: Arc::clone(groups), _turn: Some(Turn::wait()), ..Self::new(None) }
+        Self { groups: Arc::clone(groups), _turn: Some(Turn), ..Self::new(None) }
     }
 
     /// The same back end, with groups of its own.
@@ -70,7 +70,10 @@ impl Machine {
     pub fn devices(&self, world_size: usize) -> Vec<Device> {
         match &self.emulated {
             Some(options) => (0..world_size).map(|_| Device::cpu(options.clone())).collect(),
-            None => Device::for_ranks(Backend::Cuda, world_size).unwrap(),
+            None => {
+                turn::take();
+                Device::for_ranks(Backend::Cuda, world_size).unwrap()
+            }
         }
     }
 
@@ -98,6 +101,9 @@ impl Machine {
 
     /// Lends a group for every element type and hidden size, which earlier tests may have used.
     pub fn with_group<T>(&self, world_size: usize, test: impl FnOnce(&Group) -> T) -> T {
+        if self.emulated.is_none() {
+            turn::take();
+        }
         let kept = self.groups.lock().unwrap().remove(&world_size);
         let group = kept.unwrap_or_else(|| {
             let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);

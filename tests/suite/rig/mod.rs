@@ -17,6 +17,7 @@ pub use job::{Job, Place};
 pub use machine::Machine;
 pub use staged::{Role, Staged};
 pub use strategies::STRATEGIES;
+pub use turn::aside;
 
 /// The way that a plan's data travels, such as `two-stage pull`. `Strategy::Pull` has several.
 pub fn path(plan: Plan) -> String {

@@ -6,7 +6,7 @@ use allfuse::{Buffer, Call, DeviceAddress, Result, RmsNorm};
 use allfuse_reference::{Outputs, Problem, Tensor};
 
 use super::group::Rank;
-use super::{Group, Job, Place};
+use super::{Group, Job, Place, aside};
 
 /// A NaN in every type. It fills guards and unwritten outputs, so reading one spoils the result.
 const POISON: u8 = 0xff;
@@ -98,12 +98,14 @@ impl Staged {
 
     /// Returns the outputs, which must meet the contract with the same bits on every rank.
     pub fn verify(&self) -> Outputs {
-        let (job, expected, first) = (&self.job, self.job.problem.solve(), self.read(0));
-        expected.check(&first).unwrap_or_else(|mismatch| panic!("{job:?}: rank 0: {mismatch}"));
+        let (job, first) = (&self.job, self.read(0));
+        let verdict = aside(job.problem.inputs[0].len(), || job.problem.solve().check(&first));
+        verdict.unwrap_or_else(|mismatch| panic!("{job:?}: rank 0: {mismatch}"));
         for rank in 1..self.ranks.len() {
             let outputs = self.read(rank);
             if !outputs.same_bits(&first) {
-                panic!("{job:?}: rank {rank} differs from rank 0: {:?}", expected.check(&outputs));
+                let verdict = job.problem.solve().check(&outputs);
+                panic!("{job:?}: rank {rank} differs from rank 0: {verdict:?}");
             }
         }
         first

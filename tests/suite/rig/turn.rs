@@ -1,7 +1,7 @@
 //! Tests take turns on the GPU, since ranks need all their SMs to make progress.
 //!
-//! Compiling takes far longer than running. So a test gives its turn up while it compiles, and many
-//! compile at once.
+//! Compiling kernels and working out results take far longer than running. So a test gives its turn
+//! up meanwhile, and many do those at once.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -11,6 +11,10 @@ use allfuse::{Config, Device, harness};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+/// Work on fewer elements keeps the turn. So tests of faults, leaks and deadlines, whose tensors are
+/// small, have the GPU from their set-up to their end.
+const MANY_ELEMENTS: usize = 50_000;
+
 thread_local!(static HELD: RefCell<Option<MutexGuard<'static, ()>>> = const { RefCell::new(None) });
 
 /// A thread for each core, at the lowest priority: the test whose turn it is must not starve.
@@ -19,15 +23,8 @@ static COMPILERS: LazyLock<ThreadPool> = LazyLock::new(|| {
     ThreadPoolBuilder::new().start_handler(yield_to_tests).build().unwrap()
 });
 
-/// This thread's turn, until it is dropped.
+/// Ends this thread's turn when it is dropped.
 pub struct Turn;
-
-impl Turn {
-    pub fn wait() -> Self {
-        take();
-        Self
-    }
-}
 
 impl Drop for Turn {
     fn drop(&mut self) {
@@ -35,21 +32,43 @@ impl Drop for Turn {
     }
 }
 
-fn take() {
+/// Waits for this thread's turn, unless it has it.
+pub fn take() {
     static GPU: Mutex<()> = Mutex::new(());
-    // A test that failed took its groups with it, so the rest are sound.
-    HELD.set(Some(GPU.lock().unwrap_or_else(PoisonError::into_inner)));
+    if HELD.with_borrow(Option::is_none) {
+        // A test that failed took its groups with it, so the rest are sound.
+        HELD.set(Some(GPU.lock().unwrap_or_else(PoisonError::into_inner)));
+    }
 }
 
-/// Lets other tests run if this is the first group of its kind. No call of this test may be running.
+/// Lets other tests run during the host's `work` on this many elements. It must not use the GPU, and
+/// no call of this test may be running.
+pub fn aside<T>(elements: usize, work: impl FnOnce() -> T) -> T {
+    if elements < MANY_ELEMENTS || HELD.take().is_none() {
+        return work();
+    }
+    let _again = TakeAgain;
+    work()
+}
+
+/// Also after a panic, since the test's buffers are then freed.
+struct TakeAgain;
+
+impl Drop for TakeAgain {
+    fn drop(&mut self) {
+        take();
+    }
+}
+
+/// Compiles a group's kernels aside, if it is the first of its kind.
 pub fn compile_aside(config: &Config, devices: &[Device]) {
     static COMPILED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let kind = format!("{} {config:?}", devices.len());
-    if COMPILED.lock().unwrap().contains(&kind) || HELD.take().is_none() {
+    if HELD.with_borrow(Option::is_none) || COMPILED.lock().unwrap().contains(&kind) {
         return;
     }
-    let jobs = harness::compile_jobs(config, &devices[0], devices.len());
-    COMPILERS.install(|| jobs.into_par_iter().with_max_len(1).try_for_each(|job| job())).unwrap();
+    let jobs = harness::compile_jobs(config, &devices[0], devices.len()).into_par_iter();
+    let compile = || jobs.with_max_len(1).try_for_each(|job| job());
+    aside(usize::MAX, || COMPILERS.install(compile)).unwrap();
     COMPILED.lock().unwrap().insert(kind);
-    take();
 }
