@@ -34,7 +34,7 @@ impl Limits {
     }
 
     /// The model's time for a path, in nanoseconds.
-    fn predict(&self, work: Work, path: Path) -> u64 {
+    pub(super) fn predict(&self, work: Work, path: Path) -> u64 {
         let (ranks, sm_count) = (self.world_size.into(), self.useful_sms(work).into());
         let fabric = Fabric { link: self.link, ranks, sm_count };
         // The root of a reduce does all that a rank of an all-reduce does, and the others wait for it.

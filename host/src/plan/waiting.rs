@@ -11,13 +11,13 @@ use crate::Collective;
 /// An SM moves about 13 bytes a nanosecond. With this much for each, twice the SMs would save about
 /// what admission costs.
 const SHORT_BYTES_PER_SM: u64 = 64 << 10;
-/// From this many rounds on, admission is under 3% of a call's time.
-const LONG_ROUNDS: u32 = 16;
+/// Admission takes about 6 µs, which is under 3% of a call that the model puts above this.
+const LONG_CALL_NS: u64 = 200_000;
 
 impl Limits {
     /// Whether a call on this many SMs may, if its context has room.
     pub(crate) fn may_wait_in_place(&self, work: Work, plan: Plan, sms: u32) -> bool {
-        sms <= self.waiting_sms && work.rounds(plan) < LONG_ROUNDS
+        sms <= self.waiting_sms && self.predict(work, plan.variant.path()) < LONG_CALL_NS
     }
 
     /// The SMs that a call can keep busy.
