@@ -27,7 +27,9 @@ memcheck | racecheck | synccheck | initcheck)
     ;;
 esac
 
-# The suite's tests take turns on the GPU, and compile their kernels meanwhile.
+# The suite's tests take turns on the GPU, and compile their kernels meanwhile. Tensors that malloc
+# gave back to the system would be faulted in again within each turn.
+export MALLOC_MMAP_THRESHOLD_=33000000 MALLOC_TRIM_THRESHOLD_=4000000000
 status=0
 "$here/suite" --test-threads 48 --skip ::cpu "${@:-gpu}" || status=1
 "$here/program" --test-threads 1 --skip ::cpu "${@:-gpu}" || status=1

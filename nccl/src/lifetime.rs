@@ -105,6 +105,12 @@ impl Lifetime {
     }
 }
 
+impl Busy {
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.0.is_aborted()
+    }
+}
+
 impl Drop for Busy {
     fn drop(&mut self) {
         self.0.progress.lock().waits_under_way -= 1;

@@ -16,7 +16,7 @@ type Work = Box<dyn FnOnce(&dyn Fn() -> bool) -> Result<()> + Send>;
 
 pub(crate) struct Wait {
     /// The communicator that the client named, and then any that comes of it. Aborting one cancels
-    /// the work.
+    /// the work of the whole group, as in NCCL.
     concerned: Vec<Arc<Lifetime>>,
     work: Work,
 }
@@ -34,9 +34,9 @@ impl Wait {
         self.concerned.iter().filter(|it| it.comm().is_none()).for_each(|it| it.fail(why));
     }
 
-    fn run(self, mode: Mode) -> Result<()> {
+    fn run(self, mode: Mode, is_cancelled: &dyn Fn() -> bool) -> Result<()> {
         let Self { concerned, work } = self;
-        let outcome = work(&|| concerned.iter().any(|it| it.is_aborted()));
+        let outcome = work(is_cancelled);
         if let Err(error) = &outcome {
             let must_know = |it: &&Arc<Lifetime>| mode == Mode::NonBlocking || it.comm().is_none();
             concerned.iter().filter(must_know).for_each(|it| it.fail(error));
@@ -56,11 +56,12 @@ pub(crate) fn run_all(waits: Vec<Wait>) -> Result<()> {
     for wait in waits {
         chains.entry(Arc::as_ptr(&wait.concerned[0]).addr()).or_default().push(wait);
     }
-    // Every wait runs even after a failure, or its peers would wait for their deadline.
-    let run_chain =
-        move |chain: Vec<Wait>| chain.into_iter().map(|it| it.run(mode)).fold(Ok(()), Result::and);
     let run = move || {
-        let _busy = busy;
+        let is_cancelled = || busy.iter().any(Busy::is_aborted);
+        // Every wait runs even after a failure, or its peers would wait for their deadline.
+        let run_chain = |chain: Vec<Wait>| {
+            chain.into_iter().map(|wait| wait.run(mode, &is_cancelled)).fold(Ok(()), Result::and)
+        };
         side_by_side(chains.into_values().collect(), run_chain)
     };
     match mode {

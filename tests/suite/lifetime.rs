@@ -142,6 +142,21 @@ fn gpu_ranks_run_in_the_callers_context() {
     });
 }
 
+/// The driver crashes if they unmap one allocation at once.
+#[gpu_test::gpu_test]
+fn gpu_ranks_may_be_dropped_on_their_threads_at_once() {
+    let machine = Machine::gpu();
+    drop(machine.devices(1));
+    let devices = vec![allfuse::Device::cuda(0).unwrap(); 4];
+    drop(Group::connect(&devices, &config()));
+    for _ in 0..30 {
+        let ranks = Communicator::connect_all(&config(), &devices).unwrap();
+        let monitors = Vec::from_iter(ranks.iter().map(Communicator::monitor));
+        std::thread::scope(|scope| ranks.into_iter().for_each(|it| _ = scope.spawn(|| drop(it))));
+        assert!(monitors.iter().all(|monitor| monitor.lost_calls() == 0));
+    }
+}
+
 #[gpu_test::gpu_test]
 fn gpu_memory_is_given_back() {
     let machine = Machine::gpu();

@@ -17,6 +17,7 @@ use crate::plan::{Limits, Link, Module, Residency, Sms, Variant, Work};
 use crate::platform::sharing::{Window, random};
 use crate::platform::{Entry, Kernel, LaunchShape, Order, Platform, Shared, Tenant};
 use crate::setup::Group;
+use crate::threads::each_on_a_thread;
 use crate::{Arch, Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Stream};
 
 /// A checked call, and how it will run.
@@ -71,7 +72,12 @@ impl Engine {
         let generations = group.exchange("naming its generation", Ok(allowed.generation().0))?;
         let arch = generations.into_iter().map(|it| Arch::of(Generation(it))).fold(own, Arch::min);
 
-        let kernels = load(platform, config, arch, link, world_size);
+        let entries = entries(config, arch.code_on(platform.generation()), link, world_size);
+        // Ranks in other processes then find this share in the driver's cache.
+        let share = entries.iter().skip(rank as usize).step_by(world_size as usize);
+        let compiled = each_on_a_thread(share, |entry| platform.compile(entry));
+        group.confirm("compiling its kernels", compiled)?;
+        let kernels = load(platform, config, link, &entries);
         let (modules, admission) = group.confirm("loading its kernels", kernels)?;
         let mut residency = Vec::new();
         for &(module, ref kernels) in &modules {
@@ -226,18 +232,14 @@ fn count_sms(platform: &dyn Platform, tenant: &Tenant, sharers: u32) -> Sms {
     }
 }
 
-/// Loads all the modules and the admission kernel at once, so that the driver can compile them side
-/// by side.
+/// Loads the [`entries`], and sorts them into their modules.
 fn load(
     platform: &dyn Platform,
     config: &Config,
-    arch: Arch,
     link: Link,
-    world_size: u32,
+    entries: &[Entry],
 ) -> Result<(Modules, Box<dyn Kernel>)> {
-    let mut loaded = platform
-        .load(&entries(config, arch.code_on(platform.generation()), link, world_size))?
-        .into_iter();
+    let mut loaded = platform.load(entries)?.into_iter();
     let take = |module| {
         let mut kernels: Kernels = (0..Variant::COUNT).map(|_| None).collect();
         Variant::over(link, module).for_each(|variant| kernels[variant.index()] = loaded.next());

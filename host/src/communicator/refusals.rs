@@ -45,10 +45,11 @@ impl Communicator {
         }
     }
 
-    /// Runs `call`, which makes checks of its own around a launch. If it fails, the call counts as
-    /// [skipped](Self::skip) once, whichever refused it.
+    /// Runs `call`, which makes checks of its own and then launches. If it fails without having
+    /// launched or skipped anything, it counts as [skipped](Self::skip).
     pub fn attempt<T, E>(&self, call: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-        let count = || self.refusals.lock().count;
+        // Relaxed: the counter guards no other data.
+        let count = || self.next_call.load(Ordering::Relaxed);
         let before = count();
         call().inspect_err(|_| {
             if count() == before {

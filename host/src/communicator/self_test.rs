@@ -142,6 +142,7 @@ impl SelfTest {
             Arc::clone(&self.words),
             engine.needed_by_replays(),
             engine.stream.clone(),
+            Arc::clone(&engine.tenant),
         ));
         let cause = format!(
             "it has not ended within {limit:?}, so the link may have wedged the GPU; keep clear of \

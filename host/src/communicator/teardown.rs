@@ -57,7 +57,9 @@ impl Drop for Communicator {
         };
         // If no thread can be started, the remains are leaked.
         let remains = ManuallyDrop::new(remains);
-        match remains.close(PATIENCE) {
+        // The caller may destroy a context of its own as soon as the drop returns.
+        let may_leave_thread = self.device().0.sharing().owns_context();
+        match remains.close(if may_leave_thread { PATIENCE } else { Duration::MAX }) {
             Ok(false) => {
                 let wait = move || Remains::release(remains.close(Duration::MAX), remains);
                 let _ = std::thread::Builder::new().name("allfuse-release".into()).spawn(wait);

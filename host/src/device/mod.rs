@@ -90,9 +90,6 @@ impl Device {
     /// A stream of another binding, for [`typed`](crate::typed) calls. Dropping it leaves the
     /// stream alive.
     ///
-    /// While it lives, a communicator that is launched on `raw` can wait for that stream instead of
-    /// the whole context.
-    ///
     /// # Safety
     /// `raw` must be a stream of this device that outlives the result, its clones and its buffers.
     /// If it is CUDA's per-thread stream, all of those must stay on this thread.

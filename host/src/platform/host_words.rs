@@ -4,14 +4,15 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use allfuse_kernels::hardware::SENTINEL;
 
-use super::{Class, Memory, Platform, Pool};
+use super::{Class, Memory, Platform, Pool, Shared};
 use crate::{DeviceAddress, Result};
 
 /// Host memory that a device can reach. Every word starts as the sentinel.
-#[derive(Debug)]
 pub(crate) struct HostWords {
     memory: Box<dyn Memory>,
     len: usize,
+    /// A monitor can outlive its communicator and its device.
+    _context: Shared,
 }
 
 impl HostWords {
@@ -20,6 +21,7 @@ impl HostWords {
         let words = Self {
             memory: Pool::take(platform, Class::Host(bytes))?,
             len: bytes / size_of::<u32>(),
+            _context: platform.share_context(),
         };
         words.reset();
         Ok(words)
@@ -53,5 +55,11 @@ impl HostWords {
         let start = std::ptr::with_exposed_provenance(self.address() as usize);
         // SAFETY: the allocation is that long and aligned, and every access to it is atomic.
         unsafe { std::slice::from_raw_parts(start, self.len) }
+    }
+}
+
+impl std::fmt::Debug for HostWords {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.memory.fmt(f)
     }
 }

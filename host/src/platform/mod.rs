@@ -41,6 +41,10 @@ pub(crate) trait Platform: Send + Sync {
     /// New memory for the [`pool`](Self::pool). Running kernels reach host memory at its host address.
     fn allocate_for_pool(&self, class: Class) -> Result<Box<dyn Memory>>;
     fn pool(&self) -> &Pool;
+    /// Keeps the context alive, and so the pool's memory, unless the context is the caller's.
+    fn share_context(&self) -> Shared {
+        Arc::new(())
+    }
     /// The ranks that run on its SMs.
     fn tenancy(&self) -> &Arc<Tenancy>;
 

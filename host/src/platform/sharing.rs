@@ -33,8 +33,8 @@ pub(crate) trait Sharing: Handles + Send + Sync {
     /// What lies between this rank's device and another one of its host.
     fn interconnect(&self, peer: &Identity) -> Result<Interconnect>;
 
-    /// Whether this host passes traffic between its GPUs well even through a CPU.
-    fn bridges_peers_well(&self) -> bool {
+    /// Whether this host passes traffic between two GPUs well even through a CPU, as NCCL takes AMD's to.
+    fn bridges_two_peers_well(&self) -> bool {
         false
     }
 

@@ -80,8 +80,11 @@ fn slowly_bridged(
     else {
         return Ok(None);
     };
-    let are_good =
-        group.exchange("asking about its host bridges", Ok(sharing.bridges_peers_well()))?;
+    let is_pair = group.world_size() == 2;
+    let are_good = group.exchange(
+        "asking about its host bridges",
+        Ok(is_pair && sharing.bridges_two_peers_well()),
+    )?;
     Ok(are_good
         .contains(&false)
         .then(|| format!("the link between ranks {first} and {second} is {link}")))

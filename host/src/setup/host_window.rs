@@ -35,7 +35,7 @@ struct View {
 
 /// The views of dropped communicators that are still pinned.
 static LINGERING: Mutex<Vec<View>> = Mutex::new(Vec::new());
-/// The drop that takes the lingering views past this size unpins them all.
+/// Once the lingering views are past this size, a thread unpins them all.
 const MOST_LINGERING_BYTES: usize = 512 << 20;
 
 /// The views of one process's ranks, which the last of them to let go releases.
@@ -63,10 +63,10 @@ impl Drop for Views {
     fn drop(&mut self) {
         let mut lingering = LINGERING.lock();
         lingering.extend(self.0.get_mut().extract_if(.., |view| view.may_linger));
-        let is_full = lingering.iter().map(|view| view.bytes).sum::<usize>() > MOST_LINGERING_BYTES;
-        let due = if is_full { std::mem::take(&mut *lingering) } else { Vec::new() };
-        // Other drops must not wait with this one.
-        drop((lingering, due));
+        if lingering.iter().map(|view| view.bytes).sum::<usize>() > MOST_LINGERING_BYTES {
+            let due = std::mem::take(&mut *lingering);
+            let _ = std::thread::Builder::new().name("allfuse-release".into()).spawn(|| drop(due));
+        }
     }
 }
 

@@ -56,6 +56,15 @@ fn abort_ends_a_set_up_and_a_split_that_wait() {
         fails(lonely.sum(&mut [1.0]), ncclInvalidArgument, "is busy");
         ok(ncclCommAbort(lonely.raw()));
 
+        ok(ncclGroupStart());
+        let grouped = [(); 2].map(|()| {
+            let (mut comm, mut config) = (null_mut(), ncclConfig_t { blocking: 0, ..config() });
+            ok(ncclCommInitRankConfig(&mut comm, 2, unique_id(), 0, &mut config));
+            comm
+        });
+        assert_eq!(ncclGroupEnd(), ncclInProgress);
+        grouped.into_iter().for_each(|comm| ok(ncclCommAbort(comm)));
+
         let parent = Comm::all(2)[0];
         let split = move || ncclCommSplit(parent.raw(), 0, 0, &mut null_mut(), null_mut());
         let split = std::thread::spawn(split);

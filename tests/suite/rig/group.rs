@@ -142,11 +142,12 @@ impl Group {
     }
 
     pub fn on_each(&self, queue: impl Fn(&Rank) -> Result<()>) {
-        self.ranks.iter().try_for_each(queue).unwrap();
+        turn::throughout(|| self.ranks.iter().try_for_each(queue)).unwrap();
     }
 
     pub fn capture(&self, queue: impl Fn(&Rank) -> Result<()>) -> Vec<Graph> {
-        self.ranks.iter().map(|rank| rank.stream.capture(|| queue(rank)).unwrap()).collect()
+        let capture = |rank: &Rank| rank.stream.capture(|| queue(rank)).unwrap();
+        turn::throughout(|| self.ranks.iter().map(capture).collect())
     }
 
     pub fn replay(&self, graphs: &[Graph]) {

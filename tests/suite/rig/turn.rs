@@ -41,8 +41,21 @@ pub fn take() {
     }
 }
 
-/// Lets other tests run during the host's `work` on this many elements. It must not use the GPU, and
-/// no call of this test may be running.
+/// Keeps the turn throughout `work`, in which calls are running.
+pub fn throughout<T>(work: impl FnOnce() -> T) -> T {
+    let _held = Restore(HELD.take());
+    work()
+}
+
+struct Restore(Option<MutexGuard<'static, ()>>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        HELD.set(self.0.take());
+    }
+}
+
+/// Lets other tests run during the host's `work` on this many elements. It must not use the GPU.
 pub fn aside<T>(elements: usize, work: impl FnOnce() -> T) -> T {
     if elements < MANY_ELEMENTS || HELD.take().is_none() {
         return work();

@@ -159,6 +159,10 @@ impl Platform for Cuda {
         &self.kept.pool
     }
 
+    fn share_context(&self) -> Shared {
+        Arc::<Context>::clone(self.context.whole())
+    }
+
     fn tenancy(&self) -> &Arc<Tenancy> {
         &self.tenancy
     }

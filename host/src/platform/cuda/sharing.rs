@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
+use parking_lot::ReentrantMutex;
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::context::Context;
@@ -15,6 +16,15 @@ use crate::platform::sharing::{
     Window,
 };
 use crate::{Error, Result};
+
+/// Held for each change to an allocation's mappings. Driver 580 crashes if two threads unmap one
+/// allocation at once, as ranks of a process do when they are dropped together.
+static MAPPINGS: ReentrantMutex<()> = ReentrantMutex::new(());
+
+fn one_at_a_time<T>(change: impl FnOnce() -> T) -> T {
+    let _held = MAPPINGS.lock();
+    change()
+}
 
 /// Shares memory between GPUs.
 pub(crate) struct CudaSharing {
@@ -53,7 +63,9 @@ impl CudaSharing {
         let (handle, driver) = (self.query(create)?, self.context.driver);
         // SAFETY: releases the handle once. It belongs to no context, which matters: another rank
         // of this process may be the last to hold it, after our context is gone.
-        Ok(Held::new(Handle(handle), move || unsafe { driver.cuMemRelease(handle) }))
+        Ok(Held::new(Handle(handle), move || {
+            one_at_a_time(|| unsafe { driver.cuMemRelease(handle) })
+        }))
     }
 
     /// Runs `release` in this rank's context when the result is dropped.
@@ -125,8 +137,8 @@ impl Sharing for CudaSharing {
         topology::interconnect(&self.context, peer)
     }
 
-    fn bridges_peers_well(&self) -> bool {
-        topology::bridges_peers_well()
+    fn bridges_two_peers_well(&self) -> bool {
+        topology::has_amd_cpu()
     }
 
     fn granularity(&self) -> Result<usize> {
@@ -152,7 +164,9 @@ impl Sharing for CudaSharing {
             driver.cuMemAddressReserve(out, bytes, granularity, 0, 0)
         })?;
         // SAFETY: the same range, which outlives the mappings in it.
-        Ok(self.hold(address, move |driver| unsafe { driver.cuMemAddressFree(address, bytes) }))
+        Ok(self.hold(address, move |driver| {
+            one_at_a_time(|| unsafe { driver.cuMemAddressFree(address, bytes) })
+        }))
     }
 
     unsafe fn map(&self, memory: &Memory, address: u64, bytes: usize) -> Result<Held<()>> {
@@ -160,8 +174,10 @@ impl Sharing for CudaSharing {
         let access = CUmemAccessDesc { location: self.location(), flags };
         // SAFETY: the caller has reserved the range; the same range is opened and later unmapped.
         self.context.enter(|driver| unsafe {
+            let _held = MAPPINGS.lock();
             driver.cuMemMap(address, bytes, 0, memory.get().0, 0)?;
-            let mapping = self.hold((), move |driver| driver.cuMemUnmap(address, bytes));
+            let unmap = move |driver: &Driver| one_at_a_time(|| driver.cuMemUnmap(address, bytes));
+            let mapping = self.hold((), unmap);
             driver.cuMemSetAccess(address, bytes, &access, 1)?;
             Ok(mapping)
         })

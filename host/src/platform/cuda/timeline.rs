@@ -4,6 +4,7 @@
 //! the record before. So events can tell of replays and order them, as they do for eager work.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
@@ -39,7 +40,19 @@ struct Graph {
 
 struct Held {
     event: Event,
+    context: Arc<Context>,
+    context_id: u64,
     _needed_by_replays: Shared,
+}
+
+impl Held {
+    /// A graph can outlive its context. The caller's own may be gone by now, and a primary one may
+    /// have been reset, so there the event is left to end with the context.
+    fn release(held: ManuallyDrop<Self>) {
+        if !held.context.is_borrowed() && held.context.id().is_ok_and(|id| id == held.context_id) {
+            drop(ManuallyDrop::into_inner(held));
+        }
+    }
 }
 
 // SAFETY: the driver lets any thread use these handles.
@@ -142,8 +155,12 @@ impl CudaTimeline {
         self.forget_destroyed_graphs();
         let driver = self.context.driver;
         let event = self.latest.clone().map_or_else(|| new_event(&self.context), Ok)?;
-        let held =
-            Arc::new(Held { event, _needed_by_replays: Arc::clone(&self.needed_by_replays) });
+        let held = Arc::new(Held {
+            event,
+            context: Arc::clone(self.context.whole()),
+            context_id: self.context.whole().id()?,
+            _needed_by_replays: Arc::clone(&self.needed_by_replays),
+        });
         // SAFETY: the caller's promise. The graph holds the event for as long as it can be launched.
         let record = unsafe {
             give_to_graph(driver, capture.graph, Arc::clone(&held))?;
@@ -239,8 +256,8 @@ unsafe fn give_to_graph(driver: &Driver, graph: CUgraph, held: Arc<Held>) -> Res
         // SAFETY: the driver calls this once, with the pointer below.
         let last = Arc::into_inner(unsafe { Arc::from_raw(held.cast::<Held>()) });
         // No driver function may be called here. Without a thread it is leaked.
-        if let Some(held) = last.map(std::mem::ManuallyDrop::new) {
-            let release = move || drop(std::mem::ManuallyDrop::into_inner(held));
+        if let Some(held) = last.map(ManuallyDrop::new) {
+            let release = move || Held::release(held);
             let _ = std::thread::Builder::new().name("allfuse-release".into()).spawn(release);
         }
     }

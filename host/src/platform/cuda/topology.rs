@@ -23,12 +23,8 @@ pub(super) fn interconnect(context: &Context, peer: &Identity) -> Result<Interco
     Ok(refine(by_driver, || answer(Survey::of(NVML.as_ref()?, &own, peer.pci_address.as_ref()?))))
 }
 
-/// NCCL makes this exception to its rule: an AMD CPU with at most two GPUs.
-pub(super) fn bridges_peers_well() -> bool {
-    let is_amd =
-        std::fs::read_to_string("/proc/cpuinfo").is_ok_and(|it| it.contains("AuthenticAMD"));
-    is_amd
-        && NVML.as_ref().and_then(|nvml| answer(nvml.device_count())).is_some_and(|gpus| gpus <= 2)
+pub(super) fn has_amd_cpu() -> bool {
+    std::fs::read_to_string("/proc/cpuinfo").is_ok_and(|info| info.contains("AuthenticAMD"))
 }
 
 /// The driver names no kind of link, but only NVLink carries all of CUDA's atomics between GPUs.

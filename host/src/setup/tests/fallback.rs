@@ -57,7 +57,11 @@ fn host_memory_comes_before_peer_access_across_a_host_bridge() {
         assert_eq!(links, [Link::HostMemory]);
         let demanded = outcome(3, PEER, with_far_rank(link)).unwrap();
         let good_bridges = |rank| Spec { bridges_peers_well: true, ..with_far_rank(link)(rank) };
-        assert!(!demanded.contains("host memory") && route(3, good_bridges).1 == [Link::Pcie]);
+        assert!(
+            !demanded.contains("host memory") && route(3, good_bridges).1 == [Link::HostMemory]
+        );
+        let pair = |_| good_bridges(2);
+        assert_eq!(route(2, pair).1, [Link::Pcie]);
     }
 }
 

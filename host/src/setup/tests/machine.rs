@@ -164,7 +164,7 @@ impl Sharing for Machine {
         self.spec.interconnect.ok_or_else(|| refusal("invalid device"))
     }
 
-    fn bridges_peers_well(&self) -> bool {
+    fn bridges_two_peers_well(&self) -> bool {
         self.spec.bridges_peers_well
     }
 
