@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use allfuse_kernels::hardware::Generation;
+use allfuse_kernels::abi::Generation;
 
 /// A generation of GPU, by its compute capability. Results are the same bits on all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

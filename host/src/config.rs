@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use allfuse_kernels::abi::stages::Stages;
 
+use crate::fault::header::MAX_MODULES;
 use crate::plan::Module;
 use crate::platform::Order;
 use crate::setup::Policy;
@@ -81,7 +82,7 @@ impl Config {
     /// pair. [`Pattern::all_reduce`] and [`Pattern::fused`] come with every element type.
     pub fn pattern(mut self, dtype: DType, pattern: Pattern) -> Self {
         let module = Module::all_reduce(dtype, pattern);
-        if module.pattern.is_staged() {
+        if module.pattern.0.has_more_than_norm() {
             self.staged.insert(module);
         }
         self.dtype(dtype)
@@ -188,7 +189,8 @@ impl Config {
             rows.clone().filter_map(move |module| module.for_collective(collective))
         });
         let others = BTreeSet::from_iter(others);
-        rows.chain(others).filter(|it| !self.is_plain_only || it.pattern == Pattern::all_reduce())
+        rows.chain(others)
+            .filter(|module| !self.is_plain_only || module.pattern == Pattern::all_reduce())
     }
 
     /// Uses no newer instructions than this generation has. By default all ranks run the code of
@@ -243,9 +245,16 @@ impl Config {
             .contains(&Duration::ZERO)
         {
             "a timeout is zero".into()
-        } else if self.modules().any(|m| m.dtype == DType::F32 && m.pattern.0.has(Stages::NVFP4)) {
+        } else if self
+            .modules()
+            .any(|m| m.dtype == DType::F32 && m.pattern.0.contains(Stages::NVFP4))
+        {
             "NVFP4 takes f16 or bf16, not f32".into()
-        } else if let Some(conflict) = self.staged.iter().find_map(|it| it.pattern.conflict()) {
+        } else if self.modules().count() > MAX_MODULES {
+            format!("it has over {MAX_MODULES} combinations of a collective, a type and a pattern")
+        } else if let Some(conflict) =
+            self.staged.iter().find_map(|module| module.pattern.conflict())
+        {
             conflict.into()
         } else if let Some(conflict) = self.policy.conflict() {
             conflict

@@ -64,6 +64,7 @@ pub mod adapter;
 mod arch;
 pub mod bootstrap;
 mod call;
+mod collective;
 mod communicator;
 mod config;
 mod deadline;
@@ -88,18 +89,31 @@ mod verifier;
 pub use arch::Arch;
 pub use bootstrap::Bootstrap;
 pub use call::{
-    Call, Collective, Input, MoeFinalize, MoeReduction, Op, Pattern, Quantization, Quantized,
-    Release, RmsNorm, Strategy, Strides,
+    Call, Input, MoeFinalize, MoeReduction, Pattern, Quantization, Quantized, Release, RmsNorm,
+    Strides,
 };
+pub use collective::{Collective, Op};
 pub use communicator::Communicator;
 pub use config::Config;
 pub use device::{Backend, Buffer, CpuOptions, Device, Event, Graph, RawStream, Stream};
 pub use error::{Error, Result};
 pub use fault::{CallInfo, Fault, FaultReport, Monitor};
 pub use half::{bf16, f16};
-pub use plan::Plan;
+pub use plan::{Plan, Strategy};
 pub use platform::sharing::{HandleKind, Interconnect};
 pub use probe::CudaDriver;
 pub use setup::{Broadcast, Transport, TransportKind};
 pub use shape::{DType, DeviceAddress, Shape};
 pub use tune::{Cache, TuneOptions, Tuning};
+
+/// Calls of any collective and stages, made from plain data: fill in a [`Recipe`](fixture::Recipe), ask it for
+/// each [`Operand`](fixture::Operand)'s layout, and have it make the call on your addresses.
+///
+/// Public only for this project's program, tests and comparison. Any release may change it.
+#[doc(hidden)]
+pub mod fixture {
+    pub use allfuse_kernels::abi::stages::Stages;
+
+    pub use crate::call::{Experts, Layout, Number, Operand, Recipe};
+    pub use crate::shape::{Extent, RankInfo};
+}

@@ -1,15 +1,17 @@
 //! Element types and tensor shapes.
 
 use std::fmt;
+use std::ops::Range;
 
+use allfuse_kernels::abi::PACK_BYTES;
 use allfuse_kernels::hardware::ElementKind;
-use allfuse_kernels::hardware::PACK_BYTES;
+use strum::VariantArray;
 
 /// A device address, as the driver's `CUdeviceptr`. On the CPU back end, a host address.
 pub type DeviceAddress = u64;
 
 /// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, VariantArray)]
 #[non_exhaustive]
 pub enum DType {
     /// IEEE half precision.
@@ -22,7 +24,7 @@ pub enum DType {
 
 impl DType {
     /// Every element type.
-    pub const ALL: &[Self] = &[Self::F16, Self::Bf16, Self::F32];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     /// The size of one element.
     pub const fn bytes(self) -> usize {
@@ -74,7 +76,7 @@ impl Shape {
         Self { tokens, hidden, dtype }
     }
 
-    /// Only for a supported shape, which cannot overflow.
+    /// The shape must be a supported one, or this could overflow.
     pub(crate) const fn row_bytes(&self) -> usize {
         self.hidden * self.dtype.bytes()
     }
@@ -83,5 +85,59 @@ impl Shape {
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} [{}, {}]", self.dtype, self.tokens, self.hidden)
+    }
+}
+
+/// The size of one rank's input, in the terms of its call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Rows of whole packs, aligned to a pack.
+    Rows(Shape),
+    /// Rows of any length, aligned to an element. A flat count is rows of one element.
+    Elements(Shape),
+    /// Rows of bytes, at any address.
+    Bytes {
+        /// The number of rows.
+        rows: usize,
+        /// The size of each.
+        row_bytes: usize,
+    },
+}
+
+impl Extent {
+    /// Bytes have no type. Their kernels lie in the f32 module, so messages and tunings say f32.
+    pub(crate) const TYPE_OF_BYTES: DType = DType::F32;
+
+    /// The extent as errors and faults give it. For bytes, `hidden` counts those.
+    pub fn shape(self) -> Shape {
+        match self {
+            Self::Rows(shape) | Self::Elements(shape) => shape,
+            Self::Bytes { rows, row_bytes } => Shape::new(rows, row_bytes, Self::TYPE_OF_BYTES),
+        }
+    }
+
+    pub(crate) fn element_bytes(self) -> usize {
+        if matches!(self, Self::Bytes { .. }) { 1 } else { self.shape().dtype.bytes() }
+    }
+
+    pub(crate) fn row_bytes(self) -> usize {
+        self.shape().hidden * self.element_bytes()
+    }
+}
+
+/// A rank, and how many there are.
+#[derive(Clone, Copy, Debug)]
+pub struct RankInfo {
+    /// The rank.
+    pub rank: usize,
+    /// The number of ranks.
+    pub world_size: usize,
+}
+
+impl RankInfo {
+    /// The rank's share of this many rows.
+    pub(crate) fn share(self, rows: usize) -> Range<usize> {
+        let start = |rank: usize| rank.saturating_mul(rows.div_ceil(self.world_size)).min(rows);
+        start(self.rank)..start(self.rank + 1)
     }
 }

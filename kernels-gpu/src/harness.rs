@@ -1,6 +1,7 @@
 //! Kernels that stage benchmarks and tests. No collective needs them.
 
-use crate::hardware::{Address, PACK_BYTES, Pack, SENTINEL, Target, Thread};
+use crate::abi::{Address, PACK_BYTES, Pack, SENTINEL};
+use crate::hardware::{Target, Thread};
 
 /// The arguments of [`gate`].
 #[derive(Clone, Copy, Debug)]

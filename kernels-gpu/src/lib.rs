@@ -5,8 +5,9 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | [`abi`] | Plain data that host and device share: arguments, layouts, fault records |
 //! | [`hardware`] | Every instruction. One source becomes PTX and also runs on the CPU back end |
-//! | [`abi`] | What host and device both know: arguments, layouts, fault records |
+//! | `block` | What a block works with: its context, its tile, and the tensors' elements |
 //! | `sync` | Turns, handshakes, deadlines and giving up; sums and maxima over a row |
 //! | `exchange` | How packs reach other ranks |
 //! | `fusion` | Prologues and epilogues: arithmetic that knows no protocol |
@@ -21,6 +22,7 @@
 extern crate alloc;
 
 pub mod abi;
+mod block;
 pub mod collective;
 mod exchange;
 mod fusion;

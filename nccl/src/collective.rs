@@ -4,9 +4,6 @@ use allfuse::{Call, DType, DeviceAddress, Op, Shape};
 
 use crate::error::{Error, Result};
 
-/// The all-reduce of rows takes whole packs.
-const PACK_BYTES: usize = 16;
-
 /// A collective as NCCL counts it.
 #[derive(Clone, Copy)]
 pub(crate) enum Collective {
@@ -40,9 +37,6 @@ pub(crate) struct Buffers {
 impl Collective {
     /// The call for it, which takes any address of an element.
     pub(crate) fn call(self, world_size: usize, Buffers { input, output }: Buffers) -> Call {
-        if let Some(shape) = self.as_rows() {
-            return Call::all_reduce(shape, input, output).unaligned();
-        }
         match self {
             Self::AllReduce(Reduction { count, dtype, op }) => {
                 Call::flat_all_reduce(count, dtype, op, input, output)
@@ -63,16 +57,6 @@ impl Collective {
             Self::AllReduce(it) | Self::Reduce(it, _) | Self::ReduceScatter(it) => it.count == 0,
             Self::AllGather { bytes } | Self::Broadcast { bytes, .. } => bytes == 0,
         }
-    }
-
-    /// The shape of a sum that the faster all-reduce of rows can take, with the same bits. All ranks
-    /// must choose alike, so the addresses have no say.
-    fn as_rows(self) -> Option<Shape> {
-        let Self::AllReduce(Reduction { count, dtype, op: Op::Sum }) = self else { return None };
-        // A plain sum has the same plan however it is cut into rows.
-        let per_pack = PACK_BYTES / dtype.bytes();
-        (count > 0 && count.is_multiple_of(per_pack))
-            .then(|| Shape::new(count / per_pack, per_pack, dtype))
     }
 }
 

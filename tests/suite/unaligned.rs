@@ -1,6 +1,6 @@
-//! Plain sums of tensors that are aligned only to an element.
+//! Flat sums that run on the kernels of the all-reduce of rows, though aligned only to an element.
 
-use allfuse::{Call, Config, DType, Shape, bf16};
+use allfuse::{Call, Collective, Config, DType, Op, bf16};
 use itertools::{Itertools, iproduct};
 
 use crate::rig::{Machine, Mode};
@@ -12,9 +12,10 @@ const GUARD: f32 = -7.0;
 
 /// Rank 0's tensors lie at each offset in turn, and rank 1's are aligned.
 fn a_plain_sum_takes_any_even_address(machine: &Machine) {
-    let group = machine.connect(2, Config::new(DType::Bf16).plain_only().max_hidden(1024));
-    let shape = Shape::new(machine.size(3, 700), 264, DType::Bf16);
-    let len = shape.tokens * shape.hidden;
+    let group = machine
+        .connect(2, Config::new(DType::Bf16).plain_only().collective(Collective::FlatAllReduce));
+    let len = machine.size(3, 700) * 264;
+    let sum = |input, output| Call::flat_all_reduce(len, DType::Bf16, Op::Sum, input, output);
     let image = |offset: usize, factor: f32| {
         let value = |at: usize| match at.checked_sub(offset) {
             Some(index) if index < len => factor * (index % 61) as f32,
@@ -22,7 +23,7 @@ fn a_plain_sum_takes_any_even_address(machine: &Machine) {
         };
         Vec::from_iter((0..len + 8).map(value).map(bf16::from_f32))
     };
-    let plans = group.communicator().plans(&Call::all_reduce(shape, 0, 0)).unwrap();
+    let plans = group.communicator().plans(&sum(0, 0)).unwrap();
     let of_each_path = std::collections::BTreeMap::from_iter(
         plans.into_iter().map(|it| (crate::rig::path(it), it)),
     );
@@ -37,9 +38,7 @@ fn a_plain_sum_takes_any_even_address(machine: &Machine) {
             let at = |which: usize| {
                 tensors[rank.index][which].address() + 2 * offsets[rank.index][which] as u64
             };
-            let call = Call::all_reduce(shape, at(0), at(1)).plan(plan);
-            assert_eq!(rank.communicator.check(&call).is_ok(), rank.index == 1);
-            rank.launch(&call.unaligned())
+            rank.launch(&sum(at(0), at(1)).plan(plan))
         });
         for ([_, sum], [_, to]) in tensors.iter().zip_eq(offsets) {
             assert!(sum.read().unwrap() == image(to, 3.0), "{plan}, {offsets:?}");

@@ -1,7 +1,6 @@
 //! The ways to quantise, and the sizes of what they write.
 
-use allfuse_kernels::abi::operands::ScaleLayout;
-use allfuse_kernels::abi::stages::Stages;
+use allfuse_kernels::abi::stages::{ScaleLayout, Stages};
 
 use crate::{DType, Error, Result, Shape};
 
@@ -21,16 +20,16 @@ pub enum Quantization {
     /// `fp8(y / s)` with `s = max(amax / 448, 1e-10)` for each group of this many elements. The
     /// scales are `[tokens, groups]` of f32.
     Fp8PerGroup(usize),
-    /// The same with `s` rounded up to a power of two. Its biased exponent is the byte
+    /// As [`Fp8PerGroup`](Self::Fp8PerGroup), with `s` rounded up to a power of two. Its biased exponent is the byte
     /// `4 * (group / 4 * padded + token) + group % 4`, where `padded` is the number of tokens rounded
     /// up to a multiple of 4. The padding is zeroed.
     Fp8PerGroupPacked(usize),
     /// `fp4(y * global / s)` with `s = fp8(global * amax / 6)` for each 16 elements, the even ones in
     /// the low nibbles. The scales are `[tokens, hidden / 16]` of FP8.
     Nvfp4,
-    /// The same with the scales in tiles of 128 tokens by 4 groups. The padding is zeroed.
+    /// NVFP4 with the scales in tiles of 128 tokens by 4 groups. The padding is zeroed.
     Nvfp4Swizzled,
-    /// The same in tiles of 8 tokens by 4 groups.
+    /// NVFP4 with the scales in tiles of 8 tokens by 4 groups.
     Nvfp4Swizzled8x4,
     /// As [`Fp8PerGroup`](Self::Fp8PerGroup), with the scales as DeepGEMM reads them: `[groups, padded]`,
     /// where `padded` is the number of tokens rounded up to a multiple of 4. The padding is zeroed.
@@ -38,12 +37,12 @@ pub enum Quantization {
     /// `fp8(y / s)` with `s = up(amax / 448)` for each 32 elements. The scales are
     /// `[tokens, hidden / 32]` biased exponents.
     Mxfp8,
-    /// The same with the scales in tiles of 128 tokens by 4 groups. The padding is zeroed.
+    /// MXFP8 with the scales in tiles of 128 tokens by 4 groups. The padding is zeroed.
     Mxfp8Swizzled,
     /// `fp4(y / s)` with `s = up(amax / 6)` for each 32 elements, the even ones in the low nibbles.
     /// The scales are `[tokens, hidden / 32]` biased exponents.
     Mxfp4,
-    /// The same with the scales in tiles of 128 tokens by 4 groups. The padding is zeroed.
+    /// MXFP4 with the scales in tiles of 128 tokens by 4 groups. The padding is zeroed.
     Mxfp4Swizzled,
     /// `y / s` to the nearest even integer from -127 to 127, with `s = amax / 127`, or 0 if `s` is 0 or
     /// NaN. The scales are `[tokens]` of f32.
@@ -53,7 +52,7 @@ pub enum Quantization {
 impl Quantization {
     /// The size of the quantised values.
     pub fn value_bytes(self, shape: Shape) -> usize {
-        let is_fp4 = self.stage().has(Stages::NVFP4 | Stages::MXFP4);
+        let is_fp4 = self.stage().intersects(Stages::NVFP4 | Stages::MXFP4);
         let row = if is_fp4 { shape.hidden / 2 } else { shape.hidden };
         shape.tokens.saturating_mul(row)
     }
@@ -82,7 +81,7 @@ impl Quantization {
         }
     }
 
-    pub(super) fn stage(self) -> Stages {
+    pub(crate) fn stage(self) -> Stages {
         match self {
             Self::Fp8Static => Stages::FP8_STATIC,
             Self::Fp8PerToken => Stages::FP8_TOKEN,
@@ -121,7 +120,7 @@ impl Quantization {
         shape.hidden.checked_div(self.group_size(shape)).unwrap_or(0)
     }
 
-    /// Whether rows of this shape, which is supported, can be quantised so.
+    /// Refuses rows that cannot be quantised so. The shape must be a supported one.
     pub(crate) fn check(self, shape: Shape) -> Result<()> {
         let (size, per_pack) = (self.group_size(shape), shape.dtype.per_pack());
         let reason = if self.stage() == Stages::NVFP4 && shape.dtype == DType::F32 {

@@ -6,17 +6,19 @@ use allfuse_kernels::abi::admission::owner_id;
 use allfuse_kernels::abi::args::{self, Args, LaunchFlags};
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
 use allfuse_kernels::abi::layout::private;
+use allfuse_kernels::abi::needs::Buffers;
 use allfuse_kernels::abi::stages::Stages;
+use allfuse_kernels::abi::{Constants, Generation, SENTINEL, WARP_SIZE};
 use allfuse_kernels::collective::ADMISSION;
-use allfuse_kernels::hardware::{Constants, Generation, SENTINEL, WARP_SIZE};
 
 use super::private::{PrivateMemory, Settings};
-use crate::call::Seat;
-use crate::fault::CallInfo;
+use crate::call::Operand;
+use crate::fault::header;
 use crate::plan::{Limits, Link, Module, Residency, Sms, Variant, Work};
 use crate::platform::sharing::{Window, random};
 use crate::platform::{Entry, Kernel, LaunchShape, Order, Platform, Shared, Tenant};
 use crate::setup::Group;
+use crate::shape::RankInfo;
 use crate::threads::each_on_a_thread;
 use crate::{Arch, Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Stream};
 
@@ -37,10 +39,10 @@ pub(super) struct Engine {
     pub world_size: u32,
     pub limits: Limits,
     pub monitor: Monitor,
-    /// Before the private memory, in which it keeps a flag.
+    /// The tenant keeps a flag in the private memory, so it is dropped first.
     pub tenant: Arc<Tenant>,
     pub private: PrivateMemory,
-    /// For set-up's own work.
+    /// The stream for set-up's own work.
     pub stream: Stream,
     order: Order,
     cached_channels: u16,
@@ -70,7 +72,8 @@ impl Engine {
         let own = Arch::of(platform.generation());
         let allowed = config.arch.map_or(own, |most| most.min(own));
         let generations = group.exchange("naming its generation", Ok(allowed.generation().0))?;
-        let arch = generations.into_iter().map(|it| Arch::of(Generation(it))).fold(own, Arch::min);
+        let arch =
+            generations.into_iter().map(|number| Arch::of(Generation(number))).fold(own, Arch::min);
 
         let entries = entries(config, arch.code_on(platform.generation()), link, world_size);
         // Ranks in other processes then find this share in the driver's cache.
@@ -98,19 +101,21 @@ impl Engine {
         let limits = Limits::new(config, world_size, arch, link, sms, residency);
         limits.check_widest_rows(config)?;
 
-        let own = Monitor::new(platform, rank, world_size).and_then(|monitor| {
-            let settings = Settings {
-                host_page: monitor.address(),
-                lock: tenant.lock_address(),
-                owner_id: owner_id(id as u32),
-                timeout: config.usual_timeout(),
-            };
-            Ok((PrivateMemory::new(&stream, limits.private_bytes(), settings)?, monitor))
-        });
+        let own = Monitor::new(platform, rank, world_size, config.modules().collect()).and_then(
+            |monitor| {
+                let settings = Settings {
+                    host_page: monitor.address(),
+                    lock: tenant.lock_address(),
+                    owner_id: owner_id(id as u32),
+                    timeout: config.usual_timeout(),
+                };
+                Ok((PrivateMemory::new(&stream, limits.private_bytes(), settings)?, monitor))
+            },
+        );
         let (private, monitor) = group.confirm("allocating its private memory", own)?;
         // SAFETY: the engine and the remains of a dropped communicator hold the memory for longer.
         let watching = unsafe { tenant.watch_for_company(private.address_of(private::IS_CROWDED)) };
-        // Moved here so that an error drops it before the private memory.
+        // The tenant is moved here so that an error drops it before the private memory.
         let tenant = Arc::new(tenant);
         group.confirm("joining its context", watching)?;
         let l2_bytes = group.confirm("asking for its cache's size", platform.l2_bytes())?;
@@ -130,8 +135,8 @@ impl Engine {
         })
     }
 
-    pub(super) fn seat(&self) -> Seat {
-        Seat { rank: self.rank as usize, world_size: self.world_size as usize }
+    pub(super) fn rank_info(&self) -> RankInfo {
+        RankInfo { rank: self.rank as usize, world_size: self.world_size as usize }
     }
 
     /// What a call touches even when it gives up at once.
@@ -172,13 +177,20 @@ impl Engine {
         window: Window,
         stream: RawStream,
     ) -> Result<()> {
-        let registered = work.registered.filter(|_| plan.variant.path().reads_in_place());
-        let (seat, tiling) = (self.seat(), work.tiling(plan));
-        let (sum, norm) = call.output_args(seat);
-        let (header, more_header) = CallInfo::new(number, call, plan, registered).encode();
+        let registered = work.registered.filter(|_| plan.variant.needs().buffers == Buffers::Ring);
+        let (rank, tiling) = (self.rank_info(), work.tiling(plan));
+        let (sum, (norm, staged, more)) = call.operand_args(rank);
+        let (module, page) =
+            (self.index_of(Module::of(call.recipe())), registered.map(|input| input.page));
+        let (header, more_header) = header::encode(number, call.recipe(), module, plan, page);
+        let mut launch = LaunchFlags::empty();
+        launch.set(LaunchFlags::RELEASES_EARLY, call.options.release == Release::Early);
+        launch.set(LaunchFlags::ADMITTED, is_admitted);
+        launch.set(LaunchFlags::COUNTS_EXITS, counts_exits);
+        launch.set(LaunchFlags::IGNORES_NUMBERS, self.order == Order::OfIssue);
         let args = Args {
             call: header,
-            label: call.label,
+            label: call.options.label,
             private: self.private.address(),
             cached_channels: self.cached_channels,
             group: args::Group {
@@ -189,35 +201,34 @@ impl Engine {
                 layout: self.limits.layout,
             },
             tiling,
-            input: call.input.address,
+            input: call.address(Operand::Input),
             sum,
             norm,
-            registered: registered.map_or(0, |place| place.offset),
-            launch: LaunchFlags::of([
-                (LaunchFlags::RELEASES_EARLY, call.release == Release::Early),
-                (LaunchFlags::ADMITTED, is_admitted),
-                (LaunchFlags::COUNTS_EXITS, counts_exits),
-                (LaunchFlags::IGNORES_NUMBERS, self.order == Order::OfIssue),
-            ]),
-            staged: call.stage_args(),
-            more: call.more_stage_args(),
-            spans: call.span_args(seat.world_size, tiling, plan, more_header),
+            registered: registered.map_or(0, |input| input.offset),
+            launch,
+            staged,
+            more,
+            spans: call.span_args(rank.world_size, tiling, plan, more_header),
         };
-        let kernels = self.modules.iter().find(|(module, _)| *module == work.module);
-        let kernel = kernels.and_then(|(_, kernels)| kernels[plan.variant.index()].as_ref());
-        let kernel = kernel.expect("a plan's kernel is loaded");
+        let (_, kernels) = &self.modules[self.index_of(work.module)];
+        let kernel = kernels[plan.variant.index()].as_ref().expect("a plan's kernel is loaded");
         // Older code does not wait for the previous kernel, also where a newer GPU runs it.
         let has_pdl = self.limits.arch.generation().has_dependent_launch();
         if is_admitted {
-            let pdl = has_pdl && call.pdl;
+            let pdl = has_pdl && call.options.pdl;
             let one_warp =
                 LaunchShape { clusters: 1, cluster_size: 1, block_threads: WARP_SIZE, pdl };
             // SAFETY: the caller's promise. It touches no tensor.
             unsafe { self.admission.launch(one_warp, &args, stream) }?;
         }
-        let shape = plan.launch_shape(has_pdl && (call.pdl || is_admitted));
+        let shape = plan.launch_shape(has_pdl && (call.options.pdl || is_admitted));
         // SAFETY: the caller's promise.
         unsafe { kernel.launch(shape, &args, stream) }
+    }
+
+    fn index_of(&self, module: Module) -> usize {
+        let index = self.modules.iter().position(|(loaded, _)| *loaded == module);
+        index.expect("a supported call's module is loaded")
     }
 }
 
@@ -258,10 +269,10 @@ pub(crate) fn entries(
 ) -> Vec<Entry> {
     let entry = |name, stages: Stages| Entry {
         name,
-        constants: Constants::new(generation, world_size, stages.0),
+        constants: Constants::new(generation, world_size, stages),
     };
     let kernels = config.modules().flat_map(|module| {
-        let name = move |variant: Variant| format!("{}__{}", module.dtype, variant.kernel().name);
+        let name = move |variant: Variant| format!("{}__{}", module.dtype, variant.listing().name);
         Variant::over(link, module).map(move |variant| entry(name(variant), module.pattern.0))
     });
     kernels.chain([entry(ADMISSION.into(), Stages::NONE)]).collect()

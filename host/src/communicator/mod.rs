@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use allfuse_kernels::hardware::PACK_BYTES;
+use allfuse_kernels::abi::PACK_BYTES;
 use parking_lot::Mutex;
 
 pub(crate) use self::engine::entries;
@@ -27,9 +27,11 @@ use self::refusals::Refusals;
 use self::registered::Registry;
 use self::self_test::SelfTest;
 use self::teardown::Estate;
+use crate::call::Recipe;
 use crate::fault::Watcher;
 use crate::plan::{Module, Work};
 use crate::setup::SharedMemory;
+use crate::shape::{Extent, RankInfo};
 use crate::{
     Arch, Call, Collective, Config, DType, Device, Error, FaultReport, Monitor, Op, Pattern, Plan,
     RawStream, Result, Shape, Transport,
@@ -55,7 +57,7 @@ const MAX_TENSOR_BYTES: u64 = 1 << 39;
 pub struct Communicator {
     config: Config,
     watcher: Watcher,
-    /// The drop takes this and the memory, which may have to outlive it.
+    /// The drop takes the pending calls and the memory, which may have to outlive it.
     pending: ManuallyDrop<Pending>,
     memory: ManuallyDrop<SharedMemory>,
     estate: Arc<Estate>,
@@ -121,18 +123,18 @@ impl Communicator {
     /// Whether [`Call::flat_all_reduce`] can take this many elements. For any other call,
     /// [`plan`](Self::plan) says whether it is supported, and why not.
     pub fn supports_flat(&self, count: usize, dtype: DType) -> bool {
-        self.check_call(&Call::flat_all_reduce(count, dtype, Op::Sum, 0, 0)).is_ok()
+        self.check_recipe(Call::flat_all_reduce(count, dtype, Op::Sum, 0, 0).recipe()).is_ok()
     }
 
     /// The rows that are this rank's in a reduce-scatter or a sharded norm. Ranks take
     /// `ceil(rows / world_size)` each in their order, so the last may have fewer, or none.
     pub fn share(&self, rows: usize) -> Range<usize> {
-        self.engine.seat().share(rows)
+        self.rank_info().share(rows)
     }
 
     /// The plan that [`launch`](Self::launch) would use. It does not check the call's addresses.
     pub fn plan(&self, call: &Call) -> Result<Plan> {
-        self.engine.limits.plan(self.work(call)?, call.choice)
+        self.engine.limits.plan(self.work(call)?, call.options.choice)
     }
 
     /// Every plan that the call could use. Their results are identical, bit for bit.
@@ -143,7 +145,7 @@ impl Communicator {
     /// Whether [`launch`](Self::launch) would take the call's shape, numbers and addresses. Unlike a
     /// refused launch, asking counts as no call.
     pub fn check(&self, call: &Call) -> Result<()> {
-        self.plan(call).and_then(|_| call.check(self.engine.seat()))
+        self.plan(call).and_then(|_| call.check(self.rank_info()))
     }
 
     /// Queues a call on a stream. It does not allocate, load or wait, so it can be captured in a
@@ -176,8 +178,8 @@ impl Communicator {
         self.check_awake()?;
         self.status()?;
         let work = self.work(call)?;
-        let plan = self.engine.limits.plan(work, call.choice)?;
-        call.check(self.engine.seat())?;
+        let plan = self.engine.limits.plan(work, call.options.choice)?;
+        call.check(self.rank_info())?;
         let is_admitted = is_admitted(work, plan);
         let launch = |counts_exits| {
             // Relaxed: the counter guards no other data, and `pending` lets one launch in at a time.
@@ -251,40 +253,46 @@ impl Communicator {
         self.engine.monitor.clone()
     }
 
+    pub(crate) fn rank_info(&self) -> RankInfo {
+        self.engine.rank_info()
+    }
+
     fn work(&self, call: &Call) -> Result<Work> {
-        self.check_call(call)?;
-        let is_all_reduce = call.collective == Collective::AllReduce;
-        let place = is_all_reduce.then(|| self.registry.place(call, self.workspace())).flatten();
-        Ok(Work::of(call, self.world_size(), place))
+        self.check_recipe(call.recipe())?;
+        call.check_operands()?;
+        let mut work = Work::of(call.recipe(), self.world_size());
+        if call.collective() == Collective::AllReduce {
+            work.registered = self.registry.find_input(call, self.workspace());
+            work.overwrites_registered = work.registered.is_some() && call.overwrites_input();
+        }
+        Ok(work)
     }
 
     fn check_awake(&self) -> Result<()> {
         if self.is_suspended() { Err(Error::Suspended) } else { Ok(()) }
     }
 
-    /// The checks that do not depend on addresses.
-    pub(crate) fn check_call(&self, call: &Call) -> Result<()> {
-        let collective = call.collective;
+    /// The checks that do not depend on tensors.
+    pub(crate) fn check_recipe(&self, recipe: &Recipe) -> Result<()> {
+        let collective = recipe.collective;
         if collective != Collective::AllReduce && !self.config.collectives.contains(&collective) {
-            let reason =
-                "the communicator was not configured for it: add it with `Config::collective`";
-            return Err(Error::UnsupportedCall { collective, reason: reason.into() });
+            return Err(recipe.refusal(
+                "the communicator was not configured for it: add it with `Config::collective`",
+            ));
         }
-        call.check_collective(self.world_size())?;
-        match collective {
-            _ if collective.only_moves() => {}
-            _ if call.is_flat() || collective == Collective::Argmax => {
-                self.check_dtype(call.shape)?
-            }
-            _ => self.check_shape(call.shape)?,
+        recipe.check_collective(self.world_size())?;
+        match recipe.extent {
+            Extent::Rows(shape) => self.check_shape(shape)?,
+            Extent::Elements(shape) => self.check_dtype(shape)?,
+            Extent::Bytes { .. } => {}
         }
-        call.check_stages()?;
-        let (dtype, pattern) = (call.shape.dtype, call.pattern());
+        recipe.check_stages()?;
+        let Module { dtype, pattern, .. } = Module::of(recipe);
         if self.config.is_plain_only && pattern != Pattern::all_reduce() {
-            let reason = format!("`Config::plain_only` excludes `{pattern}`");
-            return Err(Error::UnsupportedCall { collective, reason });
+            return Err(recipe.refusal(format!("`Config::plain_only` excludes `{pattern}`")));
         }
-        if pattern.is_staged() && !self.config.staged.contains(&Module::all_reduce(dtype, pattern))
+        if pattern.0.has_more_than_norm()
+            && !self.config.staged.contains(&Module::all_reduce(dtype, pattern))
         {
             return Err(Error::UnsupportedPattern { dtype, pattern });
         }

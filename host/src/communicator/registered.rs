@@ -13,15 +13,14 @@ use range_alloc::RangeAllocator;
 
 use super::Communicator;
 use super::teardown::Estate;
-use crate::plan::Place;
+use crate::call::Operand;
+use crate::fault::header::MAX_PAGES;
+use crate::plan::RegisteredInput;
 use crate::platform::Memory;
 use crate::platform::sharing::Sharing;
 use crate::setup::LocalMemory;
-use crate::{Buffer, Call, DeviceAddress, Error, Plan, Result, Stream};
+use crate::{Buffer, Call, DeviceAddress, Error, Result, Stream};
 
-/// Few enough for a page's number to fit in a call's header, which is how ranks check that they
-/// all pass the same tensor.
-const MAX_PAGES: usize = (1 << (u32::BITS - 1 - Plan::BITS)) - 1;
 const ALIGNMENT: usize = 256;
 
 /// A rank's registered memory, handed out in pages.
@@ -78,21 +77,26 @@ impl Registry {
         self.start..self.end()
     }
 
-    pub(super) fn first_page(&self) -> Option<Place> {
-        (!self.range().is_empty()).then_some(Place { page: 0, offset: self.start as u32 })
+    pub(super) fn first_page(&self) -> Option<RegisteredInput> {
+        (!self.range().is_empty()).then_some(RegisteredInput { page: 0, offset: self.start as u32 })
     }
 
     /// Where the call's input lies, if it starts a page and ends within the region.
-    pub(super) fn place(&self, call: &Call, workspace: DeviceAddress) -> Option<Place> {
-        let offset = call.input.address.checked_sub(workspace + self.start as u64)? as usize;
+    pub(super) fn find_input(
+        &self,
+        call: &Call,
+        workspace: DeviceAddress,
+    ) -> Option<RegisteredInput> {
+        let offset =
+            call.address(Operand::Input).checked_sub(workspace + self.start as u64)? as usize;
         let room = self.range().len().checked_sub(offset)?;
-        let fits = (1..=room).contains(&(call.shape.tokens * call.shape.row_bytes()));
-        (fits && offset.is_multiple_of(self.page_bytes) && call.has_contiguous_addend()).then(
-            || Place {
+        let shape = call.recipe().extent.shape();
+        let fits = (1..=room).contains(&(shape.tokens * shape.row_bytes()));
+        (fits && offset.is_multiple_of(self.page_bytes) && call.recipe().has_contiguous_addend())
+            .then(|| RegisteredInput {
                 page: (offset / self.page_bytes) as u32,
                 offset: (self.start + offset) as u32,
-            },
-        )
+            })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Real all-reduces at the end of set-up, one for each way that a later call's data can travel.
+//! Real all-reduces at the end of set-up, one for each route that a later call's data can travel.
 //! Some machines map memory and then drop the writes, and some pass writes but fail reads.
 
 use std::io::ErrorKind;
@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::engine::{Engine, Planned};
 use super::registered::Registry;
-use crate::plan::{Path, Place, Work, path_name};
+use crate::plan::{Module, Path, RegisteredInput, Variant, Work};
 use crate::platform::sharing::Window;
 use crate::platform::{Class, Memory, Pool};
 use crate::setup::Watchdogs;
-use crate::{Call, Config, DType, Error, Plan, Result, Shape};
+use crate::{Call, Config, DType, Error, Pattern, Plan, Result, Shape};
+use allfuse_kernels::abi::needs::Buffers;
 
 const LONGEST: Duration = Duration::from_secs(10);
 /// With room for a busy host.
@@ -24,19 +25,19 @@ const WORD_BYTES: usize = size_of::<u32>();
 pub(super) struct SelfTest {
     words: Arc<dyn Memory>,
     len: usize,
-    /// The narrowest of the configuration, which has kernels for the most paths.
+    /// The configuration's narrowest type, which has kernels for the most paths.
     dtype: DType,
     timeout: Duration,
     /// The start of the registered memory, if there is any, and its number of words.
-    registered: Option<(Place, usize)>,
+    registered: Option<(RegisteredInput, usize)>,
 }
 
-/// One way for data to travel.
+/// A path, and how it is used.
 #[derive(Clone, Copy)]
-struct Way {
+struct Route {
     path: Path,
     is_multicast: bool,
-    registered: Option<(Place, usize)>,
+    registered: Option<(RegisteredInput, usize)>,
 }
 
 impl SelfTest {
@@ -49,7 +50,7 @@ impl SelfTest {
         let len = engine.world_size as usize * LINE_WORDS;
         let words = Pool::take(&*engine.stream.device.0, Class::Device(len * WORD_BYTES))?.into();
         let dtype = config.dtypes.iter().copied().min_by_key(|dtype| dtype.bytes());
-        // Below the set-up timeout: a rank whose test fails at once must still be waiting when the
+        // The limit is below the set-up timeout: a rank whose test fails at once must still be waiting when the
         // others' tests time out, or they could not fall back together.
         let timeout = watchdogs.cap((config.setup_timeout / 2).min(LONGEST));
         let registered = registry.first_page().map(|page| (page, registry.bytes() / WORD_BYTES));
@@ -65,29 +66,34 @@ impl SelfTest {
     pub(super) fn run(&self, engine: &Engine, window: Window) -> Result<()> {
         engine.private.with_timeout(self.timeout, || {
             let mut outcome = Ok(());
-            // Wrong sums do not end it, or the peers would wait out their deadline for this rank.
-            for (number, way) in (0..).zip(self.ways(window)) {
-                let is_right = self.reduce(engine, window, way, number)?;
+            // Wrong sums do not end the test, or the peers would wait out their deadline for this rank.
+            for (number, route) in (0..).zip(self.routes(window)) {
+                let is_right = self.reduce(engine, window, route, number)?;
                 engine
                     .monitor
                     .status()
-                    .map_err(|fault| way.failure(&format!("failed: {fault}")))?;
+                    .map_err(|fault| route.failure(&format!("failed: {fault}")))?;
                 if !is_right {
-                    outcome = outcome.and(Err(way.failure("gave wrong sums")));
+                    outcome = outcome.and(Err(route.failure("gave wrong sums")));
                 }
             }
             outcome
         })
     }
 
-    fn ways(&self, window: Window) -> impl Iterator<Item = Way> {
+    fn routes(&self, window: Window) -> impl Iterator<Item = Route> {
         let registered = self.registered;
-        Path::ALL_REDUCES.into_iter().flat_map(move |path| {
-            let plain = Way { path, is_multicast: false, registered: None };
-            let has_multicast = path.pushes() && window.multicast.is_some();
-            let reads_in_place = path.reads_in_place() && registered.is_some();
-            let multicast = has_multicast.then_some(Way { is_multicast: true, ..plain });
-            [Some(plain), multicast, reads_in_place.then_some(Way { registered, ..plain })]
+        let mut paths = Vec::from_iter(
+            Variant::of(Module::all_reduce(self.dtype, Pattern::all_reduce())).map(Variant::path),
+        );
+        paths.sort_by_key(|path| (path.needs.buffers as u8, path.needs.has_second_hop));
+        paths.dedup();
+        paths.into_iter().flat_map(move |path| {
+            let plain = Route { path, is_multicast: false, registered: None };
+            let has_multicast = path.needs.broadcasts() && window.multicast.is_some();
+            let reads_in_place = path.needs.buffers == Buffers::Ring && registered.is_some();
+            let multicast = has_multicast.then_some(Route { is_multicast: true, ..plain });
+            [Some(plain), multicast, reads_in_place.then_some(Route { registered, ..plain })]
                 .into_iter()
                 .flatten()
         })
@@ -95,25 +101,25 @@ impl SelfTest {
 
     /// Each rank fills its own share of the words and leaves zeros in the rest. Returns whether no
     /// sum was wrong.
-    fn reduce(&self, engine: &Engine, window: Window, way: Way, number: u32) -> Result<bool> {
+    fn reduce(&self, engine: &Engine, window: Window, route: Route, number: u32) -> Result<bool> {
         let output = self.words.address();
-        let (input, len) = match way.registered {
-            Some((place, room)) => {
-                (window.of_rank(engine.rank) + u64::from(place.offset), self.len.min(room))
+        let (input, len) = match route.registered {
+            Some((page, room)) => {
+                (window.of_rank(engine.rank) + u64::from(page.offset), self.len.min(room))
             }
             None => (output, self.len),
         };
         let shape = Shape::new(1, len * WORD_BYTES / self.dtype.bytes(), self.dtype);
         let call = Call::all_reduce(shape, input, output);
-        let work =
-            Work::of(&call, engine.seat().world_size, way.registered.map(|(place, _)| place));
-        let plans = engine.limits.plans(work).filter(|plan| plan.variant.path() == way.path);
+        let mut work = Work::of(call.recipe(), engine.world_size as usize);
+        work.registered = route.registered.map(|(input, _)| input);
+        let plans = engine.limits.plans(work).filter(|plan| plan.variant.path() == route.path);
         let threads = |plan: &Plan| plan.blocks() * plan.threads_per_block();
         // No later call can take a path that has no kernel, or no room for so small a one.
         let Some(mut plan) = plans.min_by_key(threads) else { return Ok(true) };
-        plan.is_multicast = way.is_multicast;
+        plan.is_multicast = route.is_multicast;
 
-        // Finite in every element type, and so unchanged by adding zeros. What an earlier call left
+        // Each value is finite in every element type, and so unchanged by adding zeros. What an earlier call left
         // behind differs.
         let value = |index: usize| 0x3C00_3C00 + (number << 16) + (index % 1024) as u32;
         let is_mine = |index: usize| index as u32 % engine.world_size == engine.rank;
@@ -152,14 +158,14 @@ impl SelfTest {
     }
 }
 
-impl Way {
+impl Route {
     fn failure(self, outcome: &str) -> Error {
         let how = match self {
             Self { is_multicast: true, .. } => " by multicast",
             Self { registered: Some(_), .. } => " from registered memory",
             _ => "",
         };
-        let reason = format!("a {} all-reduce{how} {outcome}", path_name(self.path));
+        let reason = format!("a {} all-reduce{how} {outcome}", self.path.name);
         Error::Unavailable { reason }
     }
 }

@@ -2,6 +2,7 @@
 
 mod call_info;
 mod departures;
+pub(crate) mod header;
 mod late_ranks;
 mod monitor;
 mod watcher;

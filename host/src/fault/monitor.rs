@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use allfuse_kernels::abi::fault::{Cause, Finding, Header, Record};
 use allfuse_kernels::abi::layout::host_page;
-use allfuse_kernels::hardware::{Pack, SENTINEL};
+use allfuse_kernels::abi::{Pack, SENTINEL};
 use parking_lot::Mutex;
 
-use super::{CallInfo, Fault};
+use super::{Fault, header};
+use crate::plan::Module;
 use crate::platform::{HostWords, Platform};
 use crate::{DeviceAddress, Error, Result};
 
@@ -21,6 +22,8 @@ pub struct Monitor {
     past: Arc<Mutex<Past>>,
     rank: usize,
     world_size: u32,
+    /// What the headers in the kernels' reports refer to.
+    modules: Arc<[Module]>,
 }
 
 /// What the page no longer holds.
@@ -36,9 +39,14 @@ struct Past {
 }
 
 impl Monitor {
-    pub(crate) fn new(platform: &dyn Platform, rank: u32, world_size: u32) -> Result<Self> {
+    pub(crate) fn new(
+        platform: &dyn Platform,
+        rank: u32,
+        world_size: u32,
+        modules: Arc<[Module]>,
+    ) -> Result<Self> {
         let page = Arc::new(HostWords::new(platform, host_page::BYTES)?);
-        Ok(Self { page, past: Arc::default(), rank: rank as usize, world_size })
+        Ok(Self { page, past: Arc::default(), rank: rank as usize, world_size, modules })
     }
 
     /// Reports a [`Fault`] of any call that has run so far.
@@ -79,7 +87,7 @@ impl Monitor {
     pub(crate) fn reset_to(&self, fault: Option<Fault>) {
         let mut past = self.past.lock();
         (past.fault, past.departed) = (fault, None);
-        // First, so that another thread never finds the fault gone.
+        // The abort comes first, so that another thread never finds the fault gone.
         if past.fault.is_some() {
             self.abort();
         }
@@ -125,8 +133,8 @@ impl Monitor {
         past.is_counting = false;
     }
 
-    /// Kernels count the calls whose first block gave up. That misses at most one, in which only
-    /// other blocks did: the call of this rank's record.
+    /// Kernels count the calls whose first block gave up. That count misses at most one call, in which
+    /// only other blocks gave up, and this rank's record names it.
     pub(super) fn lost_calls_on_page(&self) -> u64 {
         let own_record = self.is_reported().then(|| self.record(self.rank as u32)).flatten();
         let counted =
@@ -163,14 +171,14 @@ impl Monitor {
             records.iter().enumerate().filter_map(|(rank, &record)| Some((rank, record?)));
         // Causes are ordered so that the likeliest root cause is the lowest.
         let (rank, (call, finding)) = answered.min_by_key(|(_, (_, finding))| finding.cause)?;
-        let call = CallInfo::from_header(call)?;
+        let call = header::decode(call, &self.modules)?;
         let peer = finding.peer as usize;
         Some(match finding.cause {
             Cause::Mismatch => Fault::Mismatch {
                 rank,
                 call,
                 peer,
-                peer_call: CallInfo::from_header(finding.header)?,
+                peer_call: header::decode(finding.header, &self.modules)?,
             },
             Cause::ExpertIndex => {
                 let [token, slot, index, rows] = finding.header.call().0.map(|word| word as usize);

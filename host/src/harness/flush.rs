@@ -1,6 +1,6 @@
 //! A stand-in for the GEMMs between two calls.
 
-use allfuse_kernels::hardware::{PACK_BYTES, WARP_SIZE};
+use allfuse_kernels::abi::{PACK_BYTES, WARP_SIZE};
 use allfuse_kernels::harness::{FLUSH_LOADS, FlushArgs};
 
 use super::load;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use allfuse_kernels::hardware::WARP_SIZE;
+use allfuse_kernels::abi::WARP_SIZE;
 use allfuse_kernels::harness::GateArgs;
 use parking_lot::Mutex;
 

@@ -8,9 +8,7 @@ mod gate;
 use std::time::Duration;
 
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::hardware::Constants;
-use allfuse_kernels::hardware::PACK_BYTES;
-use allfuse_kernels::hardware::WARP_SIZE;
+use allfuse_kernels::abi::{Constants, PACK_BYTES, WARP_SIZE};
 use allfuse_kernels::harness::ProducerArgs;
 
 pub use self::flush::Flush;
@@ -81,6 +79,6 @@ impl Producer {
 }
 
 fn load(device: &Device, kernel: &str) -> Result<Box<dyn Kernel>> {
-    let constants = Constants::new(device.0.generation(), 1, Stages::NONE.0);
+    let constants = Constants::new(device.0.generation(), 1, Stages::NONE);
     Ok(device.0.load(&[Entry { name: format!("harness__{kernel}"), constants }])?.remove(0))
 }

@@ -2,14 +2,14 @@
 //!
 //! The rules were fitted on an H100. They are about SMs, so they hold on any fabric.
 
+use allfuse_kernels::abi::PACK_BYTES;
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
-use allfuse_kernels::abi::workspace::MAX_TILE_PACKS;
-use allfuse_kernels::hardware::PACK_BYTES;
+use allfuse_kernels::abi::needs::{Adder, Buffers, MAX_TILE_PACKS, Needs};
 
-use super::{Limits, Link, MAX_WARPS, Path, Variant, Work};
-use crate::Collective;
+use super::{Limits, Link, MAX_WARPS, Variant, Work};
+use crate::collective::Flow;
 
-/// One for each of an SM's schedulers. Smaller blocks only add handshakes.
+/// A warp for each of an SM's schedulers. Smaller blocks only add handshakes.
 pub(super) const FEWEST_WARPS: u32 = 4;
 /// Without clusters, blocks that share a row make a trip through the L2 cache. It takes about as long
 /// as one SM needs to receive this much. The figure has not been measured.
@@ -17,9 +17,9 @@ const WORTH_A_BLOCK_BYTES: u32 = 32 << 10;
 
 impl Limits {
     pub(super) fn warps(&self, work: Work, variant: Variant) -> u32 {
-        match work.module.collective {
-            Collective::Argmax => self.warps_for_logits(work),
-            _ if work.module.has_rows() => self.warps_for_rows(work, variant),
+        match work.module {
+            module if module.scans_rows() => self.warps_for_logits(work),
+            module if module.has_rows() => self.warps_for_rows(work, variant),
             _ => self.warps_for_flat_tensor(work, variant),
         }
     }
@@ -34,12 +34,12 @@ impl Limits {
     fn warps_for_rows(&self, work: Work, variant: Variant) -> u32 {
         let row_warps = work.row_packs.div_ceil(variant.warp_packs()).max(1);
         let needed = row_warps.div_ceil(self.most_warps(work, variant)).next_power_of_two();
-        let worthwhile = self.worthwhile_cluster(work, variant.path(), row_warps);
+        let worthwhile = self.worthwhile_cluster(work, variant.needs(), row_warps);
         let spread = 1 << (self.useful_sms(work) / work.tokens.max(1)).clamp(1, worthwhile).ilog2();
         row_warps.div_ceil(needed.max(spread))
     }
 
-    /// Each SM gets a like part.
+    /// Each SM gets about the same part of the tensor.
     fn warps_for_flat_tensor(&self, work: Work, variant: Variant) -> u32 {
         let per_sm = (work.packs() * u64::from(work.shares))
             .div_ceil(variant.warp_packs().into())
@@ -49,13 +49,15 @@ impl Limits {
     }
 
     /// Each block of a cluster costs a handshake, so only a lone row is worth the largest.
-    fn worthwhile_cluster(&self, work: Work, path: Path, row_warps: u32) -> u32 {
+    fn worthwhile_cluster(&self, work: Work, needs: Needs, row_warps: u32) -> u32 {
         if self.link == Link::HostMemory {
             1
         } else if !self.arch.generation().has_clusters() {
             let received = work.row_packs * PACK_BYTES * (self.world_size - 1);
             (received / WORTH_A_BLOCK_BYTES).clamp(1, MAX_CLUSTER_SIZE / 2)
-        } else if path == Path::OneShot && work.tokens == 1 {
+        } else if (needs.buffers, needs.adder) == (Buffers::Lamport, Adder::EveryRank)
+            && work.tokens == 1
+        {
             MAX_CLUSTER_SIZE
         } else {
             row_warps.div_ceil(FEWEST_WARPS).min(MAX_CLUSTER_SIZE / 2)
@@ -64,20 +66,22 @@ impl Limits {
 
     /// The largest block that makes good use of the path's buffers.
     fn most_warps(&self, work: Work, variant: Variant) -> u32 {
-        let (path, warp_packs) = (variant.path(), variant.warp_packs());
+        let (needs, warp_packs) = (variant.needs(), variant.warp_packs());
         let for_each_rank = |packs| packs / (warp_packs * self.world_size);
         let in_slots = for_each_rank(self.layout.narrow_bytes() / PACK_BYTES);
-        let most = match path {
-            Path::OneShot | Path::PushedScatter => in_slots,
-            Path::PushedGather => (in_slots / 2).min(path.longest_tile() / warp_packs),
+        let most = match (needs.buffers, needs.adder) {
+            (Buffers::Lamport, Adder::EveryRank | Adder::RowOwner) => in_slots,
+            (Buffers::Lamport, Adder::Nobody) => {
+                (in_slots / 2).min(needs.longest_tile / warp_packs)
+            }
             // A band should have a row of every rank, if a cluster can then cover the row.
-            Path::Scatter | Path::Sharded if work.module.collective.has_shares() => {
+            (Buffers::Flagged, Adder::RowOwner) if work.module.flow() == Flow::Scattered => {
                 let covering = work.row_packs.div_ceil(warp_packs * MAX_CLUSTER_SIZE);
                 for_each_rank(MAX_TILE_PACKS).max(covering).max(FEWEST_WARPS)
             }
             // Small blocks share an SM, and each fills a buffer for a handshake.
-            Path::Gather => FEWEST_WARPS,
-            _ => self.longest_tile(work, path) / warp_packs,
+            (Buffers::Flagged, Adder::Nobody) => FEWEST_WARPS,
+            _ => self.longest_tile(work, needs) / warp_packs,
         };
         most.clamp(1, MAX_WARPS)
     }

@@ -9,7 +9,7 @@ const HOPELESS: u64 = 4;
 const GRIDS_PER_PATH: usize = 6;
 
 impl Limits {
-    /// The likeliest first: the automatic grid of each path, then those nearest to them.
+    /// The likeliest plans come first: the automatic grid of each path, then those nearest to them.
     pub(crate) fn candidates(&self, work: Work) -> Vec<Plan> {
         let paths = self.rank_paths(work);
         let best = paths.clone().next().map_or(0, |(time, _)| time);
@@ -17,7 +17,7 @@ impl Limits {
         let automatic = hopeful.filter_map(|(_, path)| self.grid_for(work, path));
         let mut plans: Vec<_> =
             automatic.flat_map(|plan| self.neighbours(work, plan).enumerate()).collect();
-        plans.sort_by_key(|&(place, _)| place);
+        plans.sort_by_key(|&(nearness, _)| nearness);
         plans.into_iter().map(|(_, plan)| plan).collect()
     }
 

@@ -1,46 +1,78 @@
-//! The automatic choice: a path by the [model](super::model), then a grid for it.
+//! The automatic choice: a measured plan, or else a path by the [model](super::model) and then a grid for it.
 
-use allfuse_kernels::hardware::WARP_SIZE;
+use allfuse_kernels::abi::WARP_SIZE;
+use allfuse_kernels::abi::needs::{Adder, Buffers, Needs};
+use allfuse_kernels::abi::stages::Stages;
+use arrayvec::ArrayVec;
 
 use super::block_size::FEWEST_WARPS;
 use super::model::Fabric;
-use super::{Limits, Link, Path, Plan, Variant, Work};
-use crate::{Collective, Strategy};
+use super::{Bucket, Limits, Link, Path, Plan, Strategy, Variant, Work};
+use crate::Collective;
 
 impl Limits {
+    /// The fastest measured plan that the call can use, if any.
+    pub(super) fn look_up(&self, work: Work, strategy: Strategy) -> Option<Plan> {
+        let exact @ Bucket { module, tokens, .. } = work.bucket();
+        let (bucket, ranking) = self.table.range(exact..).next()?;
+        if (Bucket { tokens, ..*bucket }) != exact {
+            return None;
+        }
+        let mut allowed = ranking.iter().filter(|timed| work.is_served(strategy, timed.path.needs));
+        // A saved plan may have lost its kernel since.
+        allowed.find_map(|timed| {
+            let was_timed =
+                |variant: &Variant| (variant.path(), variant.packs()) == (timed.path, timed.packs);
+            Variant::of(module)
+                .filter(was_timed)
+                .find_map(|variant| self.fit(work, variant, timed.warps))
+        })
+    }
+
     pub(super) fn choose(&self, work: Work, strategy: Strategy) -> Option<Plan> {
-        let paths = self.rank_paths(work).filter(|&(_, path)| work.is_served(strategy, path));
+        let paths = self.rank_paths(work).filter(|&(_, path)| work.is_served(strategy, path.needs));
         let avoids_posting = strategy == Strategy::Auto && self.is_posting_slow(work);
-        let paths = paths.filter(|&(_, path)| !(avoids_posting && path.is_posted()));
+        let paths =
+            paths.filter(|&(_, path)| !(avoids_posting && path.needs.buffers == Buffers::Staging));
         let mut plans = paths.filter_map(|(_, path)| self.grid_for(work, path));
         // The model does not know that the widest rows have few Lamport buffers to go round.
         let has_room = |&plan: &Plan| !self.is_wide(work.module, plan) || work.rounds(plan) == 1;
         plans.clone().find(has_room).or_else(|| plans.next())
     }
 
-    /// Beyond what the model knows: with experts a posted pull takes a third longer, and over PCIe a
+    /// The model does not know that with experts a posted pull takes a third longer, or that over PCIe a
     /// reader that comes too early polls across the link.
     fn is_posting_slow(&self, work: Work) -> bool {
-        work.module.pattern.has_experts() || self.link == Link::Pcie
+        work.module.pattern.0.intersects(Stages::EXPERTS) || self.link == Link::Pcie
     }
 
     /// The paths that the work can take, each after the model's time for it, fastest first.
     pub(super) fn rank_paths(&self, work: Work) -> impl Iterator<Item = (u64, Path)> + Clone {
-        let mut paths = Path::ALL.map(|path| (self.predict(work, path), path));
-        paths.sort_by_key(|&(time, _)| time);
-        let variants = Variant::over(self.link, work.module);
-        let has_kernel = move |path| variants.clone().any(|it| it.path() == path);
-        paths.into_iter().filter(move |&(_, path)| work.allows(path) && has_kernel(path))
+        let mut ranked = ArrayVec::<(u64, Variant), { Variant::COUNT }>::new();
+        for variant in
+            Variant::over(self.link, work.module).filter(|variant| work.allows(variant.needs()))
+        {
+            if ranked.iter().all(|(_, earlier)| earlier.needs() != variant.needs()) {
+                ranked.push((self.predict(work, variant.needs()), variant));
+            }
+        }
+        ranked.sort_unstable_by_key(|&(time, variant)| (time, variant.index()));
+        ranked.into_iter().map(|(time, variant)| (time, variant.path()))
     }
 
     /// The model's time for a path, in nanoseconds.
-    pub(super) fn predict(&self, work: Work, path: Path) -> u64 {
+    pub(super) fn predict(&self, work: Work, needs: Needs) -> u64 {
         let (ranks, sm_count) = (self.world_size.into(), self.useful_sms(work).into());
         let fabric = Fabric { link: self.link, ranks, sm_count };
         // The root of a reduce does all that a rank of an all-reduce does, and the others wait for it.
-        let is_rooted = path == Path::Scatter && work.module.collective == Collective::Reduce;
-        let path = if is_rooted { Path::FlaggedOneStage } else { path };
-        fabric.nanoseconds(path, work.bytes(), work.registered.is_some())
+        let has_one_owner =
+            needs.adder == Adder::RowOwner && work.module.collective.definition().has_root;
+        let adder = if has_one_owner && needs.buffers == Buffers::Flagged {
+            Adder::EveryRank
+        } else {
+            needs.adder
+        };
+        fabric.nanoseconds(Needs { adder, ..needs }, work.bytes(), work.registered.is_some())
     }
 
     /// Few rows are spread over many SMs, and many rows packed into few blocks.

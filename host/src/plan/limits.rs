@@ -4,20 +4,19 @@ use std::collections::BTreeMap;
 
 use allfuse_kernels::abi::kernel::{MAX_CHANNELS, MAX_CLUSTER_SIZE};
 use allfuse_kernels::abi::layout::private;
-use allfuse_kernels::abi::workspace::{
-    self, LINE_BYTES, Layout, MAX_TILE_PACKS, RUN_BYTES, WIDE_CHANNELS, lamport_rows,
-};
-use allfuse_kernels::hardware::{Divisor, PACK_BYTES, WARP_SIZE};
+use allfuse_kernels::abi::needs::MAX_TILE_PACKS;
+use allfuse_kernels::abi::workspace::{self, LINE_BYTES, Layout, RUN_BYTES, WIDE_CHANNELS};
+use allfuse_kernels::abi::{PACK_BYTES, WARP_SIZE};
 use serde::{Deserialize, Serialize};
 
-use super::{Link, MAX_WARPS, Module, Multicast, Plan, Table, Variant, Work};
+use super::{Link, MAX_WARPS, Module, Multicast, Plan, Strategy, Table, Variant, Work};
 use crate::platform::Kernel;
-use crate::{Arch, Collective, Config, Error, Result, Strategy};
+use crate::{Arch, Config, Error, Result};
 
 /// Leaves room below 64 MiB for rounding to the driver's granularity.
 const WORKSPACE_BUDGET: u32 = 62 << 20;
 
-/// How many clusters of each size are resident at once, for each loaded kernel by its place in the table.
+/// How many clusters of each size are resident at once, for each loaded kernel by its index in the table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Residency(BTreeMap<usize, ByWarpsAndSize>);
 
@@ -44,7 +43,7 @@ impl Residency {
         table
     }
 
-    /// What both can hold. They have loaded the same kernels.
+    /// The residency that both ranks have. They have loaded the same kernels.
     pub(crate) fn least(mut self, other: Self) -> Self {
         let others = other.0.values().flatten().flatten();
         let counts = self.0.values_mut().flatten().flatten();
@@ -69,7 +68,7 @@ pub(crate) struct Sms {
 }
 
 impl Sms {
-    /// What both may use.
+    /// The SMs that both ranks may use.
     pub(crate) fn least(self, other: Self) -> Self {
         Self {
             own: self.own.min(other.own),
@@ -79,7 +78,7 @@ impl Sms {
     }
 }
 
-/// The same on every rank.
+/// The limits on plans, which are the same on every rank.
 #[derive(Debug)]
 pub(crate) struct Limits {
     pub(crate) arch: Arch,
@@ -88,7 +87,7 @@ pub(crate) struct Limits {
     pub(crate) sm_count: u32,
     pub(super) waiting_sms: u32,
     pub(super) most_blocks: u32,
-    /// Known once the workspaces are shared.
+    /// Whether there is multicast is known once the workspaces are shared.
     pub(crate) multicast: Multicast,
     pub(super) link: Link,
     pub(crate) table: Table,
@@ -108,10 +107,11 @@ impl Limits {
     ) -> Self {
         let element_bytes = config.dtypes.iter().map(|dtype| dtype.bytes()).max().unwrap_or(0);
         let widest_row = ((config.max_hidden * element_bytes) as u32).div_ceil(PACK_BYTES);
-        // Whole warps, at any number of packs per thread.
+        // The tile is rounded up to whole warps, at any number of packs per thread.
         let its_tile =
             widest_row.div_ceil(MAX_CLUSTER_SIZE).next_multiple_of(MAX_TILE_PACKS / MAX_WARPS);
-        let sum_packs = config.modules().map(|it| it.pattern.0.sum_packs()).fold(1, u32::max);
+        let sum_packs =
+            config.modules().map(|module| module.pattern.0.sum_packs()).fold(1, u32::max);
         let layout = |channels| match link {
             Link::HostMemory => Layout::in_host_memory(world_size),
             _ => Layout::new(world_size, channels, its_tile, sum_packs),
@@ -142,14 +142,7 @@ impl Limits {
         for module in config.modules() {
             let row_packs =
                 ((config.max_hidden * module.dtype.bytes()) as u32).div_ceil(PACK_BYTES);
-            let work = Work {
-                module,
-                tokens: 1,
-                row_packs: if module.collective == Collective::Argmax { 1 } else { row_packs },
-                shares: 1,
-                registered: None,
-                overwrites_registered: false,
-            };
+            let work = Work::of_rows(module, 1, if module.scans_rows() { 1 } else { row_packs });
             if [Strategy::OneShot, Strategy::TwoShot, Strategy::Pull]
                 .iter()
                 .any(|&by| self.has_strategy(work, by) && self.choose(work, by).is_none())
@@ -209,8 +202,12 @@ impl Limits {
 
     fn lamport_bytes(&self, module: Module, plan: Plan) -> u32 {
         let (runs, ranks) = (plan.tile_packs() / WARP_SIZE, self.world_size);
-        let (path, sum_packs) = (plan.variant.path(), module.pattern.0.sum_packs());
-        lamport_rows(path, runs, sum_packs, ranks, Divisor::new(ranks)) * ranks * RUN_BYTES
+        let rows = plan.variant.needs().lamport_rows(
+            runs,
+            runs.div_ceil(ranks),
+            module.pattern.0.sum_packs(),
+        );
+        rows * ranks * RUN_BYTES
     }
 }
 

@@ -1,9 +1,10 @@
 //! What each path should cost on the link between the ranks, for shapes that have not been tuned.
 
-use allfuse_kernels::abi::kernel::{MAX_DATA_THREADS, MAX_LOADS};
-use allfuse_kernels::hardware::PACK_BYTES;
+use allfuse_kernels::abi::PACK_BYTES;
+use allfuse_kernels::abi::kernel::MAX_LOADS;
+use allfuse_kernels::abi::needs::{Adder, Buffers, MAX_DATA_THREADS, Needs};
 
-use super::{Link, Path};
+use super::Link;
 
 /// What one GPU's L2 cache takes in and gives out, beside the tensors that every path moves. These
 /// are fitted to the times of every plan on an H100.
@@ -22,7 +23,7 @@ pub(super) struct Fabric {
 
 /// What a path asks of one rank.
 struct Demand {
-    /// Those that the data waits for.
+    /// The handshakes that the data waits for.
     handshakes: u64,
     hops: u64,
     stored_bytes: u64,
@@ -31,23 +32,25 @@ struct Demand {
 
 impl Fabric {
     /// The time to exchange `bytes` a rank. What all paths share, such as the launch, is left out.
-    pub(super) fn nanoseconds(self, path: Path, bytes: u64, registered: bool) -> u64 {
+    pub(super) fn nanoseconds(self, needs: Needs, bytes: u64, registered: bool) -> u64 {
         let Self { link, ranks, .. } = self;
         let Demand { handshakes, hops, stored_bytes, loaded_bytes } =
-            self.demand(path, bytes, registered);
+            self.demand(needs, bytes, registered);
         let in_cache = stored_bytes / STORED_BYTES_PER_NS + loaded_bytes / LOADED_BYTES_PER_NS;
-        let from_peers = (ranks - 1) * if path.is_one_stage() { bytes } else { 2 * bytes / ranks };
+        let from_peers =
+            (ranks - 1) * if needs.adder == Adder::EveryRank { bytes } else { 2 * bytes / ranks };
         let moving = match link {
             Link::OneGpu => ranks * in_cache,
-            _ => in_cache + from_peers / link.bytes_per_ns(path),
+            _ => in_cache + from_peers / link.bytes_per_ns(needs.buffers),
         };
-        // It has a handshake a round. Through host memory the bus hides the adding.
-        let adds_in_turn = path == Path::FlaggedOneStage && link != Link::HostMemory;
+        // Flagged one-shot has a handshake a round. Through host memory the bus hides the adding.
+        let adds_in_turn = (needs.buffers, needs.adder) == (Buffers::Flagged, Adder::EveryRank)
+            && link != Link::HostMemory;
         let adding = if adds_in_turn { handshakes * ranks * FLAGGED_ADDEND_NS } else { 0 };
         handshakes * link.handshake_ns() + hops * link.hop_ns() + moving + adding
     }
 
-    fn demand(self, path: Path, bytes: u64, registered: bool) -> Demand {
+    fn demand(self, needs: Needs, bytes: u64, registered: bool) -> Demand {
         let Self { ranks, sm_count, .. } = self;
         let (peers, slice, copies) = (ranks - 1, bytes / ranks, u64::from(!registered));
         // In a round an SM moves this many packs for each of 512 threads.
@@ -60,27 +63,35 @@ impl Fabric {
         let trips = |loads: u64| loads.div_ceil(MAX_LOADS as u64);
 
         // A slot or a staging buffer is stored to twice: to fill it and to clear it.
-        let (handshakes, hops, stored_bytes, loaded_bytes) = match path {
-            Path::PushedScatter | Path::PushedGather | Path::PushedSummary => {
-                (0, 1, 2 * peers * bytes, peers * bytes)
+        let (handshakes, hops, stored_bytes, loaded_bytes) = match (needs.buffers, needs.adder) {
+            (Buffers::Lamport, Adder::EveryRank) => {
+                (0, in_turn(1, 2), 2 * peers * bytes, peers * bytes)
             }
-            Path::OneShot => (0, in_turn(1, 2), 2 * peers * bytes, peers * bytes),
-            Path::TwoShot => (0, in_turn(2, 2), 4 * peers * slice, 2 * peers * slice),
-            Path::PostedOneStage => (0, in_turn(1 + trips(2 * ranks), 2), 2 * bytes, peers * bytes),
-            Path::PostedTwoStage => {
+            (Buffers::Lamport, Adder::RunOwner) => {
+                (0, in_turn(2, 2), 4 * peers * slice, 2 * peers * slice)
+            }
+            (Buffers::Lamport, _) => (0, 1, 2 * peers * bytes, peers * bytes),
+            (Buffers::Staging, Adder::EveryRank) => {
+                (0, in_turn(1 + trips(2 * ranks), 2), 2 * bytes, peers * bytes)
+            }
+            (Buffers::Staging, _) => {
                 let hops = in_turn(3 + trips(ranks) * 4u64.div_ceil(ranks), 4);
                 (0, hops, 2 * bytes, 2 * peers * slice)
             }
-            Path::PullOneStage => (2, trips(4 * ranks) * rounds(4), copies * bytes, ranks * bytes),
-            Path::PullTwoStage => {
+            (Buffers::Ring, Adder::EveryRank) => {
+                (2, trips(4 * ranks) * rounds(4), copies * bytes, ranks * bytes)
+            }
+            (Buffers::Ring, _) => {
                 (2 + copies, (trips(ranks) + 1) * rounds(4), copies * bytes + slice, 2 * bytes)
             }
-            Path::FlaggedOneStage => (flagged_rounds, flagged_rounds, bytes, peers * bytes),
-            Path::FlaggedTwoStage => {
+            (Buffers::Flagged, Adder::EveryRank) => {
+                (flagged_rounds, flagged_rounds, bytes, peers * bytes)
+            }
+            (Buffers::Flagged, Adder::RunOwner) => {
                 (flagged_rounds + 1, 2 * flagged_rounds, bytes, 2 * peers * slice)
             }
-            Path::Scatter | Path::Gather | Path::Summary => (1, 1, bytes, peers * bytes),
-            Path::Sharded => (2, 2, bytes, 2 * peers * slice),
+            (Buffers::Flagged, _) if needs.has_second_hop => (2, 2, bytes, 2 * peers * slice),
+            (Buffers::Flagged, _) => (1, 1, bytes, peers * bytes),
         };
         Demand { handshakes, hops, stored_bytes, loaded_bytes }
     }
@@ -88,18 +99,17 @@ impl Fabric {
 
 #[cfg(test)]
 mod tests {
-    use Path::*;
-
     use super::*;
+    use crate::plan::{Module, Path, Variant};
+    use crate::{DType, Pattern};
 
     /// The paths that win in turn for 1 to 8192 tokens of 16 KiB, each with its first token count.
-    fn winners(fabric: Fabric, registered: bool) -> Vec<(u64, Path)> {
+    fn winners(fabric: Fabric, registered: bool) -> Vec<(u64, &'static str)> {
         let winner = |tokens: u64| {
-            let cost = |&path: &Path| fabric.nanoseconds(path, tokens << 14, registered);
-            let paths = Path::ALL_REDUCES
-                .into_iter()
-                .filter(|path| path.is_flagged() == (fabric.link == Link::HostMemory));
-            (tokens, paths.min_by_key(cost).unwrap())
+            let cost = |path: &Path| fabric.nanoseconds(path.needs, tokens << 14, registered);
+            let variants =
+                Variant::over(fabric.link, Module::all_reduce(DType::Bf16, Pattern::fused()));
+            (tokens, variants.map(Variant::path).min_by_key(cost).unwrap().name)
         };
         let mut winners: Vec<_> = (0..=13).map(|log| winner(1 << log)).collect();
         winners.dedup_by_key(|(_, path)| *path);
@@ -109,10 +119,15 @@ mod tests {
     #[test]
     fn over_nvlink_latency_decides_short_inputs_and_traffic_long_ones() {
         let fabric = |ranks| Fabric { link: Link::NvLink, ranks, sm_count: 132 };
-        assert_eq!(winners(fabric(2), false), [(1, OneShot), (512, PullOneStage)]);
-        let eight = [(1, OneShot), (8, TwoShot), (256, PostedTwoStage), (512, PullTwoStage)];
+        assert_eq!(winners(fabric(2), false), [(1, "one-shot"), (512, "one-stage pull")]);
+        let eight = [
+            (1, "one-shot"),
+            (8, "two-shot"),
+            (256, "two-stage posted pull"),
+            (512, "two-stage pull"),
+        ];
         assert_eq!(winners(fabric(8), false), eight);
-        assert_eq!(winners(fabric(8), true).last().unwrap().1, PullTwoStage);
+        assert_eq!(winners(fabric(8), true).last().unwrap().1, "two-stage pull");
     }
 
     #[test]
@@ -120,17 +135,25 @@ mod tests {
         let winners = |link: Link, ranks| {
             winners(Fabric { link, ranks, sm_count: link.most_blocks().into() }, false)
         };
-        assert_eq!(winners(Link::Pcie, 2), [(1, OneShot)]);
-        assert_eq!(winners(Link::Pcie, 4), [(1, OneShot), (2, TwoShot)]);
-        assert_eq!(winners(Link::HostMemory, 2), [(1, FlaggedOneStage)]);
-        assert_eq!(winners(Link::HostMemory, 4), [(1, FlaggedOneStage), (8, FlaggedTwoStage)]);
+        assert_eq!(winners(Link::Pcie, 2), [(1, "one-shot")]);
+        assert_eq!(winners(Link::Pcie, 4), [(1, "one-shot"), (2, "two-shot")]);
+        assert_eq!(winners(Link::HostMemory, 2), [(1, "flagged one-shot")]);
+        assert_eq!(
+            winners(Link::HostMemory, 4),
+            [(1, "flagged one-shot"), (8, "flagged two-shot")]
+        );
     }
 
     #[test]
     fn on_one_gpu_the_posted_paths_take_the_middle() {
         let fabric = |ranks| Fabric { link: Link::OneGpu, ranks, sm_count: 128 / ranks };
-        assert_eq!(winners(fabric(2), false), [(1, OneShot), (256, PullOneStage)]);
-        let eight = [(1, OneShot), (2, TwoShot), (32, PostedTwoStage), (128, PullTwoStage)];
+        assert_eq!(winners(fabric(2), false), [(1, "one-shot"), (256, "one-stage pull")]);
+        let eight = [
+            (1, "one-shot"),
+            (2, "two-shot"),
+            (32, "two-stage posted pull"),
+            (128, "two-stage pull"),
+        ];
         assert_eq!(winners(fabric(8), false), eight);
     }
 }

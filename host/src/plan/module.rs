@@ -1,10 +1,12 @@
 //! The kernels that are loaded together.
 
-use allfuse_kernels::abi::kernel::{Fusions, Kernel, Path};
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::collective::KERNELS;
+use allfuse_kernels::collective::Listing;
 
-use crate::{Call, Collective, DType, Pattern};
+use crate::call::Recipe;
+use crate::collective::Flow;
+use crate::shape::Extent;
+use crate::{Collective, DType, Pattern};
 
 /// The kernels for one collective, element type and pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,50 +21,38 @@ impl Module {
         Self { collective: Collective::AllReduce, dtype, pattern: pattern.on(dtype) }
     }
 
-    /// Those that a collective has for one of the all-reduce's.
+    pub(crate) fn of(recipe: &Recipe) -> Self {
+        Self {
+            collective: recipe.collective,
+            dtype: recipe.extent.shape().dtype,
+            pattern: recipe.pattern(),
+        }
+    }
+
+    /// The module that a collective has for this type and pattern, if it takes them.
     pub(crate) fn for_collective(self, collective: Collective) -> Option<Self> {
-        let (is_plain, stages) = (self.pattern == Pattern::all_reduce(), self.pattern.0);
-        let fits =
-            |fusions: Fusions| stages.has(Stages::NORM) && stages.only(fusions.stages()) == stages;
-        let has_it = match collective {
-            Collective::AllReduce => true,
-            Collective::ShardedNorm => fits(Fusions::Any),
-            Collective::SplitNorm => fits(Fusions::SplitNorm),
-            Collective::ReduceScatter => is_plain || fits(Fusions::Norm),
-            _ => is_plain,
-        };
-        let dtype = if collective.only_moves() { Call::MOVED } else { self.dtype };
-        has_it.then_some(Self { collective, dtype, ..self })
+        let (definition, stages) = (collective.definition(), self.pattern.0);
+        let dtype = if definition.moves_bytes { Extent::TYPE_OF_BYTES } else { self.dtype };
+        definition.allowed(stages)?.contains(stages).then_some(Self { collective, dtype, ..self })
+    }
+
+    pub(crate) fn flow(self) -> Flow {
+        self.collective.definition().flow
     }
 
     /// Whether its kernels give a token's row to one cluster. The others see one flat tensor.
     pub(crate) fn has_rows(self) -> bool {
-        self.pattern != Pattern::all_reduce() || self.collective == Collective::Argmax
+        !self.pattern.0.is_empty() || self.scans_rows()
     }
 
-    pub(super) fn has(self, kernel: &Kernel) -> bool {
-        use Collective::*;
-        let Kernel { path, fusions, stages, elements, .. } = *kernel;
-        // A kernel that is only for plain calls takes the place of the general one.
-        let has_plain_twin =
-            || KERNELS.iter().any(|it| it.path == path && it.fusions == Fusions::None);
-        let (collective, has_rows) = (self.collective, self.has_rows());
-        elements.contains(&self.dtype.kind())
-            && self.pattern.0.only(stages) == self.pattern.0
-            && match (fusions, path) {
-                (_, Path::Sharded) => collective == ShardedNorm,
-                (Fusions::Any, _) => collective == AllReduce && (has_rows || !has_plain_twin()),
-                (Fusions::Rows, _) => collective == AllReduce && has_rows,
-                (Fusions::None, _) => collective == AllReduce && !has_rows,
-                (Fusions::Norm, _) => collective == ReduceScatter && has_rows,
-                (Fusions::Flat, Path::Scatter | Path::PushedScatter) => {
-                    matches!(collective, Reduce | ReduceScatter) && !has_rows
-                }
-                (Fusions::Flat, Path::PullTwoStage) => matches!(collective, FlatAllReduce | Reduce),
-                (Fusions::Flat, _) => collective == FlatAllReduce,
-                (Fusions::Joined, _) => collective.only_moves(),
-                (Fusions::SplitNorm, _) => collective == SplitNorm,
-                (Fusions::Argmax, _) => collective == Argmax,
-            }
+    /// Whether one block reads all of a row, of any width, and sums it up in one pack.
+    pub(crate) fn scans_rows(self) -> bool {
+        self.flow() == Flow::Summarized && !self.pattern.0.contains(Stages::NORM)
+    }
+
+    pub(super) fn has(self, listing: &Listing) -> bool {
+        listing.elements.contains(&self.dtype.kind())
+            && listing.kernel.stages.contains(self.pattern.0)
+            && (self.collective.definition().is_run_by)(listing, self.pattern.0)
     }
 }

@@ -3,10 +3,10 @@
 //! Any other is first admitted by a kernel of one warp, which costs a launch and two hops. So a short
 //! call keeps to the SMs that it may hold, and a longer one pays for admission and takes them all.
 
-use allfuse_kernels::hardware::PACK_BYTES;
+use allfuse_kernels::abi::PACK_BYTES;
 
 use super::{Limits, Plan, Work};
-use crate::Collective;
+use crate::collective::Flow;
 
 /// An SM moves about 13 bytes a nanosecond. With this much for each, twice the SMs would save about
 /// what admission costs.
@@ -15,9 +15,9 @@ const SHORT_BYTES_PER_SM: u64 = 64 << 10;
 const LONG_CALL_NS: u64 = 200_000;
 
 impl Limits {
-    /// Whether a call on this many SMs may, if its context has room.
+    /// Whether a call on this many SMs may wait in place, if its context has room.
     pub(crate) fn may_wait_in_place(&self, work: Work, plan: Plan, sms: u32) -> bool {
-        sms <= self.waiting_sms && self.predict(work, plan.variant.path()) < LONG_CALL_NS
+        sms <= self.waiting_sms && self.predict(work, plan.variant.needs()) < LONG_CALL_NS
     }
 
     /// The SMs that a call can keep busy.
@@ -34,10 +34,10 @@ impl Limits {
     /// The SMs that a short call keeps to, if those are not all that the rank has.
     fn short_call_sms(&self, work: Work) -> Option<u32> {
         let bytes = work.packs() * u64::from(work.shares * PACK_BYTES);
-        let bytes = match work.module.collective {
-            Collective::AllGather => bytes * u64::from(self.world_size),
+        let bytes = match work.module.flow() {
+            Flow::Gathered => bytes * u64::from(self.world_size),
             // The rows' lengths differ between ranks, and may be many times an SM's share.
-            Collective::Argmax => u64::from(work.tokens) * SHORT_BYTES_PER_SM,
+            _ if work.module.scans_rows() => u64::from(work.tokens) * SHORT_BYTES_PER_SM,
             _ => bytes,
         };
         let is_short = bytes <= u64::from(self.waiting_sms) * SHORT_BYTES_PER_SM;

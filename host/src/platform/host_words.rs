@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use allfuse_kernels::hardware::SENTINEL;
+use allfuse_kernels::abi::SENTINEL;
 
 use super::{Class, Memory, Platform, Pool, Shared};
 use crate::{DeviceAddress, Result};

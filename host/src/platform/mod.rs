@@ -13,7 +13,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfuse_kernels::hardware::{Constants, Generation};
+use allfuse_kernels::abi::{Constants, Generation};
 pub(crate) use host_words::HostWords;
 pub(crate) use pool::{Class, Pool};
 pub(crate) use tenancy::{Tenancy, Tenant};

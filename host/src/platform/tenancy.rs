@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use allfuse_kernels::hardware::PACK_BYTES;
+use allfuse_kernels::abi::PACK_BYTES;
 use parking_lot::Mutex;
 
 use super::{Class, Memory, Platform, Pool, Queue};

@@ -2,19 +2,35 @@
 
 use std::collections::BTreeSet;
 
-use super::tensors::{flat_call, widening};
-use crate::plan::{Bucket, Module, Work};
-use crate::{Collective, Communicator, Error, Result, Shape, TransportKind, TuneOptions};
+use allfuse_kernels::abi::stages::Stages;
 
-/// Beyond this the caches no longer matter, so longer inputs have the same best plan.
+use super::TuneOptions;
+use crate::call::Recipe;
+use crate::collective::Flow;
+use crate::plan::{Bucket, Module, Work};
+use crate::shape::Extent;
+use crate::{
+    Collective, Communicator, Error, Op, Pattern, Quantization, Result, Shape, TransportKind,
+};
+
+/// Beyond this size the caches no longer matter, so longer inputs have the same best plan.
 pub(super) const LARGEST_TENSOR_BYTES: usize = 32 << 20;
+/// The rows of a token in MoE finalize.
+pub(super) const TOP_K: usize = 8;
+const GROUP_SIZE: usize = 128;
 
 /// A bucket, and the shape that stands for it.
 #[derive(Clone, Copy)]
 pub(crate) struct Cell {
     pub bucket: Bucket,
-    /// Of the call's largest tensor.
+    /// The shape of the call's largest tensor.
     pub shape: Shape,
+}
+
+impl Cell {
+    pub(super) fn recipe(&self, ranks: usize) -> Recipe {
+        stand_in(self.bucket.module, self.shape, ranks)
+    }
 }
 
 impl TuneOptions {
@@ -25,7 +41,8 @@ impl TuneOptions {
             return Err(Error::InvalidConfig { reason });
         }
         let config = communicator.config();
-        let configured = config.modules().filter(|it| it.collective == Collective::AllReduce);
+        let configured =
+            config.modules().filter(|module| module.collective == Collective::AllReduce);
         let configured = BTreeSet::from_iter(configured);
         let patterns = if self.modules.is_empty() { &configured } else { &self.modules };
         let all = config.collectives.iter().copied().chain([Collective::AllReduce]).collect();
@@ -54,10 +71,14 @@ impl TuneOptions {
         // Flat tensors of different shapes can have one size.
         let mut buckets = BTreeSet::new();
         cells.sort_by_key(|&(tokens, _)| tokens);
-        Ok(cells.into_iter().map(|(_, cell)| cell).filter(|it| buckets.insert(it.bucket)).collect())
+        Ok(cells
+            .into_iter()
+            .map(|(_, cell)| cell)
+            .filter(|cell| buckets.insert(cell.bucket))
+            .collect())
     }
 
-    /// Those of a collective for one of the all-reduce's modules, each after its token count.
+    /// A collective's cells for the type and pattern of `base`, each after its token count.
     fn module_cells(
         &self,
         communicator: &Communicator,
@@ -68,13 +89,14 @@ impl TuneOptions {
         let columns = |all: &usize| {
             all.div_ceil(ranks).checked_next_multiple_of(dtype.per_pack()).unwrap_or(usize::MAX)
         };
-        let widths = match collective {
-            Collective::Argmax => [columns(&self.vocabulary)].into(),
-            Collective::SplitNorm => self.hidden.iter().map(columns).collect(),
+        let module = Module { collective, ..base };
+        let widths = match module.flow() {
+            _ if module.scans_rows() => [columns(&self.vocabulary)].into(),
+            Flow::Summarized => self.hidden.iter().map(columns).collect(),
             _ => self.hidden.clone(),
         };
         let can_register = collective == Collective::AllReduce
-            && !pattern.has_experts()
+            && !pattern.0.intersects(Stages::EXPERTS)
             && communicator.transport().kind == TransportKind::Peer;
         let registered_room = if can_register { communicator.config().registered_bytes } else { 0 };
 
@@ -82,7 +104,7 @@ impl TuneOptions {
         for hidden in widths {
             let bucket = |&tokens: &usize| {
                 let shape = Shape::new(tokens, hidden, dtype);
-                Ok((tokens, bucket_of(communicator, Module { collective, ..base }, shape)?))
+                Ok((tokens, bucket_of(communicator, module, shape)?))
             };
             let buckets: Vec<_> = self.tokens.iter().rev().map(bucket).collect::<Result<_>>()?;
             for (registered, room) in [(false, usize::MAX), (true, registered_room)] {
@@ -104,8 +126,8 @@ impl TuneOptions {
 
 /// Refuses a shape that the collective cannot take.
 fn bucket_of(communicator: &Communicator, module: Module, shape: Shape) -> Result<Bucket> {
-    let (Module { collective, pattern, .. }, ranks) = (module, communicator.world_size());
-    if collective == Collective::AllReduce || pattern != crate::Pattern::all_reduce() {
+    let recipe = stand_in(module, shape, communicator.world_size());
+    if let Extent::Rows(shape) = recipe.extent {
         communicator.check_shape(shape)?;
         let (hidden, tokens) = (shape.hidden as u32, shape.tokens as u32);
         return Ok(Bucket { module, hidden, registered: false, tokens });
@@ -113,7 +135,44 @@ fn bucket_of(communicator: &Communicator, module: Module, shape: Shape) -> Resul
     if shape.hidden == 0 {
         return Err(Error::UnsupportedShape { shape, reason: "a row is empty".into() });
     }
-    let call = flat_call(collective, shape, ranks, [0; 3]);
-    communicator.check_call(&call)?;
-    Ok(Work::of(&call, ranks, None).bucket())
+    communicator.check_recipe(&recipe)?;
+    Ok(Work::of(&recipe, communicator.world_size()).bucket())
+}
+
+/// The call that is timed for a module. `shape` is that of its largest tensor.
+fn stand_in(module: Module, shape: Shape, ranks: usize) -> Recipe {
+    use Quantization::*;
+    let (stages, count) = (module.pattern.0, shape.tokens.saturating_mul(shape.hidden));
+    let input = match module.flow() {
+        // One element for each rank fits within the padding of a stand-in tensor.
+        Flow::Gathered => Shape::new(1, (count / ranks).max(1), shape.dtype),
+        Flow::Scattered if stages.is_empty() => Shape::new(count, 1, shape.dtype),
+        _ => shape,
+    };
+    let mut recipe = Recipe::new(module.collective, stages, input);
+    // Most flat sums run on the kernels of the all-reduce of rows, which have entries of their own.
+    if module.collective == Collective::FlatAllReduce {
+        recipe.op = Op::Max;
+    }
+    let slots = if stages.contains(Stages::MOE_FINALIZE) { TOP_K } else { 2 };
+    (recipe.experts.slots, recipe.experts.rows) = (slots, shape.tokens);
+    let group = 1 << shape.hidden.trailing_zeros().min(GROUP_SIZE.ilog2());
+    let quantizers = [
+        Fp8Static,
+        Fp8PerToken,
+        Fp8PerGroup(group),
+        Fp8PerGroupPacked(group),
+        Nvfp4,
+        Mxfp8,
+        Mxfp4,
+        Int8PerToken,
+    ];
+    recipe.quantization =
+        quantizers.into_iter().find(|quantizer| stages.contains(quantizer.stage()));
+    recipe
+}
+
+/// How many times the input's bytes a pattern's largest tensor can have.
+pub(super) fn widening(pattern: Pattern) -> usize {
+    if pattern.0.intersects(Stages::F32_WEIGHTS | Stages::F32_RESIDUAL) { 2 } else { 1 }
 }

@@ -3,41 +3,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use allfuse_kernels::abi::stages::Stages;
 use serde::{Deserialize, Serialize};
 
 use super::{Hardware, Tuning};
-use crate::plan::{Bucket, MAX_WARPS, Module, Table, Timed, Variant, path_name};
+use crate::plan::{Bucket, MAX_WARPS, Module, Table, Timed, Variant};
 use crate::{Collective, DType, Error, Pattern, Result, Shape};
 
-/// A tuning is written in the oldest version that can hold it, so that older releases read it too.
-const NEWEST_VERSION: u64 = 2;
-
-/// Those of version 1.
-const FIRST_STAGES: usize = 9;
-const STAGES: [(Stages, &str); 21] = [
-    (Stages::MOE_FINALIZE, "moe_finalize"),
-    (Stages::MOE_REDUCTION, "moe_reduction"),
-    (Stages::BIAS, "bias"),
-    (Stages::NORM, "norm"),
-    (Stages::FP8_STATIC, "fp8_static"),
-    (Stages::FP8_TOKEN, "fp8_per_token"),
-    (Stages::FP8_GROUP, "fp8_per_group"),
-    (Stages::FP8_PACKED, "fp8_per_group_packed"),
-    (Stages::NVFP4, "nvfp4"),
-    (Stages::MXFP8, "mxfp8"),
-    (Stages::MXFP4, "mxfp4"),
-    (Stages::INT8_TOKEN, "int8_per_token"),
-    (Stages::VALID_ROWS, "valid_rows"),
-    (Stages::SHARED_GATE, "shared_gate"),
-    (Stages::STRIDED, "strides"),
-    (Stages::F32_WEIGHTS, "f32_weights"),
-    (Stages::F32_RESIDUAL, "f32_residual"),
-    (Stages::PRE_NORM, "pre_norm"),
-    (Stages::MULTIPLIER, "multiplier"),
-    (Stages::LAYER_NORM, "layer_norm"),
-    (Stages::ROUND_BEFORE_WEIGHT, "round_before_weight"),
-];
+/// The version that is written. Version 1 lacks some of its keys and stages, and is otherwise the same.
+const VERSION: u64 = 2;
 
 /// What every version starts with.
 #[derive(Deserialize)]
@@ -57,7 +30,7 @@ struct Document {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    /// From version 2 on. None for the all-reduce of rows.
+    /// `None` for the all-reduce of rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     collective: Option<String>,
     dtype: String,
@@ -80,15 +53,8 @@ struct Choice {
 impl fmt::Display for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let entries = self.table.iter().map(|(bucket, plans)| Entry::new(bucket, plans));
-        let entries: Vec<_> = entries.collect();
-        let document = Document {
-            allfuse_tuning: entries
-                .iter()
-                .map(Entry::version)
-                .fold(self.hardware.version(), u64::max),
-            hardware: self.hardware.clone(),
-            entries,
-        };
+        let hardware = self.hardware.clone();
+        let document = Document { allfuse_tuning: VERSION, hardware, entries: entries.collect() };
         writeln!(f, "{}", serde_json::to_string_pretty(&document).map_err(|_| fmt::Error)?)
     }
 }
@@ -99,20 +65,14 @@ impl FromStr for Tuning {
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
         let Label { allfuse_tuning: found } = serde_json::from_str(text).map_err(invalid)?;
-        if !(1..=NEWEST_VERSION).contains(&found) {
-            return Err(Error::TuningVersion { found, newest: NEWEST_VERSION });
+        if !(1..=VERSION).contains(&found) {
+            return Err(Error::TuningVersion { found, newest: VERSION });
         }
         let Document { hardware, entries, .. } = serde_json::from_str(text).map_err(invalid)?;
         hardware.check().map_err(invalid)?;
-        if found < hardware.version() {
-            return Err(invalid("`transport` and `arch` need version 2"));
-        }
         let mut table = Table::new();
         for (number, entry) in (1..).zip(entries) {
             let refuse = |reason: String| invalid(format_args!("entry {number} {reason}"));
-            if let Some(name) = entry.of_version_2().filter(|_| found < 2) {
-                return Err(refuse(format!("has `{name}`, which needs version 2")));
-            }
             let (bucket, plans) = entry.decode().map_err(refuse)?;
             if table.insert(bucket, plans).is_some() {
                 return Err(refuse("repeats an earlier one".into()));
@@ -127,7 +87,7 @@ impl Entry {
         let Bucket { module, hidden, registered, tokens } = *bucket;
         let Module { collective, dtype, pattern } = module;
         let choice = |&Timed { path, packs, warps, nanoseconds }| Choice {
-            path: path_name(path).into(),
+            path: path.name.into(),
             packs,
             warps,
             ns: nanoseconds,
@@ -135,24 +95,12 @@ impl Entry {
         Self {
             collective: (collective != Collective::AllReduce).then(|| collective.to_string()),
             dtype: dtype.to_string(),
-            stages: stage_names(pattern.0).map(String::from).collect(),
+            stages: pattern.keys().map(String::from).collect(),
             hidden,
             registered,
             max_tokens: tokens,
             plans: plans.iter().map(choice).collect(),
         }
-    }
-
-    /// The oldest version of the format that has all its keys.
-    fn version(&self) -> u64 {
-        if self.of_version_2().is_some() { 2 } else { 1 }
-    }
-
-    /// A key or a stage of its own that version 1 lacks.
-    fn of_version_2(&self) -> Option<&'static str> {
-        let mut later = STAGES[FIRST_STAGES..].iter().map(|&(_, name)| name);
-        let stage = later.find(|name| self.stages.iter().any(|own| own == name));
-        self.collective.as_ref().and(Some("collective")).or(stage)
     }
 
     fn decode(self) -> Result<(Bucket, Vec<Timed>), String> {
@@ -161,9 +109,7 @@ impl Entry {
             let known = Collective::ALL.iter().copied().find(|known| known.to_string() == name);
             known.ok_or_else(|| format!("has the unknown collective {name:?}"))
         })?;
-        let named = STAGES.iter().filter(|(_, name)| stages.iter().any(|own| own == name));
-        let named = named.fold(Stages::NONE, |all, &(stage, _)| all | stage);
-        let pattern = Pattern::of(named).filter(|_| stage_names(named).eq(&stages));
+        let pattern = Pattern::from_keys(&stages);
         let known = DType::ALL.iter().find(|known| known.to_string() == dtype);
         let module = Module {
             collective,
@@ -193,18 +139,14 @@ impl Choice {
         if !(1..=MAX_WARPS).contains(&warps) {
             return Err(format!("has {warps} warps; a block has 1 to {MAX_WARPS}"));
         }
-        // Earlier releases gave a plain call every kernel of the fused one.
+        // A stored plan of a plain call may name any kernel of the fused one.
         let fused = Module { pattern: Pattern::fused(), ..module };
         let known = Variant::of(module).chain(Variant::of(fused));
         let mut known = known.map(|variant| (variant.path(), variant.packs()));
-        let known = known.find(|&kernel| (path_name(kernel.0), kernel.1) == (path.as_str(), packs));
+        let known = known.find(|&kernel| (kernel.0.name, kernel.1) == (path.as_str(), packs));
         let (path, _) = known.ok_or_else(|| format!("has no kernel: {path:?} at {packs} packs"))?;
         Ok(Timed { path, packs, warps, nanoseconds: ns })
     }
-}
-
-fn stage_names(stages: Stages) -> impl Iterator<Item = &'static str> {
-    STAGES.into_iter().filter_map(move |(stage, name)| stages.has(stage).then_some(name))
 }
 
 fn invalid(reason: impl fmt::Display) -> Error {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allfuse_kernels::hardware::Generation;
+use allfuse_kernels::abi::Generation;
 use serde::{Deserialize, Serialize};
 
 use crate::setup::Group;
@@ -20,10 +20,10 @@ pub(crate) struct Hardware {
     gpus: usize,
     hosts: usize,
     multicast: bool,
-    /// From version 2 on. None for peer access.
+    /// `None` for peer access.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     transport: Option<String>,
-    /// From version 2 on. None unless the ranks ran older code than their GPUs can.
+    /// `None` unless the ranks ran older code than their GPUs can.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     arch: Option<String>,
 }
@@ -50,11 +50,6 @@ impl Hardware {
             transport: (kind != TransportKind::Peer).then(|| kind.to_string()),
             arch: is_older.then(|| arch.to_string()),
         })
-    }
-
-    /// The oldest version of the format that has all its keys.
-    pub(super) fn version(&self) -> u64 {
-        if self.transport.is_some() || self.arch.is_some() { 2 } else { 1 }
     }
 
     /// Names a value that no hardware has.

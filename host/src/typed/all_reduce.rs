@@ -1,25 +1,30 @@
-//! The plain call, and what all calls share.
+//! The plain all-reduce of rows, and what it shares with the fused one.
 
-use super::operands::Operands;
-use super::options::{Options, setters};
+use std::marker::PhantomData;
+
+use allfuse_kernels::abi::stages::Stages;
+
+use super::draft::{Draft, typed_call};
 use super::{DeviceSlice, Element, Input};
-use crate::call::Operand;
-use crate::{Call, Communicator, Result, Shape, Stream, Strides};
+use crate::call::{Builder, Operand};
+use crate::shape::Extent;
+use crate::{Collective, Communicator, Result, Shape, Stream, Strides};
 
 /// One all-reduce on tensors of `T`, with a `Fusion` that says what becomes of the sum.
 ///
 /// It borrows its tensors until it is launched. From then on their stream orders their uses.
 #[must_use = "nothing happens until it is launched"]
 pub struct AllReduce<'a, T, Fusion> {
-    input: Input<'a, T>,
+    pub(super) draft: Draft<'a>,
     hidden: usize,
-    bias: Option<&'a dyn DeviceSlice<T>>,
-    options: Options,
     pub(super) fusion: Fusion,
+    element: PhantomData<T>,
 }
 
+typed_call!(AllReduce<T, Fusion>);
+
 /// No fusion: the sum is the output.
-pub struct Sum<'a, T>(&'a dyn DeviceSlice<T>);
+pub struct Sum<'a, T>(PhantomData<&'a T>);
 
 impl<'a, T: Element> AllReduce<'a, T, Sum<'a, T>> {
     /// Writes the sum of every rank's `input`, which is rows of `hidden` elements, to `sum`.
@@ -28,12 +33,13 @@ impl<'a, T: Element> AllReduce<'a, T, Sum<'a, T>> {
         hidden: usize,
         sum: &'a mut impl DeviceSlice<T>,
     ) -> Self {
-        Self::new(input.into(), hidden, Sum(sum))
+        Self::new(input.into(), hidden, Sum(PhantomData)).with_tensor(Operand::Output, sum)
     }
 
     /// As [`sum`](Self::sum), with the result written over the input.
     pub fn sum_in_place(tensor: &'a mut impl DeviceSlice<T>, hidden: usize) -> Self {
-        Self::new(Input::from(&*tensor), hidden, Sum(tensor))
+        Self::new(Input::from(&*tensor), hidden, Sum(PhantomData))
+            .with_tensor(Operand::Output, &*tensor)
     }
 
     /// Queues the call on the stream that its tensors belong to.
@@ -41,52 +47,52 @@ impl<'a, T: Element> AllReduce<'a, T, Sum<'a, T>> {
     /// # Errors
     /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
     pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
-        self.launch_as(communicator, stream, |operands, input| {
-            Ok(Call::all_reduce(
-                operands.shape,
-                input,
-                operands.rows(("sum", Operand::Output), self.fusion.0)?,
-            ))
-        })
+        self.launch_after(|_| Ok(()), communicator, stream)
     }
 }
 
 impl<'a, T: Element, Fusion> AllReduce<'a, T, Fusion> {
     pub(super) fn new(input: Input<'a, T>, hidden: usize, fusion: Fusion) -> Self {
-        Self { input, hidden, bias: None, options: Options::DEFAULT, fusion }
+        Self {
+            draft: Draft::new(Collective::AllReduce, input.0),
+            hidden,
+            fusion,
+            element: PhantomData,
+        }
     }
 
-    /// As [`Call::bias`].
+    /// As [`Call::bias`](crate::Call::bias).
     pub fn bias(self, bias: &'a impl DeviceSlice<T>) -> Self {
-        Self { bias: Some(bias), ..self }
+        self.with_stage(Stages::BIAS).with_tensor(Operand::Bias, bias)
     }
 
-    /// As [`Call::strides`]. A tensor that is written in place needs both of its strides.
-    pub fn strides(mut self, strides: Strides) -> Self {
-        self.options.strides = Some(strides);
-        self
+    /// As [`Call::strides`](crate::Call::strides). A tensor that is written in place needs both of its strides.
+    pub fn strides(self, strides: Strides) -> Self {
+        self.with_stage(Stages::STRIDED).with(|recipe| recipe.strides = strides)
     }
 
-    setters!();
-
-    /// `describe` must take every address from its [`Operands`], and write only to tensors that
-    /// were borrowed mutably.
-    pub(super) fn launch_as(
-        &self,
+    /// Works out the sizes from the tensors' lengths, and launches if `check` accepts the shape.
+    pub(super) fn launch_after(
+        self,
+        check: impl FnOnce(Shape) -> Result<()>,
         communicator: &Communicator,
         stream: &Stream,
-        describe: impl FnOnce(&Operands, crate::Input) -> Result<Call>,
     ) -> Result<()> {
-        self.options.launch(communicator, stream, || {
-            let tokens = self.input.tokens(&self.options, self.hidden);
-            let shape = Shape::new(tokens, self.hidden, T::DTYPE);
-            communicator.check_shape(shape)?;
-            let operands = self.options.operands(shape, stream);
-            let call = describe(&operands, self.input.resolve(&operands)?)?;
-            match self.bias {
-                Some(bias) => Ok(call.bias(operands.exactly("bias", bias, shape.hidden)?)),
-                None => Ok(call),
+        let Self { mut draft, hidden, .. } = self;
+        let (stages, slots) = (draft.parts.recipe.stages, draft.parts.recipe.experts.slots);
+        let tokens = match stages.intersects(Stages::EXPERTS) {
+            false => draft.rows_in(Operand::Input, hidden),
+            true if slots == 0 => draft.rows_in(Operand::SharedExpert, hidden),
+            true if stages.contains(Stages::MOE_FINALIZE) => {
+                draft.rows_in(Operand::ExpertIndices, slots)
             }
-        })
+            true => draft.rows_in(Operand::ExpertWeights, slots),
+        };
+        // The last of the experts' rows needs no gap after it.
+        let stride = draft.stride(Operand::Input, hidden);
+        draft.parts.recipe.experts.rows =
+            draft.len(Operand::Input).saturating_add(stride - hidden) / stride;
+        let shape = Shape::new(tokens, hidden, T::DTYPE);
+        draft.launch(check(shape).map(|()| Extent::Rows(shape)), communicator, stream)
     }
 }

@@ -1,13 +1,15 @@
 //! The largest element of rows that are spread over the ranks.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::options::{Options, setters};
+use super::draft::{Draft, typed_call};
 use super::{DeviceSlice, Element};
-use crate::call::Operand;
-use crate::{Call, Communicator, Result, Shape, Stream};
+use crate::call::{Builder, Operand, Parts};
+use crate::shape::Extent;
+use crate::{Collective, Communicator, Result, Shape, Stream};
 
-/// [`Call::argmax`], on typed tensors.
+/// [`Call::argmax`](crate::Call::argmax), on typed tensors.
 ///
 /// Greedy decoding, where two ranks hold three logits and two:
 ///
@@ -36,12 +38,12 @@ use crate::{Call, Communicator, Result, Shape, Stream};
 /// ```
 #[must_use = "nothing happens until it is launched"]
 pub struct Argmax<'a, T> {
-    input: &'a dyn DeviceSlice<T>,
-    columns: Range<usize>,
-    indices: &'a dyn DeviceSlice<u32>,
-    values: &'a dyn DeviceSlice<T>,
-    options: Options,
+    draft: Draft<'a>,
+    width: usize,
+    element: PhantomData<T>,
 }
+
+typed_call!(Argmax<T>);
 
 impl<'a, T: Element> Argmax<'a, T> {
     /// `input` has these `columns` of each row, which may be none. `indices` and `values` have an
@@ -52,27 +54,23 @@ impl<'a, T: Element> Argmax<'a, T> {
         indices: &'a mut impl DeviceSlice<u32>,
         values: &'a mut impl DeviceSlice<T>,
     ) -> Self {
-        Self { input, columns, indices, values, options: Options::DEFAULT }
+        Self {
+            draft: Draft::new(Collective::Argmax, Parts::new()),
+            width: columns.len(),
+            element: PhantomData,
+        }
+        .with_tensor(Operand::Input, input)
+        .with_tensor(Operand::Columns, indices)
+        .with_tensor(Operand::Output, values)
+        .with(|recipe| recipe.first_column = columns.start)
     }
-
-    setters!();
 
     /// Queues the call on the stream that its tensors belong to.
     ///
     /// # Errors
     /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
     pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
-        self.options.launch(communicator, stream, || {
-            let tokens = self.options.rows_in(self.indices.element_count(), 1);
-            let shape = Shape::new(tokens, self.columns.len(), T::DTYPE);
-            let operands = self.options.operands(shape, stream);
-            Ok(Call::argmax(
-                shape,
-                self.columns.start,
-                operands.rows(("input", Operand::Input), self.input)?,
-                operands.batched("indices", self.indices, tokens)?,
-                operands.batched("values", self.values, tokens)?,
-            ))
-        })
+        let shape = Shape::new(self.draft.rows_in(Operand::Columns, 1), self.width, T::DTYPE);
+        self.draft.launch(Ok(Extent::Elements(shape)), communicator, stream)
     }
 }

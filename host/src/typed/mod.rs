@@ -70,16 +70,15 @@
 
 mod all_reduce;
 mod argmax;
+mod draft;
 mod input;
 mod movement;
 mod norm;
-mod operands;
-mod options;
 mod quantized;
 mod reduction;
-mod residual;
 mod slice;
 mod split_norm;
+mod tensor;
 mod weights;
 
 pub use all_reduce::{AllReduce, Sum};

@@ -1,23 +1,25 @@
 //! The norm of rows that are spread over the ranks.
 
-use super::options::{Options, setters};
-use super::{DeviceSlice, Element, Weights};
-use crate::call::Operand;
-use crate::{Call, Communicator, Result, RmsNorm, Shape, Stream, Strides};
+use std::marker::PhantomData;
 
-/// [`Call::split_norm`], on typed tensors. The weight is of `W`: the element type, or f32.
+use allfuse_kernels::abi::stages::Stages;
+
+use super::draft::{Draft, typed_call};
+use super::{DeviceSlice, Element, Weights};
+use crate::call::{Builder, Number, Operand, norm_forms};
+use crate::shape::Extent;
+use crate::{Collective, Communicator, Result, Shape, Stream, Strides};
+
+/// [`Call::split_norm`](crate::Call::split_norm), on typed tensors. The weight is of `W`: the element type, or f32.
 ///
 /// It borrows its tensors until it is launched. From then on their stream orders their uses.
 #[must_use = "nothing happens until it is launched"]
 pub struct SplitNorm<'a, T, W = T> {
-    input: &'a dyn DeviceSlice<T>,
-    weights: Weights<'a, W>,
-    normed: &'a dyn DeviceSlice<T>,
-    rounds_before_weight: bool,
-    eps: f32,
-    weight_bias: f32,
-    options: Options,
+    draft: Draft<'a>,
+    types: PhantomData<(T, W)>,
 }
+
+typed_call!(SplitNorm<T, W>);
 
 impl<'a, T: Element, W: Element> SplitNorm<'a, T, W> {
     /// Each tensor has this rank's columns, and rows are as long as `weight`.
@@ -26,70 +28,34 @@ impl<'a, T: Element, W: Element> SplitNorm<'a, T, W> {
         weight: &'a impl DeviceSlice<W>,
         normed: &'a mut impl DeviceSlice<T>,
     ) -> Self {
-        Self::of(input, weight, normed)
+        Self::of(input, weight).with_tensor(Operand::Output, normed)
     }
 
     /// As [`new`](Self::new), with the result written over the input.
     pub fn in_place(tensor: &'a mut impl DeviceSlice<T>, weight: &'a impl DeviceSlice<W>) -> Self {
-        Self::of(tensor, weight, tensor)
+        Self::of(&*tensor, weight).with_tensor(Operand::Output, &*tensor)
     }
 
-    fn of(
-        input: &'a dyn DeviceSlice<T>,
-        weight: &'a impl DeviceSlice<W>,
-        normed: &'a dyn DeviceSlice<T>,
-    ) -> Self {
-        let (eps, options) = (RmsNorm::DEFAULT_EPS, Options::DEFAULT);
-        Self {
-            input,
-            weights: Weights::rms(weight),
-            normed,
-            rounds_before_weight: false,
-            eps,
-            weight_bias: 0.0,
-            options,
-        }
+    fn of(input: &'a impl DeviceSlice<T>, weight: &'a impl DeviceSlice<W>) -> Self {
+        let draft = Draft::new(Collective::SplitNorm, Weights::rms(weight).0);
+        Self { draft, types: PhantomData }.with_tensor(Operand::Input, input)
     }
 
-    /// As [`RmsNorm::eps`].
-    pub fn eps(self, eps: f32) -> Self {
-        Self { eps, ..self }
-    }
+    norm_forms!(of any norm);
 
-    /// As [`RmsNorm::weight_bias`].
-    pub fn weight_bias(self, weight_bias: f32) -> Self {
-        Self { weight_bias, ..self }
+    /// As [`Call::strides`](crate::Call::strides). A tensor that is written in place needs both of its strides.
+    pub fn strides(self, strides: Strides) -> Self {
+        self.with_stage(Stages::STRIDED).with(|recipe| recipe.strides = strides)
     }
-
-    /// As [`RmsNorm::round_before_weight`].
-    pub fn round_before_weight(self) -> Self {
-        Self { rounds_before_weight: true, ..self }
-    }
-
-    /// As [`Call::strides`]. A tensor that is written in place needs both of its strides.
-    pub fn strides(mut self, strides: Strides) -> Self {
-        self.options.strides = Some(strides);
-        self
-    }
-
-    setters!();
 
     /// Queues the call on the stream that its tensors belong to.
     ///
     /// # Errors
     /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
     pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
-        self.options.launch(communicator, stream, || {
-            let width = self.weights.hidden();
-            let tokens = self.options.rows_in(self.input.element_count(), width);
-            let shape = Shape::new(tokens, width, T::DTYPE);
-            communicator.check_shape(shape)?;
-            let operands = self.options.operands(shape, stream);
-            let input = operands.rows(("input", Operand::Input), self.input)?;
-            let normed = || operands.rows(("normed", Operand::Output), self.normed);
-            let norm = self.weights.resolve(&operands, |at| Ok(RmsNorm::new(at, normed()?)))?;
-            let norm = if self.rounds_before_weight { norm.round_before_weight() } else { norm };
-            Ok(Call::split_norm(shape, input, norm.eps(self.eps).weight_bias(self.weight_bias)))
-        })
+        let width = self.draft.len(Operand::Weight);
+        let shape = Shape::new(self.draft.rows_in(Operand::Input, width), width, T::DTYPE);
+        let extent = Weights::<W>::check_type(shape).map(|()| Extent::Rows(shape));
+        self.draft.launch(extent, communicator, stream)
     }
 }

@@ -1,72 +1,55 @@
 //! The weights of a call's norms.
 
-use super::operands::Operands;
+use std::marker::PhantomData;
+
+use allfuse_kernels::abi::stages::Stages;
+
+use super::draft::typed_builders;
+use super::tensor::Tensor;
 use super::{DeviceSlice, Element};
-use crate::{DType, DeviceAddress, Error, Result, RmsNorm};
+use crate::call::{Builder, Operand, Parts, norm_forms};
+use crate::{DType, Error, Result, Shape};
 
 /// Which norms a call has, and their rows of `W`: the call's element type, or f32.
 ///
 /// All but [`rms`](Self::rms) in the element type need their [`Pattern`](crate::Pattern).
 #[must_use]
-pub struct Weights<'a, W> {
-    weight: &'a dyn DeviceSlice<W>,
-    kind: Kind<'a, W>,
-    pre_weight: Option<&'a dyn DeviceSlice<W>>,
-}
+pub struct Weights<'a, W>(pub(super) Parts<Tensor<'a>>, PhantomData<&'a W>);
 
-enum Kind<'a, W> {
-    Rms,
-    Layer { bias: Option<&'a dyn DeviceSlice<W>> },
-}
+typed_builders!(Weights<W>);
 
 impl<'a, W: Element> Weights<'a, W> {
     /// An RMSNorm. Rows are as long as `weight`.
     pub fn rms(weight: &'a impl DeviceSlice<W>) -> Self {
-        Self { weight, kind: Kind::Rms, pre_weight: None }
+        let width = if W::DTYPE == DType::F32 { Stages::F32_WEIGHTS } else { Stages::NONE };
+        Self(Parts::new(), PhantomData)
+            .with_stage(Stages::NORM | width)
+            .with_tensor(Operand::Weight, weight)
     }
 
-    /// A [LayerNorm](RmsNorm::layer_norm) without a bias.
+    /// A [LayerNorm](crate::RmsNorm::layer_norm) without a bias.
     pub fn layer(weight: &'a impl DeviceSlice<W>) -> Self {
-        Self { kind: Kind::Layer { bias: None }, ..Self::rms(weight) }
+        Self::rms(weight).with_stage(Stages::LAYER_NORM)
     }
 
-    /// A [LayerNorm](RmsNorm::layer_norm) with a bias.
+    /// A [LayerNorm](crate::RmsNorm::layer_norm) with a bias.
     pub fn layer_with_bias(weight: &'a impl DeviceSlice<W>, bias: &'a impl DeviceSlice<W>) -> Self {
-        Self { kind: Kind::Layer { bias: Some(bias) }, ..Self::rms(weight) }
+        Self::layer(weight).with_tensor(Operand::NormBias, bias)
     }
 
-    /// As [`RmsNorm::pre_norm`].
-    pub fn pre_norm(self, weight: &'a impl DeviceSlice<W>) -> Self {
-        Self { pre_weight: Some(weight), ..self }
-    }
+    norm_forms!(with weights &'a impl DeviceSlice<W>);
 
     pub(super) fn hidden(&self) -> usize {
-        self.weight.element_count()
+        self.0.get(Operand::Weight).map_or(0, Tensor::len)
     }
 
-    /// `norm` makes one of the weight's address, and this adds the rest.
-    pub(super) fn resolve(
-        &self,
-        operands: &Operands,
-        norm: impl FnOnce(DeviceAddress) -> Result<RmsNorm>,
-    ) -> Result<RmsNorm> {
-        let shape = operands.shape;
-        let row = |name, tensor| operands.exactly(name, tensor, shape.hidden);
-        let mut norm = norm(row("weight", self.weight)?)?;
-        if let Some(weight) = self.pre_weight {
-            norm = norm.pre_norm(row("pre_norm weight", weight)?);
+    /// Refuses weights of one 16-bit type on rows of another type.
+    pub(super) fn check_type(shape: Shape) -> Result<()> {
+        if [shape.dtype, DType::F32].contains(&W::DTYPE) {
+            return Ok(());
         }
-        if let Kind::Layer { bias } = self.kind {
-            norm = norm.layer_norm(bias.map(|bias| row("layer_norm bias", bias)).transpose()?);
-        }
-        match W::DTYPE {
-            dtype if dtype == shape.dtype => Ok(norm),
-            DType::F32 => Ok(norm.f32_weights()),
-            dtype => {
-                let reason =
-                    format!("the weights are {dtype}, which is neither f32 nor the rows' type");
-                Err(Error::UnsupportedShape { shape, reason })
-            }
-        }
+        let reason =
+            format!("the weights are {}, which is neither f32 nor the rows' type", W::DTYPE);
+        Err(Error::UnsupportedShape { shape, reason })
     }
 }

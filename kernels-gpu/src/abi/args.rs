@@ -4,10 +4,10 @@
 //! time, which takes 0.4 µs, and from there 64 bytes at a time. So they must fit in the first
 //! fetch, and those that the first loads need come first.
 
-use super::operands::{MoreStageArgs, StageArgs};
 use super::spans::SpanArgs;
+use super::stages::{MoreStageArgs, StageArgs};
 use super::workspace::Layout;
-use crate::hardware::{Address, Pack};
+use super::{Address, Pack};
 
 /// The arguments of every kernel in [`KERNELS`](crate::collective::KERNELS).
 #[derive(Clone, Copy, Debug)]
@@ -23,14 +23,14 @@ pub struct Args {
     pub cached_channels: u16,
     /// How the call was launched.
     pub launch: LaunchFlags,
-    /// Ignored without a norm.
+    /// The operands of the norm, if the call has one.
     pub norm: NormArgs,
     /// Where the sum or another result goes; with a norm, where the residual goes, or 0 for nowhere.
     pub sum: Address,
     /// The ranks and their workspaces.
     pub group: Group,
-    /// What this call is. Ranks compare it. The first word is its number, and only the host knows
-    /// the meaning of the rest. No word has its top bit.
+    /// The first pack of the header that ranks compare. Its first word is the call's number, and only
+    /// the host knows the meaning of the rest. No word has its top bit.
     pub call: Pack,
     /// The caller's own name for the call, which ranks compare too.
     pub label: u32,
@@ -39,9 +39,9 @@ pub struct Args {
     pub registered: u32,
     /// The operands of the optional stages.
     pub staged: StageArgs,
-    /// Those of the rarer stages. From here on the arguments take a second fetch.
+    /// The operands of the rarer stages. From here on the arguments take a second fetch.
     pub more: MoreStageArgs,
-    /// The all-reduce of rows never reads these.
+    /// The operands of the collectives other than the all-reduce of rows.
     pub spans: SpanArgs,
 }
 
@@ -49,28 +49,19 @@ pub struct Args {
 const _: () =
     assert!(core::mem::offset_of!(Args, more) <= 256 - 16, "the arguments take a second fetch");
 
-/// How a rank has launched a call. Its peers may have launched theirs otherwise.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct LaunchFlags(u8);
-
-impl LaunchFlags {
-    /// The next kernel is released at the start instead of the end.
-    pub const RELEASES_EARLY: Self = Self(1);
-    /// The admission kernel has run just before, and has taken the context's lock for this call.
-    pub const ADMITTED: Self = Self(1 << 1);
-    /// Each block [counts its exit](super::layout::private::exits).
-    pub const COUNTS_EXITS: Self = Self(1 << 2);
-    /// The call meets a peer's whatever its number.
-    pub const IGNORES_NUMBERS: Self = Self(1 << 3);
-
-    /// The flags that are paired with `true`.
-    pub fn of(flags: [(Self, bool); 4]) -> Self {
-        Self(flags.into_iter().filter(|&(_, is_set)| is_set).map(|(flag, _)| flag.0).sum())
-    }
-
-    pub(crate) fn has(self, flag: Self) -> bool {
-        self.0 & flag.0 != 0
+bitflags::bitflags! {
+    /// How a rank has launched a call. Its peers may have launched theirs otherwise.
+    #[derive(Clone, Copy, Debug)]
+    #[repr(transparent)]
+    pub struct LaunchFlags: u8 {
+        /// The next kernel is released at the start instead of the end.
+        const RELEASES_EARLY = 1;
+        /// The admission kernel has run just before, and has taken the context's lock for this call.
+        const ADMITTED = 1 << 1;
+        /// Each block [counts its exit](super::layout::private::exits).
+        const COUNTS_EXITS = 1 << 2;
+        /// The call meets a peer's whatever its number.
+        const IGNORES_NUMBERS = 1 << 3;
     }
 }
 

@@ -1,6 +1,6 @@
 //! How ranks name their calls, and what they record when they give up.
 
-use crate::hardware::{PACK_BYTES, Pack, SENTINEL};
+use super::{PACK_BYTES, Pack, SENTINEL};
 
 /// The size of a [`Header`].
 pub const HEADER_BYTES: u32 = size_of::<Header>() as u32;

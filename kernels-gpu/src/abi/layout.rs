@@ -68,9 +68,10 @@ pub mod private {
 pub mod shared {
     use core::ops::Range;
 
-    use crate::abi::kernel::{MAX_DATA_THREADS, MAX_ROW_PACKS};
+    use crate::abi::kernel::MAX_ROW_PACKS;
+    use crate::abi::needs::MAX_DATA_THREADS;
     use crate::abi::stages::Stages;
-    use crate::hardware::{Constants, WARP_SIZE};
+    use crate::abi::{Constants, WARP_SIZE};
 
     /// The block's ticket for its channel.
     pub const TICKET: u32 = 0;
@@ -93,7 +94,7 @@ pub mod shared {
 
     /// The size of it all.
     pub fn bytes(constants: Constants) -> u32 {
-        let has_more = Stages(constants.stages).has(Stages::PRE_NORM | Stages::LAYER_NORM);
+        let has_more = constants.stages.intersects(Stages::PRE_NORM | Stages::LAYER_NORM);
         run_sum(if has_more { SUM_ARRAYS } else { 2 }, 0)
     }
 

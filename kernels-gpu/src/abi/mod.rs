@@ -1,22 +1,24 @@
-//! What the host and the kernels both know.
+//! Plain data that the host and the kernels share. It imports nothing from the rest of the crate.
 
 pub mod admission;
 pub mod args;
 pub mod bands;
-mod context;
-mod elements;
+mod constants;
 pub mod epoch;
 pub mod fault;
 pub mod kernel;
 pub mod layout;
-pub mod operands;
+pub mod needs;
+mod pack;
 pub mod spans;
 pub mod stages;
-mod tensors;
-mod tile;
 pub mod workspace;
 
-pub(crate) use context::{Context, Role};
-pub(crate) use elements::{Elements, Precision, Select};
-pub(crate) use tensors::Preloaded;
-pub(crate) use tile::Tile;
+pub use constants::{Constants, Divisor, Generation};
+pub use pack::{PACK_BYTES, Pack, SENTINEL};
+
+/// The number of threads in a warp.
+pub const WARP_SIZE: u32 = 32;
+
+/// An address in global memory.
+pub type Address = u64;

@@ -1,7 +1,7 @@
 //! The operands of the collectives other than the all-reduce of rows.
 
+use super::Address;
 use super::bands::Bands;
-use crate::hardware::Address;
 
 /// How the ranks' values are combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,132 +1,197 @@
-//! The optional stages around the protocol.
+//! The optional stages around the protocol, and their operands.
 //!
 //! Every kernel holds them all. The loader makes the set of [`Stages`] a constant, so the
 //! driver compiles only those that a call uses.
 
-use core::ops::BitOr;
+use super::{Address, Divisor};
 
-/// A set of stages: one of the sources, one of the outputs, and any of the options that suit those.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[repr(C)]
-pub struct Stages(pub u32);
+bitflags::bitflags! {
+    /// A set of stages: at most one source, at most one quantiser, and any options that suit those.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+    pub struct Stages: u32 {
+        /// Before the sum: a token's rows are named by indices.
+        const MOE_FINALIZE = 1;
+        /// Before the sum: every expert has a row for every token.
+        const MOE_REDUCTION = 1 << 1;
+        /// Indices from a given count on are padding.
+        const VALID_ROWS = 1 << 9;
+        /// The shared expert is weighed by the sigmoid of a gate.
+        const SHARED_GATE = 1 << 10;
+        /// One row is added to the sum.
+        const BIAS = 1 << 2;
+        /// Each tensor has its own distance between rows.
+        const STRIDED = 1 << 11;
+
+        /// The residual add and RMSNorm.
+        const NORM = 1 << 3;
+        /// The norms' weights and bias are f32, although the rows are not.
+        const F32_WEIGHTS = 1 << 12;
+        /// The residual is f32, and so is every value between the sum and `normed`.
+        const F32_RESIDUAL = 1 << 13;
+        /// Another RMSNorm, before the residual add.
+        const PRE_NORM = 1 << 14;
+        /// A factor, before the residual add.
+        const MULTIPLIER = 1 << 15;
+        /// LayerNorm in place of the last RMSNorm.
+        const LAYER_NORM = 1 << 16;
+        /// An RMSNorm rounds once more, before its weight.
+        const ROUND_BEFORE_WEIGHT = 1 << 17;
+
+        /// FP8 with a given scale.
+        const FP8_STATIC = 1 << 4;
+        /// FP8 with an f32 scale for each row.
+        const FP8_TOKEN = 1 << 5;
+        /// FP8 with an f32 scale for each group.
+        const FP8_GROUP = 1 << 6;
+        /// FP8 with a power of two for each group.
+        const FP8_PACKED = 1 << 7;
+        /// FP4 with an FP8 scale for each 16 values.
+        const NVFP4 = 1 << 8;
+        /// FP8 with a power of two for each 32 values.
+        const MXFP8 = 1 << 18;
+        /// FP4 with a power of two for each 32 values.
+        const MXFP4 = 1 << 19;
+        /// INT8 with an f32 scale for each row.
+        const INT8_TOKEN = 1 << 20;
+    }
+}
 
 impl Stages {
     /// The all-reduce alone.
-    pub const NONE: Self = Self(0);
-    /// To ask whether a set has any stage at all.
-    pub const ANY: Self = Self(u32::MAX);
+    pub const NONE: Self = Self::empty();
+    /// Every bit. A mask of it costs the device no instruction.
+    pub const ANY: Self = Self::from_bits_retain(u32::MAX);
+    /// The sources, which make an addend of experts' rows.
+    pub const EXPERTS: Self = Self::MOE_FINALIZE.union(Self::MOE_REDUCTION);
+    /// The stages that vary the norm.
+    pub const NORM_FORMS: Self = Self::F32_WEIGHTS
+        .union(Self::F32_RESIDUAL)
+        .union(Self::PRE_NORM)
+        .union(Self::MULTIPLIER)
+        .union(Self::LAYER_NORM)
+        .union(Self::ROUND_BEFORE_WEIGHT);
+    /// The quantisers, which follow the norm.
+    pub const QUANTIZERS: Self = Self::FP8_STATIC
+        .union(Self::FP8_TOKEN)
+        .union(Self::FP8_GROUP)
+        .union(Self::FP8_PACKED)
+        .union(Self::NVFP4)
+        .union(Self::MXFP8)
+        .union(Self::MXFP4)
+        .union(Self::INT8_TOKEN);
 
-    /// Before the sum: a token's rows are named by indices.
-    pub const MOE_FINALIZE: Self = Self(1);
-    /// Before the sum: every expert has a row for every token.
-    pub const MOE_REDUCTION: Self = Self(1 << 1);
-    /// Indices from a count on are padding.
-    pub const VALID_ROWS: Self = Self(1 << 9);
-    /// The shared expert is weighed by the sigmoid of a gate.
-    pub const SHARED_GATE: Self = Self(1 << 10);
-    /// One row is added to the sum.
-    pub const BIAS: Self = Self(1 << 2);
-    /// Each tensor has its own distance between rows.
-    pub const STRIDED: Self = Self(1 << 11);
-
-    /// The residual add and RMSNorm.
-    pub const NORM: Self = Self(1 << 3);
-    /// The norms' weights and bias are f32, although the rows are not.
-    pub const F32_WEIGHTS: Self = Self(1 << 12);
-    /// So is the residual, and all between the sum and `normed`.
-    pub const F32_RESIDUAL: Self = Self(1 << 13);
-    /// Another RMSNorm, before the residual add.
-    pub const PRE_NORM: Self = Self(1 << 14);
-    /// A factor, before the residual add.
-    pub const MULTIPLIER: Self = Self(1 << 15);
-    /// LayerNorm in place of the last RMSNorm.
-    pub const LAYER_NORM: Self = Self(1 << 16);
-    /// An RMSNorm rounds once more, before its weight.
-    pub const ROUND_BEFORE_WEIGHT: Self = Self(1 << 17);
-
-    /// FP8 with a given scale.
-    pub const FP8_STATIC: Self = Self(1 << 4);
-    /// FP8 with an f32 scale for each row.
-    pub const FP8_TOKEN: Self = Self(1 << 5);
-    /// FP8 with an f32 scale for each group.
-    pub const FP8_GROUP: Self = Self(1 << 6);
-    /// FP8 with a power of two for each group.
-    pub const FP8_PACKED: Self = Self(1 << 7);
-    /// FP4 with an FP8 scale for each 16 values.
-    pub const NVFP4: Self = Self(1 << 8);
-    /// FP8 with a power of two for each 32 values.
-    pub const MXFP8: Self = Self(1 << 18);
-    /// FP4 with the same.
-    pub const MXFP4: Self = Self(1 << 19);
-    /// INT8 with an f32 scale for each row.
-    pub const INT8_TOKEN: Self = Self(1 << 20);
-
-    /// Any of the stages before the sum that make an addend of experts' rows.
-    pub const EXPERTS: Self = Self::union(&[Self::MOE_FINALIZE, Self::MOE_REDUCTION]);
-    /// Those that vary the norm.
-    pub const NORM_FORMS: Self = Self::union(&[
-        Self::F32_WEIGHTS,
-        Self::F32_RESIDUAL,
-        Self::PRE_NORM,
-        Self::MULTIPLIER,
-        Self::LAYER_NORM,
-        Self::ROUND_BEFORE_WEIGHT,
-    ]);
-    /// The quantisers. A set has at most one, after the norm.
-    pub const QUANTIZERS: [Self; 8] = [
-        Self::FP8_STATIC,
-        Self::FP8_TOKEN,
-        Self::FP8_GROUP,
-        Self::FP8_PACKED,
-        Self::NVFP4,
-        Self::MXFP8,
-        Self::MXFP4,
-        Self::INT8_TOKEN,
-    ];
-
-    /// All of several sets.
-    pub const fn union(sets: &[Self]) -> Self {
-        match sets {
-            [] => Self::NONE,
-            [first, rest @ ..] => Self(first.0 | Self::union(rest).0),
-        }
-    }
-
-    /// Whether it has any of `stages`.
-    pub const fn has(self, stages: Self) -> bool {
-        self.0 & stages.0 != 0
-    }
-
-    /// Those of its stages that are among `stages`.
-    pub const fn only(self, stages: Self) -> Self {
-        Self(self.0 & stages.0)
-    }
-
-    /// Those that are not.
-    pub const fn without(self, stages: Self) -> Self {
-        Self(self.0 & !stages.0)
-    }
-
-    /// The same call on f32 rows, whose weights and residual are f32 anyway.
+    /// The stages of the same call on f32 rows, whose weights and residual are f32 anyway.
     pub const fn in_f32(self) -> Self {
-        self.without(Self::F32_WEIGHTS).without(Self::F32_RESIDUAL)
+        self.difference(Self::F32_WEIGHTS.union(Self::F32_RESIDUAL))
     }
 
-    /// The packs that a sum takes, for each of its addends'.
+    /// How many packs a sum takes for each pack of an addend.
     pub const fn sum_packs(self) -> u32 {
-        if self.has(Self::F32_RESIDUAL) { 2 } else { 1 }
+        if self.contains(Self::F32_RESIDUAL) { 2 } else { 1 }
     }
 
     /// Whether it is more than the plain or the fused call. Each further stage holds registers.
     pub const fn has_more_than_norm(self) -> bool {
-        self.has(Self::ANY.without(Self::NORM))
+        !self.difference(Self::NORM).is_empty()
     }
 }
 
-impl BitOr for Stages {
-    type Output = Self;
+/// The stages' operands that fit in the first fetch of the [arguments](super::args). A kernel ignores
+/// those of the stages that it lacks.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct StageArgs {
+    /// One row, which is added to the sum.
+    pub bias: Address,
+    /// One row: the weight of the norm before the add.
+    pub pre_weight: Address,
+    /// How the addend is made from the experts' rows, which are the call's input.
+    pub experts: ExpertArgs,
+    /// The operands of any quantiser.
+    pub quant: QuantArgs,
+}
 
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
+/// The operands of the rarer stages, which take a second fetch.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct MoreStageArgs {
+    /// LayerNorm's bias: one row, or 0 for none.
+    pub norm_bias: Address,
+    /// An i32: the least index that is padding.
+    pub valid_rows: Address,
+    /// An element for each token.
+    pub shared_gate: Address,
+    /// The factor before the residual add.
+    pub multiplier: f32,
+    /// Where the rows lie.
+    pub strides: Strides,
+}
+
+/// For each tensor with rows, the bytes from one to the next.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+#[allow(missing_docs, reason = "each is named after its tensor")]
+pub struct Strides {
+    pub input: u32,
+    pub shared_expert: u32,
+    pub residual_in: u32,
+    pub sum: u32,
+    pub normed: u32,
+    pub quantized: u32,
+}
+
+/// How a token's addend is made from the experts' rows.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct ExpertArgs {
+    /// To finalize: an i32 for each token and slot, which names a row or is -1.
+    pub indices: Address,
+    /// A weight for each token and slot, laid out like the indices or else like the rows; 0 for ones.
+    pub weights: Address,
+    /// A row for each token that is added last, or 0 for none.
+    pub shared: Address,
+    /// The number of rows that make up a token.
+    pub slots: u32,
+    /// To finalize: the number of rows that an index can name.
+    pub rows: u32,
+    /// Multiplies the weighted sum.
+    pub routed_scale: f32,
+    /// Whether the weights have the element type, and not f32.
+    pub narrow_weights: bool,
+}
+
+/// Where the quantised rows go, and how they are cut into groups.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct QuantArgs {
+    /// The quantised values.
+    pub values: Address,
+    /// The scales that the kernel works out.
+    pub scales: Address,
+    /// The f32 that the kernel is given: FP8's static scale, NVFP4's global one, or the bound on a
+    /// token's largest magnitude, which is 0 for none.
+    pub given: Address,
+    /// Divides by `group_packs`.
+    pub per_group: Divisor,
+    /// The number of packs that share a scale.
+    pub group_packs: u16,
+    /// Where each scale lies, if the quantiser has a choice.
+    pub layout: ScaleLayout,
+    /// Whether the groups' f32 scales are rounded up to powers of two.
+    pub power_of_two: bool,
+}
+
+/// The order of the scales in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum ScaleLayout {
+    /// Token by token.
+    #[default]
+    Rows,
+    /// Group by group.
+    Columns,
+    /// In tiles of 128 tokens by 4 groups.
+    Tiles128,
+    /// In tiles of 8 tokens by 4 groups.
+    Tiles8,
 }

@@ -15,8 +15,9 @@
 //! A fresh workspace is the sentinel in every word. Offsets are the same on every rank.
 
 use super::fault::{HEADER_BYTES, RECORD_BYTES};
-use super::kernel::{MAX_CHANNELS, MAX_CLUSTER_SIZE, MAX_DATA_THREADS, MAX_WORLD, Path};
-use crate::hardware::{Divisor, PACK_BYTES, WARP_SIZE};
+use super::kernel::{MAX_CHANNELS, MAX_CLUSTER_SIZE, MAX_WORLD};
+use super::needs::{Adder, Buffers, MAX_TILE_PACKS, Needs, STAGING_PACKS};
+use super::{PACK_BYTES, WARP_SIZE};
 
 /// Parts that different threads write start on different cache lines.
 pub const LINE_BYTES: u32 = 128;
@@ -29,10 +30,6 @@ pub const RUN_BYTES: u32 = WARP_SIZE * PACK_BYTES;
 pub const LAMPORT_BUFFERS: u32 = 3;
 /// The first channels have Lamport buffers for the widest row. One cluster's worth is enough.
 pub const WIDE_CHANNELS: u32 = MAX_CLUSTER_SIZE;
-/// The most packs in a tile that goes through a staging buffer.
-pub const STAGING_PACKS: u32 = 2 * MAX_DATA_THREADS;
-/// The most packs in a tile that goes through Lamport slots, the ring of addends or host memory.
-pub const MAX_TILE_PACKS: u32 = 4 * MAX_DATA_THREADS;
 pub(crate) const FLAGGED_BYTES: u32 = MAX_TILE_PACKS * PACK_BYTES;
 /// The number of tiles that a ring holds.
 pub const RING_DEPTH: u32 = 4;
@@ -76,25 +73,6 @@ pub const fn header_set_bytes(world_size: u32) -> u32 {
     (world_size * HEADER_BYTES).next_multiple_of(LINE_BYTES)
 }
 
-/// The rows of a Lamport buffer that a tile of this many runs fills, if a sum takes `sum_packs`.
-pub fn lamport_rows(
-    path: Path,
-    runs: u32,
-    sum_packs: u32,
-    world_size: u32,
-    per_rank: Divisor,
-) -> u32 {
-    match path {
-        Path::OneShot | Path::PushedScatter => runs,
-        // Each run has a second row, for the bits that the sentinel would hide.
-        Path::PushedGather => 2 * runs,
-        Path::PushedSummary => 1,
-        // The runs go in groups of one for each rank, with a row for addends and then those for sums.
-        Path::TwoShot => (1 + sum_packs) * per_rank.divide(runs + world_size - 1),
-        _ => 0,
-    }
-}
-
 /// The longest tile of a registered input in two stages, which needs only the ring of sums. From
 /// four ranks on, the slices are short enough to allow twice the usual.
 pub const fn longest_registered_tile(world_size: u32) -> u32 {
@@ -127,12 +105,13 @@ impl Layout {
     /// A layout whose wide channels have room for a tile of this many packs in any path, with sums of
     /// at most `sum_packs`.
     pub fn new(world_size: u32, channels: u32, widest_tile: u32, sum_packs: u32) -> Self {
-        let bytes = |path, packs: u32| {
-            let (runs, per_rank) = (packs.div_ceil(WARP_SIZE), Divisor::new(world_size));
-            lamport_rows(path, runs, sum_packs, world_size, per_rank) * world_size * RUN_BYTES
+        let bytes = |adder, packs: u32| {
+            let (needs, runs) = (Needs::new(Buffers::Lamport, adder), packs.div_ceil(WARP_SIZE));
+            needs.lamport_rows(runs, runs.div_ceil(world_size), sum_packs) * world_size * RUN_BYTES
         };
-        let narrow_bytes = bytes(Path::TwoShot, STAGING_PACKS);
-        let wide_bytes = bytes(Path::OneShot, widest_tile).max(bytes(Path::TwoShot, widest_tile));
+        let narrow_bytes = bytes(Adder::RunOwner, STAGING_PACKS);
+        let wide_bytes =
+            bytes(Adder::EveryRank, widest_tile).max(bytes(Adder::RunOwner, widest_tile));
         let rings = RING_DEPTH * (MAX_TILE_PACKS + slice_lines(world_size) * LINE_PACKS);
         let layout = Self {
             narrow_bytes,

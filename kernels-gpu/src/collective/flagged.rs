@@ -2,17 +2,19 @@
 //! is read in.
 
 use super::Algorithm;
-use crate::abi::kernel::Path;
+use crate::abi::Pack;
+use crate::abi::needs::{Adder, Buffers, Needs};
 use crate::exchange::{Flagged, for_owned_runs};
 use crate::fusion::{Epilogue, Prologue};
-use crate::hardware::{Element, Pack};
+use crate::hardware::Element;
 use crate::sync::Warp;
 
 /// Every rank posts its tile, and in the next round reads all the others' and adds them up.
 pub(super) struct FlaggedOneStage;
 
 impl Algorithm for FlaggedOneStage {
-    const PATH: Path = Path::FlaggedOneStage;
+    const NAME: &str = "flagged one-shot";
+    const NEEDS: Needs = Needs::new(Buffers::Flagged, Adder::EveryRank);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,
@@ -41,7 +43,8 @@ impl Algorithm for FlaggedOneStage {
 pub(super) struct FlaggedTwoStage;
 
 impl Algorithm for FlaggedTwoStage {
-    const PATH: Path = Path::FlaggedTwoStage;
+    const NAME: &str = "flagged two-shot";
+    const NEEDS: Needs = Needs::new(Buffers::Flagged, Adder::RunOwner);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

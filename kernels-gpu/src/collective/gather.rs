@@ -1,18 +1,21 @@
 //! All-gather and broadcast. Every bit pattern arrives as it was.
 
 use super::Algorithm;
-use crate::abi::Tile;
-use crate::abi::kernel::Path;
+use crate::abi::Pack;
+use crate::abi::needs::{Adder, Buffers, MAX_DATA_THREADS, Needs};
+use crate::block::Tile;
 use crate::exchange::{Flagged, Slots};
 use crate::fusion::{Epilogue, Prologue};
-use crate::hardware::{Element, Pack, Thread, rarely};
+use crate::hardware::{Element, Thread, rarely};
 use crate::sync::Warp;
 
 /// Every source posts a band of tiles, and every rank reads those of all other sources.
 pub(super) struct Gather;
 
 impl Algorithm for Gather {
-    const PATH: Path = Path::Gather;
+    const NAME: &str = "gather";
+    const NEEDS: Needs =
+        Needs { has_bands: true, streams: true, ..Needs::new(Buffers::Flagged, Adder::Nobody) };
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,
@@ -43,7 +46,12 @@ impl Algorithm for Gather {
 pub(super) struct PushedGather;
 
 impl Algorithm for PushedGather {
-    const PATH: Path = Path::PushedGather;
+    const NAME: &str = "pushed gather";
+    const NEEDS: Needs = Needs {
+        // On older GPUs a larger block would have too few registers.
+        longest_tile: MAX_DATA_THREADS / 2,
+        ..Needs::new(Buffers::Lamport, Adder::Nobody)
+    };
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

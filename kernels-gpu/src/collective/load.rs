@@ -3,14 +3,15 @@
 use alloc::string::String;
 
 use super::KERNELS;
+use crate::abi::Constants;
 use crate::abi::kernel::{MAX_BLOCK_THREADS, runs_in_clusters};
 use crate::abi::layout::shared;
-use crate::hardware::Constants;
 use crate::hardware::specialize::{Launches, Malformed, specialize};
 
 /// Takes an entry point out of its module's text, and settles its constants and its launch bounds.
 pub fn ptx_of(module: &str, entry: &str, constants: Constants) -> Result<String, Malformed> {
     let kernel = KERNELS.iter().find(|kernel| entry.rsplit("__").next() == Some(kernel.name));
+    let kernel = kernel.map(|listing| listing.kernel);
     let most_threads = kernel.map_or(MAX_BLOCK_THREADS, |it| it.most_threads(constants.generation));
     let (in_clusters, shared_bytes) = (runs_in_clusters(constants), shared::bytes(constants));
     let blocks_per_sm = kernel.map_or(1, |it| it.blocks_per_sm(constants));

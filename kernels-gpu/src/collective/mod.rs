@@ -4,6 +4,7 @@
 //! runs of 32 packs, one pack to each lane of a warp. The function is what each warp does. The
 //! control warp runs it too, with no packs: it does the handshakes and attends the barriers.
 
+mod entry;
 mod flagged;
 mod gather;
 #[cfg(not(target_arch = "nvptx64"))]
@@ -17,18 +18,21 @@ mod summarize;
 mod table;
 mod two_shot;
 
+pub use entry::{ADMISSION, Entry, Path};
 #[cfg(not(target_arch = "nvptx64"))]
 pub use load::ptx_of;
-pub use table::{ADMISSION, Entry, KERNELS, find};
+pub use table::{Family, KERNELS, Listing, find};
 
-use crate::abi::kernel::Path;
+use crate::abi::needs::Needs;
 use crate::fusion::{Epilogue, Prologue};
 use crate::hardware::Element;
 use crate::sync::Warp;
 
 /// A way to turn every rank's tensor of `E` into a result, with `K` packs a thread.
 trait Algorithm {
-    const PATH: Path;
+    /// As plans print it. Tuning files hold these names.
+    const NAME: &str;
+    const NEEDS: Needs;
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

@@ -4,7 +4,7 @@
 //! place for a pack in the receiver's memory, which it polls until the sentinel there is overwritten.
 
 use super::Algorithm;
-use crate::abi::kernel::Path;
+use crate::abi::needs::{Adder, Buffers, Needs};
 use crate::exchange::Slots;
 use crate::fusion::{Epilogue, Prologue};
 use crate::hardware::Element;
@@ -14,7 +14,8 @@ use crate::sync::Warp;
 pub(super) struct OneShot;
 
 impl Algorithm for OneShot {
-    const PATH: Path = Path::OneShot;
+    const NAME: &str = "one-shot";
+    const NEEDS: Needs = Needs::new(Buffers::Lamport, Adder::EveryRank);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

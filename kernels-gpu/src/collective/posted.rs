@@ -2,7 +2,7 @@
 //! up, and too short to fill a [pipeline](super::pull).
 
 use super::Algorithm;
-use crate::abi::kernel::Path;
+use crate::abi::needs::{Adder, Buffers, Needs};
 use crate::exchange::{Staging, for_owned_runs};
 use crate::fusion::{Epilogue, Prologue};
 use crate::hardware::Element;
@@ -12,7 +12,8 @@ use crate::sync::Warp;
 pub(super) struct PostedOneStage;
 
 impl Algorithm for PostedOneStage {
-    const PATH: Path = Path::PostedOneStage;
+    const NAME: &str = "one-stage posted pull";
+    const NEEDS: Needs = Needs::new(Buffers::Staging, Adder::EveryRank);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,
@@ -39,7 +40,12 @@ impl Algorithm for PostedOneStage {
 pub(super) struct PostedTwoStage;
 
 impl Algorithm for PostedTwoStage {
-    const PATH: Path = Path::PostedTwoStage;
+    const NAME: &str = "two-stage posted pull";
+    const NEEDS: Needs = Needs {
+        streams: true,
+        holds_f32_sums: false,
+        ..Needs::new(Buffers::Staging, Adder::RunOwner)
+    };
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

@@ -2,7 +2,7 @@
 //! tile, so that none waits for the fence and the handshake that stand between two of them.
 
 use super::Algorithm;
-use crate::abi::kernel::Path;
+use crate::abi::needs::{Adder, Buffers, Needs};
 use crate::exchange::Ring;
 use crate::fusion::{Epilogue, Prologue};
 use crate::hardware::Element;
@@ -12,7 +12,8 @@ use crate::sync::Warp;
 pub(super) struct PullOneStage;
 
 impl Algorithm for PullOneStage {
-    const PATH: Path = Path::PullOneStage;
+    const NAME: &str = "one-stage pull";
+    const NEEDS: Needs = Needs::new(Buffers::Ring, Adder::EveryRank);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,
@@ -41,7 +42,8 @@ impl Algorithm for PullOneStage {
 pub(super) struct PullTwoStage;
 
 impl Algorithm for PullTwoStage {
-    const PATH: Path = Path::PullTwoStage;
+    const NAME: &str = "two-stage pull";
+    const NEEDS: Needs = Needs::new(Buffers::Ring, Adder::RunOwner);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

@@ -3,7 +3,7 @@
 use super::Algorithm;
 use crate::abi::args::LaunchFlags;
 use crate::abi::layout::private;
-use crate::abi::{Context, Role, Tile};
+use crate::block::{Context, Role, Tile};
 use crate::exchange::clear_beside_the_call;
 use crate::fusion::{Fusion, Idle};
 use crate::hardware::{Element, Target, Thread};
@@ -25,7 +25,7 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
         Role::Control => {
             let inspect = |round| {
                 // Streaming has enough loads in flight, and prefetches only add to the traffic.
-                if !A::PATH.streams() && cx.has_tile(round + 1) && cx.lane == 0 {
+                if !A::NEEDS.streams && cx.has_tile(round + 1) && cx.lane == 0 {
                     fusion.prefetch(Tile::<T, E, K>::new(cx, round + 1));
                 }
                 let mut finding = None;
@@ -55,7 +55,7 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
 
 /// Every warp, after its last access. Returns whether the block counts its exit, and has waited.
 fn await_exit<T: Thread>(cx: Context<T>) -> bool {
-    let counts_exit = cx.args.launch.has(LaunchFlags::COUNTS_EXITS);
+    let counts_exit = cx.args.launch.contains(LaunchFlags::COUNTS_EXITS);
     if counts_exit {
         cx.sync_block();
     }

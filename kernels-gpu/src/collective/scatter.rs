@@ -1,7 +1,7 @@
 //! Collectives in which each row is added by one rank, its owner.
 
 use super::Algorithm;
-use crate::abi::kernel::Path;
+use crate::abi::needs::{Adder, Buffers, Needs};
 use crate::exchange::{Flagged, Slots};
 use crate::fusion::{Epilogue, Prologue};
 use crate::hardware::Element;
@@ -12,7 +12,9 @@ use crate::sync::Warp;
 pub(super) struct Scatter;
 
 impl Algorithm for Scatter {
-    const PATH: Path = Path::Scatter;
+    const NAME: &str = "scatter";
+    const NEEDS: Needs =
+        Needs { has_bands: true, streams: true, ..Needs::new(Buffers::Flagged, Adder::RowOwner) };
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,
@@ -31,7 +33,8 @@ impl Algorithm for Scatter {
 pub(super) struct PushedScatter;
 
 impl Algorithm for PushedScatter {
-    const PATH: Path = Path::PushedScatter;
+    const NAME: &str = "pushed scatter";
+    const NEEDS: Needs = Needs::new(Buffers::Lamport, Adder::RowOwner);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,
@@ -56,7 +59,13 @@ impl Algorithm for PushedScatter {
 pub(super) struct Sharded;
 
 impl Algorithm for Sharded {
-    const PATH: Path = Path::Sharded;
+    const NAME: &str = "scatter and gather";
+    const NEEDS: Needs = Needs {
+        has_second_hop: true,
+        has_bands: true,
+        streams: true,
+        ..Needs::new(Buffers::Flagged, Adder::RowOwner)
+    };
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

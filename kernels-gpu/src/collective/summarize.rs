@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 
 use super::Algorithm;
-use crate::abi::kernel::Path;
+use crate::abi::needs::{Adder, Buffers, Needs};
 use crate::exchange::{Flagged, Slots};
 use crate::fusion::{Epilogue, Prologue, Summary};
 use crate::hardware::Element;
@@ -13,7 +13,8 @@ use crate::sync::Warp;
 pub(super) struct Summarize<S>(PhantomData<S>);
 
 impl<S: Summary> Algorithm for Summarize<S> {
-    const PATH: Path = Path::Summary;
+    const NAME: &str = "summary";
+    const NEEDS: Needs = Needs::new(Buffers::Flagged, Adder::Summaries);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,
@@ -40,7 +41,8 @@ impl<S: Summary> Algorithm for Summarize<S> {
 pub(super) struct PushedSummary<S>(PhantomData<S>);
 
 impl<S: Summary> Algorithm for PushedSummary<S> {
-    const PATH: Path = Path::PushedSummary;
+    const NAME: &str = "pushed summary";
+    const NEEDS: Needs = Needs::new(Buffers::Lamport, Adder::Summaries);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

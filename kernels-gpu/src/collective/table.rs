@@ -1,5 +1,6 @@
 //! The table of kernels. The PTX entries, the CPU back end and the planner all follow from it.
 
+use super::entry::{Entry, Path, entry};
 use super::flagged::{FlaggedOneStage, FlaggedTwoStage};
 use super::gather::{Gather, PushedGather};
 use super::one_shot::OneShot;
@@ -9,106 +10,129 @@ use super::scatter::{PushedScatter, Scatter, Sharded};
 use super::summarize::{PushedSummary, Summarize};
 use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
-use crate::abi::Context;
 use crate::abi::args::Args;
-use crate::abi::kernel::{Fusions, Kernel, Path, Rounds, stages_of};
+use crate::abi::kernel::{Kernel, Rounds};
+use crate::abi::needs::Adder;
 use crate::abi::stages::Stages;
-use crate::hardware::{Bf16, Element, F16, F32, Thread};
+use crate::block::Context;
+use crate::hardware::{Bf16, Element, ElementKind, F16, F32, Thread};
 use crate::sync::admission::admit;
 use crate::{fusion, harness};
 
-/// A kernel, whose second parameter points at its own type of arguments.
-///
-/// # Safety
-/// For a collective, the launch must have the shape that `args.tiling` describes, the tensors must
-/// cover it, and every workspace must have a channel for each block with room for its tile.
-pub type Entry<T> = unsafe fn(T, *const ());
+/// A row of the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listing {
+    /// Its entry point is `<element type>__<name>`.
+    pub name: &'static str,
+    /// Its algorithm.
+    pub path: Path,
+    /// The calls that it is built for.
+    pub family: Family,
+    /// The element types that it is built for.
+    pub elements: &'static [ElementKind],
+    /// What its code knows about itself.
+    pub kernel: Kernel,
+}
 
-/// The entry point of the kernel that holds a call back, which is launched as one warp with that
-/// call's arguments.
-pub const ADMISSION: &str = "admission__admit";
+/// The calls that a kernel is built for. Each family has one prologue and epilogue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Family {
+    /// Rows with any set of [`Stages`].
+    Any,
+    /// As `Any`, but not the plain all-reduce, which has no rows of its own and so no wide ones.
+    Staged,
+    /// The plain all-reduce alone, which has registers to spare.
+    Plain,
+    /// The norm in any form, but no experts and no quantiser.
+    Norm,
+    /// Reductions of tensors of any length, at any address.
+    Flat,
+    /// Bytes that are only moved.
+    Joined,
+    /// The norm of rows that are spread over the ranks.
+    SplitNorm,
+    /// The largest element of rows that are spread over the ranks.
+    Argmax,
+}
 
-/// As this kernel, admission can report a fault of any call, on either transport.
-const ADMISSION_KERNEL: Kernel = Kernel {
-    name: "admit",
-    path: Path::FlaggedOneStage,
-    packs: 1,
-    rounds: Rounds::One,
-    fusions: Fusions::Flat,
-    stages: Stages::NONE,
-    elements: &[],
-};
+impl Family {
+    /// The stages that its kernels have code for.
+    pub const fn stages(self) -> Stages {
+        let strided_norm = Stages::NORM.union(Stages::STRIDED);
+        match self {
+            Self::Any | Self::Staged => Stages::ANY,
+            Self::Norm => strided_norm.union(Stages::BIAS).union(Stages::NORM_FORMS),
+            Self::SplitNorm => {
+                strided_norm.union(Stages::F32_WEIGHTS).union(Stages::ROUND_BEFORE_WEIGHT)
+            }
+            Self::Plain | Self::Flat | Self::Joined | Self::Argmax => Stages::NONE,
+        }
+    }
+}
 
+/// The prologue and epilogue of a family.
 macro_rules! fusion {
     (Any) => {
         fusion::Selected
     };
-    (Rows) => {
+    (Staged) => {
         fusion::Selected
     };
     (Norm) => {
         fusion::Selected
-    };
-    (None) => {
-        fusion::Plain
     };
     ($other:ident) => {
         fusion::$other
     };
 }
 
+const fn kernel<A: Algorithm>(packs: u32, rounds: Rounds, family: Family) -> Kernel {
+    let (needs, is_of_rows) =
+        (A::NEEDS, matches!(family, Family::Any | Family::Staged | Family::Plain));
+    let unfit = if needs.holds_f32_sums { Stages::NONE } else { Stages::F32_RESIDUAL };
+    Kernel {
+        needs,
+        packs,
+        rounds,
+        stages: family.stages().difference(unfit),
+        has_spans: !is_of_rows || matches!(needs.adder, Adder::RowOwner),
+        has_operation: matches!(family, Family::Flat),
+    }
+}
+
+/// Admission passes for a flat, flagged kernel, which can report any call's fault on either transport.
+const ADMISSION_KERNEL: Kernel = kernel::<FlaggedOneStage>(1, Rounds::One, Family::Flat);
+
 type OfSquares = Summarize<fusion::SplitNorm>;
 type OfBest = Summarize<fusion::Argmax>;
 type PushedSquares = PushedSummary<fusion::SplitNorm>;
 type PushedBest = PushedSummary<fusion::Argmax>;
 
-/// Makes one kernel a PTX entry point, and returns it from the surrounding `find` if it is asked for.
-macro_rules! entry {
-    ($wanted:ident, $module:ident $name:ident, |$thread:ident, $args:ident: $type:ty| $body:expr) => {{
-        unsafe fn run<T: Thread>($thread: T, $args: &$type) {
-            // SAFETY: whoever launches a kernel passes valid arguments, which outlive it.
-            unsafe { $body }
-        }
-        #[cfg(target_arch = "nvptx64")]
-        #[unsafe(export_name = concat!(stringify!($module), "__", stringify!($name)))]
-        unsafe extern "ptx-kernel" fn entry(args: $type) {
-            // SAFETY: as above.
-            unsafe { crate::hardware::ptx::Ptx::run(|thread| run(thread, &args)) }
-        }
-        if $wanted == concat!(stringify!($module), "__", stringify!($name)) {
-            // SAFETY: whoever calls an `Entry` passes that kernel's arguments.
-            return Some(|thread, args| unsafe { run(thread, &*args.cast()) });
-        }
-    }};
-}
-
 macro_rules! kernels {
     (
-        $($name:ident $algorithm:ident $packs:literal $rounds:ident $fusions:ident [$($module:ident $element:ident),*];)*
+        $($name:ident $algorithm:ident $packs:literal $rounds:ident $family:ident [$($module:ident $element:ident),*];)*
         @harness $($helper:ident $helper_args:ident),*
     ) => {
         #[allow(non_upper_case_globals, reason = "each is named as its entry point is")]
         mod rows {
             use super::*;
-            $(pub(super) const $name: Kernel = Kernel {
+            $(pub(super) const $name: Listing = Listing {
                 name: stringify!($name),
-                path: $algorithm::PATH,
-                packs: $packs,
-                rounds: Rounds::$rounds,
-                fusions: Fusions::$fusions,
-                stages: stages_of($algorithm::PATH, Fusions::$fusions),
+                path: Path { needs: $algorithm::NEEDS, name: $algorithm::NAME },
+                family: Family::$family,
                 elements: &[$($element::KIND),*],
+                kernel: kernel::<$algorithm>($packs, Rounds::$rounds, Family::$family),
             };)*
         }
 
         /// The kernels of the collectives.
-        pub const KERNELS: &[Kernel] = &[$(rows::$name),*];
+        pub const KERNELS: &[Listing] = &[$(rows::$name),*];
 
         /// The kernel whose entry point has this name, for an emulator.
         pub fn find<T: Thread>(name: &str) -> Option<Entry<T>> {
             $($(entry!(name, $module $name, |thread, args: Args| {
-                Context::run(thread, args, &rows::$name, |cx| {
-                    roles::run::<$algorithm, T, $element, $packs>(cx, fusion!($fusions));
+                Context::run(thread, args, &rows::$name.kernel, |cx| {
+                    roles::run::<$algorithm, T, $element, $packs>(cx, fusion!($family));
                 })
             });)*)*
             entry!(name, admission admit, |thread, args: Args| {
@@ -123,7 +147,7 @@ macro_rules! kernels {
 }
 
 kernels! {
-    // Name, algorithm, packs a thread, rounds, fusions, element types.
+    // Name, algorithm, packs a thread, rounds, family, element types.
     one_shot_once_x1 OneShot        1 One  Any  [f16 F16, bf16 Bf16, f32 F32];
     one_shot_once_x2 OneShot        2 One  Any  [f16 F16, bf16 Bf16, f32 F32];
     one_shot_x2      OneShot        2 Many Any  [f16 F16, bf16 Bf16, f32 F32];
@@ -132,11 +156,11 @@ kernels! {
     two_shot_x2      TwoShot        2 Many Any  [f16 F16, bf16 Bf16, f32 F32];
     pull_one_x4      PullOneStage   4 Many Any  [f16 F16, bf16 Bf16, f32 F32];
     pull_two_x4      PullTwoStage   4 Many Any  [f16 F16, bf16 Bf16, f32 F32];
-    pull_two_x8      PullTwoStage   8 Many None [f16 F16, bf16 Bf16, f32 F32];
+    pull_two_x8      PullTwoStage   8 Many Plain [f16 F16, bf16 Bf16, f32 F32];
     // Only f32 has rows too wide for a cluster at two packs a thread.
-    one_shot_x4      OneShot        4 Many Rows [f32 F32];
-    two_shot_x4      TwoShot        4 Many Rows [f32 F32];
-    // Those rows do not fit in staging buffers either.
+    one_shot_x4      OneShot        4 Many Staged [f32 F32];
+    two_shot_x4      TwoShot        4 Many Staged [f32 F32];
+    // Rows of f32 do not fit in staging buffers either.
     posted_one_x2    PostedOneStage 2 Many Any  [f16 F16, bf16 Bf16];
     posted_two_x4    PostedTwoStage 4 Many Any  [f16 F16, bf16 Bf16];
     // Through host memory, where none of the above runs.
@@ -153,9 +177,9 @@ kernels! {
     split_norm_x2    OfSquares      2 Many SplitNorm [f16 F16, bf16 Bf16];
     split_norm_x4    OfSquares      4 Many SplitNorm [f32 F32];
     argmax_x1        OfBest         1 Many Argmax [f16 F16, bf16 Bf16, f32 F32];
-    // It only moves bytes, so one type serves all.
+    // A gather only moves bytes, so one type serves all.
     gather_x4        Gather         4 Many Joined [f32 F32];
-    // The same at decode, with peer access.
+    // The other collectives at decode, with peer access.
     flat_once_x1     OneShot        1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
     gather_once_x1   PushedGather   1 One  Joined [f32 F32];
     scatter_once_x1  PushedScatter  1 One  Flat [f16 F16, bf16 Bf16, f32 F32];

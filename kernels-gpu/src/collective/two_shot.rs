@@ -3,7 +3,7 @@
 //! Tiles and slots are as in [one-shot](super::one_shot). A *run* is 32 packs, one to each lane of a warp.
 
 use super::Algorithm;
-use crate::abi::kernel::Path;
+use crate::abi::needs::{Adder, Buffers, Needs};
 use crate::exchange::{Slots, for_owned_runs};
 use crate::fusion::{Epilogue, Prologue};
 use crate::hardware::Element;
@@ -14,7 +14,8 @@ use crate::sync::Warp;
 pub(super) struct TwoShot;
 
 impl Algorithm for TwoShot {
-    const PATH: Path = Path::TwoShot;
+    const NAME: &str = "two-shot";
+    const NEEDS: Needs = Needs::new(Buffers::Lamport, Adder::RunOwner);
 
     fn run<E: Element, const K: usize>(
         warp: &mut impl Warp,

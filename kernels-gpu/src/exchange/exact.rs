@@ -8,9 +8,10 @@ use core::array::from_fn;
 use super::lamport::row_of_run;
 use super::lamport_buffer::{Buffer, Row};
 use super::reduce::Addend;
-use crate::abi::Tile;
+use crate::abi::Pack;
 use crate::abi::kernel::MAX_LOADS;
-use crate::hardware::{Element, Pack, Thread, rarely};
+use crate::block::Tile;
+use crate::hardware::{Element, Thread, rarely};
 
 /// Writes this thread's packs to every other rank.
 pub(super) fn broadcast<T: Thread, E: Element, const K: usize>(

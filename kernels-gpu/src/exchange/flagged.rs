@@ -15,8 +15,9 @@ use super::owners::owner;
 use super::reduce::{Addend, Addends};
 use crate::abi::kernel::MAX_LOADS;
 use crate::abi::workspace::{FLAGGED_BYTES, RUN_BYTES};
-use crate::abi::{Elements, Select, Tile};
-use crate::hardware::{Element, PACK_BYTES, Pack, Target, Thread, WARP_SIZE};
+use crate::abi::{PACK_BYTES, Pack, WARP_SIZE};
+use crate::block::{Elements, Select, Tile};
+use crate::hardware::{Element, Target, Thread};
 use crate::sync::{Channel, Warp};
 
 /// A warp's use of the channel's two flagged buffers.

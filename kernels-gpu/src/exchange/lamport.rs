@@ -6,9 +6,11 @@ use super::exact;
 use super::lamport_buffer::{self, Buffer, Row};
 use super::owners::owner;
 use super::reduce::Addends;
-use crate::abi::kernel::{MAX_LOADS, Path};
-use crate::abi::{Context, Elements, Tile};
-use crate::hardware::{Element, Pack, Thread};
+use crate::abi::Pack;
+use crate::abi::kernel::MAX_LOADS;
+use crate::abi::needs::Adder;
+use crate::block::{Context, Elements, Tile};
+use crate::hardware::{Element, Thread};
 use crate::sync::Warp;
 
 /// A warp's use of the Lamport slots for one tile.
@@ -182,7 +184,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
 
 /// Nothing can be sent before the block knows its turn, so this arithmetic costs no time until then.
 fn precompute<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
-    if tile.cx.kernel.path != Path::TwoShot {
+    if tile.cx.needs().adder != Adder::RunOwner {
         return lamport_buffer::precompute(tile.cx, row_of_run(tile, 0));
     }
     for k in 0..K {

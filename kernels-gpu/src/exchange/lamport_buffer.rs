@@ -8,10 +8,12 @@
 use core::array::from_fn;
 
 use super::reduce::{Addend, Addends};
-use crate::abi::kernel::{MAX_LOADS, Path};
-use crate::abi::workspace::{LAMPORT_BUFFERS, RUN_BYTES, lamport_rows};
-use crate::abi::{Context, Elements};
-use crate::hardware::{Address, Element, PACK_BYTES, Pack, Target, Thread};
+use crate::abi::kernel::MAX_LOADS;
+use crate::abi::needs::Adder;
+use crate::abi::workspace::{LAMPORT_BUFFERS, RUN_BYTES};
+use crate::abi::{Address, PACK_BYTES, Pack};
+use crate::block::{Context, Elements};
+use crate::hardware::{Element, Target, Thread};
 use crate::sync::Channel;
 
 /// This lane's slots in one row, if it has a pack there.
@@ -238,11 +240,12 @@ pub(crate) fn clear_beside_the_call<T: Thread>(cx: Context<T>) {
 /// The number of rows that a round of this call leaves for the next to clear.
 fn rows<T: Thread>(cx: Context<T>) -> u32 {
     let (per_rank, sum_packs) = (cx.thread.constants().per_rank, cx.stages().sum_packs());
-    match cx.kernel.path {
-        Path::PushedScatter if !cx.owns(0) => 0,
+    let runs = cx.tile_runs();
+    match cx.needs().adder {
+        Adder::RowOwner if !cx.owns(0) => 0,
         // The rows for low bits are seldom used, so their readers clear them.
-        Path::PushedGather => cx.tile_runs(),
-        path => lamport_rows(path, cx.tile_runs(), sum_packs, cx.world_size, per_rank),
+        Adder::Nobody => runs,
+        _ => cx.needs().lamport_rows(runs, per_rank.divide(runs + cx.world_size - 1), sum_packs),
     }
 }
 

@@ -5,8 +5,9 @@
 
 use core::array::from_fn;
 
-use crate::abi::{Elements, Select, Tile};
-use crate::hardware::{Element, Pack, Thread};
+use crate::abi::Pack;
+use crate::block::{Elements, Select, Tile};
+use crate::hardware::{Element, Thread};
 
 /// The rank that adds this warp's `k`th run.
 pub(super) fn owner<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize) -> u32 {

@@ -4,10 +4,11 @@
 use core::array::from_fn;
 
 use super::mean::Overflows;
+use crate::abi::Pack;
 use crate::abi::kernel::MAX_LOADS;
 use crate::abi::spans::Operation;
-use crate::abi::{Context, Elements, Precision, Tile};
-use crate::hardware::{Element, Pack, Thread, rarely};
+use crate::block::{Context, Elements, Precision, Tile};
+use crate::hardware::{Element, Thread, rarely};
 
 /// One of the packs that a thread adds.
 #[derive(Clone, Copy)]

@@ -15,8 +15,9 @@ use super::reduce::Addends;
 use super::slices::{self, Share};
 use crate::abi::layout::shared;
 use crate::abi::workspace::{LINE_PACKS, RING_DEPTH, RUN_BYTES};
-use crate::abi::{Context, Elements, Tile};
-use crate::hardware::{Address, Element, PACK_BYTES, Pack, Thread};
+use crate::abi::{Address, PACK_BYTES, Pack};
+use crate::block::{Context, Elements, Tile};
+use crate::hardware::{Element, Thread};
 use crate::sync::{Channel, Warp};
 
 const LAG: u32 = RING_DEPTH / 2;
@@ -58,7 +59,7 @@ impl<T: Thread, E: Element, const K: usize> Round<T, E, K> {
         let (cx, before) = (self.cx, self.number.wrapping_sub(1));
         let has_addends = if cx.is_registered() { self.number == 0 } else { cx.has_tile(before) };
         let has_sums = cx.has_tile(before.wrapping_sub(addends_lag(cx)));
-        has_addends || (has_sums && !cx.kernel.path.is_one_stage())
+        has_addends || (has_sums && cx.needs().has_second_hop)
     }
 }
 
@@ -81,7 +82,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
     /// Works through the rounds, until the last tile has left the pipeline.
     pub(crate) fn for_each_round(&mut self, mut work: impl FnMut(&mut Self, Round<T, E, K>)) {
         let cx = self.warp.cx();
-        let lag = addends_lag(cx) + if cx.kernel.path.is_one_stage() { 0 } else { LAG };
+        let lag = addends_lag(cx) + if cx.needs().has_second_hop { LAG } else { 0 };
         let mut number = 0;
         while number <= lag || cx.has_tile(number - lag) {
             work(self, Round { cx, number, element: PhantomData });

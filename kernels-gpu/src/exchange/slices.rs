@@ -2,9 +2,10 @@
 //!
 //! A tile is dealt to the ranks a cache line at a time, and a rank's lines are its *slice*.
 
-use crate::abi::Tile;
+use crate::abi::WARP_SIZE;
 use crate::abi::workspace::LINE_PACKS;
-use crate::hardware::{Element, Thread, WARP_SIZE};
+use crate::block::Tile;
+use crate::hardware::{Element, Thread};
 
 /// The rank that adds this thread's `k`th pack, and the pack's line in that rank's slice.
 pub(super) fn locate<T: Thread, E: Element, const K: usize>(

@@ -13,8 +13,9 @@ use core::array::from_fn;
 use super::owners::owner;
 use super::reduce::{Addend, Addends};
 use crate::abi::workspace::RUN_BYTES;
-use crate::abi::{Elements, Tile};
-use crate::hardware::{Element, PACK_BYTES, Pack, Target, Thread};
+use crate::abi::{PACK_BYTES, Pack};
+use crate::block::{Elements, Tile};
+use crate::hardware::{Element, Target, Thread};
 use crate::sync::{Channel, Warp};
 
 /// A warp's use of the staging buffers for one tile.

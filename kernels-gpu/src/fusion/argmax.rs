@@ -5,8 +5,9 @@ use core::array::from_fn;
 use super::bytes::Bytes;
 use super::{Epilogue, Fusion, Prologue, Summary};
 use crate::abi::kernel::MAX_LOADS;
-use crate::abi::{Context, Elements, Tile};
-use crate::hardware::{Address, Element, PACK_BYTES, Pack, Target, Thread, rarely};
+use crate::abi::{Address, PACK_BYTES, Pack};
+use crate::block::{Context, Elements, Tile};
+use crate::hardware::{Element, Target, Thread, rarely};
 use crate::sync::row_best::{self, Candidate};
 
 const PACK: u64 = PACK_BYTES as u64;

@@ -2,7 +2,8 @@
 
 use core::array::from_fn;
 
-use crate::hardware::{Address, PACK_BYTES, Pack, Target, Thread, rarely};
+use crate::abi::{Address, PACK_BYTES, Pack};
+use crate::hardware::{Target, Thread, rarely};
 
 /// Some adjacent bytes of a tensor of the arguments.
 #[derive(Clone, Copy)]

@@ -6,12 +6,13 @@
 use core::array::from_fn;
 
 use super::gate;
-use crate::abi::Tile;
 use crate::abi::fault::{Cause, Finding, Header};
 use crate::abi::kernel::MAX_LOADS;
 use crate::abi::stages::Stages;
 use crate::abi::workspace::RUN_BYTES;
-use crate::hardware::{Element, PACK_BYTES, Pack, Target, Thread, WARP_SIZE};
+use crate::abi::{PACK_BYTES, Pack, WARP_SIZE};
+use crate::block::Tile;
+use crate::hardware::{Element, Target, Thread};
 
 /// The index -1: a slot without a row.
 const SKIP: u32 = u32::MAX;

@@ -5,8 +5,9 @@ use core::array::from_fn;
 use super::bytes::Bytes;
 use super::{Epilogue, Fusion, Prologue};
 use crate::abi::workspace::RUN_BYTES;
-use crate::abi::{Elements, Tile};
-use crate::hardware::{Address, Element, PACK_BYTES, Pack, Target, Thread};
+use crate::abi::{Address, PACK_BYTES, Pack};
+use crate::block::{Elements, Tile};
+use crate::hardware::{Element, Target, Thread};
 
 /// The output is laid out like the input.
 #[derive(Clone, Copy)]

@@ -1,7 +1,8 @@
 //! The gate of a shared expert: `rn(rn(sigmoid(gate)) * shared)`.
 
-use crate::abi::Tile;
-use crate::hardware::{Element, Pack, Target, Thread};
+use crate::abi::Pack;
+use crate::block::Tile;
+use crate::hardware::{Element, Target, Thread};
 
 /// Starts loading the token's gate.
 pub(super) fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> u32 {

@@ -7,7 +7,6 @@ mod bytes;
 mod experts;
 mod flat;
 mod gate;
-mod layer_norm;
 mod norm;
 mod plain;
 mod quantize;
@@ -22,9 +21,10 @@ pub(crate) use plain::Plain;
 pub(crate) use selected::Selected;
 pub(crate) use split_norm::SplitNorm;
 
+use crate::abi::Pack;
 use crate::abi::fault::Finding;
-use crate::abi::{Context, Elements, Tile};
-use crate::hardware::{Element, Pack, Thread};
+use crate::block::{Context, Elements, Tile};
+use crate::hardware::{Element, Thread};
 
 /// Where a rank's addend comes from.
 pub(crate) trait Prologue: Copy {

@@ -3,9 +3,10 @@
 use core::array::from_fn;
 
 use super::{Epilogue, Fusion, Prologue, unaligned};
+use crate::abi::Pack;
 use crate::abi::stages::Stages;
-use crate::abi::{Elements, Tile};
-use crate::hardware::{Element, Pack, Thread, rarely};
+use crate::block::{Elements, Tile};
+use crate::hardware::{Element, Thread, rarely};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Plain;

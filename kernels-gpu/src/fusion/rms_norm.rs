@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use crate::abi::stages::Stages;
-use crate::abi::{Context, Elements, Precision, Tile};
+use crate::block::{Context, Elements, Precision, Tile};
 use crate::hardware::{Element, Thread};
 use crate::sync::row_sum::{self, Total};
 

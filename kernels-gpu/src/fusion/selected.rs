@@ -3,10 +3,11 @@
 use core::array::from_fn;
 
 use super::{Epilogue, Fusion, Plain, Prologue, experts, norm, quantize};
+use crate::abi::Pack;
 use crate::abi::fault::Finding;
 use crate::abi::stages::Stages;
-use crate::abi::{Context, Elements, Preloaded, Tile};
-use crate::hardware::{Element, Pack, Thread};
+use crate::block::{Context, Elements, Preloaded, Tile};
+use crate::hardware::{Element, Thread};
 use crate::sync::row_sum;
 
 /// Whichever [`Stages`] the kernel was loaded for.

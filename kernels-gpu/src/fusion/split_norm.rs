@@ -1,8 +1,9 @@
 //! RMSNorm of a row whose columns are spread over the ranks. They exchange sums of squares.
 
 use super::{Epilogue, Fusion, Prologue, Summary, rms_norm};
-use crate::abi::{Context, Elements, Precision, Tile};
-use crate::hardware::{Element, Pack, Thread};
+use crate::abi::Pack;
+use crate::block::{Context, Elements, Precision, Tile};
+use crate::hardware::{Element, Thread};
 use crate::sync::row_sum::{self, Total};
 
 #[derive(Clone, Copy)]

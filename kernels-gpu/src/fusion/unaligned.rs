@@ -2,7 +2,8 @@
 
 use core::array::from_fn;
 
-use crate::hardware::{Pack, Target, Thread};
+use crate::abi::Pack;
+use crate::hardware::{Target, Thread};
 
 /// Zeros if the target is not enabled.
 ///

@@ -3,9 +3,7 @@
 //! `ptx` implements them as inline PTX; the host crate's CPU back end emulates them. Names give the
 //! ordering and scope that the PTX memory model defines.
 
-mod constants;
 mod element;
-mod pack;
 #[cfg(not(target_arch = "nvptx64"))]
 mod prune;
 #[cfg(target_arch = "nvptx64")]
@@ -15,16 +13,10 @@ mod reference;
 pub mod specialize;
 pub mod stand_ins;
 
-pub use constants::{Constants, Divisor, Generation};
 pub use element::{Bf16, Element, ElementKind, F16, F32};
-pub use pack::{PACK_BYTES, Pack, SENTINEL};
 pub(crate) use reference::Ref;
 
-/// The number of threads in a warp.
-pub const WARP_SIZE: u32 = 32;
-
-/// An address in global memory.
-pub type Address = u64;
+use crate::abi::{Address, Constants, Divisor, Pack};
 
 /// Where an access goes, if it takes place. Unlike a branch, a predicate lets the
 /// accesses around it overlap.
@@ -214,4 +206,21 @@ pub trait Thread: Copy {
     fn add_f16x2(self, a: u32, b: u32) -> u32;
     /// Adds two pairs of bf16.
     fn add_bf16x2(self, a: u32, b: u32) -> u32;
+}
+
+impl Pack {
+    /// Returns the pack unchanged, but hides its value from the compiler.
+    pub(crate) fn opaque(self, thread: impl Thread) -> Self {
+        Self(self.0.map(|word| thread.opaque(word.into()) as u32))
+    }
+}
+
+impl Divisor {
+    /// The quotient is exact while the dividend times the divisor is below 2^31.
+    pub fn divide(self, dividend: u32) -> u32 {
+        #[cfg(target_arch = "nvptx64")]
+        return ptx::upper_half_of_product(2 * dividend, self.0);
+        #[cfg(not(target_arch = "nvptx64"))]
+        return ((u64::from(2 * dividend) * u64::from(self.0)) >> 32) as u32;
+    }
 }

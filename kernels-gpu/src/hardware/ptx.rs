@@ -5,9 +5,9 @@
 
 use core::arch::{asm, global_asm};
 
-use super::{
-    Address, Constants, Divisor, Generation, Pack, Ref, SharedOffset, Target, Thread, stand_ins,
-};
+use super::{Ref, SharedOffset, Target, Thread, stand_ins};
+use crate::abi::stages::Stages;
+use crate::abi::{Address, Constants, Divisor, Generation, Pack};
 
 global_asm!(
     // The loops worth unrolling already are; unrolling the others costs registers.
@@ -111,7 +111,7 @@ impl Ptx {
             generation: Generation(constant!("generation")),
             world_size: constant!("world_size"),
             per_rank: Divisor(constant!("per_rank")),
-            stages: constant!("stages"),
+            stages: Stages::from_bits_retain(constant!("stages")),
         };
         let shared_memory = first_lanes(compute!("mov.u32 {}, allfuse_shared;"));
         let fixed = Fixed { constants, shared_memory };

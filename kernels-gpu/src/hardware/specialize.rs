@@ -5,7 +5,7 @@ use alloc::string::String;
 use core::fmt;
 
 use super::prune::prune;
-use super::{Constants, Generation};
+use crate::abi::{Constants, Generation};
 
 /// What each kernel of a module starts with.
 pub const ENTRY: &str = ".visible .entry ";
@@ -65,7 +65,7 @@ pub fn specialize(
         ("generation", generation.0),
         ("world_size", world_size),
         ("per_rank", per_rank.0),
-        ("stages", stages),
+        ("stages", stages.bits()),
     ];
     for (name, value) in values {
         body = replace_only(&body, &format!("/*={name}*/"), &format!("{value}"))?;
@@ -100,6 +100,7 @@ fn split_at_only<'a>(text: &'a str, mark: &str) -> Result<(&'a str, &'a str), Ma
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::abi::stages::Stages;
 
     const BODY: &str = ")\n/*=bounds*/\n{\nmov r1,/*=generation*/;\nmov r2,/*=world_size*/;\n\
         mov r3,/*=per_rank*/;\nmov r4,/*=stages*/;\n/*sm_89*/ada;\n/*sm_90*/hopper;\n}\n";
@@ -114,7 +115,12 @@ mod tests {
     }
 
     fn load(module: &str, generation: u32) -> Result<String, Malformed> {
-        specialize(module, "a", Constants::new(Generation(generation), 4, 24), ALONE)
+        specialize(
+            module,
+            "a",
+            Constants::new(Generation(generation), 4, Stages::from_bits_retain(24)),
+            ALONE,
+        )
     }
 
     #[test]
@@ -137,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_kernel_for_clusters_says_so() {
-        let constants = Constants::new(Generation::HOPPER, 2, 0);
+        let constants = Constants::new(Generation::HOPPER, 2, Stages::NONE);
         let ptx =
             specialize(&module(BODY), "b", constants, Launches { in_clusters: true, ..ALONE })
                 .unwrap();

@@ -15,8 +15,9 @@ use super::lock::Lock;
 use super::turn::{Ticket, Turn};
 use crate::abi::epoch::Epoch;
 use crate::abi::fault::{Cause, Finding};
-use crate::abi::{Context, workspace};
-use crate::hardware::{Pack, SENTINEL, Target, Thread};
+use crate::abi::{Pack, SENTINEL, workspace};
+use crate::block::Context;
+use crate::hardware::{Target, Thread};
 
 /// A vote holds the call's ticket, then the number of the ballot in this many bits, then yes or no.
 const BALLOT_BITS: u32 = 10;

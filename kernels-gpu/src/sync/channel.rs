@@ -3,10 +3,11 @@
 use super::deadline::wait_until;
 use super::give_up;
 use super::turn::Turn;
-use crate::abi::Context;
 use crate::abi::epoch::Epoch;
 use crate::abi::layout::{barrier, shared};
-use crate::hardware::{Address, Pack, Target, Thread, WARP_SIZE};
+use crate::abi::{Address, Pack, WARP_SIZE};
+use crate::block::Context;
+use crate::hardware::{Target, Thread};
 
 /// What one thread knows of its block's channel.
 pub(crate) struct Channel<T> {

@@ -7,9 +7,10 @@ use super::lock::Lock;
 use super::settings::Settings;
 use super::turn::{Ticket, Turn};
 use super::{Channel, Warp};
-use crate::abi::Context;
 use crate::abi::args::LaunchFlags;
 use crate::abi::fault::{Cause, Finding};
+use crate::abi::needs::Buffers;
+use crate::block::Context;
 use crate::hardware::{Thread, rarely};
 
 /// A warp that carries no packs.
@@ -47,7 +48,7 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> ControlWarp<T, F> {
         }
         let is_broken = self.vote();
         // After a fault too, in case the launch of an admitted kernel failed.
-        if (cx.args.launch.has(LaunchFlags::ADMITTED) | is_broken) && cx.is_last_block() {
+        if (cx.args.launch.contains(LaunchFlags::ADMITTED) | is_broken) && cx.is_last_block() {
             rarely();
             Lock::of(cx).release();
         }
@@ -110,11 +111,11 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> Warp for ControlWarp<T, F> {
             self.settings.share(cx);
             self.channel.take_turn();
             // One thread's release counts for its block.
-            if cx.args.launch.has(LaunchFlags::RELEASES_EARLY) & !self.settings.is_crowded {
+            if cx.args.launch.contains(LaunchFlags::RELEASES_EARLY) & !self.settings.is_crowded {
                 cx.thread.release_next_grid();
             }
             // Flagged paths start with a fence, which would wait for it.
-            if !cx.kernel.path.is_flagged() {
+            if cx.needs().buffers != Buffers::Flagged {
                 self.look_at_alarm();
             }
         }

@@ -3,10 +3,11 @@
 use core::cell::Cell;
 
 use super::{give_up, settings, stop};
-use crate::abi::Context;
+use crate::abi::SENTINEL;
 use crate::abi::epoch::HAS_RUN;
 use crate::abi::layout::{host_page, private};
-use crate::hardware::{SENTINEL, Target, Thread, rarely};
+use crate::block::Context;
+use crate::hardware::{Target, Thread, rarely};
 
 /// Only a wait that is already this long asks whether the host wants it to end.
 const LONG_WAIT_NS: u64 = 1_000_000;

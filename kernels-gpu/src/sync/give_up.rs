@@ -11,8 +11,9 @@ use super::settings::{self, Settings, on_host};
 use super::stop;
 use crate::abi::fault::{Cause, Finding, RECORD_PACKS, Record};
 use crate::abi::layout::{host_page, private};
-use crate::abi::{Context, workspace};
-use crate::hardware::{Address, PACK_BYTES, Pack, SENTINEL, Target, Thread};
+use crate::abi::{Address, PACK_BYTES, Pack, SENTINEL, workspace};
+use crate::block::Context;
+use crate::hardware::{Target, Thread};
 
 /// The longest roll call. It allows for ranks that take turns on one GPU.
 const ROLL_CALL_NS: u64 = 250_000_000;

@@ -12,8 +12,9 @@ use super::{Channel, settings};
 use crate::abi::args::LaunchFlags;
 use crate::abi::epoch::Epoch;
 use crate::abi::fault::{Cause, Finding, Header};
-use crate::abi::{Context, workspace};
-use crate::hardware::{Address, PACK_BYTES, Pack, Target, Thread, WARP_SIZE, rarely};
+use crate::abi::{Address, PACK_BYTES, Pack, WARP_SIZE, workspace};
+use crate::block::Context;
+use crate::hardware::{Target, Thread, rarely};
 
 const FLAG: u32 = 1 << 31;
 
@@ -69,7 +70,7 @@ impl<T: Thread> Handshake<T> {
     fn receive(self, peer: u32, note: impl FnOnce(Finding)) -> bool {
         let (cx, [call_slot, label_slot]) = (self.cx, self.slots(self.cx.rank(), peer));
         let expected = self.flip(settings::header(cx));
-        let ignored = if cx.args.launch.has(LaunchFlags::IGNORES_NUMBERS) { !FLAG } else { 0 };
+        let ignored = if cx.args.launch.contains(LaunchFlags::IGNORES_NUMBERS) { !FLAG } else { 0 };
         let (mut found, difference) = (expected, Cell::new(0));
         let has_arrived = || {
             let Header([call, label]) = found;

@@ -9,10 +9,11 @@
 //! No hardware makes such blocks run together, so these waits have deadlines like any other.
 
 use super::deadline::wait_until;
-use crate::abi::Context;
+use crate::abi::Address;
 use crate::abi::kernel::needs_inboxes;
 use crate::abi::layout::{barrier, private, shared};
-use crate::hardware::{Address, SharedOffset, Target, Thread};
+use crate::block::Context;
+use crate::hardware::{SharedOffset, Target, Thread};
 
 const EMPTY: u64 = 0;
 /// In place of a word that never came. It is NaN as a sum, and the largest as a magnitude.

@@ -5,10 +5,11 @@
 
 use super::deadline::wait_until;
 use super::settings;
-use crate::abi::Context;
+use crate::abi::Address;
 use crate::abi::admission::{FREE, claim, owner_of};
 use crate::abi::layout::private;
-use crate::hardware::{Address, Target, Thread};
+use crate::block::Context;
+use crate::hardware::{Target, Thread};
 
 #[derive(Clone, Copy)]
 pub(super) struct Lock<T> {

@@ -23,7 +23,7 @@ pub(crate) use channel::Channel;
 pub(crate) use control::ControlWarp;
 
 use self::turn::Turn;
-use crate::abi::{Context, Select, Tile};
+use crate::block::{Context, Select, Tile};
 use crate::hardware::{Element, Thread};
 
 /// The steps that protocols are made of. All the warps of a block take the same ones.
@@ -76,8 +76,7 @@ pub(crate) trait Warp {
     ) {
         let (cx, mut round) = (self.cx(), 0);
         loop {
-            let tile = Tile::new(cx, round);
-            work(self, if K as u32 * tile.sums().packs() > 2 { tile.unhoisted() } else { tile });
+            work(self, Tile::new(cx, round).for_loop());
             round += 1;
             if cx.is_one_round() || !cx.has_tile(round) {
                 return;

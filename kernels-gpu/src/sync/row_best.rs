@@ -1,8 +1,9 @@
 //! The best of one candidate per thread, across a block's data warps.
 
-use crate::abi::Context;
+use crate::abi::Pack;
 use crate::abi::layout::{barrier, shared};
-use crate::hardware::{Pack, Thread};
+use crate::block::Context;
+use crate::hardware::Thread;
 
 /// An element of a row. The largest key wins, and then the lowest index.
 #[derive(Clone, Copy)]

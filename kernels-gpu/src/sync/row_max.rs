@@ -11,8 +11,9 @@ use super::inbox::{self, Inbox};
 use super::row_sum::{is_cluster, runs};
 use crate::abi::kernel::MAX_CLUSTER_SIZE;
 use crate::abi::layout::{barrier, shared};
-use crate::abi::{Context, Role, Tile};
-use crate::hardware::{Divisor, Element, SharedOffset, Thread, WARP_SIZE};
+use crate::abi::{Divisor, WARP_SIZE};
+use crate::block::{Context, Role, Tile};
+use crate::hardware::{Element, SharedOffset, Thread};
 
 /// The end of a run at which a group may have begun earlier.
 const HEAD: u32 = 0;
@@ -27,7 +28,7 @@ pub(crate) fn prepare<T: Thread>(cx: Context<T>) {
 }
 
 fn sets<T: Thread>(cx: Context<T>) -> u32 {
-    if cx.has_bands() { 2 } else { 1 }
+    if cx.needs().has_bands { 2 } else { 1 }
 }
 
 fn run_max<T: Thread, E: Element, const K: usize>(
@@ -128,7 +129,7 @@ fn exchange<T: Thread, E: Element, const K: usize, const ENDS: usize>(
         }
         inbox.finish();
     } else if is_cluster(cx) {
-        if cx.has_bands() {
+        if cx.needs().has_bands {
             // Nobody waits for a warp that has no run, which could fall a phase behind.
             thread.barrier::<{ barrier::ROW }>(cx.args.tiling.data_threads);
         }

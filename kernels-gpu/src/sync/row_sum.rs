@@ -7,10 +7,11 @@
 use core::array::from_fn;
 
 use super::inbox::{self, Inbox};
+use crate::abi::WARP_SIZE;
 use crate::abi::layout::{barrier, shared};
 use crate::abi::stages::Stages;
-use crate::abi::{Context, Role, Tile};
-use crate::hardware::{Element, Thread, WARP_SIZE};
+use crate::block::{Context, Role, Tile};
+use crate::hardware::{Element, Thread};
 
 /// The run sums are read in groups of this many, padded with zeros.
 const GROUP: u32 = 32;

@@ -1,9 +1,10 @@
 //! What the host can change about calls that it has launched or captured already.
 
-use crate::abi::Context;
+use crate::abi::Address;
 use crate::abi::fault::Header;
 use crate::abi::layout::{private, shared};
-use crate::hardware::{Address, Target, Thread};
+use crate::block::Context;
+use crate::hardware::{Target, Thread};
 
 /// The first two words of the rank's private memory.
 #[derive(Clone, Copy)]

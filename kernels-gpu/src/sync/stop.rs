@@ -5,9 +5,10 @@
 //! what it found through a word of device memory.
 
 use super::settings;
-use crate::abi::Context;
+use crate::abi::SENTINEL;
 use crate::abi::layout::{host_page, private};
-use crate::hardware::{SENTINEL, Target, Thread};
+use crate::block::Context;
+use crate::hardware::{Target, Thread};
 
 /// Whether the host has asked waits to end, as far as it has been relayed by `now_ms`.
 pub(super) fn is_relayed<T: Thread>(cx: Context<T>, now_ms: u32) -> bool {

@@ -7,9 +7,9 @@
 //! The lock is passed on in two halves, so that different warps can do it. One says that the call
 //! has read all that it needs. The other says that its clears are complete, and takes a fence.
 
-use crate::abi::Context;
 use crate::abi::epoch::{Epoch, is_turn_of};
 use crate::abi::layout::{private, shared};
+use crate::block::Context;
 use crate::hardware::{Target, Thread};
 
 /// A ticket that the control warp has drawn, and not yet shown to the block.

@@ -1,10 +1,5 @@
 //! A group over several streams of a GPU.
 
-#![allow(
-    unexpected_cfgs,
-    reason = "`gpu_test` asks for the feature `cuda`, which this crate lacks"
-)]
-
 use std::ffi::c_void;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::time::Duration;

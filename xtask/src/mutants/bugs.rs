@@ -29,12 +29,12 @@ pub const NO_SELF_TEST: Patch = Patch {
 pub const BUGS: &[Patch] = &[
     Patch {
         name: "test-one-word",
-        file: "kernels-gpu/src/hardware/pack.rs",
+        file: "kernels-gpu/src/abi/pack.rs",
         edits: &[("packs[i].has_arrived()", "(packs[i].0[0] != SENTINEL)")],
     },
     Patch {
         name: "no-sentinel-clamp",
-        file: "kernels-gpu/src/hardware/pack.rs",
+        file: "kernels-gpu/src/abi/pack.rs",
         edits: &[("word.min(SENTINEL - 1)", "word")],
     },
     Patch {
@@ -150,8 +150,8 @@ pub const BUGS: &[Patch] = &[
     },
     Patch {
         name: "compare-no-root-or-operation",
-        file: "kernels-gpu/src/abi/context.rs",
-        edits: &[("if self.kernel.has_spans()", "if false")],
+        file: "kernels-gpu/src/block/context.rs",
+        edits: &[("if self.kernel.has_spans", "if false")],
     },
     Patch {
         name: "one-tag-for-all-rounds",
@@ -175,10 +175,7 @@ pub const RARE_BUGS: &[Patch] = &[
     Patch {
         name: "no-warning-in-two-stages",
         file: "kernels-gpu/src/sync/give_up.rs",
-        edits: &[(
-            "cx.is_registered() &&",
-            "cx.is_registered() && cx.kernel.path.is_one_stage() &&",
-        )],
+        edits: &[("cx.is_registered() &&", "cx.is_registered() && !cx.needs().has_second_hop &&")],
     },
 ];
 

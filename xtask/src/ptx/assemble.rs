@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use allfuse_kernels::abi::kernel::{Fusions, Kernel};
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::collective::{ADMISSION, KERNELS, ptx_of};
-use allfuse_kernels::hardware::{Constants, ElementKind, Generation};
+use allfuse_kernels::abi::{Constants, Generation};
+use allfuse_kernels::collective::{ADMISSION, Family, KERNELS, Listing, ptx_of};
+use allfuse_kernels::hardware::ElementKind;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use regex::Regex;
@@ -59,7 +59,7 @@ impl Args {
                 let (first, step) =
                     if self.all_patterns { (0, 1) } else { (index, kernel.elements.len()) };
                 let of_type = |it: Constants| match element {
-                    ElementKind::F32 => Constants { stages: Stages(it.stages).in_f32().0, ..it },
+                    ElementKind::F32 => Constants { stages: it.stages.in_f32(), ..it },
                     _ => it,
                 };
                 let own = all.skip(first).step_by(step).map(of_type);
@@ -67,7 +67,7 @@ impl Args {
             }
         }
         for (&generation, &ranks) in self.generations.iter().zip(self.ranks.iter().cycle()) {
-            let constants = Constants::new(Generation(generation), ranks, Stages::NONE.0);
+            let constants = Constants::new(Generation(generation), ranks, Stages::NONE);
             cases.push(("admission", ADMISSION.into(), constants));
         }
         cases.retain(|(_, name, _)| name.contains(&self.only));
@@ -80,15 +80,15 @@ impl Args {
         Ok(())
     }
 
-    fn specializations(&self, kernel: &Kernel) -> Vec<Constants> {
+    fn specializations(&self, listing: &Listing) -> Vec<Constants> {
         let on_all_ranks = |stages| self.ranks.iter().map(move |&ranks| (stages, ranks));
-        let sets: Vec<_> = match (kernel.fusions, self.all_patterns) {
-            (Fusions::Any, _) if kernel.has_spans() => with_norm(self.sample(&[Stages::NORM])),
-            (Fusions::Any, true) => many_stages().flat_map(on_all_ranks).collect(),
-            (Fusions::Rows, true) => with_norm(many_stages().flat_map(on_all_ranks).collect()),
-            (Fusions::Rows, false) => self.sample(&[Stages::NORM]),
-            (Fusions::Any, false) => self.sample(&[Stages::NONE, Stages::NORM]),
-            (Fusions::Norm | Fusions::SplitNorm, _) => {
+        let sets: Vec<_> = match (listing.family, self.all_patterns) {
+            (Family::Any, _) if listing.kernel.has_spans => with_norm(self.sample(&[Stages::NORM])),
+            (Family::Any, true) => many_stages().flat_map(on_all_ranks).collect(),
+            (Family::Staged, true) => with_norm(many_stages().flat_map(on_all_ranks).collect()),
+            (Family::Staged, false) => self.sample(&[Stages::NORM]),
+            (Family::Any, false) => self.sample(&[Stages::NONE, Stages::NORM]),
+            (Family::Norm | Family::SplitNorm, _) => {
                 let every_form = self.ranks.last().map(|&ranks| (EVERY_FORM, ranks));
                 on_all_ranks(Stages::NORM).chain(every_form).collect()
             }
@@ -98,12 +98,12 @@ impl Args {
         let (hopper, others): (Vec<_>, Vec<_>) =
             generations.partition(|&it| self.all_patterns || it == Generation::HOPPER);
         // Each kernel starts with another generation, so that each set meets them all.
-        let first = KERNELS.iter().position(|it| it == kernel).unwrap_or(0);
+        let first = KERNELS.iter().position(|it| it == listing).unwrap_or(0);
         let dealt = others.iter().cycle().skip(first).zip(sets.iter().cycle());
         let whole = hopper.iter().flat_map(|it| sets.iter().map(move |set| (it, set)));
         let constants = |(&generation, &(stages, ranks)): (&Generation, &(Stages, u32))| {
             let most = if generation < Generation::HOPPER { MOST_OLDER_GPUS } else { ranks };
-            Constants::new(generation, ranks.min(most), stages.only(kernel.stages).0)
+            Constants::new(generation, ranks.min(most), stages & listing.kernel.stages)
         };
         whole.chain(dealt.take(sets.len().max(others.len()))).map(constants).collect()
     }
@@ -118,13 +118,15 @@ impl Args {
 }
 
 fn with_norm(mut sets: Vec<(Stages, u32)>) -> Vec<(Stages, u32)> {
-    sets.retain(|(stages, _)| stages.has(Stages::NORM));
+    sets.retain(|(stages, _)| stages.contains(Stages::NORM));
     sets
 }
 
 /// As many forms of the norm as go together.
-const EVERY_FORM: Stages = Stages::union(&[Stages::STRIDED, Stages::NORM, Stages::NORM_FORMS])
-    .without(Stages::ROUND_BEFORE_WEIGHT);
+const EVERY_FORM: Stages = Stages::STRIDED
+    .union(Stages::NORM)
+    .union(Stages::NORM_FORMS)
+    .difference(Stages::ROUND_BEFORE_WEIGHT);
 
 /// Each stage, among others that compete with it for registers.
 fn sample_of_stages() -> [Stages; 9] {
@@ -146,12 +148,9 @@ fn sample_of_stages() -> [Stages; 9] {
 
 /// Each source with each output, and with no form of the norm, one, or all.
 fn many_stages() -> impl Iterator<Item = Stages> {
-    let each_form =
-        (0..u32::BITS).map(|bit| Stages(1 << bit)).filter(|&it| Stages::NORM_FORMS.has(it));
-    let forms = each_form.chain([Stages::NONE, EVERY_FORM]);
-    let quantizers = Stages::QUANTIZERS.into_iter().chain([Stages::NONE]);
-    let norms =
-        quantizers.flat_map(move |it| forms.clone().map(move |form| Stages::NORM | it | form));
+    let forms = || Stages::NORM_FORMS.iter().chain([Stages::NONE, EVERY_FORM]);
+    let quantizers = Stages::QUANTIZERS.iter().chain([Stages::NONE]);
+    let norms = quantizers.flat_map(move |it| forms().map(move |form| Stages::NORM | it | form));
     let routed = Stages::MOE_FINALIZE | Stages::VALID_ROWS | Stages::SHARED_GATE;
     let sources = [Stages::NONE, Stages::BIAS, Stages::MOE_FINALIZE, routed, Stages::MOE_REDUCTION];
     norms.chain([Stages::NONE]).flat_map(move |output| sources.map(|source| source | output))
@@ -159,7 +158,7 @@ fn many_stages() -> impl Iterator<Item = Stages> {
 
 fn assemble(module: &str, kernel: &str, constants: Constants, folder: &Path) -> Result<()> {
     let Constants { generation: Generation(generation), world_size, stages, .. } = constants;
-    let name = format!("{kernel}-sm_{generation}-{world_size}-ranks-stages-{stages:#x}");
+    let name = format!("{kernel}-sm_{generation}-{world_size}-ranks-stages-{stages:x}");
     let [ptx, cubin] = ["ptx", "cubin"].map(|kind| folder.join(format!("{name}.{kind}")));
     let shell = Shell::new()?;
     shell.write_file(&ptx, ptx_of(module, kernel, constants)?)?;
@@ -176,7 +175,7 @@ fn assemble(module: &str, kernel: &str, constants: Constants, folder: &Path) -> 
     let frame = Regex::new(r"(\d+) bytes stack frame")?.captures(&report);
     let bytes: u32 =
         frame.with_context(|| format!("{name}: no stack frame in {report}"))?[1].parse()?;
-    let may_spill = Stages(stages).has_more_than_norm();
+    let may_spill = stages.has_more_than_norm();
     let is_older = constants.generation < Generation::HOPPER;
     let allowed = if is_older { OLDER_STAGED_SPILL_BYTES } else { STAGED_SPILL_BYTES };
     ensure!(bytes <= if may_spill { allowed } else { 0 }, "{name} spills {bytes} bytes");

@@ -8,7 +8,7 @@ mod timeline;
 
 use std::sync::Arc;
 
-use allfuse_kernels::hardware::Generation;
+use allfuse_kernels::abi::Generation;
 pub use defect::Defect;
 use memmap2::{MmapOptions, MmapRaw};
 pub(crate) use sharing::{CpuSharing, multicast_members};

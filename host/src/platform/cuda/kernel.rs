@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use allfuse_kernels::abi::Constants;
 use allfuse_kernels::abi::kernel::runs_in_clusters;
-use allfuse_kernels::hardware::Constants;
 use parking_lot::Mutex;
 
 use super::context::Context;

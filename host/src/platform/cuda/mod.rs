@@ -16,7 +16,7 @@ mod topology;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use allfuse_kernels::hardware::Generation;
+use allfuse_kernels::abi::Generation;
 use context::Context;
 pub(crate) use driver::version;
 use driver::*;

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
+use allfuse_kernels::abi::Constants;
 use allfuse_kernels::collective::ptx_of;
-use allfuse_kernels::hardware::Constants;
 use parking_lot::Mutex;
 
 use super::context::Context;

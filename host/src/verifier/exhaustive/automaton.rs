@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use allfuse_kernels::hardware::Pack;
+use allfuse_kernels::abi::Pack;
 use rustc_hash::FxHashMap;
 
 use crate::platform::cpu::executor::machine::Request;

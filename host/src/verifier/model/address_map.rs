@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use allfuse_kernels::abi::layout::host_page;
 use allfuse_kernels::abi::workspace::ALARM;
-use allfuse_kernels::hardware::Address;
-use allfuse_kernels::hardware::{PACK_BYTES, Pack};
+use allfuse_kernels::abi::{Address, PACK_BYTES, Pack};
 
 use crate::platform::cpu::executor::machine::Span;
 

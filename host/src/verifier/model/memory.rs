@@ -13,8 +13,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
-use allfuse_kernels::hardware::Address;
-use allfuse_kernels::hardware::{PACK_BYTES, Pack, WARP_SIZE};
+use allfuse_kernels::abi::{Address, PACK_BYTES, Pack, WARP_SIZE};
 use rustc_hash::FxHashMap;
 
 use super::address_map::{AddressMap, Location};

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use allfuse_kernels::abi::{Constants, Pack};
 use allfuse_kernels::collective;
-use allfuse_kernels::hardware::{Constants, Pack};
 
 use super::memory::{Issuer, LaunchId};
 use crate::platform::cpu::executor::Launch;

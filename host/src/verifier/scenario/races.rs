@@ -1,12 +1,13 @@
 //! Small scenarios for races that are too rare among mixed calls.
 
+use allfuse_kernels::abi::needs::Buffers;
 use allfuse_reference::{Format, Fusion, Problem, Quantizer};
 use fastrand::Rng;
 
 use super::{InjectedFault, Scenario, WorldCache};
-use crate::plan::Path;
 use crate::verifier::workload::job::{Job, plans, plans_of, plant_sentinel};
 use crate::verifier::workload::others::Kind;
+use crate::verifier::workload::paths;
 use crate::verifier::workload::stages::{FORMS, add_forms};
 use crate::verifier::workload::world::{MAX_CALLS, WorldSpec};
 use crate::{Arch, Collective, Release};
@@ -22,7 +23,7 @@ impl Scenario {
         let problem = Problem::random(Format::F32, 1, 1 + seed as usize % 2, 4, seed);
         Self::with_extra_stream(
             spec,
-            vec![Job::small(worlds.get(spec), problem, Path::OneShot); 2],
+            vec![Job::small(worlds.get(spec), problem, paths::path("one-shot")); 2],
             seed,
         )
     }
@@ -35,9 +36,14 @@ impl Scenario {
         // A cache line for each rank to add.
         let problem = Problem::random(Format::F32, 2, 1, 36, seed).plain();
         let in_place = seed.is_multiple_of(2);
-        let path = if in_place { Path::PullTwoStage } else { Path::PullOneStage };
+        let path =
+            if in_place { paths::path("two-stage pull") } else { paths::path("one-stage pull") };
         let pull = Job { registered: true, in_place, ..Job::small(world, problem.clone(), path) };
-        Self::with_extra_stream(spec, vec![pull, Job::small(world, problem, Path::OneShot)], seed)
+        Self::with_extra_stream(
+            spec,
+            vec![pull, Job::small(world, problem, paths::path("one-shot"))],
+            seed,
+        )
     }
 
     /// Posted calls on one channel, whose tiles shrink and grow.
@@ -49,7 +55,9 @@ impl Scenario {
             let fusion =
                 Problem::random(Format::Bf16, 2, rng.usize(1..=2), hidden, rng.u64(..)).into();
             let mut plans = plans(world, &fusion);
-            plans.retain(|plan| plan.variant.path().is_posted() && plan.cluster_size() == 1);
+            plans.retain(|plan| {
+                plan.variant.path().needs.buffers == Buffers::Staging && plan.cluster_size() == 1
+            });
             Job::new(fusion, rng.choice(plans).unwrap())
         };
         Self {
@@ -120,7 +128,7 @@ impl Scenario {
             (0..4).for_each(|_| plant_sentinel(&mut problem, rng));
             let kind =
                 Kind::of(rng.choice([Collective::AllGather, Collective::Broadcast]).unwrap());
-            Job::small_of(kind, world, problem, Path::PushedGather)
+            Job::small_of(kind, world, problem, paths::path("pushed gather"))
         };
         let (jobs, injected) = ((0..MAX_CALLS).map(job).collect(), InjectedFault::None);
         Self { injected, ..Self::with_extra_stream(spec, jobs, seed) }

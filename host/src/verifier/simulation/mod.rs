@@ -6,8 +6,7 @@ mod resident;
 
 use std::time::Duration;
 
-use allfuse_kernels::hardware::Pack;
-use allfuse_kernels::hardware::WARP_SIZE;
+use allfuse_kernels::abi::{Pack, WARP_SIZE};
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
 

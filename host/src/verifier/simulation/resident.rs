@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use allfuse_kernels::hardware::Pack;
-use allfuse_kernels::hardware::WARP_SIZE;
+use allfuse_kernels::abi::{Pack, WARP_SIZE};
 
 use crate::verifier::model::address_map::Location;
 use crate::verifier::model::memory::LaunchId;

@@ -1,14 +1,17 @@
 //! Every interleaving of calls whose rows are one pack. `--nocapture` shows the numbers of states.
 
+use allfuse_kernels::abi::needs::Buffers;
 use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
 use crate::Collective;
-use crate::plan::Path::{self, OneShot, PullTwoStage, TwoShot};
+use crate::collective::Flow;
+use crate::plan::Path;
 use crate::verifier::exhaustive::explore;
 use crate::verifier::model::memory::Memory;
 use crate::verifier::workload::job::{Job, plant_sentinel};
 use crate::verifier::workload::others::Kind;
+use crate::verifier::workload::paths;
 use crate::verifier::workload::tensors::{CallSite, Tensors};
 use crate::verifier::workload::world::{World, WorldSpec};
 
@@ -18,11 +21,13 @@ const ROWS: [usize; 4] = [5, 1, 1, 2];
 
 #[test]
 fn two_ranks() {
-    let pairs = Path::ALL_REDUCES
+    let pairs = paths::all_reduces()
         .into_iter()
-        .flat_map(|first| Path::ALL_REDUCES.map(|second| [first, second]));
+        .flat_map(|first| paths::all_reduces().into_iter().map(move |second| [first, second]));
     // A communicator has one transport.
-    for pair in pairs.filter(|[first, second]| first.is_flagged() == second.is_flagged()) {
+    for pair in
+        pairs.filter(|[first, second]| paths::is_flagged(*first) == paths::is_flagged(*second))
+    {
         explore_each_broadcast(2, pair.map(all_reduce));
     }
 }
@@ -31,20 +36,20 @@ fn two_ranks() {
 #[test]
 fn the_other_collectives_on_two_ranks() {
     let others = [
-        (Collective::FlatAllReduce, Path::FlaggedTwoStage),
-        (Collective::FlatAllReduce, PullTwoStage),
-        (Collective::Reduce, PullTwoStage),
-        (Collective::AllGather, Path::Gather),
-        (Collective::Broadcast, Path::Gather),
-        (Collective::Reduce, Path::Scatter),
-        (Collective::ReduceScatter, Path::Scatter),
-        (Collective::ShardedNorm, Path::Sharded),
-        (Collective::SplitNorm, Path::Summary),
-        (Collective::Argmax, Path::Summary),
+        (Collective::FlatAllReduce, paths::path("flagged two-shot")),
+        (Collective::FlatAllReduce, paths::path("two-stage pull")),
+        (Collective::Reduce, paths::path("two-stage pull")),
+        (Collective::AllGather, paths::path("gather")),
+        (Collective::Broadcast, paths::path("gather")),
+        (Collective::Reduce, paths::path("scatter")),
+        (Collective::ReduceScatter, paths::path("scatter")),
+        (Collective::ShardedNorm, paths::path("scatter and gather")),
+        (Collective::SplitNorm, paths::path("summary")),
+        (Collective::Argmax, paths::path("summary")),
     ];
     for other in others {
-        explore_each_broadcast(2, [other, all_reduce(Path::PullOneStage)]);
-        explore_each_broadcast(2, [all_reduce(PullTwoStage), other]);
+        explore_each_broadcast(2, [other, all_reduce(paths::path("one-stage pull"))]);
+        explore_each_broadcast(2, [all_reduce(paths::path("two-stage pull")), other]);
     }
 }
 
@@ -52,16 +57,16 @@ fn the_other_collectives_on_two_ranks() {
 #[test]
 fn the_other_collectives_in_lamport_slots() {
     let others = [
-        (Collective::FlatAllReduce, OneShot),
-        (Collective::AllGather, Path::PushedGather),
-        (Collective::Broadcast, Path::PushedGather),
-        (Collective::Reduce, Path::PushedScatter),
-        (Collective::SplitNorm, Path::PushedSummary),
-        (Collective::Argmax, Path::PushedSummary),
+        (Collective::FlatAllReduce, paths::path("one-shot")),
+        (Collective::AllGather, paths::path("pushed gather")),
+        (Collective::Broadcast, paths::path("pushed gather")),
+        (Collective::Reduce, paths::path("pushed scatter")),
+        (Collective::SplitNorm, paths::path("pushed summary")),
+        (Collective::Argmax, paths::path("pushed summary")),
     ];
     for other in others {
-        explore_each_broadcast(2, [other, all_reduce(TwoShot)]);
-        explore_each_broadcast(2, [all_reduce(OneShot), other]);
+        explore_each_broadcast(2, [other, all_reduce(paths::path("two-shot"))]);
+        explore_each_broadcast(2, [all_reduce(paths::path("one-shot")), other]);
         explore_each_broadcast(2, [other; 2]);
     }
 }
@@ -69,7 +74,9 @@ fn the_other_collectives_in_lamport_slots() {
 /// Two-stage paths then send two packs for each.
 #[test]
 fn sums_in_f32_on_two_ranks() {
-    for path in [TwoShot, PullTwoStage, Path::FlaggedTwoStage] {
+    for path in
+        [paths::path("two-shot"), paths::path("two-stage pull"), paths::path("flagged two-shot")]
+    {
         explore_with(Format::F32, 2, [all_reduce(path); 2], |_, _| false);
     }
 }
@@ -79,7 +86,12 @@ fn sums_in_f32_on_two_ranks() {
 fn admitted_calls_on_two_ranks() {
     let choices: [Admits; 3] = [|_, _| true, |rank, _| rank == 0, |rank, call| rank == call % 2];
     for admits in choices {
-        for path in [OneShot, Path::PostedOneStage, PullTwoStage, Path::FlaggedOneStage] {
+        for path in [
+            paths::path("one-shot"),
+            paths::path("one-stage posted pull"),
+            paths::path("two-stage pull"),
+            paths::path("flagged one-shot"),
+        ] {
             explore_with(Format::Bf16, 2, [all_reduce(path); 2], admits);
         }
     }
@@ -94,13 +106,17 @@ fn all_reduce(path: Path) -> (Collective, Path) {
 
 #[test]
 fn three_ranks() {
-    Path::ALL_REDUCES.into_iter().for_each(|path| explore_each_broadcast(3, [all_reduce(path); 2]));
+    paths::all_reduces()
+        .into_iter()
+        .for_each(|path| explore_each_broadcast(3, [all_reduce(path); 2]));
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn four_ranks() {
-    Path::ALL_REDUCES.into_iter().for_each(|path| explore_each_broadcast(4, [all_reduce(path); 2]));
+    paths::all_reduces()
+        .into_iter()
+        .for_each(|path| explore_each_broadcast(4, [all_reduce(path); 2]));
 }
 
 fn explore_each_broadcast(ranks: usize, ways: [(Collective, Path); 2]) {
@@ -111,7 +127,7 @@ fn explore_each_broadcast(ranks: usize, ways: [(Collective, Path); 2]) {
 /// pipeline has a registered input, which is overwritten in place or by the next kernel.
 fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2], admits: Admits) {
     let paths = ways.map(|(_, path)| path);
-    let broadcasts = paths.iter().any(|path| path.broadcasts());
+    let broadcasts = paths.iter().any(|path| path.needs.broadcasts());
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
         let spec = WorldSpec { multicast, ..WorldSpec::new(ranks, 1) };
         let is_all_reduce = ways[0].0 == Collective::AllReduce;
@@ -120,19 +136,25 @@ fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2], 
             let (collective, path) = ways[2 * call / ROWS.len()];
             let format = if collective == Collective::Argmax { Format::F32 } else { Format::Bf16 };
             // These have no loop over rows.
-            let rows = if collective != Collective::AllReduce && path.pushes() { 1 } else { rows };
+            let rows =
+                if collective != Collective::AllReduce && path.needs.buffers == Buffers::Lamport {
+                    1
+                } else {
+                    rows
+                };
             let mut problem = Problem::random(format, ranks, rows, format.per_pack(), call as u64);
             let residual = problem.norm.iter_mut().flat_map(|norm| &mut norm.residual);
             residual.filter(|_| residuals == Format::F32).for_each(|it| *it = it.to(Format::F32));
             // Flat shares are padded to whole tiles, which would be too many reads to interleave.
-            let keeps_norm = collective.has_shares() || collective == Collective::SplitNorm;
+            let keeps_norm = collective.definition().flow == Flow::Scattered
+                || collective == Collective::SplitNorm;
             if rows == 1 && !keeps_norm {
                 problem.norm = None;
                 plant_sentinel(&mut problem, &mut Rng::with_seed(call as u64));
             }
             let mut job = Job::small_of(Kind::of(collective), &world, problem, path);
             job.registered = job.kind.can_register(path) && call % 2 == 1;
-            job.in_place = job.registered && path == PullTwoStage && rows > 1;
+            job.in_place = job.registered && path == paths::path("two-stage pull") && rows > 1;
             job
         };
         let jobs: Vec<_> = ROWS.into_iter().enumerate().map(job).collect();

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allfuse_kernels::abi::layout::shared;
-use allfuse_kernels::hardware::Pack;
-use allfuse_kernels::hardware::{Address, Constants, Generation, Target, Thread, WARP_SIZE};
+use allfuse_kernels::abi::{Address, Constants, Generation, Pack, WARP_SIZE};
+use allfuse_kernels::hardware::{Target, Thread};
 use fastrand::Rng;
 
 use crate::platform::LaunchShape;
@@ -43,7 +43,8 @@ fn run(bodies: [Body; 2], seed: u64) -> Vec<u32> {
         };
         let shape =
             LaunchShape { clusters: 1, cluster_size: 2, block_threads: 2 * WARP_SIZE, pdl: false };
-        let constants = Constants::new(Generation::HOPPER, 2, 0);
+        let constants =
+            Constants::new(Generation::HOPPER, 2, allfuse_kernels::abi::stages::Stages::NONE);
         let mut gpu = Gpu::new(rank, 2);
         let args = Arc::new((body, Packs { data, flag, result }));
         gpu.queue(0, vec![Kernel { entry, constants, shape, cluster_sms: 1, args }]);

@@ -12,6 +12,7 @@ use allfuse_kernels::collective::KERNELS;
 
 use crate::plan::{Module, Variant};
 use crate::verifier::scenario::{Scenario, WorldCache};
+use crate::verifier::workload::paths;
 use crate::verifier::workload::stages::FORMS;
 use crate::{Arch, Collective, DType, Fault, Pattern};
 
@@ -151,11 +152,11 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
         let (plan, fused) = (job.plan, job.fusion.problem.norm.is_some());
         let (variant, multicast) = (plan.variant, scenario.spec.multicast);
         if job.kind.collective != Collective::AllReduce {
-            features.push(variant.kernel().name.into());
+            features.push(variant.listing().name.into());
             features.push(format!("{}, {}", job.kind.collective, scenario.spec.transport));
             continue;
         }
-        features.push(format!("{}, multicast {multicast}", variant.kernel().name));
+        features.push(format!("{}, multicast {multicast}", variant.listing().name));
         features.extend(job.registered.then(|| format!("Registered{:?}", variant.path())));
         let rounds = job.shape().tokens.div_ceil(plan.blocks() / plan.cluster_size());
         let in_cluster = plan.cluster_size() > 1;
@@ -168,12 +169,14 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
             features.push(format!("maxima reused, cluster {in_cluster}"));
         }
         let stages = job.pattern().0;
-        let forms = FORMS.iter().filter(|&&form| stages.only(form) == form);
+        let forms = FORMS.iter().filter(|&&form| stages.contains(form));
         features.extend(
             forms.map(|form| format!("{form:?}, cluster {in_cluster}, inboxes {has_inboxes}")),
         );
         features.extend(
-            stages.has(Stages::F32_RESIDUAL).then(|| format!("f32 sums, {:?}", variant.path())),
+            stages
+                .contains(Stages::F32_RESIDUAL)
+                .then(|| format!("f32 sums, {:?}", variant.path())),
         );
         features
             .extend(job.fusion.experts.first().map(|_| format!("experts, {:?}", variant.path())));
@@ -190,18 +193,19 @@ fn required() -> impl Iterator<Item = String> {
         .into_iter()
         .flat_map(|dtype| Variant::of(Module::all_reduce(dtype, Pattern::fused())));
     let launches = variants.flat_map(|variant| {
-        let kernel = |multicast| format!("{}, multicast {multicast}", variant.kernel().name);
+        let kernel = |multicast| format!("{}, multicast {multicast}", variant.listing().name);
         let reuse = |cluster| format!("{:?} reused, cluster {cluster}", variant.path());
         let experts = format!("experts, {:?}", variant.path());
         let inboxes = format!("inboxes, {:?}", variant.path());
-        let multicast = (!variant.path().is_flagged()).then(|| kernel(true));
+        let multicast = (!paths::is_flagged(variant.path())).then(|| kernel(true));
         [kernel(false), reuse(false), reuse(true), experts, inboxes].into_iter().chain(multicast)
     });
     let faults = "MissingRank MissingRankAndAbort Crash Freeze Mismatch OutOfStep BadIndex TwoStreams \
                   ExtraStream LowOccupancy Overlap";
     let registered = ["RegisteredPullOneStage", "RegisteredPullTwoStage"];
     let reused = ["maxima reused, cluster false", "maxima reused, cluster true", "inboxes reused"];
-    let others = KERNELS.iter().filter(|kernel| kernel.has_spans()).map(|it| it.name.to_owned());
+    let others =
+        KERNELS.iter().filter(|kernel| kernel.kernel.has_spans).map(|it| it.name.to_owned());
     let transports = Collective::ALL[1..]
         .iter()
         .flat_map(|it| ["peer", "host"].map(|way| format!("{it}, {way}")));

@@ -1,12 +1,14 @@
 //! No plan sends more to its peers than the textbook form of its strategy.
 
 use allfuse_kernels::abi::fault::HEADER_BYTES;
+use allfuse_kernels::abi::needs::Buffers;
 use allfuse_reference::{Format, Fusion, Problem};
 use fastrand::Rng;
 
-use crate::plan::{Path, Work};
+use crate::plan::Work;
 use crate::verifier::simulation::Simulation;
 use crate::verifier::workload::job::{Job, plans};
+use crate::verifier::workload::paths;
 use crate::verifier::workload::tensors::{CallSite, Tensors};
 use crate::verifier::workload::world::{World, WorldSpec};
 
@@ -14,7 +16,8 @@ use crate::verifier::workload::world::{World, WorldSpec};
 fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
     let on_gpus = [(2, false), (3, false), (3, true), (8, false)]
         .map(|(ranks, multicast)| WorldSpec { multicast, ..WorldSpec::new(ranks, 2) });
-    let on_host = [2, 3].map(|ranks| WorldSpec::new(ranks, 2).for_path(Path::FlaggedOneStage));
+    let on_host =
+        [2, 3].map(|ranks| WorldSpec::new(ranks, 2).for_path(paths::path("flagged one-shot")));
     for spec @ WorldSpec { ranks, multicast, .. } in on_gpus.into_iter().chain(on_host) {
         let world = World::connect(spec);
         let fused = Problem::random(Format::Bf16, ranks, 2, 8 * 67, 0);
@@ -26,14 +29,15 @@ fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
                 // Over all ranks.
                 let path = plan.variant.path();
                 let data = match (path, multicast) {
-                    (Path::OneShot | Path::TwoShot, true) => w * size,
-                    _ if path.is_one_stage() => w * (w - 1) * size,
+                    (path, true) if path.needs.broadcasts() => w * size,
+                    _ if !path.needs.has_second_hop => w * (w - 1) * size,
                     _ => 2 * (w - 1) * size,
                 };
                 // A pipeline runs ahead of its handshakes, and needs up to two more for each block.
-                let is_pipeline = path.reads_in_place() || path == Path::FlaggedTwoStage;
+                let is_pipeline =
+                    path.needs.buffers == Buffers::Ring || path == paths::path("flagged two-shot");
                 let extra = if is_pipeline { 2 * plan.blocks() } else { 0 };
-                let per_tile = if path == Path::PostedTwoStage { 2 } else { 1 };
+                let per_tile = if path == paths::path("two-stage posted pull") { 2 } else { 1 };
                 let headers = per_tile * tiles(&job) + extra as u64;
                 let most = data + w * (w - 1) * headers * u64::from(HEADER_BYTES);
                 let sent = bytes_sent(&world, &job);
@@ -57,6 +61,6 @@ fn bytes_sent(world: &World, job: &Job) -> u64 {
 }
 
 fn tiles(job: &Job) -> u64 {
-    let tiling = Work::of(&Tensors::default().call(&job.fusion), 1, None).tiling(job.plan);
+    let tiling = Work::of(Tensors::default().call(&job.fusion).recipe(), 1).tiling(job.plan);
     u64::from(tiling.rows * tiling.cluster_size)
 }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use allfuse_kernels::abi::SENTINEL;
 use allfuse_kernels::abi::workspace::RING_DEPTH;
-use allfuse_kernels::hardware::SENTINEL;
 use allfuse_reference::{Format, Fusion, Problem, Tensor};
 use fastrand::Rng;
 
@@ -12,6 +12,7 @@ use super::stages;
 use super::tensors::Tensors;
 use super::world::World;
 use crate::plan::Path;
+use crate::verifier::workload::paths;
 use crate::{CallInfo, DType, Pattern, Plan, Release, Shape};
 
 /// Row lengths in packs, on both sides of a cache line and of what one warp covers.
@@ -143,7 +144,8 @@ impl Job {
             pdl: rng.usize(..8) > 0,
             release: if rng.usize(..4) == 0 { Release::Late } else { Release::Early },
             // The planner refuses that combination.
-            in_place: in_place && !(registered && plan.variant.path() == Path::PullOneStage),
+            in_place: in_place
+                && !(registered && plan.variant.path() == paths::path("one-stage pull")),
             registered,
             produced: operands.get(rng.usize(..13)).copied(),
         }
@@ -159,7 +161,25 @@ impl Job {
 
     /// All that ranks compare, for the call with this number.
     pub(crate) fn info(&self, number: u32) -> CallInfo {
-        CallInfo::new(number, &Tensors::none(self.kind).call(&self.fusion), self.plan, None)
+        let Kind { collective, op, root } = self.kind;
+        let call = Tensors::none(self.kind).call(&self.fusion);
+        let shape = call.recipe().extent.shape();
+        CallInfo {
+            number: number % (1 << 31),
+            refusals: 0,
+            label: 0,
+            collective,
+            shape: if collective == crate::Collective::Argmax {
+                Shape { hidden: 0, ..shape }
+            } else {
+                shape
+            },
+            op,
+            root: collective.definition().has_root.then_some(root),
+            pattern: call.pattern(),
+            plan: self.plan,
+            registered_page: None,
+        }
     }
 }
 

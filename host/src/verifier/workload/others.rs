@@ -2,12 +2,14 @@
 //!
 //! A rank's share lies at its place in a whole tensor, whose other rows are not judged.
 
+use allfuse_kernels::abi::needs::Buffers;
 use std::ops::Range;
 
 use allfuse_reference::collectives::{self as reference, SplitNorm};
 use allfuse_reference::{Expected, Format, Fusion, Norm, Outputs, Problem, Tensor};
 use fastrand::Rng;
 
+use crate::collective::Flow;
 use crate::plan::Path;
 use crate::{Collective, Op};
 
@@ -27,7 +29,9 @@ impl Default for Kind {
 
 impl Kind {
     pub(crate) const fn of(collective: Collective) -> Self {
-        Self { collective, op: Op::Sum, root: 0 }
+        // A flat sum of whole packs would run on the kernels of the all-reduce of rows.
+        let op = if matches!(collective, Collective::FlatAllReduce) { Op::Mean } else { Op::Sum };
+        Self { collective, op, root: 0 }
     }
 
     /// Any other collective that can take what is left of the fusion.
@@ -42,10 +46,13 @@ impl Kind {
         };
         let mut kind = Self::of(collective);
         kind.strip(fusion);
-        if fusion.problem.norm.is_none() && collective != Argmax && !collective.only_moves() {
+        if fusion.problem.norm.is_none()
+            && collective != Argmax
+            && !collective.definition().moves_bytes
+        {
             kind.op = *rng.choice(Op::ALL).unwrap();
         }
-        if collective.has_root() {
+        if collective.definition().has_root {
             kind.root = rng.usize(..fusion.problem.inputs.len());
         }
         kind
@@ -82,14 +89,16 @@ impl Kind {
     }
 
     pub(crate) fn can_register(self, path: Path) -> bool {
-        self.collective == Collective::AllReduce && path.reads_in_place()
+        self.collective == Collective::AllReduce && path.needs.buffers == Buffers::Ring
     }
 
     /// The rows that a rank keeps.
     pub(super) fn rows(self, problem: &Problem, rank: usize) -> Range<usize> {
         match self.collective {
             Collective::Reduce if rank != self.root => 0..0,
-            it if it.has_shares() => reference::share(problem.tokens(), problem.inputs.len(), rank),
+            it if it.definition().flow == Flow::Scattered => {
+                reference::share(problem.tokens(), problem.inputs.len(), rank)
+            }
             _ => 0..problem.tokens(),
         }
     }

@@ -12,7 +12,7 @@ pub(crate) const FORMS: [Stages; 4] = [
     Stages::F32_RESIDUAL,
     Stages::PRE_NORM,
     Stages::LAYER_NORM,
-    Stages::union(&[Stages::F32_RESIDUAL, Stages::PRE_NORM, Stages::LAYER_NORM]),
+    Stages::F32_RESIDUAL.union(Stages::PRE_NORM).union(Stages::LAYER_NORM),
 ];
 
 pub(crate) fn patterns() -> impl Iterator<Item = Pattern> {
@@ -47,9 +47,9 @@ pub(crate) fn add_forms(Fusion { problem, .. }: &mut Fusion, stages: Stages, rng
     let (format, len) = (problem.format(), problem.inputs[0].len());
     let Some(Norm { weight, residual, forms, .. }) = &mut problem.norm else { return };
     forms.pre_weight =
-        stages.has(Stages::PRE_NORM).then(|| Tensor::random(format, weight.len(), rng));
-    forms.is_layer_norm = stages.has(Stages::LAYER_NORM);
-    *residual = match stages.has(Stages::F32_RESIDUAL) {
+        stages.contains(Stages::PRE_NORM).then(|| Tensor::random(format, weight.len(), rng));
+    forms.is_layer_norm = stages.contains(Stages::LAYER_NORM);
+    *residual = match stages.contains(Stages::F32_RESIDUAL) {
         true => Some(Tensor::random(Format::F32, len, rng)),
         false => residual.as_ref().map(|residual| residual.to(format)),
     };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allfuse_kernels::hardware::Address;
+use allfuse_kernels::abi::Address;
 use allfuse_reference::{Format, Fusion, Norm, Outputs, QuantizedBytes, Quantizer, Tensor};
 
 use super::job::{Job, Operand, shape};

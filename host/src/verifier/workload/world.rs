@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfuse_kernels::abi::PACK_BYTES;
 use allfuse_kernels::abi::layout::{self, host_page};
-use allfuse_kernels::hardware::PACK_BYTES;
 
 use super::stages;
 use crate::bootstrap::{Bootstrap, Threads};
@@ -18,6 +18,7 @@ use crate::verifier::model::address_map::AddressMap;
 use crate::verifier::model::gpu::Gpu;
 use crate::verifier::model::memory::Memory;
 use crate::verifier::model::stepper::Kernel;
+use crate::verifier::workload::paths;
 use crate::{
     Arch, Broadcast, Collective, Communicator, Config, CpuOptions, DType, Device, DeviceAddress,
     Error, Fault, RawStream, Result, TransportKind,
@@ -49,8 +50,9 @@ impl WorldSpec {
     }
 
     /// With the transport that has this path.
-    pub(crate) const fn for_path(self, path: Path) -> Self {
-        let transport = if path.is_flagged() { TransportKind::Host } else { TransportKind::Peer };
+    pub(crate) fn for_path(self, path: Path) -> Self {
+        let transport =
+            if paths::is_flagged(path) { TransportKind::Host } else { TransportKind::Peer };
         Self { transport, ..self }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::minifloat::{self, Denominator, E2M1_MAX, E4M3_MAX, E4M3_NAN, PowerOfTwo};
 use super::values_of;
-use crate::abi::Tile;
+use crate::block::Tile;
 use crate::hardware::{Element, Target, Thread};
 
 /// Returns the scale's code.

@@ -4,8 +4,8 @@ use core::array::from_fn;
 
 use super::minifloat::{self, Denominator, E4M3_MAX, PowerOfTwo};
 use super::store_bytes;
-use crate::abi::Tile;
 use crate::abi::stages::Stages;
+use crate::block::Tile;
 use crate::hardware::{Element, Thread, rarely};
 
 /// The least scale of a token: FP8's smallest subnormal over its largest number.

@@ -2,7 +2,7 @@
 
 use super::minifloat::{self, Denominator};
 use super::store_bytes;
-use crate::abi::Tile;
+use crate::block::Tile;
 use crate::hardware::{Element, Thread};
 
 const INT8_MAX: f32 = 127.0;

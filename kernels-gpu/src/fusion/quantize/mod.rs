@@ -13,15 +13,16 @@ mod scales;
 use core::array::from_fn;
 
 use crate::abi::stages::Stages;
-use crate::abi::{Context, Tile};
-use crate::hardware::{Element, Pack, Target, Thread, WARP_SIZE};
+use crate::abi::{Pack, WARP_SIZE};
+use crate::block::{Context, Tile};
+use crate::hardware::{Element, Target, Thread};
 use crate::sync::row_max;
 
-const BY_TOKEN: Stages = Stages::union(&[Stages::FP8_TOKEN, Stages::INT8_TOKEN]);
+const BY_TOKEN: Stages = Stages::FP8_TOKEN.union(Stages::INT8_TOKEN);
 /// Their groups have any size.
-const BY_GROUP: Stages = Stages::union(&[Stages::FP8_GROUP, Stages::FP8_PACKED]);
+const BY_GROUP: Stages = Stages::FP8_GROUP.union(Stages::FP8_PACKED);
 /// Their groups are a few neighbouring lanes.
-const BY_BLOCK: Stages = Stages::union(&[Stages::NVFP4, Stages::MXFP8, Stages::MXFP4]);
+const BY_BLOCK: Stages = Stages::NVFP4.union(Stages::MXFP8).union(Stages::MXFP4);
 
 /// Every thread, at the start.
 pub(super) fn prepare<T: Thread>(cx: Context<T>) {
@@ -57,7 +58,7 @@ pub(super) fn store<T: Thread, E: Element, const K: usize>(
     given: f32,
 ) {
     let (cx, tile) = (tile.cx, if K == 1 { tile } else { tile.unhoisted() });
-    if !cx.has(const { Stages::union(&Stages::QUANTIZERS) }) {
+    if !cx.has(const { Stages::QUANTIZERS }) {
         return;
     }
     let largest = largest_of_groups(tile, magnitudes(tile, normed));

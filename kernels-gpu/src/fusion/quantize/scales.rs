@@ -3,10 +3,10 @@
 //! A GEMM reads the padding too, where a stale NaN would spread. So all of it is zeroed.
 
 use super::{BY_BLOCK, BY_TOKEN, block_log};
-use crate::abi::Tile;
-use crate::abi::operands::ScaleLayout;
-use crate::abi::stages::Stages;
-use crate::hardware::{Address, Element, PACK_BYTES, Pack, Target, Thread};
+use crate::abi::stages::{ScaleLayout, Stages};
+use crate::abi::{Address, PACK_BYTES, Pack};
+use crate::block::Tile;
+use crate::hardware::{Element, Target, Thread};
 
 /// The group of one of a thread's packs.
 #[derive(Clone, Copy)]

@@ -4,7 +4,8 @@ use std::cell::{Cell, OnceCell};
 use std::ptr::NonNull;
 
 use allfuse_kernels::abi::layout::shared;
-use allfuse_kernels::hardware::{BARRIERS, Constants, WARP_SIZE};
+use allfuse_kernels::abi::{Constants, WARP_SIZE};
+use allfuse_kernels::hardware::BARRIERS;
 
 use super::machine::AsyncStore;
 use crate::platform::LaunchShape;

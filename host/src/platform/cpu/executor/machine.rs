@@ -1,7 +1,7 @@
 //! What lies outside a cluster: global memory, the clock and the neighbouring launches.
 
-use allfuse_kernels::hardware::Pack;
-use allfuse_kernels::hardware::{Address, SharedOffset};
+use allfuse_kernels::abi::{Address, Pack};
+use allfuse_kernels::hardware::SharedOffset;
 
 use super::thread::ThreadState;
 

@@ -13,8 +13,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use allfuse_kernels::abi::{Constants, WARP_SIZE};
 use allfuse_kernels::collective;
-use allfuse_kernels::hardware::{Constants, WARP_SIZE};
 
 use self::native::Grid;
 use self::running::{Entry, Running, Thread};

@@ -7,8 +7,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Instant;
 
-use allfuse_kernels::hardware::Address;
-use allfuse_kernels::hardware::Pack;
+use allfuse_kernels::abi::{Address, Pack};
 
 use super::block::Wait;
 use super::machine::{Machine, Order, Request, Span, time};

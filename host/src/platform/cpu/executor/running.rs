@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use allfuse_kernels::hardware::Constants;
+use allfuse_kernels::abi::Constants;
 use corosensei::{Coroutine, CoroutineResult};
 
 use super::block::{Cluster, Wait};

@@ -6,11 +6,9 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 
 use allfuse_kernels::abi::layout::barrier;
-use allfuse_kernels::hardware::Pack;
+use allfuse_kernels::abi::{Address, Constants, Generation, Pack, WARP_SIZE};
 use allfuse_kernels::hardware::stand_ins::round_e4m3;
-use allfuse_kernels::hardware::{
-    Address, Constants, Generation, SharedOffset, Target, Thread, WARP_SIZE,
-};
+use allfuse_kernels::hardware::{SharedOffset, Target, Thread};
 use corosensei::Yielder;
 use half::{bf16, f16};
 

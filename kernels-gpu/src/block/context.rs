@@ -1,13 +1,14 @@
 //! A thread together with its launch's arguments.
 
-use super::args::Args;
-use super::bands;
-use super::fault::Header;
-use super::kernel::{Fusions, Kernel, Path, Rounds};
-use super::layout::barrier;
-use super::spans::Operation;
-use super::stages::Stages;
-use crate::hardware::{Address, Generation, Ref, Thread, WARP_SIZE};
+use crate::abi::args::Args;
+use crate::abi::fault::Header;
+use crate::abi::kernel::{Kernel, Rounds};
+use crate::abi::layout::barrier;
+use crate::abi::needs::{Buffers, Needs};
+use crate::abi::spans::Operation;
+use crate::abi::stages::Stages;
+use crate::abi::{Address, WARP_SIZE};
+use crate::hardware::{Ref, Thread};
 
 /// What a warp is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -81,7 +82,7 @@ impl<T: Thread> Context<T> {
 
     pub(crate) fn header(self) -> Header {
         let header = Header::new(self.args.call, self.args.label);
-        if self.kernel.has_spans() { header.with_spans(self.args.spans.header) } else { header }
+        if self.kernel.has_spans { header.with_spans(self.args.spans.header) } else { header }
     }
 
     /// Waits for every warp of the block.
@@ -102,7 +103,7 @@ impl<T: Thread> Context<T> {
 
     /// Whether the call has any of these optional stages. To the driver's compiler it is a constant.
     pub(crate) fn has(self, stages: Stages) -> bool {
-        self.stages().has(stages)
+        self.stages().intersects(stages)
     }
 
     pub(crate) fn has_more_than_norm(self) -> bool {
@@ -110,16 +111,16 @@ impl<T: Thread> Context<T> {
     }
 
     pub(crate) fn stages(self) -> Stages {
-        Stages(self.thread.constants().stages).only(self.kernel.stages)
+        self.thread.constants().stages & self.kernel.stages
+    }
+
+    pub(crate) fn needs(self) -> Needs {
+        self.kernel.needs
     }
 
     /// How the ranks' values are combined.
     pub(crate) fn operation(self) -> Operation {
-        if self.kernel.fusions == Fusions::Flat {
-            self.args.spans.operation
-        } else {
-            Operation::Sum
-        }
+        if self.kernel.has_operation { self.args.spans.operation } else { Operation::Sum }
     }
 
     /// Whether a rank's input is among those that are gathered.
@@ -129,22 +130,19 @@ impl<T: Thread> Context<T> {
 
     /// Whether this rank gets a sum that all help to make. Of a reduce only the root does.
     pub(crate) fn gets_sum(self) -> bool {
-        !self.kernel.has_spans() || self.is_source(self.rank)
+        !self.kernel.has_spans || self.is_source(self.rank)
     }
 
     /// In a collective with owners: whether this rank adds the block's row of a round.
     pub(crate) fn owns(self, round: u32) -> bool {
-        bands::row_and_owner(self, self.row(round), 0).1 == self.rank
+        self.row_and_owner(self.row(round), 0).1 == self.rank
     }
 
-    /// Two-shot in a loop has no register to spare on many ranks, or with sums in f32. Few ranks are
-    /// many with groups of any size or two norms, and on older GPUs, where the assembler keeps more in registers.
-    pub(crate) fn lacks_registers(self) -> bool {
-        let is_older = self.thread.constants().generation < Generation::HOPPER;
-        let is_heavy = self.has(Stages::FP8_GROUP | Stages::FP8_PACKED | Stages::PRE_NORM);
-        let few = if is_older | is_heavy { 4 } else { 8 };
-        let holds_much = self.world_size > few || self.has(Stages::F32_RESIDUAL);
-        self.kernel.path == Path::TwoShot && !self.is_one_round() && holds_much
+    /// In a collective with owners: the row in a slot of a [band](crate::abi::bands), and its owner.
+    pub(super) fn row_and_owner(self, band: u32, slot: u32) -> (u32, u32) {
+        let (spans, per_index) = (&self.args.spans, self.args.spans.bands.per_index.max(1));
+        let share = band % per_index * spans.bands.rows + slot;
+        (share.wrapping_mul(spans.share_rows).wrapping_add(band / per_index), spans.root + share)
     }
 
     pub(crate) fn data_warps(self) -> u32 {
@@ -167,14 +165,7 @@ impl<T: Thread> Context<T> {
 
     /// Whether the peers read this rank's input where it lies.
     pub(crate) fn is_registered(self) -> bool {
-        self.kernel.path.reads_in_place() && !self.kernel.has_spans() && self.args.registered != 0
-    }
-
-    /// Whether alarms and headers lie [apart, for host memory](super::workspace). With several peers to
-    /// a lane there are no registers for that.
-    pub(crate) fn spreads_polled_words(self) -> bool {
-        let may_spread = self.kernel.path.is_flagged() && self.world_size <= WARP_SIZE;
-        may_spread && self.args.group.layout.is_in_host_memory()
+        self.needs().buffers == Buffers::Ring && !self.kernel.has_spans && self.args.registered != 0
     }
 
     /// Whether the channel's packs may stay in the L2 cache between calls.
@@ -187,14 +178,9 @@ impl<T: Thread> Context<T> {
         self.data_warps() * self.kernel.packs
     }
 
-    /// Whether a block takes a [band](super::bands) of rows in each round, instead of one.
-    pub(crate) fn has_bands(self) -> bool {
-        matches!(self.kernel.path, Path::Scatter | Path::Sharded | Path::Gather)
-    }
-
     /// The number of tiles that a block takes in a round.
     pub(crate) fn band_rows(self) -> u32 {
-        if self.has_bands() { self.args.spans.bands.rows.max(1) } else { 1 }
+        if self.needs().has_bands { self.args.spans.bands.rows.max(1) } else { 1 }
     }
 
     /// The row of the block's tile in a round, or its band.
@@ -205,8 +191,11 @@ impl<T: Thread> Context<T> {
     /// Whether the block has a tile in a round. Rounds just before the first wrap around, and so
     /// do their rows.
     pub(crate) fn has_tile(self, round: u32) -> bool {
-        let end =
-            if self.has_bands() { self.args.spans.bands.count } else { self.args.tiling.rows };
+        let end = if self.needs().has_bands {
+            self.args.spans.bands.count
+        } else {
+            self.args.tiling.rows
+        };
         if self.is_one_round() { round == 0 } else { self.row(round) < end }
     }
 

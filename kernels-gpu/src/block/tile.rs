@@ -3,9 +3,11 @@
 use core::array::from_fn;
 use core::marker::PhantomData;
 
-use super::stages::Stages;
-use super::{Context, Elements, Precision, bands};
-use crate::hardware::{Element, PACK_BYTES, Pack, Thread, WARP_SIZE};
+use super::{Context, Elements, Precision};
+use crate::abi::needs::Adder;
+use crate::abi::stages::Stages;
+use crate::abi::{PACK_BYTES, Pack, WARP_SIZE};
+use crate::hardware::{Element, Thread};
 
 /// A block's part of one row of `E`, of which each warp holds `K` adjacent runs.
 #[derive(Clone, Copy)]
@@ -40,8 +42,8 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     fn in_slot(cx: Context<T>, round: u32, slot: u32) -> Self {
         let tiling = &cx.args.tiling;
         let (row, warp, lane) = (cx.row(round), cx.warp, cx.lane);
-        let (row, owner) = match cx.kernel.path.has_owners() {
-            true => bands::row_and_owner(cx, row, slot),
+        let (row, owner) = match cx.needs().adder == Adder::RowOwner {
+            true => cx.row_and_owner(row, slot),
             false => (row.wrapping_mul(cx.band_rows()).wrapping_add(slot), 0),
         };
         let (len, half, offset) = Default::default();
@@ -66,12 +68,12 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
             tiling.row_packs.min(if is_short { tiling.last_row_packs } else { u32::MAX });
         let len = row_packs.saturating_sub(tile.column()).min(tile.capacity());
         let tile = Self { len, offset: cx.thread.opaque(tile.offset_of(tile.position(0))), ..tile };
-        tile.empty_if(cx.has_bands() && row >= tiling.rows)
+        tile.empty_if(cx.needs().has_bands && row >= tiling.rows)
     }
 
     /// Visits this tile, and then in turn the others of its band, if there are bands.
     pub(crate) fn for_each_of_band(self, mut visit: impl FnMut(Self)) {
-        if !self.cx.has_bands() {
+        if !self.cx.needs().has_bands {
             return visit(self);
         }
         let (rows, mut slot) = (self.cx.band_rows(), self.slot);

@@ -1,7 +1,5 @@
 //! The unit of every transfer.
 
-use super::Thread;
-
 /// The size of a [`Pack`].
 pub const PACK_BYTES: u32 = 16;
 
@@ -38,11 +36,6 @@ impl Pack {
     /// Undoes [`Self::sendable`].
     pub(crate) fn with_low_bits(self, low_bits: Self) -> Self {
         Self(core::array::from_fn(|i| self.0[i] | low_bits.0[i]))
-    }
-
-    /// The same pack, of which the compiler remembers nothing.
-    pub(crate) fn opaque(self, thread: impl Thread) -> Self {
-        Self(self.0.map(|word| thread.opaque(word.into()) as u32))
     }
 
     /// Whether all of the pack has been written. Its words may land one at a time, in any order.

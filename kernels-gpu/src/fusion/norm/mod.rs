@@ -1,11 +1,14 @@
 //! From the sum to `normed`: the norm before the add, the multiplier, the residual add and the norm.
 
+mod layer_norm;
+
 use core::array::from_fn;
 
-use super::{layer_norm, rms_norm};
+use super::rms_norm;
+use crate::abi::Pack;
 use crate::abi::stages::Stages;
-use crate::abi::{Elements, Precision, Preloaded, Tile};
-use crate::hardware::{Element, Pack, Thread};
+use crate::block::{Elements, Precision, Preloaded, Tile};
+use crate::hardware::{Element, Thread};
 use crate::sync::row_sum::Total;
 
 /// A thread's share of the tensors that these read.

@@ -5,9 +5,10 @@
 
 use core::array::from_fn;
 
-use super::rms_norm::{gains, inverse_root, mean, remainder, sum_of_squares, widen_again};
-use crate::abi::{Elements, Tile};
-use crate::hardware::{Element, Pack, Thread};
+use crate::abi::Pack;
+use crate::block::{Elements, Tile};
+use crate::fusion::rms_norm::{gains, inverse_root, mean, remainder, sum_of_squares, widen_again};
+use crate::hardware::{Element, Thread};
 use crate::sync::row_sum::{self, Total};
 
 /// A row's mean, as three ever smaller terms, and one over its deviation.

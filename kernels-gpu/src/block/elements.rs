@@ -4,8 +4,9 @@ use core::array::from_fn;
 use core::marker::PhantomData;
 
 use super::Context;
-use super::stages::Stages;
-use crate::hardware::{Element, F32, Pack, Thread};
+use crate::abi::Pack;
+use crate::abi::stages::Stages;
+use crate::hardware::{Element, F32, Thread};
 
 /// As many elements as a pack holds. In the element type they take the first of the two packs, and
 /// the driver drops all work on the second. A [`Precision`] knows which it is.

@@ -2,13 +2,12 @@
 
 use core::array::from_fn;
 
-use super::args::Args;
-use super::elements::Select;
-use super::kernel::MAX_LOADS;
-use super::stages::Stages;
-use super::workspace::RUN_BYTES;
-use super::{Elements, Tile};
-use crate::hardware::{Address, Element, F32, PACK_BYTES, Pack, Target, Thread};
+use super::{Elements, Select, Tile};
+use crate::abi::args::Args;
+use crate::abi::stages::Stages;
+use crate::abi::workspace::RUN_BYTES;
+use crate::abi::{Address, PACK_BYTES, Pack};
+use crate::hardware::{Element, F32, Target, Thread};
 
 /// A tensor of the arguments that has a row for each token.
 #[derive(Clone, Copy)]
@@ -100,7 +99,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     /// # Safety
     /// As for [`Thread::load`].
     pub(crate) unsafe fn load_once(self, from: Target, otherwise: Pack) -> Pack {
-        let (thread, streams) = (self.cx.thread, self.cx.kernel.path.streams());
+        let (thread, streams) = (self.cx.thread, self.cx.needs().streams);
         // SAFETY: the caller's promise.
         unsafe {
             if streams {
@@ -137,7 +136,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     /// # Safety
     /// As for [`Thread::store`].
     pub(crate) unsafe fn store_once(self, to: Target, pack: Pack) {
-        let (thread, streams) = (self.cx.thread, self.cx.kernel.path.streams());
+        let (thread, streams) = (self.cx.thread, self.cx.needs().streams);
         // SAFETY: the caller's promise.
         unsafe { if streams { thread.store_streaming(to, pack) } else { thread.store(to, pack) } }
     }
@@ -150,25 +149,6 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
             // SAFETY: the packs lie within the tensor.
             unsafe { self.cx.thread.prefetch(start, width * self.len * PACK_BYTES) };
         }
-    }
-
-    /// Runs `load` now if the thread has registers for this many operands of a pack each, these
-    /// included, beside the addends that it is about to wait for.
-    pub(crate) fn preload(
-        self,
-        operands: u32,
-        load: impl FnOnce() -> [Elements; K],
-    ) -> Preloaded<K> {
-        let (kernel, packs) = (self.cx.kernel, K as u32);
-        let addends = self.cx.world_size * if kernel.path.is_one_stage() { packs } else { 1 };
-        let has_room = match K {
-            1 => operands <= 4 || addends < MAX_LOADS as u32,
-            2 if self.cx.lacks_registers() => false,
-            2 => operands <= 2 && addends <= MAX_LOADS as u32,
-            _ if kernel.path.is_posted() => operands == 1 && !self.cx.has_more_than_norm(),
-            _ => operands == 1 && E::PER_PACK == 8 && !kernel.path.is_one_stage(),
-        };
-        if has_room { Preloaded { elements: load(), is_loaded: true } } else { Preloaded::NONE }
     }
 
     fn first_pack(self, rows: Rows, width: u32) -> Address {
@@ -194,19 +174,4 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
 /// The two packs of eight f32. Without a branch, which would put the elements in local memory.
 fn halves(first: Target, is_f32: bool) -> [Target; 2] {
     [first, Target::when(first.enabled & is_f32, first.address.wrapping_add(PACK_BYTES.into()))]
-}
-
-/// A thread's elements of an operand, if there were registers to load them ahead of their use.
-#[derive(Clone, Copy)]
-pub(crate) struct Preloaded<const K: usize> {
-    elements: [Elements; K],
-    is_loaded: bool,
-}
-
-impl<const K: usize> Preloaded<K> {
-    pub(crate) const NONE: Self = Self { elements: [Elements::ZERO; K], is_loaded: false };
-
-    pub(crate) fn or_load(self, load: impl FnOnce() -> [Elements; K]) -> [Elements; K] {
-        if self.is_loaded { self.elements } else { load() }
-    }
 }

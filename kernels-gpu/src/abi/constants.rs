@@ -1,7 +1,6 @@
 //! What is settled when a kernel is loaded, so that one piece of PTX serves every value.
 
-#[cfg(target_arch = "nvptx64")]
-use super::ptx::upper_half_of_product;
+use super::stages::Stages;
 
 /// The values that the loader writes into a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -10,15 +9,15 @@ pub struct Constants {
     pub generation: Generation,
     /// The number of ranks.
     pub world_size: u32,
-    /// Divides by that.
+    /// Divides by the number of ranks.
     pub per_rank: Divisor,
-    /// The bits of its set of stages.
-    pub stages: u32,
+    /// The stages that it runs. The driver compiles no others.
+    pub stages: Stages,
 }
 
 impl Constants {
-    /// The world size is not zero.
-    pub const fn new(generation: Generation, world_size: u32, stages: u32) -> Self {
+    /// `world_size` is not zero.
+    pub const fn new(generation: Generation, world_size: u32, stages: Stages) -> Self {
         Self { generation, world_size, per_rank: Divisor::new(world_size), stages }
     }
 }
@@ -54,21 +53,11 @@ impl Generation {
 /// Division as one multiplication, which the driver's compiler would not work out for itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C)]
-pub struct Divisor(pub(super) u32);
+pub struct Divisor(pub(crate) u32);
 
 impl Divisor {
     /// Divides by `divisor`, which is not zero.
     pub const fn new(divisor: u32) -> Self {
         Self((1u32 << 31).div_ceil(divisor))
     }
-
-    /// Exact while the dividend times the divisor is below 2^31.
-    pub fn divide(self, dividend: u32) -> u32 {
-        upper_half_of_product(2 * dividend, self.0)
-    }
-}
-
-#[cfg(not(target_arch = "nvptx64"))]
-fn upper_half_of_product(a: u32, b: u32) -> u32 {
-    ((u64::from(a) * u64::from(b)) >> 32) as u32
 }

@@ -1,0 +1,82 @@
+//! A call's tensors and sizes, as its kernel takes them.
+
+use allfuse_kernels::abi::args::{NormArgs, Tiling};
+use allfuse_kernels::abi::bands::Bands;
+use allfuse_kernels::abi::needs::Adder;
+use allfuse_kernels::abi::spans::SpanArgs;
+use allfuse_kernels::abi::stages::{MoreStageArgs, StageArgs, Stages};
+
+use super::{Call, Operand};
+use crate::collective::{Flow, Part};
+use crate::shape::{Extent, RankInfo};
+use crate::{DeviceAddress, Plan};
+
+impl Call {
+    /// Where the sum goes, or with a norm the residual, and then the operands of the stages.
+    pub(crate) fn operand_args(
+        &self,
+        rank: RankInfo,
+    ) -> (DeviceAddress, (NormArgs, StageArgs, MoreStageArgs)) {
+        let recipe = self.recipe();
+        // The kernel finds a share within the whole tensor that it would be part of.
+        let at = |operand: Operand| match self.address(operand) {
+            address if address == 0 || (recipe.definition().part)(operand) != Part::Share => {
+                address
+            }
+            share => {
+                share.wrapping_sub(recipe.layout(operand, rank).map_or(0, |layout| layout.offset))
+            }
+        };
+        let has_norm = recipe.stages.contains(Stages::NORM);
+        (at(if has_norm { Operand::ResidualOut } else { Operand::Output }), self.stage_args(at))
+    }
+
+    pub(crate) fn span_args(
+        &self,
+        world_size: usize,
+        tiling: Tiling,
+        plan: Plan,
+        header: [u32; 2],
+    ) -> SpanArgs {
+        let (recipe, kernel) = (self.recipe(), plan.variant.kernel());
+        if !kernel.has_spans {
+            return SpanArgs::default();
+        }
+        let segments = recipe.segments(world_size);
+        let is_scattered = recipe.definition().flow == Flow::Scattered;
+        let has_flat_shares = is_scattered && !matches!(recipe.extent, Extent::Rows(_));
+        let shares = if has_flat_shares {
+            segments.count
+        } else if is_scattered {
+            world_size
+        } else {
+            1
+        };
+        let share_rows = tiling.rows.div_ceil(shares as u32);
+        let Tiling { rows, clusters, .. } = tiling;
+        SpanArgs {
+            header,
+            segment_bytes: segments.bytes as u64,
+            total_bytes: (recipe.extent.shape().tokens * recipe.extent.row_bytes()) as u64,
+            indices: self.address(Operand::Columns),
+            // A flat share is padded to whole tiles, since no tile may have two owners.
+            segment_packs: if has_flat_shares {
+                share_rows * tiling.row_packs
+            } else {
+                segments.packs_each().max(1) as u32
+            },
+            share_rows,
+            root: recipe.root as u32,
+            sources: if recipe.definition().has_root { 1 } else { world_size as u32 },
+            first_column: recipe.first_column as u32,
+            operation: recipe.op.operation(),
+            bands: match kernel.needs.adder {
+                Adder::RowOwner => {
+                    Bands::across_shares(rows, clusters, plan.tile_packs(), share_rows)
+                }
+                _ if kernel.needs.has_bands => Bands::adjacent(rows, clusters, plan.tile_packs()),
+                _ => Bands::default(),
+            },
+        }
+    }
+}

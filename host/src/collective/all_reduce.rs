@@ -1,0 +1,41 @@
+//! The all-reduce of rows, plain or fused.
+
+use allfuse_kernels::abi::stages::Stages;
+use allfuse_kernels::collective::{Family, KERNELS};
+
+use super::{Collective, Definition, Flow, Part};
+use crate::shape::Extent;
+use crate::{Call, DeviceAddress, Input, RmsNorm, Shape};
+
+pub(super) const DEFINITION: Definition = Definition {
+    flow: Flow::Whole,
+    moves_bytes: false,
+    has_root: false,
+    without_norm: Some(Stages::ANY),
+    with_norm: Some(Stages::ANY),
+    part: |_| Part::Whole,
+    is_run_by: |listing, stages| match listing.family {
+        _ if listing.kernel.has_spans => false,
+        Family::Plain => stages.is_empty(),
+        Family::Staged => !stages.is_empty(),
+        // A kernel that is only for plain calls replaces the general one on its path.
+        _ => {
+            !stages.is_empty()
+                || !KERNELS
+                    .iter()
+                    .any(|twin| twin.family == Family::Plain && twin.path == listing.path)
+        }
+    },
+};
+
+impl Call {
+    /// Writes the sum of every rank's `input` to `sum`.
+    pub fn all_reduce(shape: Shape, input: impl Into<Input>, sum: DeviceAddress) -> Self {
+        Self::plain(Collective::AllReduce, Extent::Rows(shape), input, sum)
+    }
+
+    /// Sums every rank's `input`, then adds the residual and normalises each row as `norm` says.
+    pub fn fused(shape: Shape, input: impl Into<Input>, norm: RmsNorm) -> Self {
+        Self::normed(Collective::AllReduce, shape, input, norm)
+    }
+}

@@ -1,0 +1,189 @@
+//! The codec of the header in which ranks compare their calls.
+//!
+//! The kernels add the label and the refusals, and know the meaning of nothing but the number.
+
+use allfuse_kernels::abi::Pack;
+use allfuse_kernels::abi::fault::Header;
+use allfuse_kernels::abi::kernel::{MAX_CHANNELS, MAX_CLUSTER_SIZE, MAX_WORLD};
+use bitfield_struct::bitfield;
+
+use super::CallInfo;
+use crate::call::Recipe;
+use crate::plan::{MAX_WARPS, Module, Variant};
+use crate::{Op, Plan, Shape};
+
+/// All that follows the call's number. The collective, the element type and the stages are one index
+/// into the modules that the ranks have agreed on, so there can be any number of each.
+#[bitfield(u128)]
+struct Fields {
+    #[bits(31)]
+    tokens: usize,
+    #[bits(18)]
+    hidden: usize,
+    #[bits(11)]
+    module: usize,
+    #[bits(8)]
+    kernel: usize,
+    #[bits(4)]
+    warps_less_one: u32,
+    #[bits(3)]
+    cluster_size_less_one: u32,
+    #[bits(8)]
+    clusters_less_one: u32,
+    is_multicast: bool,
+    /// 0 if the input is not registered.
+    #[bits(9)]
+    page_plus_one: u32,
+    // The rest is zero in an all-reduce of rows, whose kernels leave it out.
+    #[bits(4)]
+    op: usize,
+    #[bits(7)]
+    root: usize,
+    #[bits(3)]
+    more_tokens: usize,
+    #[bits(16)]
+    more_hidden: usize,
+    #[bits(5)]
+    __: u8,
+}
+
+/// The bits of the fields in each word. No word uses its top bit, which is the handshake's flag, and
+/// the last two also hold the label.
+const WORD_BITS: [usize; 5] = [31, 31, 31, 15, 15];
+
+/// The most modules of a communicator.
+pub(crate) const MAX_MODULES: usize = 1 << Fields::MODULE_BITS;
+/// The most pages of registered memory.
+pub(crate) const MAX_PAGES: usize = (1 << Fields::PAGE_PLUS_ONE_BITS) - 1;
+
+const _: () = {
+    assert!(
+        Fields::OP_OFFSET == 3 * 31 && Fields::MORE_HIDDEN_OFFSET + Fields::MORE_HIDDEN_BITS == 123
+    );
+    assert!(
+        Shape::MAX_TOKENS < 1 << Fields::TOKENS_BITS
+            && Shape::MAX_HIDDEN < 1 << Fields::HIDDEN_BITS
+    );
+    // A flat input has fewer than 2^34 bytes.
+    assert!(Fields::TOKENS_BITS + Fields::MORE_TOKENS_BITS == 34);
+    assert!(Fields::HIDDEN_BITS + Fields::MORE_HIDDEN_BITS == 34);
+    assert!(Variant::COUNT <= 1 << Fields::KERNEL_BITS);
+    assert!(MAX_WARPS <= 1 << Fields::WARPS_LESS_ONE_BITS);
+    assert!(MAX_CLUSTER_SIZE <= 1 << Fields::CLUSTER_SIZE_LESS_ONE_BITS);
+    assert!(MAX_CHANNELS <= 1 << Fields::CLUSTERS_LESS_ONE_BITS);
+    assert!(Op::ALL.len() <= 1 << Fields::OP_BITS && MAX_WORLD <= 1 << Fields::ROOT_BITS);
+};
+
+/// Returns the header's first pack, and the two words that lie beside the label. `module` is the
+/// index of the recipe's own.
+pub(crate) fn encode(
+    number: u32,
+    recipe: &Recipe,
+    module: usize,
+    plan: Plan,
+    page: Option<u32>,
+) -> (Pack, [u32; 2]) {
+    let Shape { tokens, hidden, .. } = recipe.extent.shape();
+    // Ranks may differ in the width of rows that are only scanned.
+    let hidden = if Module::of(recipe).scans_rows() { 0 } else { hidden };
+    let fields = Fields::new()
+        .with_tokens(tokens % (1 << Fields::TOKENS_BITS))
+        .with_more_tokens(tokens >> Fields::TOKENS_BITS)
+        .with_hidden(hidden % (1 << Fields::HIDDEN_BITS))
+        .with_more_hidden(hidden >> Fields::HIDDEN_BITS)
+        .with_module(module)
+        .with_kernel(plan.variant.index())
+        .with_warps_less_one(plan.warps - 1)
+        .with_cluster_size_less_one(plan.cluster_size - 1)
+        .with_clusters_less_one(plan.clusters - 1)
+        .with_is_multicast(plan.is_multicast)
+        .with_page_plus_one(page.map_or(0, |page| page + 1))
+        .with_op(recipe.op as usize)
+        .with_root(recipe.root);
+    let mut rest = fields.into_bits();
+    let [a, b, c, d, e] = WORD_BITS.map(|bits| {
+        let word = (rest % (1 << bits)) as u32;
+        rest >>= bits;
+        word
+    });
+    (Pack([number % (1 << 31), a, b, c]), [d, e])
+}
+
+/// `None` if the header is none that this communicator could have sent.
+pub(super) fn decode(header: Header, modules: &[Module]) -> Option<CallInfo> {
+    let call = decode_words(header.call(), header.spans(), modules)?;
+    Some(CallInfo { refusals: header.refusals(), label: header.label(), ..call })
+}
+
+fn decode_words(
+    Pack([number, a, b, c]): Pack,
+    [d, e]: [u32; 2],
+    modules: &[Module],
+) -> Option<CallInfo> {
+    let words = [a, b, c, d, e].into_iter().zip(WORD_BITS);
+    let fields =
+        Fields::from_bits(words.rfold(0, |rest, (word, bits)| rest << bits | u128::from(word)));
+    let Module { collective, dtype, pattern } = *modules.get(fields.module())?;
+    let tokens = fields.more_tokens() << Fields::TOKENS_BITS | fields.tokens();
+    let hidden = fields.more_hidden() << Fields::HIDDEN_BITS | fields.hidden();
+    Some(CallInfo {
+        number,
+        refusals: 0,
+        label: 0,
+        collective,
+        shape: Shape::new(tokens, hidden, dtype),
+        op: *Op::ALL.get(fields.op())?,
+        root: collective.definition().has_root.then_some(fields.root()),
+        pattern,
+        plan: Plan {
+            variant: Variant::from_index(fields.kernel())?,
+            warps: fields.warps_less_one() + 1,
+            cluster_size: fields.cluster_size_less_one() + 1,
+            clusters: fields.clusters_less_one() + 1,
+            is_multicast: fields.is_multicast(),
+        },
+        registered_page: fields.page_plus_one().checked_sub(1),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Call, DType, RmsNorm};
+
+    #[test]
+    fn the_largest_calls_come_back_from_a_header() {
+        let (most, variant) = ((1 << 34) - 1, Variant::from_index(Variant::COUNT - 1).unwrap());
+        let plan = Plan {
+            variant,
+            warps: MAX_WARPS,
+            cluster_size: 8,
+            clusters: MAX_CHANNELS,
+            is_multicast: true,
+        };
+        let widest = Shape::new(Shape::MAX_TOKENS, Shape::MAX_HIDDEN, DType::F16);
+        for (call, root) in [
+            (Call::fused(widest, 0, RmsNorm::new(0, 0).pre_norm(0)), None),
+            (Call::reduce(most, DType::F32, Op::Min, 71, 0, 0), Some(71)),
+            (Call::reduce_scatter(Shape::new(5 << 31, 3, DType::F16), Op::Mean, 0, 0), None),
+            (Call::broadcast(most, 64, 0, 0), Some(64)),
+        ] {
+            let (recipe, page) = (call.recipe(), Some(MAX_PAGES as u32 - 1));
+            let (first, more) = encode(7, recipe, MAX_MODULES - 1, plan, page);
+            assert!(
+                first.0.iter().all(|&word| word < 1 << 31)
+                    && more.iter().all(|&word| word < 1 << 15)
+            );
+            assert_eq!(more == [0; 2], recipe.collective == crate::Collective::AllReduce);
+            let found = decode_words(first, more, &vec![Module::of(recipe); MAX_MODULES]).unwrap();
+            assert_eq!(
+                (found.number, found.shape, found.op, found.root),
+                (7, recipe.extent.shape(), recipe.op, root)
+            );
+            assert_eq!(
+                (found.pattern, found.plan, found.registered_page),
+                (call.pattern(), plan, page)
+            );
+        }
+    }
+}

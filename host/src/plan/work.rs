@@ -1,0 +1,133 @@
+//! A call as the planner sees it.
+
+use allfuse_kernels::abi::args::Tiling;
+use allfuse_kernels::abi::needs::{Buffers, Needs};
+use allfuse_kernels::abi::stages::Stages;
+use allfuse_kernels::abi::{PACK_BYTES, WARP_SIZE};
+
+use super::{Module, Plan, Strategy};
+use crate::call::Recipe;
+use crate::collective::Flow;
+use crate::shape::Extent;
+use crate::{Collective, Op, Shape};
+
+/// Where a registered input lies. It is the same on every rank.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RegisteredInput {
+    pub page: u32,
+    /// From the start of a rank's workspace.
+    pub offset: u32,
+}
+
+/// What planning needs to know of a call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Work {
+    pub module: Module,
+    /// A flat tensor counts as rows of one pack.
+    pub(super) tokens: u32,
+    pub(super) row_packs: u32,
+    /// In a flat scatter each share has tiles of its own, and `tokens` counts one share's. Otherwise 1.
+    pub(super) shares: u32,
+    pub registered: Option<RegisteredInput>,
+    /// Whether an output replaces a registered input, which one-stage peers would still be reading.
+    pub overwrites_registered: bool,
+}
+
+impl Work {
+    /// The communicator must support the recipe.
+    pub(crate) fn of(recipe: &Recipe, world_size: usize) -> Self {
+        let (mut module, tokens) = (Module::of(recipe), recipe.extent.shape().tokens);
+        let segments = recipe.segments(world_size);
+        let (tokens, row_packs, shares) = match (recipe.extent, recipe.definition().flow) {
+            (Extent::Rows(shape), _) => (tokens, shape.row_bytes() / PACK_BYTES as usize, 1),
+            // Ranks differ in their widths, and each sends one pack.
+            (_, Flow::Summarized) => (tokens, 1, 1),
+            (_, Flow::Scattered) => (segments.packs_each(), 1, segments.count),
+            (_, Flow::Whole | Flow::Gathered) => (segments.count * segments.packs_each(), 1, 1),
+        };
+        if is_sum_of_packs(recipe) {
+            module.collective = Collective::AllReduce;
+        }
+        // With no rows only headers are exchanged, which the simplest kernels can do.
+        if tokens == 0 {
+            let keeps_norm = module.collective != Collective::AllReduce;
+            module.pattern.0 &= if keeps_norm { Stages::NORM } else { Stages::NONE };
+        }
+        let row_packs = if tokens > 0 { row_packs as u32 } else { 0 };
+        Self { shares: shares as u32, ..Self::of_rows(module, tokens as u32, row_packs) }
+    }
+
+    pub(super) fn of_rows(module: Module, tokens: u32, row_packs: u32) -> Self {
+        Self {
+            module,
+            tokens,
+            row_packs,
+            shares: 1,
+            registered: None,
+            overwrites_registered: false,
+        }
+    }
+
+    /// How a plan for this work deals it to blocks.
+    pub(crate) fn tiling(&self, plan: Plan) -> Tiling {
+        let (rows, row_packs, last_row_packs) = if self.module.has_rows() {
+            (self.tokens.max(1), self.row_packs, self.row_packs)
+        } else {
+            // In a plain sum rows do not matter, so each tile is made one.
+            let tile = plan.tile_packs();
+            let rows = self.packs().div_ceil(tile.into()).max(1);
+            let last = (self.packs() - (rows - 1) * u64::from(tile)) as u32;
+            (rows as u32 * self.shares, tile, last)
+        };
+        let Plan { clusters, cluster_size, warps, .. } = plan;
+        let data_threads = warps * WARP_SIZE;
+        let per_element = 1.0 / (row_packs * self.module.dtype.per_pack() as u32) as f32;
+        Tiling {
+            rows,
+            row_packs,
+            last_row_packs,
+            clusters,
+            cluster_size,
+            data_threads,
+            per_element,
+        }
+    }
+
+    /// The number of tiles that a block of the plan works through.
+    pub(super) fn rounds(&self, plan: Plan) -> u32 {
+        self.tiling(plan).rows.div_ceil(plan.clusters)
+    }
+
+    pub(super) fn allows(&self, needs: Needs) -> bool {
+        !(self.overwrites_registered && needs.buffers == Buffers::Ring && !needs.has_second_hop)
+    }
+
+    /// Whether a path is what was asked for. To pull a registered input is to leave it where it is.
+    pub(super) fn is_served(&self, strategy: Strategy, needs: Needs) -> bool {
+        match strategy {
+            Strategy::Auto => true,
+            Strategy::Pull if needs.buffers == Buffers::Flagged => true,
+            Strategy::Pull if self.registered.is_some() => needs.buffers == Buffers::Ring,
+            _ => Strategy::of(needs) == strategy,
+        }
+    }
+
+    pub(super) fn packs(&self) -> u64 {
+        u64::from(self.tokens) * u64::from(self.row_packs)
+    }
+
+    /// The bytes that a rank has for its peers.
+    pub(super) fn bytes(&self) -> u64 {
+        let is_summarized = self.module.flow() == Flow::Summarized;
+        u64::from(PACK_BYTES) * if is_summarized { self.tokens.into() } else { self.packs() }
+    }
+}
+
+/// Whether it is a flat sum that the faster kernels of the all-reduce of rows can take. They give the
+/// same bits, at any address of an element, but send only the short form of the header.
+fn is_sum_of_packs(recipe: &Recipe) -> bool {
+    let Shape { tokens: count, dtype, .. } = recipe.extent.shape();
+    (recipe.collective, recipe.op) == (Collective::FlatAllReduce, Op::Sum)
+        && count.is_multiple_of(dtype.per_pack())
+        && count <= Shape::MAX_TOKENS
+}

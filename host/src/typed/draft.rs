@@ -1,0 +1,126 @@
+//! What every typed call collects, and its launch.
+
+use super::tensor::Tensor;
+use crate::call::{Builder, LaunchOptions, Operand, Parts};
+use crate::shape::Extent;
+use crate::{Call, Collective, Communicator, Error, Result, Stream};
+
+/// A typed call before its launch. Its outputs must have been borrowed mutably for `'a`.
+pub(super) struct Draft<'a> {
+    pub parts: Parts<Tensor<'a>>,
+    pub options: LaunchOptions,
+    pub tokens: Option<usize>,
+}
+
+impl<'a> Builder for Draft<'a> {
+    type Tensor = Tensor<'a>;
+
+    fn parts(&mut self) -> &mut Parts<Tensor<'a>> {
+        &mut self.parts
+    }
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn new(collective: Collective, parts: Parts<Tensor<'a>>) -> Self {
+        Self { parts, options: LaunchOptions::default(), tokens: None }
+            .with(|recipe| recipe.collective = collective)
+    }
+
+    /// Has `operand` lie in the tensor of `whole`.
+    pub(super) fn in_place(mut self, operand: Operand, whole: Operand) -> Self {
+        self.parts.set(operand, self.parts.get(whole).map(Tensor::in_place));
+        self
+    }
+
+    /// The number of an operand's elements.
+    pub(super) fn len(&self, operand: Operand) -> usize {
+        self.parts.get(operand).map_or(0, Tensor::len)
+    }
+
+    /// The elements from one of an operand's rows to the next: never zero.
+    pub(super) fn stride(&self, operand: Operand, width: usize) -> usize {
+        self.parts.recipe.strides.of(operand).unwrap_or(0).max(width).max(1)
+    }
+
+    /// The rows to use, by an operand's length. A ragged one is short of its last, and is refused later.
+    pub(super) fn rows_in(&self, operand: Operand, width: usize) -> usize {
+        self.tokens.unwrap_or_else(|| self.len(operand).div_ceil(self.stride(operand, width)))
+    }
+
+    /// An `extent` that is an error counts as a refused call.
+    pub(super) fn launch(
+        self,
+        extent: Result<Extent>,
+        communicator: &Communicator,
+        stream: &Stream,
+    ) -> Result<()> {
+        let call = communicator.attempt(|| self.resolve(extent?, communicator, stream))?;
+        // SAFETY: the stream is live and this device's. Every tensor is long enough and belongs
+        // to it, so by `DeviceSlice`'s contract it outlasts the call and nothing races with it.
+        unsafe { communicator.launch(&call, stream.raw()) }
+    }
+
+    fn resolve(
+        mut self,
+        extent: Extent,
+        communicator: &Communicator,
+        stream: &Stream,
+    ) -> Result<Call> {
+        if stream.device != *communicator.device() {
+            return Err(Error::StreamMisuse {
+                reason: "the stream was not made by the communicator's device",
+            });
+        }
+        self.parts.recipe.extent = extent;
+        let recipe = &self.parts.recipe;
+        communicator.check_recipe(recipe)?;
+        let mut call = Call { options: self.options, ..recipe.call(|_| None) };
+        for (operand, tensor) in self.parts.tensors() {
+            let layout = recipe.layout(operand, communicator.rank_info());
+            let address =
+                layout.map(|layout| tensor.address(layout, stream, self.tokens.is_some()));
+            call.parts.set(operand, Some(address.transpose()?.unwrap_or(0)));
+        }
+        Ok(call)
+    }
+}
+
+/// Makes a builder of a typed call, whose field `draft` is its [`Draft`], and gives it the setters
+/// that all have.
+macro_rules! typed_call {
+    ($name:ident<$($parameter:ident),*>) => {
+        impl<'a, $($parameter),*> crate::call::Builder for $name<'a, $($parameter),*> {
+            type Tensor = super::tensor::Tensor<'a>;
+
+            fn parts(&mut self) -> &mut crate::call::Parts<Self::Tensor> {
+                &mut self.draft.parts
+            }
+        }
+
+        impl<$($parameter),*> $name<'_, $($parameter),*> {
+            /// Uses only the first `tokens` rows, of tensors that were allocated for the largest batch.
+            /// A flat tensor is rows of one element.
+            pub fn tokens(mut self, tokens: usize) -> Self {
+                self.draft.tokens = Some(tokens);
+                self
+            }
+
+            crate::call::launch_options!(draft.options);
+        }
+    };
+}
+
+/// Makes builders of tuple structs whose first field is their [`Parts`].
+macro_rules! typed_builders {
+    ($($name:ident$(<$parameter:ident>)?),*) => {$(
+        impl<'a, $($parameter)?> Builder for $name<'a, $($parameter)?> {
+            type Tensor = Tensor<'a>;
+
+            fn parts(&mut self) -> &mut Parts<Tensor<'a>> {
+                &mut self.0
+            }
+        }
+    )*};
+}
+
+pub(super) use {typed_builders, typed_call};

@@ -1,0 +1,12 @@
+//! What a block works with: its context, its tile, and the elements of the tensors.
+
+mod context;
+mod elements;
+mod registers;
+mod tensors;
+mod tile;
+
+pub(crate) use context::{Context, Role};
+pub(crate) use elements::{Elements, Precision, Select};
+pub(crate) use registers::Preloaded;
+pub(crate) use tile::Tile;

@@ -1,0 +1,96 @@
+//! Where the kernels trade speed for registers. A thread has 96, and the plain and the fused call may
+//! not spill. Each rule was found with `cargo xtask check-ptx`, which fails when one no longer holds.
+
+use super::{Context, Elements, Tile};
+use crate::abi::kernel::{Kernel, MAX_BLOCK_THREADS, MAX_LOADS, Rounds};
+use crate::abi::needs::{Adder, Buffers, MAX_DATA_THREADS, Needs};
+use crate::abi::stages::Stages;
+use crate::abi::{Constants, Generation, WARP_SIZE};
+use crate::hardware::{Element, Thread};
+
+impl Kernel {
+    /// The launch bound, which decides how many registers a thread may have. The assembler needs
+    /// more of them for older GPUs, so there the bound is no more than the longest tile takes.
+    pub fn most_threads(&self, generation: Generation) -> u32 {
+        match generation < Generation::HOPPER {
+            true => self.block_threads(MAX_DATA_THREADS.min(self.needs.longest_tile / self.packs)),
+            false => MAX_BLOCK_THREADS,
+        }
+    }
+
+    /// How many of its largest blocks an SM must hold. With two, the next call can start beside this
+    /// one. Only the basic one-shot on two ranks gets by with so few registers.
+    pub fn blocks_per_sm(&self, constants: Constants) -> u32 {
+        let is_basic = !self.has_spans && !constants.stages.has_more_than_norm();
+        let is_lean =
+            is_basic && self.needs.adder == Adder::EveryRank && self.rounds == Rounds::One;
+        let is_hopper = constants.generation == Generation::HOPPER;
+        if is_lean && is_hopper && self.packs == 2 && constants.world_size == 2 { 2 } else { 1 }
+    }
+}
+
+impl<T: Thread> Context<T> {
+    /// Whether no register is spare, as in two-shot's loop on many ranks or with sums in f32. Group
+    /// scales, a second norm and older GPUs need more registers, so fewer ranks count as many there.
+    pub(crate) fn lacks_registers(self) -> bool {
+        let is_older = self.thread.constants().generation < Generation::HOPPER;
+        let is_heavy = self.has(Stages::FP8_GROUP | Stages::FP8_PACKED | Stages::PRE_NORM);
+        let few = if is_older | is_heavy { 4 } else { 8 };
+        let holds_much = self.world_size > few || self.has(Stages::F32_RESIDUAL);
+        let Needs { buffers, adder, .. } = self.needs();
+        (buffers, adder) == (Buffers::Lamport, Adder::RunOwner)
+            && !self.is_one_round()
+            && holds_much
+    }
+
+    /// Whether alarms and headers lie [apart, for host memory](crate::abi::workspace). A lane that has
+    /// several peers lacks the registers for those addresses.
+    pub(crate) fn spreads_polled_words(self) -> bool {
+        let may_spread = self.needs().buffers == Buffers::Flagged && self.world_size <= WARP_SIZE;
+        may_spread && self.args.group.layout.is_in_host_memory()
+    }
+}
+
+impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
+    /// The tile, [unhoisted](Self::unhoisted) if its sums leave no registers to hold addresses in.
+    pub(crate) fn for_loop(self) -> Self {
+        if K as u32 * self.sums().packs() > 2 { self.unhoisted() } else { self }
+    }
+
+    /// Runs `load` now if the thread has registers for it, beside the addends that it is about to wait
+    /// for. `operands` counts the packs that it would then hold for each of its own.
+    pub(crate) fn preload(
+        self,
+        operands: u32,
+        load: impl FnOnce() -> [Elements; K],
+    ) -> Preloaded<K> {
+        let (needs, packs) = (self.cx.needs(), K as u32);
+        let adds_all = needs.adder == Adder::EveryRank;
+        let addends = self.cx.world_size * if adds_all { packs } else { 1 };
+        let has_room = match K {
+            1 => operands <= 4 || addends < MAX_LOADS as u32,
+            2 if self.cx.lacks_registers() => false,
+            2 => operands <= 2 && addends <= MAX_LOADS as u32,
+            _ if needs.buffers == Buffers::Staging => {
+                operands == 1 && !self.cx.has_more_than_norm()
+            }
+            _ => operands == 1 && E::PER_PACK == 8 && !adds_all,
+        };
+        if has_room { Preloaded { elements: load(), is_loaded: true } } else { Preloaded::NONE }
+    }
+}
+
+/// A thread's elements of an operand, if there were registers to load them ahead of their use.
+#[derive(Clone, Copy)]
+pub(crate) struct Preloaded<const K: usize> {
+    elements: [Elements; K],
+    is_loaded: bool,
+}
+
+impl<const K: usize> Preloaded<K> {
+    pub(crate) const NONE: Self = Self { elements: [Elements::ZERO; K], is_loaded: false };
+
+    pub(crate) fn or_load(self, load: impl FnOnce() -> [Elements; K]) -> [Elements; K] {
+        if self.is_loaded { self.elements } else { load() }
+    }
+}
