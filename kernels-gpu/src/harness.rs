@@ -9,7 +9,7 @@ use crate::hardware::{Target, Thread};
 pub struct GateArgs {
     /// A word of host memory: the sentinel while the gate is closed.
     pub latch: Address,
-    /// When to open regardless.
+    /// The gate opens by itself after this long.
     pub timeout_ns: u64,
 }
 
@@ -18,7 +18,7 @@ pub struct GateArgs {
 /// # Safety
 /// The latch must be readable.
 pub unsafe fn gate<T: Thread>(thread: T, args: &GateArgs) {
-    // SAFETY: the caller's promise. Relaxed: it guards no data.
+    // SAFETY: the caller's promise. Relaxed: the latch guards no data.
     let is_closed =
         || unsafe { thread.load_word_relaxed_sys(Target::at(args.latch), 0) } == SENTINEL;
     wait_while(thread, args.timeout_ns, is_closed);
@@ -30,11 +30,11 @@ pub unsafe fn gate<T: Thread>(thread: T, args: &GateArgs) {
 pub struct ProducerArgs {
     /// The packs to copy.
     pub from: Address,
-    /// Where to.
+    /// The destination.
     pub to: Address,
-    /// How many.
+    /// The number of packs.
     pub packs: u64,
-    /// How long to wait first.
+    /// How long to wait before copying.
     pub delay_ns: u64,
     /// The number of threads in a block.
     pub block_threads: u32,
@@ -42,10 +42,10 @@ pub struct ProducerArgs {
     pub grid_threads: u32,
 }
 
-/// Stands for the kernel before a collective: it releases the next kernel at once, and writes late.
+/// Imitates the kernel before a collective: releases the next kernel at once, and writes late.
 ///
 /// # Safety
-/// Both arrays must be that long.
+/// `from` and `to` must each hold `packs` packs.
 pub unsafe fn producer<T: Thread>(thread: T, args: &ProducerArgs) {
     thread.wait_for_previous_grid();
     thread.release_next_grid();
@@ -68,7 +68,7 @@ pub unsafe fn producer<T: Thread>(thread: T, args: &ProducerArgs) {
 pub struct FlushArgs {
     /// The packs to read.
     pub from: Address,
-    /// How many.
+    /// The number of packs.
     pub packs: u32,
     /// Zero, which the assembler must not know: it would drop loads whose values go nowhere.
     pub zero: u32,
@@ -81,10 +81,10 @@ pub struct FlushArgs {
 /// The loads that a thread of [`flush`] has in flight.
 pub const FLUSH_LOADS: usize = 8;
 
-/// Reads memory and writes nothing, so that it fills the L2 cache as a GEMM's weights do.
+/// Reads memory and writes nothing, to fill the L2 cache as a GEMM's weights do.
 ///
 /// # Safety
-/// The array must be that long, and `zero` zero.
+/// `from` must hold `packs` packs, and `zero` must be zero.
 pub unsafe fn flush<T: Thread>(thread: T, args: &FlushArgs) {
     let mut first = thread.cluster_idx() * args.block_threads + thread.thread_idx();
     let mut bits = 0;
@@ -98,7 +98,7 @@ pub unsafe fn flush<T: Thread>(thread: T, args: &FlushArgs) {
         bits = packs.iter().fold(bits, |bits, Pack([a, b, c, d])| bits | a | b | c | d);
         first += FLUSH_LOADS as u32 * args.grid_threads;
     }
-    // SAFETY: it never takes place.
+    // SAFETY: `zero` is zero, so the store is never enabled.
     unsafe { thread.store_word(Target::when(bits & args.zero != 0, args.from), bits) };
 }
 

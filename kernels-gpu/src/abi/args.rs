@@ -1,8 +1,8 @@
 //! What the host passes to a collective's kernel.
 //!
-//! Between GEMMs the arguments are in no cache. The GPU fetches them from memory 256 bytes at a
-//! time, which takes 0.4 µs, and from there 64 bytes at a time. So they must fit in the first
-//! fetch, and those that the first loads need come first.
+//! Between GEMMs the arguments are in no cache. The GPU fetches 256 bytes of them at a time from
+//! memory, which takes 0.4 µs, and then reads those 64 bytes at a time. So the common operands must
+//! fit in the first fetch, and those that the first loads need come first.
 
 use super::spans::SpanArgs;
 use super::stages::{MoreStageArgs, StageArgs};
@@ -19,23 +19,23 @@ pub struct Args {
     pub private: Address,
     /// How the tensors are dealt to blocks.
     pub tiling: Tiling,
-    /// The number of channels, from the first, whose packs may stay in the L2 cache.
+    /// Channels with a lower index than this may keep their packs in the L2 cache.
     pub cached_channels: u16,
     /// How the call was launched.
     pub launch: LaunchFlags,
     /// The operands of the norm, if the call has one.
     pub norm: NormArgs,
-    /// Where the sum or another result goes; with a norm, where the residual goes, or 0 for nowhere.
+    /// The output. With a norm this is the new residual, and may be 0 to skip storing it.
     pub sum: Address,
     /// The ranks and their workspaces.
     pub group: Group,
-    /// The first pack of the header that ranks compare. Its first word is the call's number, and only
-    /// the host knows the meaning of the rest. No word has its top bit.
+    /// The first pack of the header that ranks compare. Word 0 is the call's number, and only the
+    /// host decodes the rest. Every word's top bit must be clear, for the handshake's flag.
     pub call: Pack,
     /// The caller's own name for the call, which ranks compare too.
     pub label: u32,
-    /// Where the input lies from the start of every rank's workspace, or 0 if peers cannot read it.
-    /// Only for the pipelined pulls.
+    /// The offset of a registered input from the start of every rank's workspace, or 0 if the input
+    /// is not registered. Only the pipelined pulls use it.
     pub registered: u32,
     /// The operands of the optional stages.
     pub staged: StageArgs,
@@ -50,7 +50,7 @@ const _: () =
     assert!(core::mem::offset_of!(Args, more) <= 256 - 16, "the arguments take a second fetch");
 
 bitflags::bitflags! {
-    /// How a rank has launched a call. Its peers may have launched theirs otherwise.
+    /// How this rank launched a call. Ranks need not agree on these flags.
     #[derive(Clone, Copy, Debug)]
     #[repr(transparent)]
     pub struct LaunchFlags: u8 {
@@ -60,7 +60,7 @@ bitflags::bitflags! {
         const ADMITTED = 1 << 1;
         /// Each block [counts its exit](super::layout::private::exits).
         const COUNTS_EXITS = 1 << 2;
-        /// The call meets a peer's whatever its number.
+        /// The handshake does not compare the calls' numbers.
         const IGNORES_NUMBERS = 1 << 3;
     }
 }
@@ -77,7 +77,7 @@ pub struct Group {
     pub stride: u32,
     /// This rank.
     pub rank: u32,
-    /// What lies where in a workspace.
+    /// The offsets of the buffers within a workspace.
     pub layout: Layout,
 }
 
@@ -97,7 +97,7 @@ pub struct Tiling {
     pub clusters: u32,
     /// The number of blocks in a cluster.
     pub cluster_size: u32,
-    /// The threads of a block that carry data: whole warps. The helper warps follow them.
+    /// The number of threads in a block that carry data: whole warps, before the helper warps.
     pub data_threads: u32,
     /// One over the number of elements in a row.
     pub per_element: f32,
@@ -111,7 +111,7 @@ pub struct NormArgs {
     pub residual_in: Address,
     /// One row of weights.
     pub weight: Address,
-    /// The result, or 0 for nowhere.
+    /// Where the norm's result goes, or 0 to skip storing it.
     pub normed: Address,
     /// Added to the mean square.
     pub eps: f32,

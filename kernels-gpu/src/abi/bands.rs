@@ -10,7 +10,7 @@ use super::needs::MAX_TILE_PACKS;
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Bands {
-    /// The number of rows in a band, of which some may lie past the end.
+    /// The number of rows in a band. Some may lie past the tensor's end.
     pub(crate) rows: u32,
     /// How many bands it takes to hold row `i` of every rank's share.
     pub(crate) per_index: u32,

@@ -1,22 +1,22 @@
-//! What is settled when a kernel is loaded, so that one piece of PTX serves every value.
+//! Values that are fixed when a kernel is loaded, so that one piece of PTX serves them all.
 
 use super::stages::Stages;
 
 /// The values that the loader writes into a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Constants {
-    /// The newest instructions that it may use.
+    /// The newest instruction set that the kernel may use.
     pub generation: Generation,
     /// The number of ranks.
     pub world_size: u32,
     /// Divides by the number of ranks.
     pub per_rank: Divisor,
-    /// The stages that it runs. The driver compiles no others.
+    /// The stages that the kernel runs. The driver compiles no others.
     pub stages: Stages,
 }
 
 impl Constants {
-    /// `world_size` is not zero.
+    /// `world_size` must not be zero.
     pub const fn new(generation: Generation, world_size: u32, stages: Stages) -> Self {
         Self { generation, world_size, per_rank: Divisor::new(world_size), stages }
     }
@@ -27,11 +27,11 @@ impl Constants {
 pub struct Generation(pub u32);
 
 impl Generation {
-    /// The oldest that the PTX can be loaded for.
+    /// The oldest generation that the PTX can be loaded for.
     pub const AMPERE: Self = Self(80);
-    /// It adds conversions to FP8.
+    /// Adds conversions to FP8.
     pub const ADA: Self = Self(89);
-    /// It adds clusters, multicast and dependent launch. The kernels use nothing newer.
+    /// Adds clusters, multicast and dependent launch. The kernels use nothing newer.
     pub const HOPPER: Self = Self(90);
 
     /// Whether blocks can form clusters, and store to one another's shared memory.
@@ -39,7 +39,7 @@ impl Generation {
         self.0 >= Self::HOPPER.0
     }
 
-    /// Whether it has multicast stores.
+    /// Whether the GPU has multicast stores.
     pub const fn has_multicast(self) -> bool {
         self.0 >= Self::HOPPER.0
     }
@@ -56,7 +56,7 @@ impl Generation {
 pub struct Divisor(pub(crate) u32);
 
 impl Divisor {
-    /// Divides by `divisor`, which is not zero.
+    /// `divisor` must not be zero.
     pub const fn new(divisor: u32) -> Self {
         Self((1u32 << 31).div_ceil(divisor))
     }

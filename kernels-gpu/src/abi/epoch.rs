@@ -1,30 +1,30 @@
 //! A channel's turn words: whose turn it is, and the state that one call hands to the next.
 //!
-//! Each of the two words holds a ticket in its upper bits and part of the `Epoch` below it. A call
-//! may use the channel only if both hold its ticket, so it cannot take half of another's state.
+//! Each of the two words holds a ticket in its upper bits and part of the `Epoch` in its lower. A
+//! call may use the channel only if both hold its ticket, so it never mixes two calls' states.
 
-/// Tickets wrap in the bits above these, and are only compared for equality.
+/// The low bits hold the state. Tickets wrap in the rest, and are only compared for equality.
 const STATE_BITS: u32 = 12;
-/// Set in the first word by every call that succeeds.
+/// Set in the first word by every call that succeeds. Until then the first call's timeout applies.
 pub const HAS_RUN: u32 = 1 << (STATE_BITS - 1);
 
 /// Turn words that no ticket matches.
 pub const NOBODYS_TURN: [u32; 2] = [0, 1 << STATE_BITS];
 
-/// Where a channel's protocols stand. Every thread of a block steps its own copy.
+/// The state of a channel's protocols. Every thread of a block advances its own copy.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Epoch {
-    /// The number of handshakes so far, of which only two bits matter.
+    /// The number of handshakes so far. Only the low two bits matter.
     pub handshakes: u32,
     /// The staging buffer that is filled next: 0 or 1.
     pub staging_buffer: u32,
-    /// How many runs of the other one are yet to be cleared.
+    /// How many runs of the other staging buffer are yet to be cleared.
     pub stale_runs: u32,
     /// The Lamport buffer that is filled next: 0 to 2.
     pub lamport_buffer: u32,
-    /// How many rows of the one before it are yet to be cleared.
+    /// How many rows of the previous Lamport buffer are yet to be cleared.
     pub stale_rows: u32,
-    /// Whether those rows were filled by multicast, and so hold this rank's own packs too.
+    /// Whether multicast filled the stale rows, which then hold this rank's own packs too.
     pub was_multicast: bool,
 }
 

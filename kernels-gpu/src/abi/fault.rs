@@ -1,4 +1,4 @@
-//! How ranks name their calls, and what they record when they give up.
+//! The header that describes a call, and the record that a rank leaves when it gives up.
 
 use super::{PACK_BYTES, Pack, SENTINEL};
 
@@ -8,7 +8,7 @@ pub const HEADER_BYTES: u32 = size_of::<Header>() as u32;
 pub const RECORD_BYTES: u32 = RECORD_PACKS as u32 * PACK_BYTES;
 pub(crate) const RECORD_PACKS: usize = 5;
 
-/// What ranks compare of a call. No word has its top bit, which the handshake uses as a flag.
+/// What ranks compare of a call. Every word's top bit is clear, for the handshake's flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header(pub(crate) [Pack; 2]);
 
@@ -17,7 +17,7 @@ impl Header {
         Self([call, Pack([label % (1 << 16), label >> 16, 0, 0])])
     }
 
-    /// With [`SpanArgs::header`](super::spans::SpanArgs::header).
+    /// Adds the words of [`SpanArgs::header`](super::spans::SpanArgs::header).
     pub(crate) const fn with_spans(self, [first, second]: [u32; 2]) -> Self {
         let Self([call, Pack([low, high, refusals, _])]) = self;
         Self([call, Pack([low | first << 16, high | second << 16, refusals, 0])])
@@ -28,35 +28,35 @@ impl Header {
         Self([call, Pack([low, high, refusals, 0])])
     }
 
-    /// Without the word that is always zero, which then takes no register.
+    /// Zeroes the last word, which is zero in every valid header, so that it takes no register.
     pub(crate) const fn trimmed(self) -> Self {
         self.with_spans([0; 2])
     }
 
-    /// As [`REFUSALS`](super::layout::private::REFUSALS).
+    /// The sender's count of [refused calls](super::layout::private::REFUSALS).
     pub const fn refusals(self) -> u32 {
         self.0[1].0[2]
     }
 
-    /// As [`SpanArgs::header`](super::spans::SpanArgs::header).
+    /// The sender's [`SpanArgs::header`](super::spans::SpanArgs::header).
     pub const fn spans(self) -> [u32; 2] {
         let Pack([low, high, ..]) = self.0[1];
         [low >> 16, high >> 16]
     }
 
-    /// As [`Args::call`](super::args::Args::call).
+    /// The sender's [`Args::call`](super::args::Args::call).
     pub const fn call(self) -> Pack {
         self.0[0]
     }
 
-    /// As [`Args::label`](super::args::Args::label).
+    /// The sender's [`Args::label`](super::args::Args::label).
     pub const fn label(self) -> u32 {
         let Pack([low, high, ..]) = self.0[1];
         (high << 16) | (low % (1 << 16))
     }
 }
 
-/// Why a rank gave up. A later cause may well have followed from an earlier one.
+/// Why a rank gave up. Root causes come first, and those that may only be their effects last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u32)]
 pub enum Cause {
@@ -86,17 +86,17 @@ impl Cause {
 /// What a block found wrong.
 #[derive(Clone, Copy, Debug)]
 pub struct Finding {
-    /// Why it gave up.
+    /// Why the block gave up.
     pub cause: Cause,
     /// The rank whose header differed or never came, or [`Self::NOBODY`].
     pub peer: u32,
-    /// The header that differed. For a bad index its `call` holds the token, the slot, the index and
-    /// the number of rows.
+    /// The peer's header, after a mismatch. After a bad expert index, its `call` holds the token,
+    /// the slot, the index and the number of rows.
     pub header: Header,
 }
 
 impl Finding {
-    /// In place of a rank.
+    /// The `peer` of a finding that blames no rank.
     pub const NOBODY: u32 = SENTINEL - 1;
 
     pub(crate) const fn of(cause: Cause) -> Self {
@@ -104,7 +104,7 @@ impl Finding {
     }
 }
 
-/// A finding and the header of the call that it was made in. No word is the sentinel.
+/// A finding and its call's header. No word is the sentinel, so a reader can tell when it is whole.
 #[derive(Clone, Copy, Debug)]
 pub struct Record(pub [Pack; RECORD_PACKS]);
 

@@ -1,4 +1,4 @@
-//! Plain data that the host and the kernels share. It imports nothing from the rest of the crate.
+//! Plain data that the host and the kernels share. Nothing here imports the rest of the crate.
 
 pub mod admission;
 pub mod args;

@@ -1,4 +1,4 @@
-//! What an algorithm asks of the workspace and of the code below it. Each has one such constant.
+//! What an algorithm asks of the workspace and of the code below it, as one constant each.
 
 /// The part of the workspace that an algorithm's packs go through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -9,7 +9,7 @@ pub enum Buffers {
     Staging,
     /// Rings in the sender's memory, or its registered input, which peers read rounds later.
     Ring,
-    /// Buffers in the sender's memory, which peers read once its flag is up. Host memory has no others.
+    /// Buffers in the sender's memory, which peers read after its flag. Host memory has only these.
     Flagged,
 }
 
@@ -22,28 +22,28 @@ pub enum Adder {
     RunOwner,
     /// Each row belongs to one rank.
     RowOwner,
-    /// Packs are only copied.
+    /// No rank adds: packs are only copied.
     Nobody,
-    /// Each rank sends one pack that sums up its part of a row, and every rank combines those.
+    /// Each rank sends one pack that summarises its part of a row, and every rank combines those.
     Summaries,
 }
 
 /// The needs of one algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Needs {
-    /// Where its packs go.
+    /// The buffers that the packs go through.
     pub buffers: Buffers,
-    /// Who adds them.
+    /// Which rank adds the packs.
     pub adder: Adder,
     /// Whether results travel back to every rank in a second hop.
     pub has_second_hop: bool,
     /// Whether a block takes a [band](super::bands) of rows in each round, instead of one row.
     pub has_bands: bool,
-    /// Whether its tensors bypass the L2 cache. Long ones should, and short ones stay for the next kernel.
+    /// Whether tensors bypass the L2 cache. Long ones should, but short ones help the next kernel.
     pub streams: bool,
-    /// Whether its buffers have room for sums in f32.
+    /// Whether the buffers have room for sums in f32.
     pub holds_f32_sums: bool,
-    /// The most packs in a tile that is copied.
+    /// The most packs in a tile that is copied to the buffers. A registered input may have more.
     pub longest_tile: u32,
 }
 
@@ -69,13 +69,13 @@ impl Needs {
         }
     }
 
-    /// Whether it stores one pack to the slots of all peers, which a multicast can do.
+    /// Whether the algorithm stores the same pack to every peer, which one multicast can do.
     pub fn broadcasts(self) -> bool {
         self.buffers == Buffers::Lamport && self.adder != Adder::RowOwner
     }
 
-    /// The rows of a Lamport buffer that a tile of `runs` fills. A row has a run from each rank.
-    /// `groups` is `runs` over the world size, rounded up, and a sum takes `sum_packs`.
+    /// How many rows of a Lamport buffer a tile of `runs` fills. A row has a run from each rank.
+    /// `groups` is `runs` over the world size, rounded up, and one sum takes `sum_packs` packs.
     pub fn lamport_rows(self, runs: u32, groups: u32, sum_packs: u32) -> u32 {
         match self.adder {
             _ if self.buffers != Buffers::Lamport => 0,
@@ -83,7 +83,7 @@ impl Needs {
             // Each run has a second row, for the bits that the sentinel would hide.
             Adder::Nobody => 2 * runs,
             Adder::Summaries => 1,
-            // A group has one row for its addends, and then those for its sums.
+            // A group has one row for its addends, and `sum_packs` rows for its sums.
             Adder::RunOwner => (1 + sum_packs) * groups,
         }
     }

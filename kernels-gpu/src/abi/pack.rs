@@ -3,8 +3,8 @@
 /// The size of a [`Pack`].
 pub const PACK_BYTES: u32 = 16;
 
-/// The word at which a slot rests while empty: a NaN in every element type, so that signed zeros
-/// and subnormals travel unchanged.
+/// The word that marks a slot as empty. It is a NaN in every element type, so signed zeros and
+/// subnormals travel unchanged.
 pub const SENTINEL: u32 = u32::MAX;
 
 /// Sixteen bytes of a row: the widest access that a thread can make.
@@ -18,7 +18,7 @@ impl Pack {
     /// All bits clear.
     pub const ZERO: Self = Self([0; 4]);
 
-    /// Replaces any sentinel word with another NaN, so that a receiver cannot take it for absence.
+    /// Replaces any sentinel word with another NaN, which a receiver cannot take for an empty slot.
     pub fn sendable(self) -> Self {
         Self(self.0.map(|word| word.min(SENTINEL - 1)))
     }
@@ -28,7 +28,7 @@ impl Pack {
         Self(self.0.map(|word| word & 1))
     }
 
-    /// Whether [`Self::sendable`] gives another pack the same form as this one.
+    /// Whether a word is the sentinel or its replacement, which [`Self::sendable`] makes equal.
     pub(crate) fn is_ambiguous(self) -> bool {
         self.largest_word() >= SENTINEL - 1
     }

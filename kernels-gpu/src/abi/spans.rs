@@ -7,43 +7,43 @@ use super::bands::Bands;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Operation {
-    /// In f32, ranks ascending.
+    /// The sum in f32, ranks ascending.
     #[default]
     Sum,
-    /// That sum over the number of ranks.
+    /// The sum divided by the number of ranks.
     Mean,
     /// The largest. NaN beats any number, and +0 beats -0.
     Max,
-    /// The least. NaN beats any number, and -0 beats +0.
+    /// The smallest. NaN beats any number, and -0 beats +0.
     Min,
 }
 
-/// Which ranks have a part in a call, and how its bytes are cut up.
+/// Which ranks take part in a call, and how its bytes are cut up.
 ///
-/// A flat tensor is a row of *segments*, each padded to whole packs. Those are dealt to tiles.
+/// A flat tensor is a sequence of *segments*, each padded to whole packs. The packs fill the tiles.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct SpanArgs {
-    /// More that ranks compare: 15 bits beside each half of the label.
+    /// More bits for ranks to compare: 15 in each word, sent beside the two halves of the label.
     pub header: [u32; 2],
     /// The size of a segment of the input.
     pub segment_bytes: u64,
-    /// The size of the input, which may end within a segment, or before one.
+    /// The size of the input. The last segments may be short or empty.
     pub total_bytes: u64,
     /// Where an argmax writes a u32 for each token.
     pub indices: Address,
     /// The number of packs that a segment takes up: at least one.
     pub segment_packs: u32,
-    /// The number of rows of the tiling in a rank's share: at least one.
+    /// How many of the tiling's rows make up one rank's share: at least one.
     pub share_rows: u32,
     /// The rank that has the first share, or is the first source.
     pub root: u32,
-    /// The number of ranks, from that one on, whose inputs are gathered or that get a flat sum.
+    /// The number of ranks, from `root` on, whose inputs are gathered or that get a flat sum.
     pub sources: u32,
     /// The index of an argmax's first column.
     pub first_column: u32,
-    /// For flat tensors.
+    /// How a flat tensor is reduced.
     pub operation: Operation,
-    /// For scatters and gathers.
+    /// How a scatter or a gather deals its rows to blocks.
     pub bands: Bands,
 }

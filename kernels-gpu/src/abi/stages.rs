@@ -1,7 +1,7 @@
 //! The optional stages around the protocol, and their operands.
 //!
-//! Every kernel holds them all. The loader makes the set of [`Stages`] a constant, so the
-//! driver compiles only those that a call uses.
+//! Every kernel holds the code of all its stages. The loader makes the set of [`Stages`] a
+//! constant, so the driver compiles only those that a call uses.
 
 use super::{Address, Divisor};
 
@@ -9,17 +9,17 @@ bitflags::bitflags! {
     /// A set of stages: at most one source, at most one quantiser, and any options that suit those.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
     pub struct Stages: u32 {
-        /// Before the sum: a token's rows are named by indices.
+        /// Before the sum: indices name the experts' rows that make up a token.
         const MOE_FINALIZE = 1;
         /// Before the sum: every expert has a row for every token.
         const MOE_REDUCTION = 1 << 1;
         /// Indices from a given count on are padding.
         const VALID_ROWS = 1 << 9;
-        /// The shared expert is weighed by the sigmoid of a gate.
+        /// The shared expert is multiplied by the sigmoid of a gate.
         const SHARED_GATE = 1 << 10;
         /// One row is added to the sum.
         const BIAS = 1 << 2;
-        /// Each tensor has its own distance between rows.
+        /// Each tensor has its own row stride.
         const STRIDED = 1 << 11;
 
         /// The residual add and RMSNorm.
@@ -59,7 +59,7 @@ bitflags::bitflags! {
 impl Stages {
     /// The all-reduce alone.
     pub const NONE: Self = Self::empty();
-    /// Every bit. A mask of it costs the device no instruction.
+    /// Every bit, so that masking with it costs the device no instruction.
     pub const ANY: Self = Self::from_bits_retain(u32::MAX);
     /// The sources, which make an addend of experts' rows.
     pub const EXPERTS: Self = Self::MOE_FINALIZE.union(Self::MOE_REDUCTION);
@@ -90,7 +90,7 @@ impl Stages {
         if self.contains(Self::F32_RESIDUAL) { 2 } else { 1 }
     }
 
-    /// Whether it is more than the plain or the fused call. Each further stage holds registers.
+    /// Whether the set has any stage but the norm. Each further stage holds registers.
     pub const fn has_more_than_norm(self) -> bool {
         !self.difference(Self::NORM).is_empty()
     }
@@ -117,17 +117,17 @@ pub struct StageArgs {
 pub struct MoreStageArgs {
     /// LayerNorm's bias: one row, or 0 for none.
     pub norm_bias: Address,
-    /// An i32: the least index that is padding.
+    /// An i32 in device memory: indices from this value on are padding.
     pub valid_rows: Address,
-    /// An element for each token.
+    /// The shared expert's gate: an element for each token.
     pub shared_gate: Address,
     /// The factor before the residual add.
     pub multiplier: f32,
-    /// Where the rows lie.
+    /// The tensors' row strides.
     pub strides: Strides,
 }
 
-/// For each tensor with rows, the bytes from one to the next.
+/// The row stride of each tensor, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 #[allow(missing_docs, reason = "each is named after its tensor")]
@@ -144,15 +144,15 @@ pub struct Strides {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct ExpertArgs {
-    /// To finalize: an i32 for each token and slot, which names a row or is -1.
+    /// For `MOE_FINALIZE`: an i32 for each token and slot, which names a row or is -1.
     pub indices: Address,
-    /// A weight for each token and slot, laid out like the indices or else like the rows; 0 for ones.
+    /// A weight for each token and slot, in the order of the indices or else the rows; 0 for ones.
     pub weights: Address,
     /// A row for each token that is added last, or 0 for none.
     pub shared: Address,
     /// The number of rows that make up a token.
     pub slots: u32,
-    /// To finalize: the number of rows that an index can name.
+    /// For `MOE_FINALIZE`: the number of rows that an index can name.
     pub rows: u32,
     /// Multiplies the weighted sum.
     pub routed_scale: f32,
@@ -168,8 +168,8 @@ pub struct QuantArgs {
     pub values: Address,
     /// The scales that the kernel works out.
     pub scales: Address,
-    /// The f32 that the kernel is given: FP8's static scale, NVFP4's global one, or the bound on a
-    /// token's largest magnitude, which is 0 for none.
+    /// The address of an f32: FP8's static scale, NVFP4's global scale, or the bound on a token's
+    /// largest magnitude. The address is 0 if there is no bound.
     pub given: Address,
     /// Divides by `group_packs`.
     pub per_group: Divisor,

@@ -1,4 +1,4 @@
-//! What lies where in a rank's workspace: the memory that its peers read and write.
+//! The layout of a rank's workspace: the memory that its peers read and write.
 //!
 //! ```text
 //! alarm, a fault record for each rank
@@ -8,9 +8,9 @@
 //! for each channel: two staging buffers, the ring of addends, the ring of sums
 //! ```
 //!
-//! In host memory the last two lines give way to two flagged buffers for each channel. Reads of one
+//! In host memory, two flagged buffers for each channel replace the last two lines. Reads of one
 //! cache line cross the bus one after another, so there each channel also has an alarm of its own,
-//! and the second packs of its headers lie apart from the first.
+//! and the two packs of a header lie on different cache lines.
 //!
 //! A fresh workspace is the sentinel in every word. Offsets are the same on every rank.
 
@@ -26,7 +26,7 @@ pub const LINE_PACKS: u32 = LINE_BYTES / PACK_BYTES;
 /// The size of a *run*: 32 adjacent packs of a row, one to each lane of a warp.
 pub const RUN_BYTES: u32 = WARP_SIZE * PACK_BYTES;
 
-/// While one is filled, the one before it is cleared, and the one after it may be filled already.
+/// One buffer is being filled, the previous one cleared, and a fast peer may be filling the next.
 pub const LAMPORT_BUFFERS: u32 = 3;
 /// The first channels have Lamport buffers for the widest row. One cluster's worth is enough.
 pub const WIDE_CHANNELS: u32 = MAX_CLUSTER_SIZE;
@@ -38,7 +38,7 @@ pub const RING_DEPTH: u32 = 4;
 pub const HOST_CHANNELS: u32 = 64;
 const _: () = assert!(3 * HOST_CHANNELS <= MAX_CHANNELS, "their headers and alarms need room");
 
-/// Any rank overwrites this word to stop this one. In host memory see [`channel_alarm`].
+/// Any rank overwrites this word to stop the workspace's rank. See also [`channel_alarm`].
 pub const ALARM: u32 = 0;
 const VOTES: u32 = record(MAX_WORLD).next_multiple_of(LINE_BYTES);
 const HEADERS: u32 = vote(2, 0).next_multiple_of(LINE_BYTES);
@@ -58,12 +58,12 @@ pub const fn header(world_size: u32, channel: u32, sender: u32) -> u32 {
     HEADERS + 2 * channel * header_set_bytes(world_size) + sender * HEADER_BYTES
 }
 
-/// In host memory: from the first pack of a header to the second.
+/// In host memory: the distance from the first pack of a header to the second.
 pub const fn header_spread(world_size: u32) -> u32 {
     header(world_size, HOST_CHANNELS, 0) - HEADERS
 }
 
-/// In host memory: what a channel has in place of [`ALARM`].
+/// In host memory: the channel's own alarm word, which it reads instead of [`ALARM`].
 pub const fn channel_alarm(world_size: u32, channel: u32) -> u32 {
     header(world_size, 2 * HOST_CHANNELS + channel, 0)
 }
@@ -74,7 +74,7 @@ pub const fn header_set_bytes(world_size: u32) -> u32 {
 }
 
 /// The longest tile of a registered input in two stages, which needs only the ring of sums. From
-/// four ranks on, the slices are short enough to allow twice the usual.
+/// four ranks on, a rank's slice is short enough for tiles of twice the usual length.
 pub const fn longest_registered_tile(world_size: u32) -> u32 {
     if world_size >= 4 { 2 * MAX_TILE_PACKS } else { MAX_TILE_PACKS }
 }
@@ -93,17 +93,17 @@ const fn slice_lines(world_size: u32) -> u32 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Layout {
-    /// The size of a Lamport buffer in an ordinary channel, and in a wide one.
+    /// The size of one Lamport buffer in an ordinary channel, and in a wide channel.
     narrow_bytes: u32,
     wide_bytes: u32,
-    /// Where the first channel's buffers for pulling start, and the distance to the next one's.
+    /// The offset of the first channel's staging buffers and rings, and the channels' stride.
     pull_start: u32,
     pull_bytes: u32,
 }
 
 impl Layout {
-    /// A layout whose wide channels have room for a tile of this many packs in any path, with sums of
-    /// at most `sum_packs`.
+    /// A layout whose wide channels hold a tile of `widest_tile` packs for any algorithm, with sums
+    /// of at most `sum_packs` packs each.
     pub fn new(world_size: u32, channels: u32, widest_tile: u32, sum_packs: u32) -> Self {
         let bytes = |adder, packs: u32| {
             let (needs, runs) = (Needs::new(Buffers::Lamport, adder), packs.div_ceil(WARP_SIZE));
@@ -143,12 +143,12 @@ impl Layout {
         if channel < WIDE_CHANNELS { self.wide_bytes } else { self.narrow_bytes }
     }
 
-    /// The size of a Lamport buffer that every channel has. No more of one stays in the L2 cache.
+    /// The size of an ordinary channel's Lamport buffer. A tile that fills more is not cached.
     pub const fn narrow_bytes(self) -> u32 {
         self.narrow_bytes
     }
 
-    /// The most that a channel keeps in the L2 cache.
+    /// The most bytes that a channel keeps in the L2 cache.
     pub const fn cached_bytes(self) -> u32 {
         LAMPORT_BUFFERS * self.narrow_bytes + 2 * STAGING_PACKS * PACK_BYTES
     }
@@ -165,8 +165,8 @@ impl Layout {
         self.pull_start + channel * self.pull_bytes + buffer * STAGING_PACKS * PACK_BYTES
     }
 
-    /// The start of a channel's flagged buffer 0 or 1, which peers may read until their next call.
-    /// They are the later half of the ring of addends, where no call writes before a handshake.
+    /// The start of a channel's flagged buffer 0 or 1. Peers may read it until their next call, so
+    /// it lies in the later half of the ring of addends, where no call writes before a handshake.
     pub const fn flagged_buffer(self, channel: u32, buffer: u32) -> u32 {
         self.ring_of_addends(channel) + (RING_DEPTH / 2 + buffer) * FLAGGED_BYTES
     }
@@ -176,8 +176,8 @@ impl Layout {
         self.staging_buffer(channel, 2)
     }
 
-    /// The start of a channel's ring of sums. It does not move with the tile's size, because peers
-    /// may still be reading it while the next call fills the ring of addends.
+    /// The start of a channel's ring of sums. The offset must not depend on the tile's size, since
+    /// peers may still be reading here while the next call fills the ring of addends.
     pub const fn ring_of_sums(self, channel: u32) -> u32 {
         self.ring_of_addends(channel) + RING_DEPTH * MAX_TILE_PACKS * PACK_BYTES
     }

@@ -10,20 +10,20 @@ use crate::abi::stages::Stages;
 use crate::abi::{Address, WARP_SIZE};
 use crate::hardware::{Ref, Thread};
 
-/// What a warp is for.
+/// The job of a warp.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
-    /// It carries packs.
+    /// Carries packs.
     Data,
-    /// It holds the block's turn, shakes hands with the peers and reports faults.
+    /// Holds the block's turn, shakes hands with the peers and reports faults.
     Control,
-    /// In a kernel of one round, it clears the Lamport buffer of the call before.
+    /// In a kernel of one round, clears the Lamport buffer of the previous call.
     Clearing,
 }
 
-/// Where a thread stands in a collective.
+/// A thread's indices in the launch, and the launch's arguments.
 pub(crate) struct Position<T> {
-    /// Its strong accesses keep their lines in the L2 cache, unless that is turned off.
+    /// The hardware. Strong accesses stay in the L2 cache, unless the call turns that off.
     pub thread: T,
     pub args: Ref<Args>,
     pub kernel: &'static Kernel,
@@ -36,12 +36,12 @@ pub(crate) struct Position<T> {
     cluster: u32,
 }
 
-/// A thread's [`Position`]. Its existence proves that the launch is valid, so the addresses derived
-/// from it are too.
+/// A reference to a thread's [`Position`]. One exists only in a valid launch, so the addresses that
+/// are derived from it are valid too.
 pub(crate) type Context<T> = Ref<Position<T>>;
 
 impl<T: Thread> Context<T> {
-    /// Runs `kernel`'s `body`.
+    /// Runs `body` with this thread's context.
     ///
     /// # Safety
     /// As for [`Entry`](crate::collective::Entry). No copy of the context outlives `body`.
@@ -51,7 +51,7 @@ impl<T: Thread> Context<T> {
         kernel: &'static Kernel,
         body: impl FnOnce(Self),
     ) {
-        // A loop would otherwise read the special registers again in every round.
+        // Without `uniform`, a loop would read the special registers again in every round.
         let held = |value| if kernel.rounds == Rounds::One { value } else { thread.uniform(value) };
         let cluster = thread.cluster_idx();
         let position = Position {
@@ -60,7 +60,7 @@ impl<T: Thread> Context<T> {
             args: unsafe { Ref::new(args) },
             kernel,
             world_size: thread.constants().world_size,
-            // Or else it is compared as half of the 64 bits that it was loaded with.
+            // Without `opaque`, the rank is compared as half of the 64-bit load that fetched it.
             rank: thread.opaque(args.group.rank.into()) as u32,
             warp: thread.uniform(thread.thread_idx() / WARP_SIZE),
             lane: thread.thread_idx() % WARP_SIZE,
@@ -75,7 +75,7 @@ impl<T: Thread> Context<T> {
         self.rank
     }
 
-    /// Whether a number is that of another rank.
+    /// Whether `rank` is in the world and is not this rank.
     pub(crate) fn is_peer(self, rank: u32) -> bool {
         (rank != self.rank) & (rank < self.world_size)
     }
@@ -96,12 +96,12 @@ impl<T: Thread> Context<T> {
         self.channel + 1 == self.args.tiling.clusters * self.args.tiling.cluster_size
     }
 
-    /// Tells the call from any other that can run beside it.
+    /// The call's number, which differs from that of any call that can run beside it.
     pub(crate) fn call_number(self) -> u32 {
         self.args.call.0[0]
     }
 
-    /// Whether the call has any of these optional stages. To the driver's compiler it is a constant.
+    /// Whether the call has any of `stages`. The driver's compiler folds this to a constant.
     pub(crate) fn has(self, stages: Stages) -> bool {
         self.stages().intersects(stages)
     }
@@ -128,17 +128,17 @@ impl<T: Thread> Context<T> {
         rank.wrapping_sub(self.args.spans.root) < self.args.spans.sources
     }
 
-    /// Whether this rank gets a sum that all help to make. Of a reduce only the root does.
+    /// Whether this rank receives the sum. In a reduce only the root does.
     pub(crate) fn gets_sum(self) -> bool {
         !self.kernel.has_spans || self.is_source(self.rank)
     }
 
-    /// In a collective with owners: whether this rank adds the block's row of a round.
+    /// Where ranks own rows: whether this rank adds the block's row of `round`.
     pub(crate) fn owns(self, round: u32) -> bool {
         self.row_and_owner(self.row(round), 0).1 == self.rank
     }
 
-    /// In a collective with owners: the row in a slot of a [band](crate::abi::bands), and its owner.
+    /// Where ranks own rows: the row in a slot of a [band](crate::abi::bands), and its owner.
     pub(super) fn row_and_owner(self, band: u32, slot: u32) -> (u32, u32) {
         let (spans, per_index) = (&self.args.spans, self.args.spans.bands.per_index.max(1));
         let share = band % per_index * spans.bands.rows + slot;
@@ -163,7 +163,7 @@ impl<T: Thread> Context<T> {
         self.kernel.rounds == Rounds::One
     }
 
-    /// Whether the peers read this rank's input where it lies.
+    /// Whether the peers read this rank's input directly, from registered memory.
     pub(crate) fn is_registered(self) -> bool {
         self.needs().buffers == Buffers::Ring && !self.kernel.has_spans && self.args.registered != 0
     }
@@ -183,13 +183,13 @@ impl<T: Thread> Context<T> {
         if self.needs().has_bands { self.args.spans.bands.rows.max(1) } else { 1 }
     }
 
-    /// The row of the block's tile in a round, or its band.
+    /// The index of the block's row in a round, or of its band if the algorithm has bands.
     pub(crate) fn row(self, round: u32) -> u32 {
         round.wrapping_mul(self.args.tiling.clusters).wrapping_add(self.cluster)
     }
 
-    /// Whether the block has a tile in a round. Rounds just before the first wrap around, and so
-    /// do their rows.
+    /// Whether the block has a tile in a round. False for the rounds just before the first, whose
+    /// numbers and rows wrap around to large values.
     pub(crate) fn has_tile(self, round: u32) -> bool {
         let end = if self.needs().has_bands {
             self.args.spans.bands.count
@@ -199,29 +199,29 @@ impl<T: Thread> Context<T> {
         if self.is_one_round() { round == 0 } else { self.row(round) < end }
     }
 
-    /// An offset in the workspace of `rank`.
+    /// The address of `offset` in the workspace of `rank`.
     pub(crate) fn remote(self, rank: u32, offset: u32) -> Address {
         self.args.group.base + u64::from(offset) + self.distance_to(rank)
     }
 
-    /// From a place in rank 0's workspace to the same place in that of `rank`.
+    /// The distance from rank 0's workspace to that of `rank`.
     pub(crate) fn distance_to(self, rank: u32) -> u64 {
         u64::from(rank) * u64::from(self.args.group.stride)
     }
 
-    /// An offset in this rank's workspace.
+    /// The address of `offset` in this rank's workspace.
     pub(crate) fn local(self, offset: u32) -> Address {
         self.remote(self.rank(), offset)
     }
 
-    /// An offset in this rank's private memory.
+    /// The address of `offset` in this rank's private memory.
     pub(crate) fn private(self, offset: u32) -> Address {
         self.args.private + u64::from(offset)
     }
 
     /// The quotient and remainder of a small number by the world size.
     pub(crate) fn deal(self, number: u32) -> (u32, u32) {
-        // The usual world sizes get a shift, which takes fewer registers. The driver folds no logarithm.
+        // A shift takes fewer registers, for 1, 2, 4 or 8 ranks. The driver cannot fold `ilog2`.
         let log = (0..3).fold(0, |log, i| log + u32::from(self.world_size > 1 << i));
         let quotient = match self.world_size == 1 << log {
             true => number >> log,
@@ -230,7 +230,7 @@ impl<T: Thread> Context<T> {
         (quotient, number - quotient * self.world_size)
     }
 
-    /// Visits the first rank of each batch of `size`. The first batch stands outside the loop, so
+    /// Visits the first rank of each batch of `size`. The first batch is peeled off the loop, so
     /// that with a constant world size the tests on its ranks fold away.
     pub(crate) fn for_batches_of_ranks(self, size: u32, mut visit: impl FnMut(u32)) {
         visit(0);
@@ -241,7 +241,7 @@ impl<T: Thread> Context<T> {
         }
     }
 
-    /// Deals the ranks to the lanes of a warp. The last lanes may get numbers that are no rank.
+    /// Deals the ranks to the lanes of a warp. The last lanes may get numbers past the last rank.
     pub(crate) fn for_ranks_of_lane(self, mut visit: impl FnMut(u32)) {
         self.for_batches_of_ranks(WARP_SIZE, |first| visit(first + self.lane));
     }

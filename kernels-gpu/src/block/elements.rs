@@ -8,20 +8,20 @@ use crate::abi::Pack;
 use crate::abi::stages::Stages;
 use crate::hardware::{Element, F32, Thread};
 
-/// As many elements as a pack holds. In the element type they take the first of the two packs, and
-/// the driver drops all work on the second. A [`Precision`] knows which it is.
+/// As many elements as a pack of the element type holds. Widened to f32 they take both packs. If
+/// not, the driver drops all work on the second. A [`Precision`] says which case applies.
 #[derive(Clone, Copy)]
 pub(crate) struct Elements(pub [Pack; 2]);
 
 impl Elements {
     pub(crate) const ZERO: Self = Self([Pack::ZERO; 2]);
 
-    /// For those that are in the element type.
+    /// The pack of elements that are in the element type.
     pub(crate) const fn pack(self) -> Pack {
         self.0[0]
     }
 
-    /// The same, of which the compiler remembers nothing.
+    /// Returns the elements unchanged, but hides their values from the compiler.
     pub(crate) fn opaque(self, thread: impl Thread) -> Self {
         Self(self.0.map(|pack| pack.opaque(thread)))
     }
@@ -33,7 +33,7 @@ impl From<Pack> for Elements {
     }
 }
 
-/// What is chosen without a branch or an address, and so stays in registers.
+/// A value that can be chosen without a branch or an address, and so stays in registers.
 pub(crate) trait Select: Copy {
     /// NaN in every element.
     const NAN: Self;
@@ -61,23 +61,23 @@ impl Select for Elements {
 #[derive(Clone, Copy)]
 pub(crate) struct Precision<T, E> {
     thread: T,
-    /// Never if that is `E`.
+    /// Whether the elements are wider than `E`. False when `E` itself is f32.
     pub is_f32: bool,
     element: PhantomData<E>,
 }
 
 impl<T: Thread, E: Element> Precision<T, E> {
-    /// That of the sum, the residual and all between them.
+    /// The precision of the sum, the residual and every value between them.
     pub(crate) fn of_sums(cx: Context<T>) -> Self {
         Self::f32_with(cx, Stages::F32_RESIDUAL)
     }
 
-    /// That of the norms' weights and bias.
+    /// The precision of the norms' weights and bias.
     pub(crate) fn of_weights(cx: Context<T>) -> Self {
         Self::f32_with(cx, Stages::F32_WEIGHTS)
     }
 
-    /// The element type.
+    /// The precision of the element type itself.
     pub(crate) fn of_rows(cx: Context<T>) -> Self {
         Self::f32_with(cx, Stages::NONE)
     }
@@ -104,14 +104,14 @@ impl<T: Thread, E: Element> Precision<T, E> {
         Elements([if self.is_f32 { half(0) } else { E::round(self.thread, values) }, half(4)])
     }
 
-    /// Adds and rounds once.
+    /// Adds element by element, and rounds once.
     pub(crate) fn add(self, a: Elements, b: Elements) -> Elements {
         let half = |i: usize| F32::add(self.thread, a.0[i], b.0[i]);
         let first = if self.is_f32 { half(0) } else { E::add(self.thread, a.pack(), b.pack()) };
         Elements([first, half(1)])
     }
 
-    /// Converts a pack of the element type exactly.
+    /// Converts a pack of the element type to this precision, exactly.
     pub(crate) fn convert(self, pack: Pack) -> Elements {
         if self.is_f32 { self.round(E::widen(self.thread, pack)) } else { pack.into() }
     }

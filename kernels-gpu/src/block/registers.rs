@@ -1,5 +1,5 @@
-//! Where the kernels trade speed for registers. A thread has 96, and the plain and the fused call may
-//! not spill. Each rule was found with `cargo xtask check-ptx`, which fails when one no longer holds.
+//! Where the kernels trade speed for registers. A thread has 96, and the plain and fused calls must
+//! not spill. Each rule was found with `cargo xtask check-ptx`, which fails if one stops holding.
 
 use super::{Context, Elements, Tile};
 use crate::abi::kernel::{Kernel, MAX_BLOCK_THREADS, MAX_LOADS, Rounds};
@@ -9,8 +9,8 @@ use crate::abi::{Constants, Generation, WARP_SIZE};
 use crate::hardware::{Element, Thread};
 
 impl Kernel {
-    /// The launch bound, which decides how many registers a thread may have. The assembler needs
-    /// more of them for older GPUs, so there the bound is no more than the longest tile takes.
+    /// The launch bound, which decides how many registers a thread may have. Older GPUs' code needs
+    /// more registers, so there the bound is only as large as the longest tile requires.
     pub fn most_threads(&self, generation: Generation) -> u32 {
         match generation < Generation::HOPPER {
             true => self.block_threads(MAX_DATA_THREADS.min(self.needs.longest_tile / self.packs)),
@@ -18,8 +18,8 @@ impl Kernel {
         }
     }
 
-    /// How many of its largest blocks an SM must hold. With two, the next call can start beside this
-    /// one. Only the basic one-shot on two ranks gets by with so few registers.
+    /// How many of the kernel's largest blocks an SM must hold. With two, the next call can start
+    /// beside this one. Only the basic one-shot on two ranks gets by with so few registers.
     pub fn blocks_per_sm(&self, constants: Constants) -> u32 {
         let is_basic = !self.has_spans && !constants.stages.has_more_than_norm();
         let is_lean =
@@ -30,8 +30,8 @@ impl Kernel {
 }
 
 impl<T: Thread> Context<T> {
-    /// Whether no register is spare, as in two-shot's loop on many ranks or with sums in f32. Group
-    /// scales, a second norm and older GPUs need more registers, so fewer ranks count as many there.
+    /// Whether this is two-shot's loop with no register spare: on many ranks, or with sums in f32.
+    /// Group scales, a second norm and older GPUs need more registers, so "many" starts sooner.
     pub(crate) fn lacks_registers(self) -> bool {
         let is_older = self.thread.constants().generation < Generation::HOPPER;
         let is_heavy = self.has(Stages::FP8_GROUP | Stages::FP8_PACKED | Stages::PRE_NORM);
@@ -43,8 +43,8 @@ impl<T: Thread> Context<T> {
             && holds_much
     }
 
-    /// Whether alarms and headers lie [apart, for host memory](crate::abi::workspace). A lane that has
-    /// several peers lacks the registers for those addresses.
+    /// Whether alarms and headers are [spread over cache lines](crate::abi::workspace), as host
+    /// memory needs. Past 32 ranks a lane has several peers, and no registers for the addresses.
     pub(crate) fn spreads_polled_words(self) -> bool {
         let may_spread = self.needs().buffers == Buffers::Flagged && self.world_size <= WARP_SIZE;
         may_spread && self.args.group.layout.is_in_host_memory()
@@ -57,8 +57,8 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         if K as u32 * self.sums().packs() > 2 { self.unhoisted() } else { self }
     }
 
-    /// Runs `load` now if the thread has registers for it, beside the addends that it is about to wait
-    /// for. `operands` counts the packs that it would then hold for each of its own.
+    /// Runs `load` now if there are registers for its result beside the addends that the thread is
+    /// about to wait for. `operands` is how many packs would then be preloaded for each of the `K`.
     pub(crate) fn preload(
         self,
         operands: u32,

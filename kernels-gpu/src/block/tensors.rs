@@ -12,14 +12,14 @@ use crate::hardware::{Element, F32, Target, Thread};
 /// A tensor of the arguments that has a row for each token.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows {
-    /// 0 if the call lacks it.
+    /// 0 if the call lacks the tensor.
     address: Address,
-    /// Only for a call with strides.
+    /// Valid only in a call with [`Stages::STRIDED`].
     stride: u32,
 }
 
 impl Rows {
-    /// Whether its packs can be accessed whole. Only those of a plain all-reduce may not.
+    /// Whether whole packs can be accessed. Only a plain all-reduce accepts unaligned tensors.
     pub(crate) fn is_aligned(self) -> bool {
         self.address.is_multiple_of(PACK_BYTES.into())
     }
@@ -48,27 +48,27 @@ impl Args {
 }
 
 impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
-    /// This thread's packs, and zeros outside the row.
+    /// Loads this thread's packs, and returns zeros for those outside the row.
     pub(crate) fn load(self, rows: Rows) -> [Pack; K] {
         let first = self.first_pack(rows, 1);
         // SAFETY: an enabled target lies within the tensor.
         from_fn(|k| unsafe { self.load_once(self.pack(first, 1, k), Pack::ZERO) })
     }
 
-    /// Where this thread's `k`th pack lies.
+    /// The address of this thread's `k`th pack.
     pub(crate) fn target(self, rows: Rows, k: usize) -> Target {
         self.pack(self.first_pack(rows, 1), 1, k)
     }
 
-    /// As [`load`](Self::load), for an addend that the call may lack. Negative zeros stand in, which
-    /// change no sum.
+    /// Loads this thread's packs of an addend that the call may lack. Absent packs are negative
+    /// zeros, which change no sum.
     pub(crate) fn load_addend(self, rows: Rows) -> [Pack; K] {
         let from = |k| self.pack(self.first_pack(rows, 1), 1, k).only_if(rows.address != 0);
         // SAFETY: an enabled target lies within the tensor.
         from_fn(|k| unsafe { self.load_once(from(k), E::IDENTITY) })
     }
 
-    /// The same in the precision of the sums.
+    /// Like [`Self::load_addend`], for a tensor in the precision of the sums.
     pub(crate) fn load_residual(self, rows: Rows) -> [Elements; K] {
         let (width, is_f32) = (self.sums().packs(), self.sums().is_f32);
         let from = |k| self.pack(self.first_pack(rows, width), width, k).only_if(rows.address != 0);
@@ -78,14 +78,14 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         from_fn(|k| Elements(halves(from(k), is_f32).map(load)))
     }
 
-    /// This thread's packs of an argument that has one row for all.
+    /// Loads this thread's packs of an operand that has one row for all tokens.
     pub(crate) fn load_row(self, row: Address) -> [Pack; K] {
         let first = row + self.offset_in_row(self.position(0));
         // SAFETY: an enabled target lies within the row.
         from_fn(|k| unsafe { self.cx.thread.load(self.pack(first, 1, k), Pack::ZERO) })
     }
 
-    /// The same in the precision of the weights.
+    /// Like [`Self::load_row`], for a row in the precision of the weights.
     pub(crate) fn load_weights(self, row: Address) -> [Elements; K] {
         let (width, is_f32) = (self.weights().packs(), self.weights().is_f32);
         let first = row + u64::from(width) * self.offset_in_row(self.position(0));
@@ -119,7 +119,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         }
     }
 
-    /// The same in the precision of the sums.
+    /// Like [`Self::store`], for a tensor in the precision of the sums.
     pub(crate) fn store_residual(self, rows: Rows, residual: [Elements; K]) {
         let (width, is_f32) = (self.sums().packs(), self.sums().is_f32);
         for k in 0..K {
@@ -141,8 +141,8 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         unsafe { if streams { thread.store_streaming(to, pack) } else { thread.store(to, pack) } }
     }
 
-    /// Starts fetching the whole tile, if the call has the tensor and it is aligned. It has `width`
-    /// packs for each of the element type's.
+    /// Starts fetching the whole tile, if the call has the tensor and it is aligned. `width` is 2
+    /// for an f32 tensor beside 16-bit rows, and otherwise 1.
     pub(crate) fn prefetch(self, rows: Rows, width: u32) {
         let start = self.address(rows, width, 0, self.offset_of(0));
         if (rows.address != 0) & rows.is_aligned() & (self.len != 0) {
@@ -155,14 +155,14 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         self.address(rows, width, self.position(0), self.offset)
     }
 
-    /// Of a position, which lies at `offset` in a contiguous tensor of the element type.
+    /// The address of the pack at `position`, whose offset in a contiguous tensor is `offset`.
     fn address(self, rows: Rows, width: u32, position: u32, offset: u64) -> Address {
         let (row, width) = (u64::from(self.row) * u64::from(rows.stride), u64::from(width));
         let offset = match self.cx.has(Stages::STRIDED) {
             true => row.wrapping_add(width * self.offset_in_row(position)),
             false => width * offset,
         };
-        // A share's address is that of the whole tensor that it would be part of, which may wrap.
+        // The host biases a share's address as if the whole tensor were there, so this may wrap.
         rows.address.wrapping_add(offset)
     }
 
@@ -171,7 +171,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     }
 }
 
-/// The two packs of eight f32. Without a branch, which would put the elements in local memory.
+/// The targets of the two packs of eight f32. A branch would put the elements in local memory.
 fn halves(first: Target, is_f32: bool) -> [Target; 2] {
     [first, Target::when(first.enabled & is_f32, first.address.wrapping_add(PACK_BYTES.into()))]
 }

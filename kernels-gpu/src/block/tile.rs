@@ -15,26 +15,26 @@ pub(crate) struct Tile<T, E, const K: usize> {
     pub cx: Context<T>,
     /// The number of rounds that the block works through before this one.
     pub round: u32,
-    /// Its place in its band, and else 0.
+    /// The tile's index in its band, or 0 without bands.
     pub slot: u32,
-    /// The number of tiles that the block visits before it.
+    /// The number of tiles that the block visits before this one.
     pub number: u32,
     pub row: u32,
-    /// The rank that adds the row, or that a gathered tile comes from. Other collectives have none.
+    /// The rank that adds the row, or that a gathered tile comes from. Otherwise unused.
     pub owner: u32,
-    /// The number of packs that lie within the tensors.
+    /// The number of the tile's packs that lie within the tensors.
     pub len: u32,
     /// 1 while the second halves of f32 sums travel, and else 0.
     pub half: u32,
     warp: u32,
     pub lane: u32,
-    /// Where this thread's first pack lies in a contiguous tensor.
+    /// The offset of this thread's first pack in a contiguous tensor.
     pub(super) offset: u64,
     element: PhantomData<E>,
 }
 
 impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
-    /// The block's tile of a round in which it has one.
+    /// The block's tile of `round`. The block must have one.
     pub(crate) fn new(cx: Context<T>, round: u32) -> Self {
         Self::in_slot(cx, round, 0)
     }
@@ -62,7 +62,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
             element: PhantomData,
         };
         let is_last = tile.row.wrapping_add(1) == tiling.rows;
-        // Only a plain sum is cut into rows as the host likes.
+        // Only a call without stages can have a short last row: the host chooses its row length.
         let is_short = is_last && !cx.has(Stages::ANY);
         let row_packs =
             tiling.row_packs.min(if is_short { tiling.last_row_packs } else { u32::MAX });
@@ -71,7 +71,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         tile.empty_if(cx.needs().has_bands && row >= tiling.rows)
     }
 
-    /// Visits this tile, and then in turn the others of its band, if there are bands.
+    /// Visits this tile and then, if there are bands, the others of its band, wrapping around.
     pub(crate) fn for_each_of_band(self, mut visit: impl FnMut(Self)) {
         if !self.cx.needs().has_bands {
             return visit(self);
@@ -84,13 +84,13 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         }
     }
 
-    /// Of the band that this is the first of, the tile that this rank owns, or else an empty one.
+    /// Given a band's first tile, returns the one that this rank owns, or else an empty tile.
     pub(crate) fn owned_of_band(self) -> Self {
         let slot = self.cx.rank().wrapping_sub(self.owner).min(self.cx.band_rows() - 1);
         Self::in_slot(self.cx, self.round, slot).if_owned().unhoisted()
     }
 
-    /// The next tile of its band, or after the last the first.
+    /// The next tile of the band, wrapping around from the last to the first.
     pub(crate) fn next_of_band(self) -> Self {
         Self::in_slot(self.cx, self.round, self.slot_after(self.slot))
     }
@@ -104,7 +104,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         Self::new(cx, round).empty_if(!cx.has_tile(round))
     }
 
-    /// Whether the block has a tile in its round. One that it has can still be empty.
+    /// Whether the block has a tile in this round. A tile that exists can still be empty.
     pub(crate) fn exists(self) -> bool {
         self.cx.has_tile(self.round)
     }
@@ -113,26 +113,26 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         Self { len: if is_empty { 0 } else { self.len }, ..self }
     }
 
-    /// Empty on all ranks but its owner.
+    /// This tile on the rank that owns it, and an empty tile on the others.
     pub(crate) fn if_owned(self) -> Self {
         self.empty_if(self.owner != self.cx.rank())
     }
 
-    /// The same tile, as it is gathered from `rank`.
+    /// This tile as it is gathered from `rank`: empty unless `rank` is a source.
     pub(crate) fn of_source(self, rank: u32) -> Self {
         Self { owner: rank, ..self }.empty_if(!self.cx.is_source(rank))
     }
 
-    /// The same tile, with the thread's places made to look different in each round. The compilers
-    /// then work out addresses where they are used, instead of holding them in registers throughout.
+    /// This tile, with warp and lane indices that seem to change in each round. The compilers then
+    /// compute addresses where they are used, instead of holding them in registers across the loop.
     pub(crate) fn unhoisted(mut self) -> Self {
         (self.warp, self.lane) = (self.unhoist(self.warp), self.unhoist(self.lane));
         self
     }
 
-    /// The same for a number.
+    /// Returns `number` in a form that the compilers cannot hoist out of the loop over tiles.
     pub(crate) fn unhoist(self, number: u32) -> u32 {
-        // The round of a tile that has packs lacks that bit. Its number also changes within a band.
+        // The top bit of a real round is clear. `self.number` also changes within a band.
         number | ((self.round & self.number) >> 31)
     }
 
@@ -141,22 +141,22 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         self.cx.args.tiling.data_threads * K as u32
     }
 
-    /// The place of the tile's first pack in its row.
+    /// The index of the tile's first pack in its row.
     pub(crate) fn column(self) -> u32 {
         self.cx.thread.block_in_cluster() * self.capacity()
     }
 
-    /// The place of this warp's `k`th run in the tile.
+    /// The index of this warp's `k`th run in the tile.
     pub(crate) fn run(self, k: usize) -> u32 {
         self.warp * K as u32 + k as u32
     }
 
-    /// The place of this thread's `k`th pack in the tile.
+    /// The index of this thread's `k`th pack in the tile.
     pub(crate) fn position(self, k: usize) -> u32 {
         self.run(k) * WARP_SIZE + self.lane
     }
 
-    /// The place of this thread's `k`th pack in its row.
+    /// The index of this thread's `k`th pack in its row.
     pub(crate) fn place(self, k: usize) -> u32 {
         self.column() + self.position(k)
     }
@@ -166,7 +166,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         self.position(k) < self.len
     }
 
-    /// Where a position of the tile lies in a contiguous tensor.
+    /// The offset, in a contiguous tensor, of the tile's pack at `position`.
     pub(crate) fn offset_of(self, position: u32) -> u64 {
         let row_bytes = self.cx.args.tiling.row_packs * PACK_BYTES;
         u64::from(self.row) * u64::from(row_bytes) + self.offset_in_row(position)
@@ -184,7 +184,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         Precision::of_weights(self.cx)
     }
 
-    /// Gives `send` the pack of a sum, or in turn the two halves of one in f32.
+    /// Calls `send` with a sum's pack, and again with the second half if the sum is in f32.
     pub(crate) fn for_halves(self, Elements(packs): Elements, mut send: impl FnMut(Self, Pack)) {
         send(self, packs[0]);
         if self.sums().is_f32 {
@@ -192,7 +192,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         }
     }
 
-    /// Has `receive` replace the packs of the sums, or in turn the two halves of those in f32.
+    /// Replaces the sums' packs through `receive`, and then their second halves if they are in f32.
     pub(crate) fn map_halves(
         self,
         sums: [Elements; K],

@@ -9,20 +9,20 @@ use crate::abi::needs::Needs;
 /// cover it, and every workspace must have a channel for each block with room for its tile.
 pub type Entry<T> = unsafe fn(T, *const ());
 
-/// The entry point of the kernel that holds a call back, which is launched as one warp with that
-/// call's arguments.
+/// The entry point of the kernel that holds a call back. The host launches it as one warp, with
+/// that call's arguments.
 pub const ADMISSION: &str = "admission__admit";
 
-/// An algorithm as the host knows it: the way that a plan's packs travel.
+/// An algorithm as the host knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Path {
-    /// What it needs.
+    /// What the algorithm needs.
     pub needs: Needs,
-    /// As plans print it, and tuning files hold it.
+    /// The name that plans print and tuning files hold.
     pub name: &'static str,
 }
 
-/// Makes one kernel a PTX entry point, and returns it from the surrounding `find` if it is asked for.
+/// Makes one kernel a PTX entry point, and returns it from the surrounding `find` if it is wanted.
 macro_rules! entry {
     ($wanted:ident, $module:ident $name:ident, |$thread:ident, $args:ident: $type:ty| $body:expr) => {{
         unsafe fn run<T: Thread>($thread: T, $args: &$type) {
@@ -32,7 +32,7 @@ macro_rules! entry {
         #[cfg(target_arch = "nvptx64")]
         #[unsafe(export_name = concat!(stringify!($module), "__", stringify!($name)))]
         unsafe extern "ptx-kernel" fn entry(args: $type) {
-            // SAFETY: as above.
+            // SAFETY: the launch passes valid arguments, and no copy of the thread outlives `run`.
             unsafe { crate::hardware::ptx::Ptx::run(|thread| run(thread, &args)) }
         }
         if $wanted == concat!(stringify!($module), "__", stringify!($name)) {

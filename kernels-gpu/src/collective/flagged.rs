@@ -1,5 +1,5 @@
-//! All-reduce through host memory, and of flat tensors. While one tile is written out, the one before
-//! is read in.
+//! All-reduce through host memory, and of flat tensors. While one tile is written out, the previous
+//! one is read in.
 
 use super::Algorithm;
 use crate::abi::Pack;
@@ -61,7 +61,7 @@ impl Algorithm for FlaggedTwoStage {
                     buffers.post_sum(tile, run, sum);
                     sum
                 });
-                buffers.announce(); // The next tile's addends too.
+                buffers.announce(); // Also announces the next tile's addends.
                 let operands = output.load(tile);
                 let sum = buffers.gather_sums(tile, owned_sums);
                 output.store(tile, buffers.verdict(sum), operands);

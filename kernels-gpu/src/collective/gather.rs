@@ -42,7 +42,7 @@ impl Algorithm for Gather {
     }
 }
 
-/// For decode: every source sends its tile to all the others.
+/// Gather for decode: every source sends its tile to all the other ranks.
 pub(super) struct PushedGather;
 
 impl Algorithm for PushedGather {
@@ -79,7 +79,7 @@ fn store<T: Thread, E: Element, const K: usize>(
     output.store(tile, packs.map(Into::into), output.load(tile));
 }
 
-/// After a fault. No thread could have held every source's packs until the verdict.
+/// After a fault, overwrites the output. No thread could hold all sources' packs until the verdict.
 fn spoil<T: Thread, E: Element, const K: usize>(output: impl Epilogue, tile: Tile<T, E, K>) {
     rarely();
     (0..tile.cx.world_size).for_each(|rank| store(output, tile.of_source(rank), [Pack::EMPTY; K]));

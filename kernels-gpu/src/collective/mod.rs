@@ -1,8 +1,8 @@
 //! One short function for each algorithm, and the table of the kernels that are made from them.
 //!
 //! A block works through its tiles, one in each round. A tile is part of a row, and is cut into
-//! runs of 32 packs, one pack to each lane of a warp. The function is what each warp does. The
-//! control warp runs it too, with no packs: it does the handshakes and attends the barriers.
+//! runs of 32 packs, one pack to each lane of a warp. Every warp runs the algorithm's function. The
+//! control warp does so with no packs: it does the handshakes and attends the barriers.
 
 mod entry;
 mod flagged;
@@ -28,9 +28,9 @@ use crate::fusion::{Epilogue, Prologue};
 use crate::hardware::Element;
 use crate::sync::Warp;
 
-/// A way to turn every rank's tensor of `E` into a result, with `K` packs a thread.
+/// The steps that turn every rank's tensor of `E` into a result, with `K` packs a thread.
 trait Algorithm {
-    /// As plans print it. Tuning files hold these names.
+    /// The name that plans print and tuning files hold.
     const NAME: &str;
     const NEEDS: Needs;
 

@@ -1,7 +1,7 @@
-//! All-reduce in one hop: the least latency, and the most bytes.
+//! All-reduce in one hop: the lowest latency, and the most bytes.
 //!
-//! A *tile* is a block's part of a row, of which each thread holds `K` packs of 16 bytes. A *slot* is a
-//! place for a pack in the receiver's memory, which it polls until the sentinel there is overwritten.
+//! A *tile* is a block's part of a row, of which each thread holds `K` packs of 16 bytes. A *slot*
+//! holds one pack in the receiver's memory. The receiver polls until the slot's sentinel is gone.
 
 use super::Algorithm;
 use crate::abi::needs::{Adder, Buffers, Needs};
@@ -24,7 +24,7 @@ impl Algorithm for OneShot {
     ) {
         warp.for_each_tile::<E, K>(|warp, tile| {
             let own = input.load(tile);
-            let operands = output.load(tile); // Now, so that the exchange hides their latency.
+            let operands = output.load(tile); // Early, so that the exchange hides the latency.
 
             let mut slots = Slots::begin_round(warp, tile);
             slots.send_to_all(own);

@@ -1,5 +1,5 @@
-//! All-reduce by pulling within a round: for inputs too long for Lamport slots, whose stores add
-//! up, and too short to fill a [pipeline](super::pull).
+//! All-reduce by pulling within a round. This suits inputs too long for Lamport slots, which take
+//! two stores a pack for each peer, and too short to fill a [pipeline](super::pull).
 
 use super::Algorithm;
 use crate::abi::needs::{Adder, Buffers, Needs};

@@ -1,5 +1,5 @@
-//! All-reduce by pulling in a pipeline, for long inputs. In each round every stage works on another
-//! tile, so that none waits for the fence and the handshake that stand between two of them.
+//! All-reduce by pulling in a pipeline, for long inputs. In each round every stage works on a
+//! different tile, so that no stage waits for the fence and the handshake between two stages.
 
 use super::Algorithm;
 use crate::abi::needs::{Adder, Buffers, Needs};

@@ -53,7 +53,7 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// Every warp, after its last access. Returns whether the block counts its exit, and has waited.
+/// Every warp, at its end: if the block counts its exit, waits for all warps and returns true.
 fn await_exit<T: Thread>(cx: Context<T>) -> bool {
     let counts_exit = cx.args.launch.contains(LaunchFlags::COUNTS_EXITS);
     if counts_exit {
@@ -65,7 +65,7 @@ fn await_exit<T: Thread>(cx: Context<T>) -> bool {
 /// Tells the host that the block is done with all memory.
 fn count_exit<T: Thread>(cx: Context<T>) {
     let exits = Target::when(cx.lane == 0, cx.private(private::exits(cx.channel)));
-    // SAFETY: this channel's counter. Relaxed: the host reads it by a copy, which takes far longer than
-    // the block's last stores.
+    // SAFETY: this channel's counter. Relaxed: the host reads the counter with a copy, which takes
+    // far longer than the block's last stores.
     unsafe { cx.thread.increment_relaxed_gpu(exits) };
 }

@@ -29,7 +29,7 @@ impl Algorithm for Scatter {
     }
 }
 
-/// For decode: the other ranks send a tile to its owner, which adds them up.
+/// Scatter for decode: the other ranks send a tile to its owner, which adds them up.
 pub(super) struct PushedScatter;
 
 impl Algorithm for PushedScatter {

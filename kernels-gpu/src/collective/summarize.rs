@@ -9,7 +9,7 @@ use crate::fusion::{Epilogue, Prologue, Summary};
 use crate::hardware::Element;
 use crate::sync::Warp;
 
-/// Every rank boils its part of a row down to one pack, and reads and combines all the ranks'.
+/// Every rank reduces its part of a row to one pack, and reads and combines all the ranks' packs.
 pub(super) struct Summarize<S>(PhantomData<S>);
 
 impl<S: Summary> Algorithm for Summarize<S> {
@@ -22,7 +22,7 @@ impl<S: Summary> Algorithm for Summarize<S> {
         output: impl Epilogue,
     ) {
         warp.for_each_tile::<E, K>(|warp, tile| {
-            // The prologue works with the row's other blocks, so it must know whether this one may.
+            // The prologue talks to the row's other blocks, so the block must know its turn first.
             warp.begin_round(tile.round);
             warp.quick_barrier();
             let own = input.load(tile)[0];
@@ -37,7 +37,7 @@ impl<S: Summary> Algorithm for Summarize<S> {
     }
 }
 
-/// For decode: the same, but every rank sends its pack to all the others.
+/// Summary for decode: every rank sends its one pack to all the others, and combines theirs.
 pub(super) struct PushedSummary<S>(PhantomData<S>);
 
 impl<S: Summary> Algorithm for PushedSummary<S> {
@@ -51,11 +51,11 @@ impl<S: Summary> Algorithm for PushedSummary<S> {
     ) {
         warp.for_each_tile::<E, K>(|warp, tile| {
             let operands = output.load(tile);
-            // The prologue works with the row's other blocks, as above.
+            // The prologue talks to the row's other blocks, so the block must know its turn first.
             warp.begin_round(tile.round);
             warp.quick_barrier();
             let own = input.load(tile)[0];
-            warp.await_row(); // If it gave up on them, the peers must get nothing.
+            warp.await_row(); // After a timeout on the row, the peers must get nothing.
 
             let mut slots = Slots::new(warp, tile);
             slots.send_summary(own);

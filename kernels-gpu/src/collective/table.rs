@@ -22,15 +22,15 @@ use crate::{fusion, harness};
 /// A row of the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listing {
-    /// Its entry point is `<element type>__<name>`.
+    /// The kernel's entry point is `<element type>__<name>`.
     pub name: &'static str,
-    /// Its algorithm.
+    /// The kernel's algorithm.
     pub path: Path,
-    /// The calls that it is built for.
+    /// The calls that the kernel is built for.
     pub family: Family,
-    /// The element types that it is built for.
+    /// The element types that the kernel is built for.
     pub elements: &'static [ElementKind],
-    /// What its code knows about itself.
+    /// What the kernel's code knows about itself.
     pub kernel: Kernel,
 }
 
@@ -39,7 +39,7 @@ pub struct Listing {
 pub enum Family {
     /// Rows with any set of [`Stages`].
     Any,
-    /// As `Any`, but not the plain all-reduce, which has no rows of its own and so no wide ones.
+    /// Like `Any`, but never the plain all-reduce, whose rows the host can always make narrow.
     Staged,
     /// The plain all-reduce alone, which has registers to spare.
     Plain,
@@ -56,7 +56,7 @@ pub enum Family {
 }
 
 impl Family {
-    /// The stages that its kernels have code for.
+    /// The stages that the family's kernels have code for.
     pub const fn stages(self) -> Stages {
         let strided_norm = Stages::NORM.union(Stages::STRIDED);
         match self {
@@ -100,7 +100,7 @@ const fn kernel<A: Algorithm>(packs: u32, rounds: Rounds, family: Family) -> Ker
     }
 }
 
-/// Admission passes for a flat, flagged kernel, which can report any call's fault on either transport.
+/// Admission poses as a flat, flagged kernel, which can report any call's fault on any transport.
 const ADMISSION_KERNEL: Kernel = kernel::<FlaggedOneStage>(1, Rounds::One, Family::Flat);
 
 type OfSquares = Summarize<fusion::SplitNorm>;
@@ -160,10 +160,10 @@ kernels! {
     // Only f32 has rows too wide for a cluster at two packs a thread.
     one_shot_x4      OneShot        4 Many Staged [f32 F32];
     two_shot_x4      TwoShot        4 Many Staged [f32 F32];
-    // Rows of f32 do not fit in staging buffers either.
+    // The widest rows of f32 do not fit in a cluster's staging buffers.
     posted_one_x2    PostedOneStage 2 Many Any  [f16 F16, bf16 Bf16];
     posted_two_x4    PostedTwoStage 4 Many Any  [f16 F16, bf16 Bf16];
-    // Through host memory, where none of the above runs.
+    // The all-reduce through host memory, which has only flagged buffers.
     flagged_one_x2   FlaggedOneStage 2 Many Any [f16 F16, bf16 Bf16];
     flagged_two_x2   FlaggedTwoStage 2 Many Any [f16 F16, bf16 Bf16];
     flagged_one_x4   FlaggedOneStage 4 Many Any [f32 F32];

@@ -1,6 +1,6 @@
 //! All-reduce in two hops: a reduce-scatter, then an all-gather.
 //!
-//! Tiles and slots are as in [one-shot](super::one_shot). A *run* is 32 packs, one to each lane of a warp.
+//! Tiles and slots are as in [one-shot](super::one_shot). A *run* is a warp's 32 adjacent packs.
 
 use super::Algorithm;
 use crate::abi::needs::{Adder, Buffers, Needs};
@@ -24,7 +24,7 @@ impl Algorithm for TwoShot {
     ) {
         warp.for_each_tile::<E, K>(|warp, tile| {
             let own = input.load(tile);
-            let operands = output.load(tile); // Now, so that the exchange hides their latency.
+            let operands = output.load(tile); // Early, so that the exchange hides the latency.
 
             let mut slots = Slots::begin_round(warp, tile);
             slots.send_to_owners(own);

@@ -1,6 +1,6 @@
 //! Sending any bits through Lamport slots, the sentinel's included.
 //!
-//! The sentinel travels as the word below it, so a receiver cannot tell those two apart. Where a
+//! The sentinel is sent as `SENTINEL - 1`, so a receiver cannot tell those two words apart. Where a
 //! pack has either, the low bits of its words follow in a second row.
 
 use core::array::from_fn;
@@ -52,7 +52,7 @@ fn any_is_ambiguous<const N: usize>(packs: [Pack; N]) -> bool {
     (0..N).fold(false, |any, i| any | packs[i].is_ambiguous())
 }
 
-/// Those rows follow all the runs' own.
+/// The row for a pack's low bits, used only if the pack is ambiguous. These follow the runs' rows.
 fn row_of_low_bits<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,

@@ -1,8 +1,8 @@
 //! A rank writes its packs once, raises a flag, and its peers read them once.
 //!
-//! No pack is polled or cleared, which suits host memory, and none is reserved, which suits data that
-//! is only moved. The flag is the handshake's header, which follows a fence and is read with acquire:
-//! that is why relaxed accesses suffice here.
+//! No pack is polled or cleared, which suits host memory, and no bit pattern is reserved, which
+//! suits data that is only moved. The flag is the handshake's header, which follows a fence and is
+//! read with acquire, so the packs' own accesses can be relaxed.
 //!
 //! What is posted before handshake `n` lies in the channel's buffer `n % 2`, and is read before the
 //! reader's handshake `n + 1`. So the next tile can be posted while one is read, which keeps both
@@ -31,7 +31,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         Self { warp, element: PhantomData }
     }
 
-    /// Gives `work` the tile to post, which is empty in the last round, and the one before it.
+    /// Gives `work` the tile to post, which is empty in the last round, and the previous tile.
     pub(crate) fn for_each_round(
         &mut self,
         mut work: impl FnMut(&mut Self, Tile<T, E, K>, Option<Tile<T, E, K>>),
@@ -53,7 +53,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         self.write_tile(tile, own);
     }
 
-    /// The same for the runs that other ranks own.
+    /// Starts the round, and posts this thread's packs of the runs that other ranks own.
     pub(crate) fn post_for_owners(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) {
         self.warp.begin_round(tile.round);
         for k in 0..K {
@@ -61,15 +61,15 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         }
     }
 
-    /// Starts the round, and posts the rows of a band that other ranks own. Then adds up this rank's
-    /// row, which it returns with the sum. That tile is empty if the band has none.
+    /// Starts the round, and posts the rows of a band that other ranks own. Then adds up this
+    /// rank's row, and returns its tile and its sum. The tile is empty if the band has no such row.
     pub(crate) fn reduce_scatter(
         &mut self,
         band: Tile<T, E, K>,
         load: impl Fn(Tile<T, E, K>) -> [Pack; K],
     ) -> (Tile<T, E, K>, [Elements; K]) {
         self.warp.begin_round(band.round);
-        // This rank's row comes last, so that no registers hold it meanwhile.
+        // This rank's row is loaded last, so that no registers hold it while others are posted.
         let mut packs = [Pack::ZERO; K];
         band.owned_of_band().next_of_band().for_each_of_band(|tile| {
             packs = load(tile);
@@ -81,10 +81,10 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         (share, self.sum_by_runs(share, packs))
     }
 
-    /// For a run of the previous tile that this rank owns: posts its sum, in the place that the next
-    /// tile leaves free.
+    /// Posts the sum of a run of the previous tile that this rank owns. The sum takes that run's
+    /// slots, which the next tile leaves free.
     pub(crate) fn post_sum(&mut self, tile: Tile<T, E, K>, k: usize, sum: Elements) {
-        // A tile of 16-bit elements leaves half the buffer free, for the rest of its sums in f32.
+        // A tile of 16-bit elements must leave half the buffer for the second halves of f32 sums.
         const { assert!(E::PER_PACK == 4 || K <= 2) };
         tile.for_halves(sum, |tile, pack| self.write(tile, true, k, pack));
     }
@@ -96,24 +96,24 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         }
     }
 
-    /// Posts one pack for the whole block, which all its threads have.
+    /// Posts one pack for the whole block. Every thread passes the same pack.
     pub(crate) fn post_summary(&mut self, tile: Tile<T, E, K>, own: Pack) {
         self.warp.carry((), |channel| {
             let to = Buffer::Next.start(channel, tile.cx.rank()).only_if(tile.position(0) == 0);
-            // SAFETY: a place in this rank's buffer.
+            // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
             unsafe { uncached(channel).store_relaxed_sys(to, own) };
         });
     }
 
-    /// Raises this rank's flag for all that the block has posted, and waits for the peers' flags. That
-    /// also checks that they are in the same call.
+    /// Raises this rank's flag for all that the block has posted, and waits for the peers' flags.
+    /// The handshake also checks that they are in the same call.
     pub(crate) fn announce(&mut self) {
         self.warp.quick_barrier();
         self.warp.publish();
         self.warp.handshake();
         self.warp.carry((), |channel| channel.epoch.count_handshake());
         self.warp.barrier();
-        // In host memory that takes a microsecond, which the reads of the packs hide.
+        // In host memory this load takes a microsecond, which the reads of the packs then hide.
         self.warp.look_at_alarm();
     }
 
@@ -122,12 +122,12 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         self.sum(tile, from_fn(|k| k), own)
     }
 
-    /// The same a run at a time, which takes fewer trips where registers are short.
+    /// Like [`Self::sum_of_all`], but a run at a time: with few registers that takes fewer trips.
     fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
         if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 {
             return self.sum_of_all(tile, own);
         }
-        // If it were unrolled, the assembler would start all the loads at once, and spill.
+        // `opaque` prevents unrolling, which would start all the loads at once and spill.
         let mut queue = own.map(Elements::from);
         for k in 0..tile.cx.thread.opaque(K as u64) as usize {
             let sum = self.sum_of_run(tile, k, queue[0].pack());
@@ -136,12 +136,12 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         queue
     }
 
-    /// The same for one run that this rank owns.
+    /// Like [`Self::sum_of_all`], for one run that this rank owns.
     pub(crate) fn sum_of_run(&mut self, tile: Tile<T, E, K>, k: usize, own: Pack) -> Elements {
         self.sum(tile, [k], [own])[0]
     }
 
-    /// Reads the sums of the runs that other ranks own. `sums` has those of this rank's.
+    /// Reads the sums of the runs that other ranks own. `sums` holds those of this rank's runs.
     pub(crate) fn gather_sums(
         &mut self,
         tile: Tile<T, E, K>,
@@ -154,8 +154,8 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         })
     }
 
-    /// Gives `take` the result of each row of a band, or the sentinel after a fault. `own` is that of
-    /// this rank's row.
+    /// Gives `take` the result of each row of a band, or the sentinel after a fault. `own` is the
+    /// result of this rank's row.
     pub(crate) fn read_results(
         &mut self,
         band: Tile<T, E, K>,
@@ -163,18 +163,18 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         take: impl Fn(Tile<T, E, K>, [Pack; K]),
     ) {
         self.warp.carry((), |channel| {
-            // It comes first, which frees its registers and sends each rank to another peer.
+            // This rank's row goes first: that frees its registers, and staggers the ranks' reads.
             let mut stand_in = own.map(|pack| Pack::select(channel.is_broken(), Pack::EMPTY, pack));
             band.owned_of_band().for_each_of_band(|tile| {
                 take(tile, from_fn(|k| read(channel, tile, true, tile.owner, k, stand_in[k])));
                 stand_in = [Pack::EMPTY; K];
             });
         });
-        // The turn may not pass while a warp is still reading.
+        // The turn must not pass to the next call while a warp is still reading.
         self.warp.barrier();
     }
 
-    /// Gives `take` the packs of every source but this rank. The verdict is yet to come.
+    /// Gives `take` the packs of every source but this rank, before the verdict has confirmed them.
     pub(crate) fn read_other_sources(
         &mut self,
         tile: Tile<T, E, K>,
@@ -203,7 +203,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
                 let rank = first + cx.lane;
                 let from = Buffer::Previous.start(channel, rank);
                 let from = from.only_if((rank < cx.world_size) & (rank != cx.rank()));
-                // SAFETY: a place in that rank's buffer.
+                // SAFETY: a slot of that rank's buffer. Relaxed: `announce` has acquired it.
                 let Pack(words) = unsafe { uncached(channel).load_relaxed_sys(from, own) };
                 for lane in 0..WARP_SIZE.min(cx.world_size - first) {
                     all = combine(all, Pack(words.map(|word| cx.thread.shuffle(word, lane))));
@@ -221,7 +221,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
     fn write(&mut self, tile: Tile<T, E, K>, is_used: bool, k: usize, pack: Pack) {
         self.warp.carry((), |channel| {
             let to = Buffer::Next.place(channel, tile, tile.cx.rank(), k).only_if(is_used);
-            // SAFETY: a place in this rank's buffer.
+            // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
             unsafe { uncached(channel).store_relaxed_sys(to, pack) };
         });
     }
@@ -242,8 +242,8 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
     }
 }
 
-/// This thread's `k`th pack of the announced tile, from the buffer of `rank`. `own` stands in for this
-/// rank's, and where nothing is read.
+/// This thread's `k`th pack of the announced tile, from the buffer of `rank`. Returns `own` if
+/// `rank` is this rank, or if nothing is read.
 fn read<T: Thread, E: Element, const K: usize>(
     channel: &Channel<T>,
     tile: Tile<T, E, K>,
@@ -254,7 +254,7 @@ fn read<T: Thread, E: Element, const K: usize>(
 ) -> Pack {
     let is_read = is_read & (rank != tile.cx.rank());
     let from = Buffer::Previous.place(channel, tile, rank, k).only_if(is_read);
-    // SAFETY: a place in that rank's buffer.
+    // SAFETY: a slot of that rank's buffer. Relaxed: `announce` has acquired it.
     unsafe { uncached(channel).load_relaxed_sys(from, own) }
 }
 
@@ -264,14 +264,14 @@ fn uncached<T: Thread>(channel: &Channel<T>) -> T {
 
 #[derive(Clone, Copy)]
 enum Buffer {
-    /// The one that the next handshake announces.
+    /// The buffer that the next handshake announces.
     Next,
-    /// The one that the last announced.
+    /// The buffer that the last handshake announced.
     Previous,
 }
 
 impl Buffer {
-    /// Where this thread's `k`th pack lies in that buffer of `rank`.
+    /// The slot for this thread's `k`th pack, in this buffer of `rank`.
     fn place<T: Thread, E: Element, const K: usize>(
         self,
         channel: &Channel<T>,
@@ -281,13 +281,13 @@ impl Buffer {
     ) -> Target {
         let (cx, buffer) = (tile.cx, self.offset(channel) + tile.half * FLAGGED_BYTES / 2);
         let buffer = buffer + tile.slot * tile.capacity() * PACK_BYTES;
-        // Keeps one address in registers, instead of one for each rank and run.
+        // `opaque` keeps one address in registers, instead of one for each rank and run.
         let first = cx.thread.opaque(cx.remote(0, buffer + tile.position(0) * PACK_BYTES));
         channel
             .target(tile.holds(k), first + cx.distance_to(rank) + u64::from(k as u32 * RUN_BYTES))
     }
 
-    /// The first place in that buffer of `rank`.
+    /// The first slot in this buffer of `rank`.
     fn start<T: Thread>(self, channel: &Channel<T>, rank: u32) -> Target {
         channel.target(true, channel.cx.remote(rank, self.offset(channel)))
     }

@@ -29,7 +29,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         Self::new(warp, tile)
     }
 
-    /// The same in a round that has begun.
+    /// Starts the check that every peer is in the same call, in a round that has begun.
     pub(crate) fn new(warp: &'a mut W, tile: Tile<W::Thread, E, K>) -> Self {
         if tile.round != 0 {
             warp.publish();
@@ -81,7 +81,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         });
     }
 
-    /// Waits for the sums of the runs that other ranks own. `sums` has those of this rank's.
+    /// Waits for the sums of the runs that other ranks own. `sums` holds those of this rank's runs.
     pub(crate) fn gather_sums(&mut self, sums: [Elements; K]) -> [Elements; K] {
         self.tile.map_halves(sums, |tile, own| {
             let sources = from_fn(|k| (owner(tile, k), row_of_group(tile, k, SUMS)));
@@ -112,7 +112,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         self.on_buffer((), |buffer| exact::broadcast(buffer, tile, own));
     }
 
-    /// Gives `take` what each source has [sent exactly](Self::send_exactly). The verdict is yet to come.
+    /// Gives `take` what each source has [sent exactly](Self::send_exactly), before the verdict.
     pub(crate) fn receive_each_source(
         &mut self,
         own: [Pack; K],
@@ -132,7 +132,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         });
     }
 
-    /// Sends every other rank one pack for the whole block, which all its threads have.
+    /// Sends every other rank one pack for the whole block. Every thread passes the same pack.
     pub(crate) fn send_summary(&mut self, own: Pack) {
         let row = row_of_summaries(self.tile.cx).only_if(self.tile.cx.warp == 0);
         self.on_buffer((), |buffer| buffer.broadcast([row], [own.sendable()]));
@@ -167,7 +167,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
     /// Leaves the buffer for the next round to clear. The verdict must follow.
     pub(crate) fn retire(self) -> &'a mut W {
         let cx = self.tile.cx;
-        // A kernel of one round has a warp for this.
+        // In a kernel of one round, the clearing warp clears the previous buffer.
         if !cx.is_one_round() {
             let clear =
                 |channel: &mut _| lamport_buffer::clear_previous(channel, cx.warp, cx.data_warps());
@@ -182,7 +182,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
     }
 }
 
-/// Nothing can be sent before the block knows its turn, so this arithmetic costs no time until then.
+/// Computes the slots' addresses while the block waits for its turn words, when time is free.
 fn precompute<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
     if tile.cx.needs().adder != Adder::RunOwner {
         return lamport_buffer::precompute(tile.cx, row_of_run(tile, 0));
@@ -193,7 +193,7 @@ fn precompute<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
     }
 }
 
-/// In one hop each run has a row.
+/// The row of this warp's `k`th run, in a one-hop algorithm: each run has a row of its own.
 pub(super) fn row_of_run<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,
@@ -201,24 +201,24 @@ pub(super) fn row_of_run<T: Thread, E: Element, const K: usize>(
     Row { is_used: tile.holds(k), first: tile.run(0), step: k as u32 }
 }
 
-/// Summaries take one lane of one row.
+/// The row for summaries, which use only its first lane.
 fn row_of_summaries<T: Thread>(cx: Context<T>) -> Row {
     Row { is_used: cx.lane == 0, first: 0, step: 0 }
 }
 
-/// Of a group's rows, the one in which its owners receive their addends.
+/// The row of a group in which the runs' owners receive their addends.
 const ADDENDS: u32 = 0;
-/// The one in which every rank receives the owners' sums. Those in f32 take the next one too.
+/// The row of a group in which every rank receives the sums. Sums in f32 take the next row too.
 const SUMS: u32 = 1;
 
-/// In two hops the runs go in groups, of which each rank owns one run.
+/// In two hops the runs form groups, of which each rank owns one run. Returns a row of one group.
 fn row_of_group<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,
     which: u32,
 ) -> Row {
     let (group, _) = tile.cx.deal(tile.run(k));
-    // With the same step both halves have the same distances to the peers, which stay in registers.
+    // The half goes in `first`, so that both halves share the offsets that stay in registers.
     let first = (1 + tile.sums().packs()) * group + tile.half;
     Row { is_used: tile.holds(k), first, step: which }
 }

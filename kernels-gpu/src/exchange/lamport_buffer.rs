@@ -1,8 +1,8 @@
 //! One of a channel's three Lamport buffers: rows that hold a run from each rank.
 //!
 //! A slot holds the sentinel until a peer overwrites it, so every word is its own flag and all
-//! accesses are relaxed. Round `n` fills one buffer and clears that of round `n - 1`. The peers fill
-//! that one again in round `n + 2`, having had this rank's header of round `n + 1`, which follows a
+//! accesses are relaxed. Round `n` fills one buffer and clears that of round `n - 1`. Peers refill
+//! the cleared buffer in round `n + 2`, after this rank's header of round `n + 1`, which follows a
 //! fence or the end of a kernel.
 
 use core::array::from_fn;
@@ -16,13 +16,13 @@ use crate::block::{Context, Elements};
 use crate::hardware::{Element, Target, Thread};
 use crate::sync::Channel;
 
-/// This lane's slots in one row, if it has a pack there.
+/// This lane's slots in one row, whose index is `first + step`. Unused if the lane has no pack.
 #[derive(Clone, Copy)]
 pub(super) struct Row {
     pub is_used: bool,
-    /// The part of its number that a thread's rows share.
+    /// The part of the index that all of a thread's rows share.
     pub first: u32,
-    /// The rest. A constant here becomes an instruction's immediate offset.
+    /// The rest of the index. A constant here becomes an instruction's immediate offset.
     pub step: u32,
 }
 
@@ -36,9 +36,9 @@ impl Row {
 pub(super) struct Buffer<'a, T> {
     channel: &'a mut Channel<T>,
     cx: Context<T>,
-    /// With the buffer's cache policy.
+    /// The thread, with the buffer's cache policy.
     thread: T,
-    /// From the channel's first buffer.
+    /// The offset from the channel's first buffer.
     distance: u32,
 }
 
@@ -82,7 +82,7 @@ impl<'a, T: Thread> Buffer<'a, T> {
             }
             return;
         }
-        // The distance to each rank of a batch stays in two registers.
+        // The distance to each rank of a batch takes two registers, so smaller batches save some.
         let ranks = match K == 1 && (cx.kernel.packs > 2 || cx.lacks_registers()) {
             true => Addends::with_fewest_registers(cx),
             false => Addends::<T, K>::new(cx),
@@ -97,8 +97,8 @@ impl<'a, T: Thread> Buffer<'a, T> {
         });
     }
 
-    /// The whole warp: waits for the pack from each sender. `own` stands in for this rank's and for
-    /// unused rows, and must be sendable. If `is_broadcast`, [`Self::broadcast`] sent them.
+    /// The whole warp: waits for the pack from each sender. `own`, which must be sendable, fills in
+    /// for this rank and for unused rows. `is_broadcast` says that [`Self::broadcast`] sent them.
     pub(super) fn receive<const N: usize>(
         &mut self,
         sources: [(u32, Row); N],
@@ -110,7 +110,7 @@ impl<'a, T: Thread> Buffer<'a, T> {
         unsafe { self.channel.poll(self.thread, slots, own) }
     }
 
-    /// The whole warp: receives a broadcast in rows that the next round will not clear, and clears them.
+    /// The whole warp: receives a broadcast in rows that the next round skips, and so clears them.
     pub(super) fn take<const N: usize>(
         &mut self,
         sources: [(u32, Row); N],
@@ -121,7 +121,7 @@ impl<'a, T: Thread> Buffer<'a, T> {
             // SAFETY: the slot lies in this rank's buffer.
             unsafe { self.thread.store_relaxed_sys(slot, Pack::EMPTY) };
         }
-        // Completes the clears before the verdict, and so before the next call's header.
+        // Release: completes the clears before the next call's header, which lets peers refill.
         self.thread.fence_sys();
         packs
     }
@@ -145,7 +145,7 @@ impl<'a, T: Thread> Buffer<'a, T> {
         sources: [(u32, Row); N],
         is_broadcast: bool,
     ) -> [Target; N] {
-        // A multicast comes back to its sender. If unpolled, it could land after the slot's clear.
+        // A multicast also reaches its sender, which must poll it or it could land after the clear.
         let unpolled = if is_broadcast & is_multicast(self.cx) { u32::MAX } else { self.cx.rank() };
         from_fn(|i| {
             let (sender, row) = sources[i];
@@ -158,15 +158,15 @@ impl<'a, T: Thread> Buffer<'a, T> {
         self.channel.target(row.is_used, start + u64::from(sender * RUN_BYTES))
     }
 
-    /// From a place in the first buffer's row `row.first` to the same place in this buffer's row.
+    /// Moves an address from row `row.first` of the first buffer to `row` of this buffer.
     fn address(&self, start: Address, row: Row) -> Address {
-        // Keeps one address in registers, instead of one for each rank and step.
+        // `opaque` keeps one address in registers, instead of one for each rank and step.
         let start = self.cx.thread.opaque(start + u64::from(self.distance));
         start + u64::from(row.step * self.cx.world_size * RUN_BYTES)
     }
 }
 
-/// Works out all of a row's addresses that does not depend on the turn word, while that is on its way.
+/// Computes the parts of a row's addresses that need no turn word, while that word is loading.
 pub(super) fn precompute<T: Thread>(cx: Context<T>, row: Row) {
     cx.thread.compute_now(own_column(cx, cx.args.group.base, row));
     cx.thread.compute_now(first_column(cx, row));
@@ -174,12 +174,12 @@ pub(super) fn precompute<T: Thread>(cx: Context<T>, row: Row) {
     cx.thread.compute_now(keeps_in_cache(cx, rows(cx)).into());
 }
 
-/// In the first buffer of a workspace, this lane's slot for what this rank sends.
+/// This lane's slot for what this rank sends, in the first buffer of `workspace`.
 fn own_column<T: Thread>(cx: Context<T>, workspace: Address, row: Row) -> Address {
     cx.thread.opaque(workspace + u64::from(offset(cx, row) + cx.rank() * RUN_BYTES))
 }
 
-/// In this rank's first buffer, this lane's slot for what rank 0 sends.
+/// This lane's slot for what rank 0 sends, in this rank's first buffer.
 fn first_column<T: Thread>(cx: Context<T>, row: Row) -> Address {
     cx.thread.opaque(cx.local(offset(cx, row)))
 }
@@ -197,11 +197,11 @@ fn keeps_in_cache<T: Thread>(cx: Context<T>, rows: u32) -> bool {
     cx.is_cached() & (rows * cx.world_size * RUN_BYTES <= cx.args.group.layout.narrow_bytes())
 }
 
-/// Clears what the round before left, a row in every `stride` from `first`.
+/// Clears the previous round's buffer: rows `first`, `first + stride` and so on.
 pub(super) fn clear_previous<T: Thread>(channel: &mut Channel<T>, first: u32, stride: u32) {
     let (cx, epoch) = (channel.cx, channel.epoch);
     let previous = epoch.lamport_buffer.checked_sub(1).unwrap_or(LAMPORT_BUFFERS - 1);
-    // The epoch of a turn that has not come is another call's.
+    // If the turn has not come, the epoch is another call's, whose rows must be left alone.
     let stale_rows = if channel.is_broken() { 0 } else { epoch.stale_rows };
     let buffer = Buffer::new(previous, stale_rows, channel);
     let mut row = Row { is_used: true, first, step: 0 };
@@ -227,8 +227,8 @@ pub(super) fn rotate<T: Thread>(channel: &mut Channel<T>) {
     (epoch.stale_rows, epoch.was_multicast) = (rows(*cx), is_multicast(*cx));
 }
 
-/// All that the clearing warp does. The fence that completes its clears takes as long as the
-/// exchange itself, so at the call's end it would add a tenth to a decode call.
+/// The clearing warp's whole job. The fence that completes the clears takes as long as the exchange
+/// itself, so running it at the call's end would add a tenth to a decode call.
 pub(crate) fn clear_beside_the_call<T: Thread>(cx: Context<T>) {
     let mut channel = Channel::open(cx);
     channel.take_turn();

@@ -8,7 +8,7 @@ use crate::hardware::Element;
 
 const HEADROOM: f32 = MAX_WORLD.next_power_of_two() as f32;
 
-/// A bit for each element of a thread's packs, set once its sum is scaled. Four packs fit.
+/// A bit for each element of up to four packs, set once that element's sum has been scaled.
 #[derive(Clone, Copy)]
 pub(super) struct Overflows(u32);
 
@@ -32,11 +32,11 @@ impl Overflows {
         sums
     }
 
-    /// The means of the thread's `k`th pack.
+    /// Turns the sums of the thread's `k`th pack into means.
     pub(super) fn divide<E: Element>(self, k: usize, mut sums: E::Values, ranks: u32) -> E::Values {
         for i in 0..E::PER_PACK {
             let quotient = sums[i] / ranks as f32;
-            // Rounding in the sum could carry the mean of the largest numbers past them.
+            // Rounding in the sum could push the mean of finite numbers past `f32::MAX`.
             let limit = if quotient.is_finite() { f32::MAX } else { f32::INFINITY };
             let restored = (quotient * HEADROOM).abs();
             let restored = if restored > limit { limit } else { restored }.copysign(quotient);

@@ -1,6 +1,6 @@
-//! How packs reach other ranks. Each way is a type whose methods are the steps of an algorithm.
+//! How packs reach other ranks. Each exchange is a type whose methods are an algorithm's steps.
 //!
-//! | Way | Who stores where | How a reader knows that packs have come |
+//! | Exchange | Who stores where | How a reader knows that packs have come |
 //! |---|---|---|
 //! | [`Slots`] | The sender, in each receiver's memory | It polls them |
 //! | [`Staging`] | The sender, in its own memory | A handshake announces them, and it polls them |

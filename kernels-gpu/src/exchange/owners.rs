@@ -1,4 +1,4 @@
-//! Which rank adds which runs of a tile, where ranks share the adding out within one round.
+//! Which rank adds which runs of a tile, where ranks share the additions within one round.
 //!
 //! The runs are dealt to the ranks in turn, and each block goes on where the one before it stopped.
 //! So even one row keeps every rank busy, and the owner's addend never leaves its registers.
@@ -26,7 +26,7 @@ pub(crate) fn for_owned_runs<T: Thread, E: Element, const K: usize>(
     }
     let mut k = cx.deal(cx.rank() + cx.world_size - owner(tile, 0)).1 as usize;
     while k < K {
-        // Choosing among the packs keeps them in registers, which indexing would not.
+        // Selecting among the packs keeps them in registers, which indexing would not.
         let own = (0..K).fold(all[0], |other, i| Elements::select(i == k, all[i], other));
         let result = work(k, own.pack());
         all = from_fn(|i| Elements::select(i == k, result, all[i]));

@@ -1,5 +1,5 @@
-//! The sum over ranks: in f32, ranks ascending, rounded once unless the residual is f32.
-//! Every path adds through here, and so does any other operation.
+//! The sum over ranks: in f32, ranks ascending, rounded once unless the residual is f32. Every
+//! algorithm reduces through here, with any operation, so all give the same bits.
 
 use core::array::from_fn;
 
@@ -14,19 +14,19 @@ use crate::hardware::{Element, Thread, rarely};
 #[derive(Clone, Copy)]
 pub(super) struct Addend {
     pub rank: u32,
-    /// Which of the thread's sums it goes into.
+    /// Which of the thread's sums the pack goes into.
     pub k: usize,
-    /// False for those that only fill up a batch.
+    /// False for the addends that only pad a batch.
     pub exists: bool,
 }
 
 impl Addend {
-    /// What it is if it is not fetched: one of this rank's `own`.
+    /// The value to use where the addend is not fetched: this rank's pack, or zero for padding.
     pub(super) fn stand_in<const K: usize>(self, own: [Pack; K]) -> Pack {
         if self.exists { own[self.k] } else { Pack::ZERO }
     }
 
-    /// The tile as it is gathered from its rank.
+    /// The tile as it is gathered from the addend's rank.
     pub(super) fn tile<T: Thread, E: Element, const K: usize>(
         self,
         tile: Tile<T, E, K>,
@@ -35,31 +35,31 @@ impl Addend {
     }
 }
 
-/// `K` packs for each rank, ranks ascending, a batch at a time.
+/// Iterates over `K` packs for each rank, ranks ascending, a batch at a time.
 #[derive(Clone, Copy)]
 pub(super) struct Addends<T, const K: usize> {
     cx: Context<T>,
-    /// Registers are short if there are more addends, which then come in half batches.
+    /// With more addends than this, batches are halved to save registers.
     most_at_once: u32,
 }
 
 impl<T: Thread, const K: usize> Addends<T, K> {
     pub(super) fn new(cx: Context<T>) -> Self {
-        // Sums that outlive a batch take two registers for each word.
+        // With several packs, the f32 sums that outlive a batch take two registers for each word.
         if K > 1 { Self::with_few_registers(cx) } else { Self { cx, most_at_once: u32::MAX } }
     }
 
-    /// For a thread that holds other packs meanwhile.
+    /// For a thread that holds other packs in registers meanwhile.
     pub(super) fn with_few_registers(cx: Context<T>) -> Self {
         Self { cx, most_at_once: MAX_LOADS as u32 }
     }
 
-    /// For one that has none to spare.
+    /// For a thread that has no registers to spare.
     pub(super) fn with_fewest_registers(cx: Context<T>) -> Self {
         Self { cx, most_at_once: MAX_LOADS as u32 / 2 }
     }
 
-    /// Makes the `K` sums, of batches that `fetch` brings.
+    /// Returns the `K` sums of the batches that `fetch` loads.
     pub(super) fn reduce<E: Element>(
         self,
         mut fetch: impl FnMut([Addend; MAX_LOADS]) -> [Pack; MAX_LOADS],
@@ -82,7 +82,7 @@ impl<T: Thread, const K: usize> Addends<T, K> {
                     };
                 }
             };
-            // A choice for each element would make sums several times slower.
+            // Matching here, and not for each element, makes sums several times faster.
             match operation {
                 Operation::Sum => fold(Operation::Sum),
                 Operation::Mean => {
@@ -114,7 +114,7 @@ impl<T: Thread, const K: usize> Addends<T, K> {
     }
 }
 
-/// The operation's identity. For a sum that is `zero`, which must be the negative one.
+/// The operation's identity. For a sum that is `zero`, which must be -0 to keep signed zeros.
 fn identity(operation: Operation, zero: f32) -> f32 {
     match operation {
         Operation::Sum | Operation::Mean => zero,
@@ -123,7 +123,7 @@ fn identity(operation: Operation, zero: f32) -> f32 {
     }
 }
 
-/// The larger of two values for `Max`, and else the less. The first NaN beats any number.
+/// The larger of two values for `Max`, and otherwise the smaller. The first NaN beats any number.
 fn extreme(operation: Operation, earlier: f32, later: f32) -> f32 {
     let order = later.total_cmp(&earlier);
     let is_later = if operation == Operation::Max { order.is_gt() } else { order.is_lt() };

@@ -5,8 +5,8 @@
 //!
 //! The handshake of round `n + 1` publishes what was stored before the verdict of round `n`, for
 //! use after its own verdict. So each stage runs [`LAG`] rounds behind the one that feeds it, and
-//! no data warp waits for a fence. The same handshakes free the rings' places, `2 * LAG` rounds on.
-//! They are why relaxed accesses suffice here.
+//! no data warp waits for a fence. The handshakes also free a ring's slots, `2 * LAG` rounds later.
+//! Their fence and acquire order everything, so the packs' own accesses can be relaxed.
 
 use core::array::from_fn;
 use core::marker::PhantomData;
@@ -31,8 +31,7 @@ pub(crate) struct Round<T, E, const K: usize> {
 }
 
 impl<T: Thread, E: Element, const K: usize> Round<T, E, K> {
-    /// The tile to copy to the ring. It is empty if there is none, or if the peers can read the input
-    /// where it lies.
+    /// The tile to copy to the ring. Empty if there is none, or if the input is registered.
     pub(crate) fn to_stage(self) -> Tile<T, E, K> {
         let tile = Tile::new_or_empty(self.cx, self.number);
         tile.empty_if(self.cx.is_registered())
@@ -43,7 +42,7 @@ impl<T: Thread, E: Element, const K: usize> Round<T, E, K> {
         self.behind(addends_lag(self.cx))
     }
 
-    /// The tile whose slices' sums every rank has published. It is empty on a rank that gets no sum.
+    /// The tile whose slices' sums every rank has published. Empty on a rank that gets no sum.
     pub(crate) fn to_gather(self) -> Option<Tile<T, E, K>> {
         self.behind(addends_lag(self.cx) + LAG).map(|tile| tile.empty_if(!self.cx.gets_sum()))
     }
@@ -53,7 +52,7 @@ impl<T: Thread, E: Element, const K: usize> Round<T, E, K> {
         Some(Tile::new(self.cx, round)).filter(|_| self.cx.has_tile(round))
     }
 
-    /// Whether the round before stored what the peers will read. A registered input is complete
+    /// Whether the previous round stored anything for the peers. A registered input is complete
     /// when its rank's kernel starts, so the first handshake publishes all of it.
     fn has_news(self) -> bool {
         let (cx, before) = (self.cx, self.number.wrapping_sub(1));
@@ -90,7 +89,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
         }
     }
 
-    /// Starts a round, and publishes the one before, which also checks the peers' calls.
+    /// Starts a round. A handshake publishes the previous round's stores, and checks the peers.
     pub(crate) fn begin_round(&mut self, round: Round<T, E, K>) {
         self.warp.begin_round(round.number);
         if round.has_news() {
@@ -108,7 +107,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
         self.warp.carry((), |channel| {
             for k in 0..K {
                 let to = channel.target(tile.holds(k), start + k as u64 * u64::from(RUN_BYTES));
-                // SAFETY: a place in this rank's ring of addends.
+                // SAFETY: a slot of this rank's ring of addends. Relaxed: `publish` releases it.
                 unsafe { uncached(cx).store_relaxed_sys(to, own[k]) };
             }
         });
@@ -134,7 +133,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
                 let [sum] = pull_sums::<T, E, 1>(channel, addend(tile, position), |_| exists);
                 tile.for_halves(sum, |tile, pack| {
                     let to = channel.target(exists, slice_sum(tile, cx.rank(), line));
-                    // SAFETY: a place in this rank's ring of sums.
+                    // SAFETY: a slot of this rank's ring of sums. Relaxed: `publish` releases it.
                     unsafe { uncached(cx).store_relaxed_sys(to, pack) };
                 });
             });
@@ -149,7 +148,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
                 from_fn(|k| {
                     let (owner, line) = slices::locate(tile, k);
                     let from = channel.target(tile.holds(k), slice_sum(tile, owner, line));
-                    // SAFETY: a place in the owner's ring of sums.
+                    // SAFETY: a slot of the owner's ring of sums. Relaxed: a handshake acquired it.
                     unsafe { uncached(tile.cx).load_relaxed_sys(from, Pack::ZERO) }
                 })
             });
@@ -163,34 +162,34 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
         self.warp.verdict(sums)
     }
 
-    /// Ends a round from which no tile comes out yet.
+    /// Ends a round in which the pipeline is still filling, and no tile comes out.
     pub(crate) fn end_filling_round(&mut self) {
         self.warp.barrier();
     }
 
-    /// Waits until every peer has had its last verdict, and so reads this rank's addends no more.
+    /// Waits until every peer has had its last verdict, and so has read this rank's addends.
     pub(crate) fn await_readers(self) {
         self.warp.handshake();
     }
 }
 
-/// A rank that has given up may have overwritten its registered input, and raises the alarm first.
-/// This assumes that the load of the alarm does not overtake those of the input.
+/// Checks the alarm, which a rank raises before it gives up and overwrites its registered input.
+/// This assumes that the load of the alarm does not overtake the loads of the input.
 fn confirm_input<T: Thread>(channel: &mut Channel<T>) {
     if channel.cx.is_registered() {
         channel.check_alarm();
     }
 }
 
-/// Has the loads behind these sums return before the verdict, after which the peers hear that they
-/// may overwrite their addends. A barrier alone lets loads stay in flight, but not a store of them.
-/// Only `await_readers` needs this: the fence in `publish` precedes every other handshake.
+/// Makes the loads behind `sums` return before the verdict, after which peers may overwrite their
+/// addends. A barrier leaves loads in flight, but a store of their values waits for them. Only
+/// `await_readers` needs this: the fence in `publish` precedes every other handshake.
 fn finish_loading<T: Thread, const K: usize>(cx: Context<T>, sums: [Pack; K]) {
     let word = (0..K).fold(0, |word, k| word ^ sums[k].0[0]);
     cx.thread.store_shared(shared::sink(cx.thread.thread_idx()), word);
 }
 
-/// Adds, over all ranks, the packs that lie a run apart from rank 0's `first`.
+/// Adds, over all ranks, `K` packs that lie a run apart. `first` is the address of rank 0's first.
 fn pull_sums<T: Thread, E: Element, const K: usize>(
     channel: &Channel<T>,
     first: Address,
@@ -201,13 +200,13 @@ fn pull_sums<T: Thread, E: Element, const K: usize>(
         batch.map(|addend| {
             let from = first + cx.distance_to(addend.rank) + addend.k as u64 * u64::from(RUN_BYTES);
             let from = channel.target(addend.exists & holds(addend.k), from);
-            // SAFETY: a pack of that rank's registered input, or of its ring of addends.
+            // SAFETY: a pack of that rank's input or ring. Relaxed: a handshake acquired it.
             unsafe { uncached(cx).load_relaxed_sys(from, Pack::ZERO) }
         })
     })
 }
 
-/// Where rank 0's addend for a position of the tile lies.
+/// The address of rank 0's addend for a position of the tile.
 fn addend<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, position: u32) -> Address {
     let cx = tile.cx;
     cx.thread.opaque(match cx.is_registered() {
@@ -216,13 +215,13 @@ fn addend<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, position: 
     })
 }
 
-/// Its place in rank 0's ring of addends.
+/// The address of a position of the tile in rank 0's ring of addends.
 fn in_ring<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, position: u32) -> Address {
     let (cx, pack) = (tile.cx, tile.round % RING_DEPTH * tile.capacity() + position);
     cx.remote(0, cx.args.group.layout.ring_of_addends(cx.channel) + pack * PACK_BYTES)
 }
 
-/// Where `owner` keeps this lane's sum in a line of its slice.
+/// The address at which `owner` keeps this lane's sum in a line of its slice.
 fn slice_sum<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     owner: u32,

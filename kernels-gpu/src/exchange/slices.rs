@@ -21,19 +21,19 @@ pub(super) fn locate<T: Thread, E: Element, const K: usize>(
 pub(super) struct Share {
     /// False for the lanes beyond the slice's end, which load and store nothing.
     pub exists: bool,
-    /// Its line in the slice.
+    /// The index of the pack's cache line in the slice.
     pub line: u32,
-    /// Its place in the tile.
+    /// The index of the pack in the tile.
     pub position: u32,
 }
 
-/// Deals this rank's slice to the data threads, a pack to each. Whole warps visit it.
+/// Deals this rank's slice to the data threads, a pack to each. Whole warps call `visit`.
 pub(super) fn for_own<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     mut visit: impl FnMut(Share),
 ) {
     let cx = tile.cx;
-    // With more packs the registers are worth more than the time.
+    // With many packs, recomputing what depends on the rank is cheaper than holding it.
     let rank = if K > 2 { tile.unhoist(cx.rank()) } else { cx.rank() };
     let turn = wrap(rank + cx.world_size - first_owner(tile), cx.world_size);
     let start_of = |line| (line * cx.world_size + turn) * LINE_PACKS;
@@ -51,7 +51,7 @@ fn first_owner<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> u3
     tile.cx.deal(tile.cx.channel * (tile.capacity() / LINE_PACKS)).1
 }
 
-/// The remainder of a number below twice the world size.
+/// `rank % world_size`, for a `rank` below twice the world size.
 fn wrap(rank: u32, world_size: u32) -> u32 {
     rank.min(rank.wrapping_sub(world_size))
 }

@@ -1,8 +1,8 @@
 //! Posting: a rank stores its packs in its own staging buffer, and its peers read them there.
 //!
-//! A pack is stored twice, to post it and to clear it, however many ranks there are. The buffer
-//! rests at the sentinel, so a reader that comes too early can tell, and no fence is needed. The
-//! announcement only keeps the readers from polling across the link.
+//! A pack is stored twice, to post it and to clear it, however many ranks there are. An empty slot
+//! holds the sentinel, so a reader that comes too early can tell: accesses are relaxed, and no
+//! fence is needed. The announcement only keeps the readers from polling across the link.
 //!
 //! Peers may read a buffer until they send their next header, which can be in a later call. So the
 //! next round that posts fills the channel's other buffer and clears this one, and the handshake
@@ -53,8 +53,8 @@ impl<'a, W: Warp, E: Element, const K: usize> Staging<'a, W, E, K> {
         self.post_if(true, k, sum.pack());
     }
 
-    /// Tells the peers that the block has posted, and waits until they have said the same. That
-    /// also checks that they are in the same call.
+    /// Tells the peers that the block has posted, and waits until they have said the same. The
+    /// handshake also checks that they are in the same call.
     pub(crate) fn announce(&mut self) {
         self.warp.barrier();
         self.warp.handshake();
@@ -66,12 +66,12 @@ impl<'a, W: Warp, E: Element, const K: usize> Staging<'a, W, E, K> {
         self.sum(from_fn(|k| k), own)
     }
 
-    /// The same for one run that this rank owns.
+    /// Like [`Self::sum_of_all`], for one run that this rank owns.
     pub(crate) fn sum_of_run(&mut self, k: usize, own: Pack) -> Elements {
         self.sum([k], [own])[0]
     }
 
-    /// Reads the sums of the runs that other ranks own. `sums` has those of this rank's.
+    /// Reads the sums of the runs that other ranks own. `sums` holds those of this rank's runs.
     pub(crate) fn gather_sums(&mut self, sums: [Elements; K]) -> [Elements; K] {
         let (tile, own) = (self.tile, sums.map(|sum| sum.pack().sendable()));
         let sources = from_fn(|k| (true, owner(tile, k), k));
@@ -91,7 +91,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Staging<'a, W, E, K> {
         let tile = self.tile;
         self.warp.carry((), |channel| {
             let to = slot(channel, tile, posts, tile.cx.rank(), k);
-            // SAFETY: the slot lies in this rank's buffer.
+            // SAFETY: the slot lies in this rank's buffer. Relaxed: every word is its own flag.
             unsafe { caching(channel).store_relaxed_sys(to, pack.sendable()) };
         });
     }
@@ -107,8 +107,8 @@ impl<'a, W: Warp, E: Element, const K: usize> Staging<'a, W, E, K> {
     }
 }
 
-/// The whole warp: for each `(is_read, rank, k)`, waits for that rank's pack. The sendable pack in
-/// `own` stands in for this rank's, and where nothing is read.
+/// The whole warp: for each `(is_read, rank, k)`, waits for that rank's pack. `own`, which must be
+/// sendable, fills in for this rank and where nothing is read.
 fn read<T: Thread, E: Element, const K: usize, const N: usize>(
     channel: &mut Channel<T>,
     tile: Tile<T, E, K>,
@@ -131,20 +131,20 @@ fn slot<T: Thread, E: Element, const K: usize>(
 ) -> Target {
     let cx = tile.cx;
     let buffer = cx.args.group.layout.staging_buffer(cx.channel, channel.epoch.staging_buffer);
-    // Keeps one address in registers, instead of one for each rank and run.
+    // `opaque` keeps one address in registers, instead of one for each rank and run.
     let first = cx.thread.opaque(cx.remote(0, buffer + tile.position(0) * PACK_BYTES));
     let address = first + cx.distance_to(rank) + u64::from(k as u32 * RUN_BYTES);
     channel.target(is_used & tile.holds(k), address)
 }
 
-/// The data warps, after the round's announcements.
+/// The data warps: clears the buffer posted last, which the peers have left once they announce.
 fn clear_other_buffer<T: Thread>(channel: &mut Channel<T>) {
     let (cx, epoch) = (channel.cx, channel.epoch);
     let buffer = cx.args.group.layout.staging_buffer(cx.channel, epoch.staging_buffer ^ 1);
     let mut run = cx.warp;
     while run < epoch.stale_runs {
         let to = channel.target(true, cx.local(buffer + run * RUN_BYTES + cx.lane * PACK_BYTES));
-        // SAFETY: the slot lies in this rank's buffer.
+        // SAFETY: the slot lies in this rank's buffer. Relaxed: the next handshake publishes it.
         unsafe { caching(channel).store_relaxed_sys(to, Pack::EMPTY) };
         run += cx.data_warps();
     }

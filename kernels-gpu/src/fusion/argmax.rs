@@ -1,4 +1,4 @@
-//! The largest element of a row whose columns are spread over the ranks. They exchange their best.
+//! The largest element of a row whose columns are spread over the ranks. Each rank sends its best.
 
 use core::array::from_fn;
 
@@ -45,7 +45,7 @@ impl Prologue for Argmax {
     }
 }
 
-/// The first of a thread's packs to have its largest key, which is zero if it has none.
+/// The first of a thread's packs that holds its largest key. The key is zero if it has no packs.
 #[derive(Clone, Copy)]
 struct BestPack {
     key: u32,
@@ -53,7 +53,7 @@ struct BestPack {
     place: u32,
 }
 
-/// Deals the packs to the block's threads. Finding the column in each would take longer than its load.
+/// Finds each thread's best pack. Finding the column in every pack would take longer than the load.
 ///
 /// # Safety
 /// `count` packs of the input lie at `first`.
@@ -81,7 +81,7 @@ unsafe fn best_pack<T: Thread, E: Element>(cx: Context<T>, first: Address, count
     best
 }
 
-/// Of the first `count` values, which start at `column`.
+/// The best of the first `count` values, of which the first is at `column`.
 fn best_in<E: Element>(values: E::Values, column: u32, count: u32) -> Candidate {
     let mut best = Candidate::NONE;
     for i in 0..E::PER_PACK {
@@ -93,7 +93,7 @@ fn best_in<E: Element>(values: E::Values, column: u32, count: u32) -> Candidate 
     best
 }
 
-/// Orders like the values, with the zeros equal and NaN above all. It is never zero.
+/// A key that orders like the values, with both zeros equal and NaN above all. Never zero.
 fn key(value: f32) -> u32 {
     let bits = (value + 0.0).to_bits();
     let ordered = if bits >> 31 == 0 { bits | 1 << 31 } else { !bits };

@@ -19,7 +19,7 @@ impl Bytes {
         Self { address, count: count.min(PACK_BYTES.into()) as u32 }
     }
 
-    /// Padded with zeros.
+    /// Loads the bytes, padded with zeros to a pack.
     pub(super) fn load(self, thread: impl Thread) -> Pack {
         // SAFETY: each enabled access is aligned, and lies within the bytes.
         unsafe {
@@ -36,7 +36,7 @@ impl Bytes {
         }
     }
 
-    /// Writes the start of `pack`.
+    /// Stores the first bytes of `pack`.
     pub(super) fn store(self, thread: impl Thread, mut pack: Pack) {
         // SAFETY: each enabled access is aligned, and lies within the bytes.
         unsafe {
@@ -50,7 +50,7 @@ impl Bytes {
                 } else {
                     (0..4).for_each(|i| thread.store_byte(self.at(done + i), word >> (8 * i)));
                 }
-                // An index into the pack would put it in local memory.
+                // Shifts the words down, since an index would put the pack in local memory.
                 (pack, done) = (Pack([b, c, d, 0]), done + 4);
             }
         }

@@ -1,4 +1,4 @@
-//! The end of a mixture of experts: a token's addend is a weighted sum of some of their rows.
+//! The end of a mixture of experts: a token's addend is a weighted sum of some experts' rows.
 //!
 //! Each lane fetches the row number and weight of one slot, so up to 32 slots cost one trip to
 //! memory. The rows then come in batches, a trip each.
@@ -17,7 +17,7 @@ use crate::hardware::{Element, Target, Thread};
 /// The index -1: a slot without a row.
 const SKIP: u32 = u32::MAX;
 
-/// One of a token's slots, as it lies in memory.
+/// One of a token's slots: an expert's row, and the bits of its weight as they were loaded.
 #[derive(Clone, Copy)]
 struct Slot {
     row: u32,
@@ -29,7 +29,7 @@ pub(super) fn combine<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>
     let tile = if K == 1 { tile } else { tile.unhoisted() };
     let mut mine = fetch(tile, tile.lane);
     let load_shared = || tile.load_addend(tile.cx.args.shared_expert_rows());
-    // With more packs the sums need its registers.
+    // With more packs the sums need the registers, so the shared expert is loaded afterwards.
     let shared = (K <= 2).then(load_shared);
     let gate = tile.cx.has(Stages::SHARED_GATE).then(|| gate::load(tile));
     let (thread, experts) = (tile.cx.thread, &tile.cx.args.staged.experts);
@@ -54,7 +54,7 @@ pub(super) fn combine<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>
     })
 }
 
-/// The number of rows in flight.
+/// The number of experts' rows that a thread loads at once.
 const fn batch(packs_per_thread: usize) -> usize {
     if packs_per_thread <= 2 { MAX_LOADS / packs_per_thread } else { 1 }
 }
@@ -93,7 +93,7 @@ fn add_batch<T: Thread, E: Element, const K: usize>(
             packs[j][k] = unsafe { tile.load_once(from, E::IDENTITY) };
         }
     }
-    // Whatever its weight, an unused slot adds -0, which changes no sum.
+    // An unused slot gets weight 0 and so adds -0, which changes no sum.
     let weights = of_slots(if is_used { weight } else { 0.0 }.to_bits());
     for j in 0..batch(K) {
         for k in 0..K {
@@ -103,7 +103,7 @@ fn add_batch<T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// A slot of the tile's token.
+/// Loads one slot of the tile's token.
 fn fetch<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, slot: u32) -> Slot {
     let (thread, args) = (tile.cx.thread, tile.cx.args);
     let experts = &args.staged.experts;
@@ -127,7 +127,7 @@ fn fetch<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, slot: u32) 
     Slot { row, weight }
 }
 
-/// The token's first index that names no row. The whole warp takes part, and all get the same.
+/// The whole warp: finds the token's first index that names no row. All lanes get the same result.
 pub(super) fn find_bad_index<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
 ) -> Option<Finding> {
@@ -164,7 +164,7 @@ fn load_index<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, slot: 
     if !cx.has(Stages::VALID_ROWS) {
         return index;
     }
-    // SAFETY: that stage has an i32 there.
+    // SAFETY: with `VALID_ROWS`, that operand is the address of an i32.
     let valid = unsafe { cx.thread.load_word(Target::when(exists, cx.args.more.valid_rows), 0) };
     if index.cast_signed() >= valid.cast_signed().max(0) { SKIP } else { index }
 }

@@ -9,7 +9,7 @@ use crate::abi::{Address, PACK_BYTES, Pack};
 use crate::block::{Elements, Tile};
 use crate::hardware::{Element, Target, Thread};
 
-/// The output is laid out like the input.
+/// A flat tensor whose output is laid out like its input.
 #[derive(Clone, Copy)]
 pub(crate) struct Flat;
 
@@ -17,7 +17,7 @@ impl Prologue for Flat {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
         let place = |k| Piece::new(tile, k).of(tile.cx.args.input, 0);
         match whole_packs(tile, place(0)) {
-            // SAFETY: they lie within the tensor.
+            // SAFETY: the enabled packs lie within the tensor.
             Some(packs) => packs.map(|from| unsafe { tile.load_once(from, Pack::ZERO) }),
             None => from_fn(|k| place(k).load(tile.cx.thread)),
         }
@@ -41,7 +41,7 @@ impl Epilogue for Flat {
 
 impl Fusion for Flat {}
 
-/// In the output, each segment is followed by the same one of the next source.
+/// A gather's tensors. In the output, a segment is followed by that segment of the next source.
 #[derive(Clone, Copy)]
 pub(crate) struct Joined;
 
@@ -64,8 +64,8 @@ impl Epilogue for Joined {
     ) {
         let (args, spans) = (tile.cx.args, &tile.cx.args.spans);
         store(tile, packs, |piece| {
-            // Other sources' segments, that lie before this one. The tile of a rank that is no source
-            // is empty, and its numbers wrap.
+            // The number of other sources' segments before this one. For a rank that is no source
+            // the number wraps, but its tile is empty.
             let others = u64::from(piece.segment) * u64::from(spans.sources - 1)
                 + u64::from(tile.owner.wrapping_sub(spans.root));
             piece.of(args.sum, others.wrapping_mul(spans.segment_bytes))
@@ -83,14 +83,14 @@ fn store<T: Thread, E: Element, const K: usize>(
     let tile = if K > 2 { tile.unhoisted() } else { tile };
     let place = |k| place(Piece::new(tile, k));
     match whole_packs(tile, place(0)) {
-        // SAFETY: they lie within the tensor.
+        // SAFETY: the enabled packs lie within the tensor.
         Some(to) => (0..K).for_each(|k| unsafe { tile.store_once(to[k], packs[k].pack()) }),
         None => (0..K).for_each(|k| place(k).store(tile.cx.thread, packs[k].pack())),
     }
 }
 
-/// The usual case, which spares a division for each pack: all of this thread's are aligned and lie in
-/// the segment of the `first`, or it has none.
+/// The targets of this thread's packs if all are aligned and lie in the segment of `first`, or if
+/// it has none. That is the usual case, and spares a division for each pack.
 fn whole_packs<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     first: Bytes,
@@ -107,12 +107,12 @@ fn whole_packs<T: Thread, E: Element, const K: usize>(
 struct Piece {
     segment: u32,
     offset: u64,
-    /// To the end of the segment.
+    /// The number of bytes from `offset` to the end of the segment.
     count: u64,
 }
 
 impl Piece {
-    /// This thread's `k`th.
+    /// The piece of this thread's `k`th pack.
     fn new<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize) -> Self {
         let spans = &tile.cx.args.spans;
         let pack = tile.row.wrapping_mul(tile.capacity()).wrapping_add(tile.position(k));
@@ -124,7 +124,7 @@ impl Piece {
         Self { segment, offset: start.wrapping_add(within), count }
     }
 
-    /// Its place in a tensor of the arguments, where `others` more bytes come before it.
+    /// The piece's bytes in a tensor of the arguments, where `others` more bytes come before them.
     fn of(self, tensor: Address, others: u64) -> Bytes {
         // SAFETY: the tensor has the bytes of each piece that a tile holds.
         unsafe { Bytes::new(tensor.wrapping_add(self.offset).wrapping_add(others), self.count) }

@@ -37,7 +37,7 @@ pub(crate) trait Epilogue: Copy {
     /// What a thread loads before the sum is known.
     type Operands<const K: usize>;
 
-    /// Starts those loads, and waits for none.
+    /// Starts loading the operands, and waits for none.
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> Self::Operands<K>;
 
     /// All the data warps of the tile's cluster: writes the results.
@@ -48,8 +48,8 @@ pub(crate) trait Epilogue: Copy {
         operands: Self::Operands<K>,
     );
 
-    /// The same warps: the part of `store` that only a row's owner need do. On other ranks the tile
-    /// is empty. Returns what they must be sent.
+    /// All the data warps of the tile's cluster: the part of `store` that only a row's owner does.
+    /// On other ranks the tile is empty. Returns the packs to send to those ranks.
     fn store_share<T: Thread, E: Element, const K: usize>(
         self,
         _: Tile<T, E, K>,
@@ -58,7 +58,7 @@ pub(crate) trait Epilogue: Copy {
         sum.map(Elements::pack)
     }
 
-    /// The rest, on every rank.
+    /// The part of `store` that follows `store_share`, on every rank.
     fn store_gathered<T: Thread, E: Element, const K: usize>(
         self,
         tile: Tile<T, E, K>,
@@ -68,28 +68,28 @@ pub(crate) trait Epilogue: Copy {
     }
 }
 
-/// One pack that stands for a rank's part of a row. A prologue gives it to every thread.
-/// It must mean the same once it is [sendable](Pack::sendable).
+/// One pack that summarises a rank's part of a row. A prologue returns it to every thread. A
+/// summary must mean the same after [`Pack::sendable`].
 pub(crate) trait Summary {
-    /// That of no rank.
+    /// The identity of `combine`.
     const NONE: Pack;
 
-    /// That of some ranks and of the next one.
+    /// Combines the summary of the earlier ranks with that of the next rank.
     fn combine(earlier: Pack, later: Pack) -> Pack;
 }
 
 /// A prologue and an epilogue, with what they ask of the helper warps.
 pub(crate) trait Fusion: Prologue + Epilogue {
-    /// Every thread, while the previous kernel may still run.
+    /// Every thread: readies shared memory, while the previous kernel may still be running.
     fn prepare<T: Thread>(self, _: Context<T>) {}
 
-    /// Every helper thread, at its end.
+    /// Every thread of the control and clearing warps, at its end.
     fn finish<T: Thread>(self, _: Context<T>) {}
 
-    /// One thread, a round before the tile is loaded.
+    /// One thread: starts fetching a tile into the L2 cache, a round before it is loaded.
     fn prefetch<T: Thread, E: Element, const K: usize>(self, _: Tile<T, E, K>) {}
 
-    /// The control warp: what is wrong with the tile's operands. Every lane gets the same.
+    /// The control warp: finds what is wrong with the tile's operands. All lanes get the same.
     fn inspect<T: Thread, E: Element, const K: usize>(self, _: Tile<T, E, K>) -> Option<Finding> {
         None
     }

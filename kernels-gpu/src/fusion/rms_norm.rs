@@ -1,4 +1,4 @@
-//! RMSNorm, in two steps: the row's sum of squares, and what follows from it.
+//! RMSNorm, in two steps: the row's sum of squares, and then the scaling.
 
 use core::array::from_fn;
 
@@ -43,7 +43,7 @@ pub(super) fn gains<T: Thread, E: Element, const K: usize>(
     E::map(tile.weights().widen(weight), |weight| tile.cx.args.norm.weight_bias + weight)
 }
 
-/// With several packs, widening twice is cheaper than holding twice the registers in between.
+/// Widens elements a second time. With several packs that is cheaper than holding the f32 values.
 pub(super) fn widen_again<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     elements: Elements,
@@ -75,7 +75,7 @@ pub(super) fn remainder<T: Thread, E: Element, const K: usize>(
 }
 
 pub(super) fn sum_of_squares<E: Element>(thread: impl Thread, values: E::Values) -> f32 {
-    // Two chains, for half the latency.
+    // Two chains of additions have half the latency of one.
     let mut sums = [0.0; 2];
     for i in 0..E::PER_PACK {
         sums[i % 2] = thread.fma(values[i], values[i], sums[i % 2]);

@@ -1,4 +1,4 @@
-//! The stages in their order, each if the call has it. The driver compiles only those.
+//! The optional stages in their order. The driver compiles only those that the call has.
 
 use core::array::from_fn;
 

@@ -25,7 +25,7 @@ impl Summary for SplitNorm {
 }
 
 impl Epilogue for SplitNorm {
-    /// The input once more, and the weight.
+    /// The input, loaded a second time, and the weight.
     type Operands<const K: usize> = [[Elements; K]; 2];
 
     fn load<T: Thread, E: Element, const K: usize>(

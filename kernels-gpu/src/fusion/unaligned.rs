@@ -5,7 +5,7 @@ use core::array::from_fn;
 use crate::abi::Pack;
 use crate::hardware::{Target, Thread};
 
-/// Zeros if the target is not enabled.
+/// Loads a pack, or returns zeros if the target is not enabled.
 ///
 /// # Safety
 /// An enabled target is even, and its pack lies in a tensor of the arguments.

@@ -38,12 +38,12 @@ pub trait Element: Copy {
     /// A pack's elements as f32.
     type Values: Copy + IndexMut<usize, Output = f32>;
 
-    /// Converts exactly.
+    /// Converts a pack to f32, exactly.
     fn widen(thread: impl Thread, pack: Pack) -> Self::Values;
     /// Rounds to this type.
     fn round(thread: impl Thread, values: Self::Values) -> Pack;
-    /// Adds and rounds once. For the 16-bit types that equals rounding the f32 sum, since f32 has
-    /// at least two digits more than twice theirs.
+    /// Adds and rounds once. For the 16-bit types that equals rounding the f32 sum, since f32's
+    /// precision is at least twice theirs plus two bits.
     fn add(thread: impl Thread, a: Pack, b: Pack) -> Pack;
 
     /// Changes each of a pack's values.

@@ -18,28 +18,28 @@ pub(crate) use reference::Ref;
 
 use crate::abi::{Address, Constants, Divisor, Pack};
 
-/// Where an access goes, if it takes place. Unlike a branch, a predicate lets the
-/// accesses around it overlap.
+/// The address of an access, and a predicate that says whether it happens. Unlike a branch, a
+/// predicate lets the accesses around it overlap.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     /// Meaningless unless `enabled`.
     pub address: Address,
-    /// Whether the access takes place.
+    /// Whether the access happens.
     pub enabled: bool,
 }
 
 impl Target {
-    /// An access that takes place if `enabled`.
+    /// An access that happens if `enabled`.
     pub const fn when(enabled: bool, address: Address) -> Self {
         Self { address, enabled }
     }
 
-    /// An access that takes place.
+    /// An access that always happens.
     pub const fn at(address: Address) -> Self {
         Self::when(true, address)
     }
 
-    /// The same access, if `enabled` too.
+    /// This access, which then happens only if `enabled` too.
     pub const fn only_if(self, enabled: bool) -> Self {
         Self::when(self.enabled & enabled, self.address)
     }
@@ -51,15 +51,15 @@ pub type SharedOffset = u32;
 /// The number of barriers that a block has for [`Thread::barrier`].
 pub const BARRIERS: u32 = 3;
 
-/// Marks a branch that is seldom taken, so that its code lies out of the way. Between GEMMs the
-/// instructions are in no cache, and every jump over some costs a trip to memory.
+/// Marks a branch that is seldom taken, so that its code is moved off the hot path. Between GEMMs
+/// the instructions are in no cache, and every jump over some costs a trip to memory.
 #[cold]
 pub(crate) fn rarely() {}
 
 /// One thread of a running kernel.
 ///
-/// Every method that takes an [`Address`] or a [`Target`] is unsafe for the same reason: it must be aligned for
-/// the access and lie in memory that the launch may use in that way.
+/// Every method that takes an [`Address`] or a [`Target`] is unsafe for one reason: the address
+/// must be aligned for the access, and lie in memory that the launch may read or write as asked.
 #[allow(clippy::missing_safety_doc, reason = "stated once, above")]
 pub trait Thread: Copy {
     /// How many failed polls are worth one look at the clock.
@@ -67,34 +67,34 @@ pub trait Thread: Copy {
 
     /// The thread's index in its block.
     fn thread_idx(self) -> u32;
-    /// The cluster's index in the grid, whose y it is.
+    /// The cluster's index in the grid: `blockIdx.y`.
     fn cluster_idx(self) -> u32;
-    /// The block's index in its cluster, which spans the grid's x.
+    /// The block's index in its cluster, which spans the grid's width: `blockIdx.x`.
     fn block_in_cluster(self) -> u32;
     /// What the kernel was loaded for. To the driver's compiler these are constants.
     fn constants(self) -> Constants;
-    /// Returns `value`, which is the same in every lane, and has the assembler know that and compute
-    /// it just once. The whole warp takes part.
+    /// Returns `value`, which must be the same in every lane, so that the assembler knows that and
+    /// computes it just once. The whole warp takes part.
     fn uniform(self, value: u32) -> u32;
-    /// Returns `value`, hiding from the compiler how it came about.
+    /// Returns `value`, hiding from the compiler how it was computed.
     fn opaque(self, value: u64) -> u64;
-    /// Has the compiler work `value` out by this point, instead of where it is used. That moves
+    /// Makes the compiler compute `value` by this point, instead of where it is used, to move
     /// arithmetic from after a wait to before it.
     fn compute_now(self, value: u64);
 
     /// Nanoseconds of real time since some fixed moment.
     fn now_ns(self) -> u64;
-    /// Says that a poll failed, and that only another thread can change that.
+    /// Tells the emulator that a poll failed, and that only another thread can change that.
     fn spin(self);
     /// Sleeps for about this long, if `enabled`.
     fn sleep_ns(self, enabled: bool, ns: u32);
     /// Waits until the previous kernel on the stream has finished and its writes are visible.
-    /// Without dependent launch that is so from the start.
+    /// Without dependent launch this returns at once.
     fn wait_for_previous_grid(self);
     /// Lets the next kernel on the stream start, once every block has said so or exited.
     fn release_next_grid(self);
 
-    /// The same thread. If `keeps`, the L2 cache evicts what its strong accesses touch last.
+    /// This thread with a cache policy: if `keeps`, its strong accesses use L2's `evict_last`.
     fn keeping_in_cache(self, keeps: bool) -> Self;
 
     /// A weak load of data that will be read again.
@@ -103,13 +103,13 @@ pub trait Thread: Copy {
     unsafe fn load_streaming(self, from: Target, otherwise: Pack) -> Pack;
     /// A weak store of data that will be read soon.
     unsafe fn store(self, to: Target, pack: Pack);
-    /// A weak store of data that will not.
+    /// A weak store of data that will not be read soon.
     unsafe fn store_streaming(self, to: Target, pack: Pack);
     /// A weak load of one word.
     unsafe fn load_word(self, from: Target, otherwise: u32) -> u32;
-    /// A weak load of 16 bits, or else zero.
+    /// A weak load of 16 bits, or zero if disabled.
     unsafe fn load_half(self, from: Target) -> u32;
-    /// A weak load of a byte, or else zero.
+    /// A weak load of a byte, or zero if disabled.
     unsafe fn load_byte(self, from: Target) -> u32;
     /// A weak store of a word's low byte.
     unsafe fn store_byte(self, to: Target, byte: u32);
@@ -119,7 +119,7 @@ pub trait Thread: Copy {
     unsafe fn store_word(self, to: Target, word: u32);
     /// A weak store of two words.
     unsafe fn store_pair(self, to: Target, words: [u32; 2]);
-    /// Starts bringing whole packs into the L2 cache. Before Hopper it does nothing.
+    /// Starts bringing whole packs into the L2 cache. Does nothing before Hopper.
     unsafe fn prefetch(self, from: Address, bytes: u32);
 
     /// Four relaxed loads of a word each, at system scope.
@@ -128,7 +128,7 @@ pub trait Thread: Copy {
     unsafe fn load_acquire_sys(self, from: Target, otherwise: Pack) -> Pack;
     /// Four relaxed stores of a word each, at system scope.
     unsafe fn store_relaxed_sys(self, to: Target, pack: Pack);
-    /// The same to every rank at once. `to` is a multicast address, which nothing else may access.
+    /// Four relaxed stores to every rank. `to` is a multicast address, which only this may access.
     unsafe fn multicast_relaxed_sys(self, to: Target, pack: Pack);
     /// A relaxed load of one word, at system scope.
     unsafe fn load_word_relaxed_sys(self, from: Target, otherwise: u32) -> u32;
@@ -142,16 +142,16 @@ pub trait Thread: Copy {
     unsafe fn load_u64_relaxed_gpu(self, from: Target, otherwise: u64) -> u64;
     /// One relaxed store of 64 bits, at the scope of this GPU.
     unsafe fn store_u64_relaxed_gpu(self, to: Target, value: u64);
-    /// Atomically adds one, wrapping at 2^31, and returns the old word or else zero. Relaxed, at the scope
-    /// of this GPU.
+    /// Atomically adds one, wrapping at 2^31, and returns the old word, or zero if disabled.
+    /// Relaxed, at the scope of this GPU.
     unsafe fn increment_relaxed_gpu(self, at: Target) -> u32;
-    /// Atomically replaces the word with `new` if it is `expected`. Returns the old word, or else
-    /// `expected`. Relaxed, at the scope of this GPU.
+    /// Atomically replaces the word with `new` if it is `expected`. Returns the old word, or
+    /// `expected` if disabled. Relaxed, at the scope of this GPU.
     unsafe fn compare_and_swap_relaxed_gpu(self, at: Target, expected: u32, new: u32) -> u32;
     /// An acquire and release fence at system scope.
     fn fence_sys(self);
 
-    /// The value of that lane. The whole warp takes part.
+    /// The `value` of `lane`. The whole warp takes part.
     fn shuffle(self, value: u32, lane: u32) -> u32;
     /// The value of the lane whose index differs by `mask`. The whole warp takes part.
     fn shuffle_xor(self, value: u32, mask: u32) -> u32;
@@ -159,8 +159,8 @@ pub trait Thread: Copy {
     fn warp_max(self, value: u32) -> u32;
     /// A bit for each lane that passes true. The whole warp takes part.
     fn ballot(self, vote: bool) -> u32;
-    /// True if this lane passes true, and on a GPU if any lane does: it keeps a warp together.
-    /// The whole warp takes part.
+    /// True if this lane passes true. On a GPU also true if any lane does, which keeps the warp
+    /// converged. The whole warp takes part.
     fn spread(self, vote: bool) -> bool {
         self.ballot(vote) != 0
     }
@@ -179,7 +179,7 @@ pub trait Thread: Copy {
     fn load_shared_pack(self, from: SharedOffset) -> Pack;
     /// A relaxed store of a word of shared memory.
     fn store_shared(self, to: SharedOffset, word: u32);
-    /// Makes an mbarrier whose phase ends on one [`Self::expect_bytes`] and those bytes.
+    /// Makes an mbarrier whose phase ends after one [`Self::expect_bytes`] and that many bytes.
     fn init_mbarrier(self, mbarrier: SharedOffset);
     /// Announces how many bytes [`Self::store_async`] brings in the mbarrier's current phase.
     fn expect_bytes(self, mbarrier: SharedOffset, bytes: u32);
@@ -190,7 +190,7 @@ pub trait Thread: Copy {
 
     /// `a * b + c`, rounded once.
     fn fma(self, a: f32, b: f32, c: f32) -> f32;
-    /// The larger, or NaN if either is. Of two zeros it may return either.
+    /// The larger value, or NaN if either is NaN. Of two zeros, either may be returned.
     fn max_or_nan(self, a: f32, b: f32) -> f32;
     /// The correctly rounded square root.
     fn sqrt(self, value: f32) -> f32;
@@ -216,7 +216,7 @@ impl Pack {
 }
 
 impl Divisor {
-    /// The quotient is exact while the dividend times the divisor is below 2^31.
+    /// Divides `dividend`. The quotient is exact while dividend times divisor is below 2^31.
     pub fn divide(self, dividend: u32) -> u32 {
         #[cfg(target_arch = "nvptx64")]
         return ptx::upper_half_of_product(2 * dividend, self.0);

@@ -19,7 +19,7 @@ global_asm!(
 #[derive(Clone, Copy)]
 pub(crate) struct Ptx {
     fixed: Ref<Fixed>,
-    /// For strong accesses.
+    /// The L2 cache policy of strong accesses.
     cache_policy: u64,
 }
 
@@ -32,7 +32,7 @@ struct Fixed {
 macro_rules! compute {
     ($instruction:literal $(, $class:ident $operand:expr)*) => {{
         let result;
-        // SAFETY: it only reads and writes registers.
+        // SAFETY: the instruction only reads and writes registers.
         unsafe { asm!($instruction, out(reg32) result, $(in($class) $operand,)* options(pure, nomem, nostack)) };
         result
     }};
@@ -41,12 +41,12 @@ macro_rules! compute {
 /// Instructions that synchronise threads or use shared memory. The compiler keeps their order.
 macro_rules! effect {
     ($($assembly:tt)*) => {
-        // SAFETY: they reach no memory but `allfuse_shared`, which no Rust value lives in.
+        // SAFETY: the instructions reach no memory but `allfuse_shared`, which holds no Rust value.
         unsafe { asm!($($assembly)*, options(nostack)) }
     };
 }
 
-/// A value that the loader fills in. As an effect it stays in the kernel, once, even if unused.
+/// A value that the loader fills in. As an `effect!` its mark stays in the kernel, exactly once.
 macro_rules! constant {
     ($name:literal) => {{
         let value: u32;
@@ -55,7 +55,7 @@ macro_rules! constant {
     }};
 }
 
-/// A `$hint` is the text of one more operand: the cache policy.
+/// A predicated load of a pack. `$hint` is the text of one more operand: the cache policy.
 macro_rules! load_pack {
     ($instruction:literal, $from:expr, $otherwise:expr $(, $hint:literal $policy:expr)?) => {{
         let Pack([mut a, mut b, mut c, mut d]) = $otherwise;
@@ -87,7 +87,7 @@ macro_rules! store_pack {
     }};
 }
 
-/// An access of less than a pack. Its instruction calls the address `{0}` and the data `{2}` on.
+/// A predicated access of less than a pack. `{0}` is the address, and the data starts at `{2}`.
 macro_rules! access {
     ($instruction:literal, $target:expr, $($data:tt)*) => {
         // SAFETY: the caller answers for the address.
@@ -102,7 +102,7 @@ macro_rules! access {
 }
 
 impl Ptx {
-    /// The whole warp takes part.
+    /// Runs `body` as this thread, with the loader's constants. The whole warp takes part.
     ///
     /// # Safety
     /// No copy of the thread outlives `body`.
@@ -123,7 +123,7 @@ impl Ptx {
         self.fixed.shared_memory + offset
     }
 
-    /// The address of the same place in another block of the cluster.
+    /// The address of `offset` in the shared memory of another block of the cluster.
     fn shared_in(self, block: u32, offset: SharedOffset) -> u32 {
         compute!("/*sm_90*/mapa.shared::cluster.u32 {}, {}, {};", reg32 self.shared(offset), reg32 block)
     }
@@ -137,8 +137,8 @@ fn first_lanes(value: u32) -> u32 {
     first
 }
 
-/// As one instruction: `ptxas` 13.0 can get the upper half of a 64-bit product wrong, where it knows
-/// that a factor is a power of two.
+/// One `mul.hi`, because `ptxas` 13.0 can get the upper half of a 64-bit product wrong where it
+/// knows that a factor is a power of two.
 pub(super) fn upper_half_of_product(a: u32, b: u32) -> u32 {
     compute!("mul.hi.u32 {}, {}, {};", reg32 a, reg32 b)
 }
@@ -170,7 +170,7 @@ impl Thread for Ptx {
 
     fn opaque(self, value: u64) -> u64 {
         let copy;
-        // SAFETY: it only reads and writes registers.
+        // SAFETY: the instruction only reads and writes registers.
         unsafe {
             asm!("mov.b64 {}, {};", out(reg64) copy, in(reg64) value, options(pure, nomem, nostack))
         };
@@ -206,7 +206,7 @@ impl Thread for Ptx {
 
     fn keeping_in_cache(self, keeps: bool) -> Self {
         let (last, normal): (u64, u64);
-        // SAFETY: they only write registers.
+        // SAFETY: the instructions only write registers.
         unsafe {
             asm!(
                 "createpolicy.fractional.L2::evict_last.b64 {};",
@@ -352,7 +352,7 @@ impl Thread for Ptx {
 
     unsafe fn increment_relaxed_gpu(self, at: Target) -> u32 {
         let mut old = 0;
-        // The assembler would spread a plain addition over the warp, and wait for its result at once.
+        // `inc`, since the assembler aggregates an `add` over the warp and waits for it at once.
         access!(
             "atom.relaxed.gpu.global.inc.L2::cache_hint.u32 {2}, [{0}], 0x7FFFFFFF, {3}",
             at, inout(reg32) old, in(reg64) self.cache_policy
@@ -409,8 +409,8 @@ impl Thread for Ptx {
         effect!("bar.warp.sync -1;");
     }
 
-    // Warps of different roles come from different places in the code, so it is not `.aligned`.
-    // Barrier 0 is left to the compilers, whose default it is.
+    // Not `.aligned`, since warps of different roles reach different copies of the instruction.
+    // Barrier 0 is left to the compilers, which use it by default.
     fn barrier<const ID: u32>(self, threads: u32) {
         effect!("barrier.sync {}, {};", const ID + 1, in(reg32) threads);
     }

@@ -2,8 +2,8 @@
 
 use core::ops::Deref;
 
-/// Unlike `&V` it adds no lifetime to the types that hold it. Unlike a copy of `V` it lets the
-/// compiler see each field apart: it moves structs in 64-bit pieces, or through local memory.
+/// Unlike `&V`, a `Ref` adds no lifetime to the types that hold it. A copy of `V` would be slower:
+/// the compiler moves structs in 64-bit pieces or through local memory, not field by field.
 pub(crate) struct Ref<V>(*const V);
 
 impl<V> Ref<V> {
@@ -26,7 +26,7 @@ impl<V> Deref for Ref<V> {
     type Target = V;
 
     fn deref(&self) -> &V {
-        // SAFETY: see `new`.
+        // SAFETY: the caller of `new` promised that the value outlives this copy.
         unsafe { &*self.0 }
     }
 }

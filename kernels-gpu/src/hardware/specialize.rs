@@ -10,15 +10,15 @@ use crate::abi::{Constants, Generation};
 /// What each kernel of a module starts with.
 pub const ENTRY: &str = ".visible .entry ";
 
-/// What stands between its parameters and its body.
+/// The mark between a kernel's parameters and its body, which the launch bounds replace.
 pub const BOUNDS: &str = "/*=bounds*/";
 
 /// Why a module's text is not what `cargo xtask build-ptx` writes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Malformed {
-    /// What it should hold once.
+    /// The text that the module should hold exactly once.
     pub mark: String,
-    /// How often it does.
+    /// How many times the module holds that text.
     pub count: usize,
 }
 
@@ -30,21 +30,21 @@ impl fmt::Display for Malformed {
 
 impl core::error::Error for Malformed {}
 
-/// How a kernel will be launched. Rust has no way to say so.
+/// A kernel's launch bounds, for which Rust has no attribute.
 #[derive(Clone, Copy, Debug)]
 pub struct Launches {
-    /// The most threads in a block. Without it the assembler takes too many registers, or spills early.
+    /// The most threads in a block. Unbounded, the assembler takes too many registers or spills.
     pub most_threads: u32,
     /// How many such blocks an SM must have registers for.
     pub blocks_per_sm: u32,
-    /// Whether it can only be launched in clusters, which spares it a check.
+    /// Whether the kernel is only launched in clusters, which spares it a check.
     pub in_clusters: bool,
     /// The size of a block's shared memory.
     pub shared_bytes: u32,
 }
 
-/// A module of one kernel, without the unused stages, in which the driver can unroll the loops over
-/// the ranks.
+/// Returns a module of one kernel, with its constants filled in and its unused stages cut out. The
+/// driver can then unroll the loops over the ranks.
 pub fn specialize(
     module: &str,
     kernel: &str,

@@ -1,12 +1,12 @@
 //! Admission: a kernel of one warp that holds a call back until it can run to its end.
 //!
 //! A block that waits for a peer keeps its SM. So a call that takes many SMs could keep out a late
-//! rank's GEMM, or the other communicator's call that a peer's GPU has started first. Such a call
-//! waits here, where it takes none, until every rank has come and holds its context's lock.
+//! rank's GEMM, or another communicator's call that a peer's GPU has started first. Such a call
+//! waits here, as one warp, until every rank has arrived and holds its context's lock.
 //!
 //! Each rank decides for itself whether a call needs admission. A peer whose call has begun without
-//! it counts as having agreed to everything. Admission only schedules: the call's own handshake
-//! checks the peers as ever.
+//! admission counts as voting yes. Admission only schedules: the call's own handshake still checks
+//! the peers.
 
 use super::deadline::wait_for_peer;
 use super::give_up::{self, Progress};
@@ -19,14 +19,14 @@ use crate::abi::{Pack, SENTINEL, workspace};
 use crate::block::Context;
 use crate::hardware::{Target, Thread};
 
-/// A vote holds the call's ticket, then the number of the ballot in this many bits, then yes or no.
+/// From the top, a vote holds the call's ticket, the ballot's number in this many bits, and a yes.
 const BALLOT_BITS: u32 = 10;
 
-/// The admission kernel. It has the arguments of the call that follows it.
+/// The admission kernel, which is launched with the arguments of the call that follows it.
 pub(crate) fn admit<T: Thread>(cx: Context<T>) {
     cx.thread.wait_for_previous_grid();
     let (ticket, turn) = (Ticket::peek(cx), Turn::load(cx));
-    // A call whose turn has not come gives up without waiting. All lanes must see that alike.
+    // A call whose turn has not come gives up at once, so it needs no lock. All lanes must agree.
     if cx.thread.ballot(!turn.is_for(ticket)) == 0 {
         let mut ballots =
             Ballots { cx, ticket, epoch: turn.epoch(), count: 0, missing: Finding::NOBODY };
@@ -37,11 +37,11 @@ pub(crate) fn admit<T: Thread>(cx: Context<T>) {
     cx.thread.release_next_grid();
 }
 
-/// Returns once every rank holds its lock, or `None` if a wait gave up. The call releases the lock.
+/// Returns once every rank holds its lock, or `None` if a wait gave up. The call frees the lock.
 fn take_locks<T: Thread>(ballots: &mut Ballots<T>, lock: Lock<T>) -> Option<()> {
     let mut lost_attempts = 0;
     loop {
-        // No lock is held while a rank is late.
+        // The first ballot waits for every rank, so that no lock is held while one is late.
         ballots.all_lanes(lock.await_free())?;
         ballots.hold(true)?;
         if ballots.hold(lock.take(lost_attempts)?)? {
@@ -61,13 +61,13 @@ fn time_out<T: Thread>(cx: Context<T>, missing: u32) {
     }
 }
 
-/// Rounds of voting among the ranks, a peer to each lane.
+/// Rounds of voting among the ranks, with a peer to each lane.
 ///
-/// They alternate between two sets of slots. A peer overwrites a vote two ballots later, which it
-/// can only begin after this rank has read that vote and voted in the ballot between.
+/// Ballots alternate between two sets of slots. A peer overwrites a vote two ballots later, which
+/// it can only begin after this rank has read that vote and voted in the ballot between.
 struct Ballots<T> {
     cx: Context<T>,
-    /// The same on every rank, since each call draws one.
+    /// The call's ticket, which is equal on all ranks since each call draws one.
     ticket: u32,
     epoch: Epoch,
     count: u32,
@@ -76,10 +76,10 @@ struct Ballots<T> {
 }
 
 impl<T: Thread> Ballots<T> {
-    /// Returns whether every rank has voted yes, or `None` if a wait gave up.
+    /// Holds one ballot. Returns whether every rank has voted yes, or `None` if a wait gave up.
     fn hold(&mut self, vote: bool) -> Option<bool> {
         let (cx, set) = (self.cx, self.count % 2);
-        // Without its top bit it is never the sentinel of a fresh slot.
+        // The top bit is cleared, so that a vote never equals the sentinel of a fresh slot.
         let no = ((self.ticket << BALLOT_BITS | (self.count % (1 << BALLOT_BITS))) << 2) >> 1;
         self.count += 1;
         cx.for_ranks_of_lane(|peer| {
@@ -100,7 +100,7 @@ impl<T: Thread> Ballots<T> {
         (!has_given_up).then_some(is_unanimous)
     }
 
-    /// The vote of `peer` in the ballot whose "no" this is.
+    /// Waits for the vote of `peer`. `no` is the word that means no in this ballot.
     fn await_vote(&mut self, peer: u32, slot: u32, no: u32) -> Option<bool> {
         let (cx, mut answer) = (self.cx, None);
         let from = Target::when(cx.is_peer(peer), cx.local(slot));
@@ -117,7 +117,7 @@ impl<T: Thread> Ballots<T> {
         answer.filter(|_| has_ended_well)
     }
 
-    /// `Some` on every lane if a wait has ended well on all.
+    /// `Some` on every lane if the wait has succeeded on all lanes.
     fn all_lanes(&self, has_ended_well: bool) -> Option<()> {
         (self.cx.thread.ballot(!has_ended_well) == 0).then_some(())
     }

@@ -1,4 +1,4 @@
-//! A thread's hold on its block's channel.
+//! A thread's view of its block's channel.
 
 use super::deadline::wait_until;
 use super::give_up;
@@ -19,19 +19,19 @@ pub(crate) struct Channel<T> {
 }
 
 impl<T: Thread> Channel<T> {
-    /// Waits for the previous kernel, and starts finding out whose turn it is.
+    /// Waits for the previous kernel, and starts loading the turn words.
     pub(crate) fn open(cx: Context<T>) -> Self {
         cx.thread.wait_for_previous_grid();
         let turn = Turn::load(cx);
         Self { cx, epoch: turn.epoch(), turn, is_broken: true }
     }
 
-    /// Every thread of the block, once, before it touches a workspace.
+    /// Checks that the block has the turn. Every thread calls it once, before touching a workspace.
     pub(crate) fn take_turn(&mut self) {
         self.is_broken = !self.turn.has_come(self.cx);
     }
 
-    /// The whole warp: completes the stores to this GPU that it has made, or seen through a barrier,
+    /// The whole warp: completes the stores to this GPU that it has made or seen through a barrier,
     /// and hands the Lamport buffers to the next call.
     pub(crate) fn release_buffers(&self) {
         self.turn.release_buffers(self.cx, self.epoch, self.is_broken);
@@ -46,8 +46,8 @@ impl<T: Thread> Channel<T> {
         Target::when(enabled & !self.is_broken, address)
     }
 
-    /// The whole warp: loads with `thread`'s cache policy until no slot holds the sentinel. Where a
-    /// slot is not enabled its entry of `packs` stays, and must be sendable.
+    /// The whole warp: loads with `thread`'s cache policy until no slot holds the sentinel. A
+    /// disabled slot keeps its entry of `packs`, which must be sendable or the wait never ends.
     ///
     /// # Safety
     /// The enabled slots lie in workspaces.
@@ -74,10 +74,10 @@ impl<T: Thread> Channel<T> {
     }
 
     /// The data warps and the control warp: breaks the channel for all if it is broken for one. A
-    /// slow thread may hear of that one barrier early, which only turns right results into NaN.
+    /// slow thread may see the next barrier's failure early, which only turns good results to NaN.
     pub(super) fn barrier(&mut self) {
         let thread = self.cx.thread;
-        // Not `barrier.red`, which compute-sanitizer cannot follow across two places in the code.
+        // Not `barrier.red`, which compute-sanitizer cannot follow when warps reach two copies.
         if self.is_broken {
             thread.store_shared(shared::GAVE_UP, 1);
         }

@@ -1,5 +1,5 @@
-//! The control warp: it holds the block's turn, checks the peers off the data's path, and gives up
-//! for the block.
+//! The control warp, which holds the block's turn, checks the peers while the data warps work, and
+//! gives up for the block.
 
 use super::give_up::{self, Alarm, Progress};
 use super::handshake::Handshake;
@@ -16,14 +16,14 @@ use crate::hardware::{Thread, rarely};
 /// A warp that carries no packs.
 ///
 /// Its lanes vote on whether the channel is broken only at a barrier. Until then each acts on what
-/// it knows, since the data warps wait for every instruction between the turn and the verdict.
+/// it knows, since any instruction between the turn and the verdict delays the data warps.
 pub(crate) struct ControlWarp<T, F> {
     channel: Channel<T>,
     ticket: Ticket,
     settings: Settings,
-    /// Looks at a round's operands before the peers hear that all is well. Every lane gets the same.
+    /// Checks a round's operands before its handshake. Every lane gets the same result.
     inspect: F,
-    /// Nothing waits for its load until the next barrier.
+    /// The latest load of the alarm. Nothing waits for that load until the next barrier.
     alarm: Alarm,
     /// What this lane has found wrong.
     finding: Option<Finding>,
@@ -42,12 +42,12 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> ControlWarp<T, F> {
     /// Hands the channel to the next call, or else reports why not.
     pub(crate) fn finish(mut self) {
         let cx = self.channel.cx;
-        // A rank that gave up on this one went on to overwrite its input, perhaps while it was read.
+        // A peer that gave up may have overwritten its registered input while this block read it.
         if cx.is_registered() {
             self.channel.check_alarm();
         }
         let is_broken = self.vote();
-        // After a fault too, in case the launch of an admitted kernel failed.
+        // A fault frees the lock too, in case admission took it and the call's own launch failed.
         if (cx.args.launch.contains(LaunchFlags::ADMITTED) | is_broken) && cx.is_last_block() {
             rarely();
             Lock::of(cx).release();
@@ -58,13 +58,13 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> ControlWarp<T, F> {
             return give_up::finish(cx, self.progress);
         }
         self.channel.turn.pass(cx, self.channel.epoch);
-        // With one round the clearing warp has done this, while the packs were on their way.
+        // With one round the clearing warp has released the buffers, during the exchange.
         if !cx.is_one_round() {
             self.channel.release_buffers();
         }
     }
 
-    /// Breaks the channel for the whole warp if it is broken for one lane. Returns whether it is.
+    /// Breaks the channel for the whole warp if one lane's is broken, and returns whether it is.
     fn vote(&mut self) -> bool {
         let is_broken = self.channel.is_broken | self.alarm.is_raised();
         self.channel.is_broken = self.channel.cx.thread.ballot(is_broken) != 0;
@@ -83,7 +83,7 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> ControlWarp<T, F> {
         }
         let cx = self.channel.cx;
         let cause = if Turn::was_missed(cx) { Cause::Overlap } else { Cause::Timeout };
-        // The lowest lane with a finding speaks, or else lane 0.
+        // The lowest lane with a finding raises the alarm, or else lane 0.
         let speaker = cx.thread.ballot(self.finding.is_some()).trailing_zeros() % u32::BITS;
         self.progress = match cx.lane == speaker {
             true => give_up::raise_alarm(cx, self.finding.unwrap_or(Finding::of(cause))),
@@ -110,11 +110,11 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> Warp for ControlWarp<T, F> {
             self.ticket.share(cx);
             self.settings.share(cx);
             self.channel.take_turn();
-            // One thread's release counts for its block.
+            // A release by any one thread counts for its whole block.
             if cx.args.launch.contains(LaunchFlags::RELEASES_EARLY) & !self.settings.is_crowded {
                 cx.thread.release_next_grid();
             }
-            // Flagged paths start with a fence, which would wait for it.
+            // With flagged buffers a fence comes next, and would have to wait for this load.
             if cx.needs().buffers != Buffers::Flagged {
                 self.look_at_alarm();
             }
@@ -141,7 +141,7 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> Warp for ControlWarp<T, F> {
     }
 
     fn barrier(&mut self) {
-        // Before the barrier, since the data warps may be waiting for packs that will never come.
+        // The alarm precedes the barrier: the data warps may be polling for packs that never come.
         if self.vote() {
             rarely();
             self.raise_alarm_once();

@@ -1,4 +1,4 @@
-//! The one way to wait for another rank, and its bound.
+//! Waiting for another rank. Every such wait goes through here, and so has a deadline.
 
 use core::cell::Cell;
 
@@ -9,7 +9,7 @@ use crate::abi::layout::{host_page, private};
 use crate::block::Context;
 use crate::hardware::{Target, Thread, rarely};
 
-/// Only a wait that is already this long asks whether the host wants it to end.
+/// A wait checks whether the host wants it to end only after lasting this long.
 const LONG_WAIT_NS: u64 = 1_000_000;
 /// The sleep between polls once a peer is clearly late, which leaves the cache and the bus to other
 /// work. The late peer's call ends later by about this much.
@@ -18,7 +18,7 @@ const BACKOFF_NS: u32 = 1000;
 const REPORT_EVERY_NS: u64 = 1 << 26;
 /// The clock is kept in ticks of 2^10 ns, which saves a register.
 const TICK_LOG2: u32 = 10;
-/// The time between two looks at the clock counts for at most this share of the timeout. So a job
+/// The time between two looks at the clock counts for at most the timeout divided by this. So a job
 /// that was paused as a whole does not blame ranks that have had no chance to run.
 const LARGEST_STEP: u64 = 4;
 
@@ -28,18 +28,18 @@ pub(super) fn wait_until<T: Thread>(cx: Context<T>, poll: impl FnMut() -> bool) 
     wait_and_report(cx, poll, |_| ())
 }
 
-/// The same for one peer to each lane, which may be no rank. A long wait keeps telling the host
-/// which peers are late, so that it can warn of them or find that they have left.
+/// Like [`wait_until`], with one peer to each lane, which may be past the last rank. A long wait
+/// keeps telling the host which peers are late, so that it can warn or find that they have left.
 pub(super) fn wait_for_peer<T: Thread>(
     cx: Context<T>,
     peer: u32,
     mut poll: impl FnMut() -> bool,
 ) -> bool {
     let report = |word| {
-        // One block speaks for the call.
+        // Only the first block reports, for the whole call.
         let speaks = (cx.channel == 0) & (peer < cx.world_size);
         let to = Target::when(speaks, settings::on_host(cx, host_page::waiting_for(peer)));
-        // SAFETY: that peer's word of the host's page. Relaxed: it guards no other data.
+        // SAFETY: that peer's word of the host's page. Relaxed: the word guards no other data.
         unsafe { cx.thread.store_word_relaxed_sys(to, word) };
     };
     let (has_come, mut was_reported) = (Cell::new(false), false);
@@ -58,10 +58,10 @@ pub(super) fn wait_for_peer<T: Thread>(
     has_ended_well
 }
 
-/// A long wait keeps telling `report` how many nanoseconds it has lasted.
+/// Repeats `poll`. A long wait keeps telling `report` how many nanoseconds it has lasted.
 ///
-/// A lane may poll again after it has succeeded. If it left on its own, the assembler could not
-/// count on the warp being whole, and all that follows would be slower.
+/// A lane may poll again after it has succeeded. If lanes left the loop one by one, the assembler
+/// could not assume a converged warp, and all the code that follows would be slower.
 fn wait_and_report<T: Thread>(
     cx: Context<T>,
     mut poll: impl FnMut() -> bool,
@@ -82,10 +82,10 @@ fn wait_and_report<T: Thread>(
     true
 }
 
-/// One wait. It costs a counter until it has lasted long enough to be worth timing.
+/// The state of one wait. Only a counter runs until the wait is long enough to be worth timing.
 struct Deadline {
     polls: u32,
-    /// In ticks.
+    /// The time of the last look at the clock, in ticks.
     checked_at: u32,
     left_ns: u64,
 }

@@ -1,9 +1,9 @@
 //! Giving up: stopping every rank, and telling the host why.
 //!
 //! The first block of a rank to give up writes a record to every rank and raises their alarms.
-//! Those that are running then give up too, and write theirs. After a short roll call each rank
-//! copies the records to its host. The ranks without one are the missing ones: who was waiting for
-//! whom would not tell, since a live rank falls silent as soon as it waits for a dead one.
+//! Running ranks then give up too, and write theirs. After a short roll call each rank copies the
+//! records to its host, which blames the ranks that left none. Blaming whoever was waited for would
+//! be wrong, since a live rank falls silent as soon as it waits for a dead one.
 
 use core::array::from_fn;
 
@@ -15,18 +15,18 @@ use crate::abi::{Address, PACK_BYTES, Pack, SENTINEL, workspace};
 use crate::block::Context;
 use crate::hardware::{Target, Thread};
 
-/// The longest roll call. It allows for ranks that take turns on one GPU.
+/// The longest roll call. The margin is for ranks that take turns on one GPU.
 const ROLL_CALL_NS: u64 = 250_000_000;
 
 /// How far one lane of the control warp has got with giving up.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Progress {
     Running,
-    /// Another lane speaks for the block.
+    /// Another lane raised the alarm for the block.
     Silent,
-    /// It speaks for the block, and another block for the rank.
+    /// This lane raised the alarm for the block, and another block reports for the rank.
     Speaking,
-    /// It speaks for the rank, and must call the roll.
+    /// This lane reports for the rank, and must call the roll.
     Reporting,
 }
 
@@ -42,28 +42,28 @@ impl Alarm {
     }
 }
 
-/// Reads the alarm if `enabled`, which it must not be while the workspace may be unmapped.
+/// Reads the alarm if `enabled`, which must be false while the workspace may be unmapped.
 pub(super) fn load_alarm<T: Thread>(cx: Context<T>, enabled: bool) -> Alarm {
     let own = workspace::channel_alarm(cx.world_size, cx.channel);
     let from = Target::when(
         enabled,
         cx.local(if cx.spreads_polled_words() { own } else { workspace::ALARM }),
     );
-    // SAFETY: a word of this rank's workspace. Relaxed: it guards no other data.
+    // SAFETY: a word of this rank's workspace. Relaxed: the alarm guards no other data.
     Alarm(unsafe { cx.thread.load_word_relaxed_sys(from, SENTINEL) })
 }
 
 /// One thread of a block: stops every rank.
 pub(super) fn raise_alarm<T: Thread>(cx: Context<T>, mut finding: Finding) -> Progress {
     let is_mapped = settings::word(cx, private::UNMAPPED) == 0;
-    // Before the election: the losers may warn the peers, whose alarms come back.
+    // Read before the election, whose losers may warn the peers, which then raise this alarm too.
     let was_alarmed = load_alarm(cx, is_mapped).is_raised();
     let reporters = Target::at(cx.private(private::REPORTERS));
-    // SAFETY: a word of the private memory. Relaxed: it only elects one thread.
+    // SAFETY: a word of the private memory. Relaxed: the counter only elects one thread.
     let is_first = unsafe { cx.thread.increment_relaxed_gpu(reporters) } == 0;
 
     if is_first && is_mapped {
-        // A wait does not say why it ended, nor a missed turn whether an earlier call gave up.
+        // An abort or another rank's alarm also looks like a timeout or a missed turn at first.
         if matches!(finding.cause, Cause::Timeout | Cause::Overlap) && stop::is_abort(cx) {
             finding.cause = Cause::Abort;
         } else if finding.cause != Cause::Mismatch && was_alarmed {
@@ -89,9 +89,9 @@ pub(super) fn raise_alarm<T: Thread>(cx: Context<T>, mut finding: Finding) -> Pr
 }
 
 fn raise_channel_alarms<T: Thread>(cx: Context<T>, rank: u32) {
-    // The compiler would unroll a loop whose end it knows.
+    // `opaque` hides the count, so that the compiler does not unroll this rare loop.
     for channel in 0..cx.thread.opaque(workspace::HOST_CHANNELS.into()) as u32 {
-        // SAFETY: an alarm in that rank's workspace. Relaxed: it guards no other data.
+        // SAFETY: an alarm in that rank's workspace. Relaxed: the alarm guards no other data.
         unsafe {
             store_word(cx, cx.remote(rank, workspace::channel_alarm(cx.world_size, channel)), 0)
         };
@@ -99,13 +99,13 @@ fn raise_channel_alarms<T: Thread>(cx: Context<T>, rank: u32) {
 }
 
 /// Warns the peers that read this rank's input, before NaNs or the next kernel replace it. Every
-/// block does so for itself: the rank's first may be held up, or belong to another stream.
+/// block must warn them itself: the rank's reporter may be delayed, or belong to another stream.
 fn withdraw_input<T: Thread>(cx: Context<T>) {
     for peer in (0..cx.world_size).filter(|&peer| peer != cx.rank()) {
         // SAFETY: the alarm in that rank's workspace. Relaxed: the fence below orders it.
         unsafe { store_word(cx, cx.remote(peer, workspace::ALARM), 0) };
     }
-    // Completes the alarms before the input changes, for each reader's `check_alarm`.
+    // Completes the alarms before the input changes. Pairs with each reader's `check_alarm`.
     cx.thread.fence_sys();
 }
 
@@ -129,7 +129,7 @@ fn count_lost_call<T: Thread>(cx: Context<T>) {
     }
 }
 
-/// The thread that speaks for the rank: hands the ranks' records to the host.
+/// The one thread that reports for the rank: copies the ranks' records to the host.
 pub(super) fn report<T: Thread>(cx: Context<T>) {
     let page = on_host(cx, 0);
     let copy = |rank, record| {
@@ -146,13 +146,13 @@ pub(super) fn report<T: Thread>(cx: Context<T>) {
             copy(cx.rank(), Record::new(cx.header(), Finding::of(cause)));
         }
     }
-    // Releases the records to the host's acquiring load of the word below.
+    // Release: pairs with the host's acquiring load of `REPORTED`, and publishes the records.
     cx.thread.fence_sys();
-    // SAFETY: a word of the host's page.
+    // SAFETY: a word of the host's page. Relaxed: the fence above is its release.
     unsafe { store_word(cx, page + u64::from(host_page::REPORTED), 0) };
 }
 
-/// Waits until every rank has left a record. An abort ends the wait, since it blames no missing rank.
+/// Waits until every rank has left a record, or one has aborted: an abort blames no missing rank.
 fn call_roll<T: Thread>(cx: Context<T>) {
     let end_ns =
         cx.thread.now_ns() + ROLL_CALL_NS.min(settings::double_word(cx, private::TIMEOUTS));

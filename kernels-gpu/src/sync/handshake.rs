@@ -1,4 +1,4 @@
-//! The exchange of headers, a peer to each lane of the control warp.
+//! The exchange of headers, with a peer to each lane of the control warp.
 //!
 //! Equal headers show that the peers' packs belong to this call. Handshakes alternate between two
 //! sets of slots, and the top bit of every word is a flag that flips with each use of a set. So a
@@ -29,14 +29,14 @@ pub(super) struct Handshake<T> {
 }
 
 impl<T: Thread> Handshake<T> {
-    /// Counts the channel's next one.
+    /// Takes the channel's next handshake, and counts it in the epoch.
     pub(super) fn next(channel: &mut Channel<T>) -> Self {
         let (cx, (set, flag)) = (channel.cx, set_and_flag(channel.epoch));
         channel.epoch.count_handshake();
         Self { cx, set, flag, is_broken: channel.is_broken }
     }
 
-    /// Works out this lane's addresses and header while the turn word, which says the set, is on its way.
+    /// Computes this lane's addresses and header while the turn word is still being loaded.
     pub(super) fn precompute(cx: Context<T>) {
         cx.thread.compute_now(first_slot(cx, cx.lane, cx.rank()));
         cx.thread.compute_now(first_slot(cx, cx.rank(), cx.lane));
@@ -44,13 +44,13 @@ impl<T: Thread> Handshake<T> {
         [low, high].into_iter().for_each(|word| cx.thread.compute_now(word.into()));
     }
 
-    /// The whole warp. Tells `note` what is wrong with each header that this lane waited for.
+    /// The whole warp: sends and awaits headers. Tells `note` of each that is wrong or missing.
     pub(super) fn run(mut self, mut note: impl FnMut(Finding)) {
         let cx = self.cx;
         cx.for_ranks_of_lane(|peer| self.send(peer));
         cx.for_ranks_of_lane(|peer| {
             let is_right = self.receive(peer, &mut note);
-            // Or each further 32 peers would be given the whole timeout again.
+            // After one failure the warp stops waiting, or each 32 peers would get a new timeout.
             self.is_broken |= cx.world_size > WARP_SIZE && cx.thread.spread(!is_right);
         });
     }
@@ -65,8 +65,8 @@ impl<T: Thread> Handshake<T> {
         }
     }
 
-    /// Returns whether the header was right. An `Option` of the finding would leave undefined words,
-    /// for which the assembler keeps registers from round to round.
+    /// Returns whether the header was right. Returning an `Option<Finding>` would leave undefined
+    /// words, for which the assembler keeps registers from round to round.
     fn receive(self, peer: u32, note: impl FnOnce(Finding)) -> bool {
         let (cx, [call_slot, label_slot]) = (self.cx, self.slots(self.cx.rank(), peer));
         let expected = self.flip(settings::header(cx));
@@ -74,11 +74,11 @@ impl<T: Thread> Handshake<T> {
         let (mut found, difference) = (expected, Cell::new(0));
         let has_arrived = || {
             let Header([call, label]) = found;
-            // SAFETY: a header slot of this rank. The acquire is last, as later loads wait for it.
+            // SAFETY: this rank's header slot. The acquire is last, since later loads wait for it.
             found = unsafe {
                 let label = cx.thread.load_relaxed_sys(label_slot, label);
                 let call = match cx.is_one_round() {
-                    // Relaxed: all that the peer has to publish, its previous kernel's end completed.
+                    // Relaxed: the end of the peer's previous kernel published all there is.
                     true => cx.thread.load_relaxed_sys(call_slot, call),
                     // Acquire: pairs with the fence in `publish`, which comes only between rounds.
                     false => cx.thread.load_acquire_sys(call_slot, call),
@@ -100,12 +100,12 @@ impl<T: Thread> Handshake<T> {
         false
     }
 
-    /// Adds this handshake's flag to a header, or takes it off.
+    /// Adds this handshake's flag to a header, or removes it.
     fn flip(self, Header(packs): Header) -> Header {
         Header(packs.map(|Pack(words)| Pack(words.map(|word| word ^ self.flag))))
     }
 
-    /// The packs on `receiver` for the header from `sender`, if they are two ranks.
+    /// The two packs on `receiver` for the header from `sender`. Disabled unless they are peers.
     fn slots(self, receiver: u32, sender: u32) -> [Target; 2] {
         let cx = self.cx;
         let are_peers = (receiver != sender) & (receiver.max(sender) < cx.world_size);
@@ -123,8 +123,8 @@ impl<T: Thread> Handshake<T> {
     }
 }
 
-/// Whether `peer` has sent the header that follows `epoch`, and so is running its call. True for a
-/// number that is no peer's.
+/// Whether `peer` has sent the header that follows `epoch`, and so is running its call. Also true
+/// if `peer` is this rank or past the last.
 pub(super) fn has_begun<T: Thread>(cx: Context<T>, epoch: Epoch, peer: u32) -> bool {
     let (set, flag) = set_and_flag(epoch);
     let slot = first_slot(cx, cx.rank(), peer)
@@ -135,17 +135,17 @@ pub(super) fn has_begun<T: Thread>(cx: Context<T>, epoch: Epoch, peer: u32) -> b
     number & FLAG == flag
 }
 
-/// Those of the handshake that follows `epoch`. A fresh slot has the flag set, so it starts clear.
+/// The set and flag of the next handshake. A fresh slot has the flag's bit, so the first has not.
 fn set_and_flag(epoch: Epoch) -> (u32, u32) {
     (epoch.handshakes % 2, epoch.handshakes / 2 % 2 * FLAG)
 }
 
-/// The same slot of set 0.
+/// The address on `receiver` of the slot for the header from `sender`, in set 0.
 fn first_slot<T: Thread>(cx: Context<T>, receiver: u32, sender: u32) -> Address {
     cx.thread.opaque(cx.remote(receiver, workspace::header(cx.world_size, cx.channel, sender)))
 }
 
-/// The bits in which any two corresponding words differ, but for the `ignored` ones of the number.
+/// The OR of the differences between two headers' words, without the `ignored` bits of word 0.
 fn differing_bits(Header(a): Header, Header(b): Header, ignored: u32) -> u32 {
     let difference = |i: usize| a[i / 4].0[i % 4] ^ b[i / 4].0[i % 4];
     (1..8).fold(difference(0) & !ignored, |bits, i| bits | difference(i))

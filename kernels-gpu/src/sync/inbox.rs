@@ -1,10 +1,10 @@
-//! What stands in for a cluster's shared memory on GPUs without clusters.
+//! The replacement for a cluster's shared memory on GPUs without clusters.
 //!
 //! Each channel has an inbox in the rank's private memory, with a slot for each word that the other
 //! blocks of its row would store in its shared memory. A slot holds the word and a tag, written as
-//! one, so it is its own flag and all accesses are relaxed. The tag names the call, which keeps out
-//! the words of another stream, and alternates with each use of the slot. The receiver empties a slot
-//! after its last use, since a graph replays the same call.
+//! one, so it is its own flag and all accesses are relaxed. The tag holds the call's number, which
+//! keeps out another stream's words, and alternates with each use of the slot. The receiver empties
+//! a slot after its last use, since a graph's replay has the same number.
 //!
 //! No hardware makes such blocks run together, so these waits have deadlines like any other.
 
@@ -16,7 +16,7 @@ use crate::block::Context;
 use crate::hardware::{SharedOffset, Target, Thread};
 
 const EMPTY: u64 = 0;
-/// In place of a word that never came. It is NaN as a sum, and the largest as a magnitude.
+/// Replaces a word that never came: NaN if read as a sum, and the largest if read as a magnitude.
 const MISSING: u32 = u32::MAX >> 1;
 
 /// Whether the blocks that share a row talk through their inboxes.
@@ -30,12 +30,12 @@ pub(super) struct Inbox<T> {
     cx: Context<T>,
     tag: u32,
     is_last_use: bool,
-    /// A block that has given up may not hold its channel. The alarm ends the waits for it.
+    /// A block that gave up may not own its channel, so it stays silent. Its alarm ends all waits.
     has_given_up: bool,
 }
 
 impl<T: Thread> Inbox<T> {
-    /// For the slots of the exchange with this number, and of every `period`th. A round has `per_round`.
+    /// For exchange `number`, whose slots recur every `period` exchanges. A round has `per_round`.
     pub(super) fn new(cx: Context<T>, number: u32, period: u32, per_round: u32) -> Self {
         Self {
             cx,
@@ -45,12 +45,12 @@ impl<T: Thread> Inbox<T> {
         }
     }
 
-    /// Sends a word towards that place in the shared memory of one of the row's blocks.
+    /// Sends a word for offset `to` of the shared memory of one of the row's blocks.
     pub(super) fn send(self, block: u32, to: SharedOffset, word: u32) {
         let cx = self.cx;
         let channel = cx.channel - cx.thread.block_in_cluster() + block;
         let to = Target::when(!self.has_given_up, self.slot(channel, to));
-        // SAFETY: a slot in the inbox of one of the grid's channels.
+        // SAFETY: a slot in the inbox of one of the grid's channels. Relaxed: the tag is the flag.
         unsafe { cx.thread.store_u64_relaxed_gpu(to, u64::from(self.tag) << 32 | u64::from(word)) };
     }
 
@@ -72,13 +72,13 @@ impl<T: Thread> Inbox<T> {
         self.cx.thread.barrier::<{ barrier::ROW }>(self.cx.args.tiling.data_threads);
     }
 
-    /// The whole warp: waits for a word in each lane for which one `is_due`.
+    /// The whole warp: each lane that `is_due` waits for its word.
     fn take(self, place: SharedOffset, is_due: bool) -> u32 {
         let cx = self.cx;
         let slot = Target::when(is_due & !self.has_given_up, self.slot(cx.channel, place));
         let mut found = u64::from(self.tag) << 32 | u64::from(MISSING);
         let has_arrived = || {
-            // SAFETY: a slot of this channel's inbox.
+            // SAFETY: a slot of this channel's inbox. Relaxed: the tag is the word's flag.
             found = unsafe { cx.thread.load_u64_relaxed_gpu(slot, found) };
             (found >> 32) as u32 == self.tag
         };
@@ -86,7 +86,7 @@ impl<T: Thread> Inbox<T> {
             cx.thread.store_shared(shared::GAVE_UP, 1);
             return MISSING;
         }
-        // SAFETY: as above. The kernel's end orders this before the next call's words.
+        // SAFETY: a slot of this inbox. Relaxed: the kernel's end orders it before the next call.
         unsafe { cx.thread.store_u64_relaxed_gpu(slot.only_if(self.is_last_use), EMPTY) };
         found as u32
     }

@@ -26,7 +26,7 @@ use self::turn::Turn;
 use crate::block::{Context, Select, Tile};
 use crate::hardware::{Element, Thread};
 
-/// The steps that protocols are made of. All the warps of a block take the same ones.
+/// The steps that protocols are made of. All warps of a block must take the same steps.
 pub(crate) trait Warp {
     type Thread: Thread;
 
@@ -38,8 +38,8 @@ pub(crate) trait Warp {
     /// Starts a round. Before the first, the block finds out whether the channel is its own.
     fn begin_round(&mut self, round: u32);
 
-    /// Has the next handshake tell the peers that all which the block stored before its last barrier
-    /// is visible. Between calls the end of the kernel does that.
+    /// Makes the next handshake publish to the peers all that the block stored before its last
+    /// barrier. Between calls the end of the kernel does that.
     fn publish(&mut self);
 
     /// Exchanges headers with every peer, beside the data warps' work. Its outcome, and what the
@@ -52,13 +52,13 @@ pub(crate) trait Warp {
     /// Waits for the block's other warps. If one has given up, all do.
     fn barrier(&mut self);
 
-    /// A barrier at which the control warp does not wait for its load of the alarm. No data warp may
-    /// be waiting for a peer.
+    /// A barrier at which the control warp does not wait for its load of the alarm. No data warp
+    /// may be waiting for a peer here, since nothing would raise the alarm to end that wait.
     fn quick_barrier(&mut self) {
         self.channel().barrier();
     }
 
-    /// Without clusters a sum over a row can give up too. Has all the block's warps hear of that.
+    /// Without clusters a sum over a row can time out. This barrier tells all warps if one did.
     fn await_row(&mut self) {
         if inbox::is_used(self.cx()) {
             self.barrier();
@@ -91,7 +91,7 @@ pub(crate) trait Warp {
         sums.map(|sum| S::select(is_broken, S::NAN, sum))
     }
 
-    /// The same barrier, for results that have been stored already. Returns whether they stand.
+    /// Like [`Self::verdict`], for results that are stored already. Returns whether they are valid.
     fn confirm(&mut self) -> bool {
         self.barrier();
         !self.channel().is_broken()
@@ -123,7 +123,7 @@ impl<T: Thread> Warp for DataWarp<T> {
         if round == 0 {
             self.0.take_turn();
         }
-        // Or the words would keep two registers through every round.
+        // Dropping the turn words here frees two registers in every round.
         self.0.turn = Turn::default();
     }
 

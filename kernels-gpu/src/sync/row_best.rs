@@ -10,15 +10,15 @@ use crate::hardware::Thread;
 pub(crate) struct Candidate {
     pub key: u32,
     pub index: u32,
-    /// As an f32.
+    /// The bits of the element as an f32.
     pub value: u32,
 }
 
 impl Candidate {
-    /// Any other beats it. Its index is no column's and its value NaN, as after a fault.
+    /// Loses to any other. Its index is no column and its value NaN, like a result after a fault.
     pub(crate) const NONE: Self = Self { key: 0, index: u32::MAX, value: u32::MAX };
 
-    /// The better of the two. One without a key never wins, whatever its index has become on its way.
+    /// The better of the two. A key of 0 never wins a tie, since sending may change its index.
     pub(crate) fn or(self, other: Self) -> Self {
         let wins_tie = (other.key == self.key) & (other.key != 0) & (other.index < self.index);
         if (other.key > self.key) | wins_tie { other } else { self }
@@ -35,7 +35,7 @@ impl From<Pack> for Candidate {
     }
 }
 
-/// The data warps. Every thread gets the winner.
+/// The data warps: returns the block's best candidate to every thread.
 pub(crate) fn of_block<T: Thread>(cx: Context<T>, round: u32, own: Candidate) -> Candidate {
     let slot = |warp, word| shared::run_sum(round % 2, 4 * warp + word);
     let Pack(words) = of_warp(cx.thread, own).pack();

@@ -1,9 +1,9 @@
 //! The largest of one word per pack, over each group of a row or over the whole row.
 //!
-//! Within a run that takes only shuffles. Where a group crosses runs, each warp hands every block
-//! of the row the maxima at the two ends of its runs. One set of them serves all rounds: no warp
-//! gets to the next exchange before all have contributed to the next row's sum. The rows of a band
-//! have no sum between them, so they take two sets in turn.
+//! A group within a run takes only shuffles. Where groups cross runs, each warp sends every block
+//! of the row the maxima at both ends of its runs. One set of slots serves all rounds: no warp
+//! reaches the next exchange before all have contributed to the next row's sum. The rows of a band
+//! have no sum between them, so they alternate between two sets.
 
 use core::array::from_fn;
 
@@ -15,12 +15,12 @@ use crate::abi::{Divisor, WARP_SIZE};
 use crate::block::{Context, Role, Tile};
 use crate::hardware::{Element, SharedOffset, Thread};
 
-/// The end of a run at which a group may have begun earlier.
+/// The first lane's end of a run, whose group may have begun in an earlier run.
 const HEAD: u32 = 0;
-/// The end at which it may go on.
+/// The last lane's end of a run, whose group may go on in the next run.
 const TAIL: u32 = 1;
 
-/// Every thread, before [`row_sum::prepare`](super::row_sum::prepare), whose barrier this shares.
+/// Every thread, before [`row_sum::prepare`](super::row_sum::prepare), whose barrier covers both.
 pub(crate) fn prepare<T: Thread>(cx: Context<T>) {
     if is_cluster(cx) && cx.role() == Role::Control && cx.lane == 0 {
         (0..sets(cx)).for_each(|set| cx.thread.init_mbarrier(shared::maxima_mbarrier(set)));
@@ -54,7 +54,7 @@ pub(crate) fn of_row<T: Thread, E: Element, const K: usize>(
     cx.thread.warp_max(most)
 }
 
-/// The whole warp: the maximum of each `size` adjacent lanes, which is a power of two.
+/// The whole warp: the maximum of each `size` adjacent lanes. `size` is a power of two.
 pub(crate) fn of_lanes<const K: usize>(
     thread: impl Thread,
     words: [u32; K],
@@ -69,7 +69,7 @@ pub(crate) fn of_lanes<const K: usize>(
     maxima
 }
 
-/// The data warps: the maximum of the group of `size` packs that each of this thread's belongs to.
+/// The data warps: for each of this thread's packs, the maximum of its group of `size` packs.
 pub(crate) fn of_groups<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     words: [u32; K],
@@ -80,14 +80,14 @@ pub(crate) fn of_groups<T: Thread, E: Element, const K: usize>(
         return of_lanes(tile.cx.thread, words, size);
     }
 
-    // Such groups are rare, so nothing of theirs is worth a register in the rest of the round.
+    // Groups that cross runs are rare, so they get no registers in the rest of the round.
     let (tile, size) = (tile.unhoisted(), tile.unhoist(size));
     let (cx, mut maxima) = (tile.cx, words);
     let starts: [_; K] = from_fn(|k| per_group.divide(tile.place(k)) * size);
     let mut step = 1;
     while step < WARP_SIZE {
         for k in 0..K {
-            // The group's lanes form a ring, and each step doubles the stretch that a lane has seen.
+            // A group's lanes form a ring, and each step doubles the part that a lane has seen.
             let run_start = tile.place(k) - tile.lane;
             let first = starts[k].saturating_sub(run_start);
             let end = (starts[k] + size - run_start).min(WARP_SIZE);
@@ -111,9 +111,9 @@ pub(crate) fn of_groups<T: Thread, E: Element, const K: usize>(
     maxima
 }
 
-/// Gives every block the words for the heads, and perhaps the tails, of all the row's runs.
+/// Sends every block the word at the head of each run, and at the tail too if `ENDS` is 2.
 ///
-/// In a cluster the wait has no deadline of its own: every data warp of it comes here once its
+/// In a cluster the wait needs no deadline: every data warp of the cluster gets here once its own
 /// bounded waits have ended.
 fn exchange<T: Thread, E: Element, const K: usize, const ENDS: usize>(
     tile: Tile<T, E, K>,
@@ -130,7 +130,7 @@ fn exchange<T: Thread, E: Element, const K: usize, const ENDS: usize>(
         inbox.finish();
     } else if is_cluster(cx) {
         if cx.needs().has_bands {
-            // Nobody waits for a warp that has no run, which could fall a phase behind.
+            // Without this barrier, a warp that has no run could fall an mbarrier phase behind.
             thread.barrier::<{ barrier::ROW }>(cx.args.tiling.data_threads);
         }
         let mbarrier = shared::maxima_mbarrier(number % sets);
@@ -145,7 +145,7 @@ fn exchange<T: Thread, E: Element, const K: usize, const ENDS: usize>(
     }
 }
 
-/// Has each lane `store` the words of one of the warp's runs in one block.
+/// Has each lane call `store` for one of the warp's runs and one of the row's blocks.
 fn deliver<T: Thread, E: Element, const K: usize, const ENDS: usize>(
     tile: Tile<T, E, K>,
     ends: [[u32; K]; ENDS],
@@ -154,7 +154,7 @@ fn deliver<T: Thread, E: Element, const K: usize, const ENDS: usize>(
     let (k, block) = (tile.lane / MAX_CLUSTER_SIZE, tile.lane % MAX_CLUSTER_SIZE);
     let run = tile.place(0) / WARP_SIZE + k;
     for end in 0..ENDS {
-        // A choice among the words would become an index into local memory.
+        // Multiplies instead of selecting, which would become an index into local memory.
         let word = (0..K).fold(0, |word, i| word | (ends[end][i] * u32::from(k == i as u32)));
         if k < K as u32 && run < runs(tile.cx) && block < tile.cx.args.tiling.cluster_size {
             store(block, run_max(tile, end as u32, run), word);

@@ -2,7 +2,7 @@
 //!
 //! A warp adds each aligned run of 32 packs in a fixed tree, every block receives all the run sums,
 //! and every thread adds those in another fixed tree. The order depends on the row's length alone,
-//! not on who held which run: that is what makes results identical in any batch.
+//! not on which warp held which run, so a row's bits are the same in any batch.
 
 use core::array::from_fn;
 
@@ -16,19 +16,19 @@ use crate::hardware::{Element, Thread};
 /// The run sums are read in groups of this many, padded with zeros.
 const GROUP: u32 = 32;
 
-/// The sums that a round can take, in their order. Each has its own place in shared memory.
+/// The sums that a round can take, in their order. Each has its own array in shared memory.
 ///
-/// No block is sent the next round's share of one until its warps have added to some other, and so
-/// have read this round's. Only the last may be alone in its round, so it takes two arrays in turn.
+/// An array can be reused in the next round if another sum comes between, since all warps have read
+/// it by then. Only `Squares` may be a round's only sum, so it alternates between two arrays.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Total {
-    /// Of the norm before the add.
+    /// The squares of the norm before the residual add.
     PreSquares = 2,
     /// LayerNorm's first pass.
     Elements,
-    /// Taken together with its squares.
+    /// LayerNorm's deviations from its rough mean, which are summed together with `Squares`.
     Deviations,
-    /// Of the last norm.
+    /// The squares of the last norm.
     Squares,
 }
 
@@ -46,7 +46,7 @@ impl Total {
         !follows(Self::PreSquares) && !follows(Self::Elements)
     }
 
-    /// The rounds from one use of an array to the next.
+    /// The number of rounds from one use of an array to the next.
     fn period(self) -> u32 {
         if self == Self::Squares { 2 } else { 1 }
     }
@@ -58,7 +58,7 @@ impl Total {
 
 /// The number of runs in a row.
 pub(super) fn runs<T: Thread>(cx: Context<T>) -> u32 {
-    // Quicker than `div_ceil`, which allows for overflow.
+    // Quicker than `div_ceil`, which guards against overflow.
     (cx.args.tiling.row_packs + (WARP_SIZE - 1)) >> WARP_SIZE.ilog2()
 }
 
@@ -67,7 +67,7 @@ pub(super) fn is_cluster<T: Thread>(cx: Context<T>) -> bool {
     cx.thread.constants().generation.has_clusters() && cx.args.tiling.cluster_size > 1
 }
 
-/// Every thread, at the start: readies shared memory. The turn's barrier orders this before its use.
+/// Every thread, at the start: readies shared memory. The turn's barrier comes before any use.
 pub(crate) fn prepare<T: Thread>(cx: Context<T>) {
     if cx.role() == Role::Control {
         let ready = |array| {
@@ -88,8 +88,8 @@ pub(crate) fn prepare<T: Thread>(cx: Context<T>) {
     }
 }
 
-/// Every thread, once: waits until the other blocks have prepared and can be stored to. The data
-/// warps do it in their first [`total`].
+/// Every thread, once: waits until the cluster's other blocks have prepared their shared memory.
+/// The data warps call this from their first [`total`].
 pub(crate) fn join<T: Thread>(cx: Context<T>) {
     if is_cluster(cx) {
         cx.thread.cluster_wait();
@@ -105,10 +105,10 @@ pub(crate) fn total<T: Thread, E: Element, const K: usize>(
     totals(tile, [(total, addends)])[0]
 }
 
-/// The same for several sums, in the time of one.
+/// Like [`total`], for several sums in the time of one.
 ///
-/// In a cluster the wait has no deadline of its own: every block of it is running, and comes here
-/// once its bounded waits have ended.
+/// In a cluster the wait needs no deadline: every block of the cluster is running, and gets here
+/// once its own bounded waits have ended.
 pub(crate) fn totals<T: Thread, E: Element, const K: usize, const N: usize>(
     tile: Tile<T, E, K>,
     totals: [(Total, [f32; K]); N],
@@ -173,7 +173,7 @@ fn add_runs<T: Thread>(cx: Context<T>, array: u32) -> f32 {
 /// Adds each of `K` runs across the warp. The lanes of the `k`th part of the warp get run `k`.
 ///
 /// The tree is the same for any `K`. While a lane still has several runs, it keeps half of them at
-/// each level and hands its partner the other half, which takes fewer shuffles than a tree each.
+/// each level and hands its partner the other half, which takes fewer shuffles than `K` trees.
 fn run_sums<T: Thread, const K: usize>(cx: Context<T>, mut sums: [f32; K]) -> f32 {
     for level in 0..WARP_SIZE.ilog2() {
         let mask = (WARP_SIZE / 2) >> level;
@@ -188,7 +188,7 @@ fn run_sums<T: Thread, const K: usize>(cx: Context<T>, mut sums: [f32; K]) -> f3
     sums[0]
 }
 
-/// The value of the lane that differs in these bits. Both add the same, as addition commutes.
+/// The value of the lane whose index differs by `mask`. Addition commutes, so both get equal sums.
 fn partners(thread: impl Thread, value: f32, mask: u32) -> f32 {
     f32::from_bits(thread.shuffle_xor(value.to_bits(), mask))
 }

@@ -1,11 +1,11 @@
 //! Whose turn it is on a channel: a ticket lock that never waits.
 //!
 //! The kernels of one stream draw their tickets in order, since each draws before it releases the
-//! next, and each finds its turn come. A kernel that does not has overlapped another call, or
-//! follows one that gave up: it must not touch the channel.
+//! next, and so each finds that its turn has come. A kernel that does not has overlapped another
+//! call or follows one that gave up, and must not touch the channel.
 //!
-//! The lock is passed on in two halves, so that different warps can do it. One says that the call
-//! has read all that it needs. The other says that its clears are complete, and takes a fence.
+//! The turn is passed on in two words, so that different warps can do it. The first says that the
+//! call has read all it needs. The second says that its clears are complete, and takes a fence.
 
 use crate::abi::epoch::{Epoch, is_turn_of};
 use crate::abi::layout::{private, shared};
@@ -16,17 +16,17 @@ use crate::hardware::{Target, Thread};
 pub(super) struct Ticket(u32);
 
 impl Ticket {
-    /// This may precede the wait for the previous kernel, which has no more use for the counter.
+    /// May precede the wait for the previous kernel, which drew before it released this one.
     pub(super) fn draw<T: Thread>(cx: Context<T>) -> Self {
         let tickets = Target::when(cx.lane == 0, cx.private(private::tickets(cx.channel)));
-        // SAFETY: this channel's counter. Relaxed: it guards no other data.
+        // SAFETY: this channel's counter. Relaxed: the counter guards no other data.
         Self(unsafe { cx.thread.increment_relaxed_gpu(tickets) })
     }
 
     /// The ticket that the next kernel will draw, if none is running.
     pub(super) fn peek<T: Thread>(cx: Context<T>) -> u32 {
         let tickets = Target::at(cx.private(private::tickets(cx.channel)));
-        // SAFETY: this channel's counter. Relaxed: it guards no other data.
+        // SAFETY: this channel's counter. Relaxed: the counter guards no other data.
         unsafe { cx.thread.load_word_relaxed_sys(tickets, 0) }
     }
 
@@ -47,9 +47,9 @@ pub(super) struct Turn([u32; 2]);
 impl Turn {
     pub(super) fn load<T: Thread>(cx: Context<T>) -> Self {
         // SAFETY: this channel's turn words.
-        // Relaxed: the grid dependency orders it after the previous call. A kernel of another stream
-        // has only its accesses' dependence on this value, which is enough on the hardware: slots
-        // are read from the L2 cache, where `release_buffers` has put the clears.
+        // Relaxed: the grid dependency orders the load after the previous call. On another stream
+        // only the data dependence on this value does, which is enough on the hardware: slots are
+        // read from the L2 cache, where `release_buffers` has put the clears.
         Self(unsafe { cx.thread.load_pair_relaxed_sys(cx.private(private::turn(cx.channel))) })
     }
 
@@ -71,28 +71,28 @@ impl Turn {
         has_come
     }
 
-    /// After a verdict: whether one of its threads found that the turn had not come. If the clearing
-    /// warp alone did, the call is right but keeps the turn, and the next call reports the overlap.
+    /// After a verdict: whether any thread found that the turn had not come. If only the clearing
+    /// warp did, this call is right but keeps the turn, and the next call reports the overlap.
     pub(super) fn was_missed<T: Thread>(cx: Context<T>) -> bool {
         cx.thread.load_shared(shared::MISSED_TURN) != 0
     }
 
-    /// The control warp, after the last verdict: passes the first half.
+    /// The control warp, after the last verdict: passes on the first turn word.
     pub(super) fn pass<T: Thread>(self, cx: Context<T>, epoch: Epoch) {
         let to = Target::when(cx.lane == 0, cx.private(private::turn(cx.channel)));
         // SAFETY: this channel's first turn word.
-        // Relaxed: the release of the other half completes what the next call depends on.
+        // Relaxed: the release of the second word completes what the next call depends on.
         unsafe { cx.thread.store_word_relaxed_sys(to, next_words(cx, epoch)[0]) };
     }
 
-    /// A whole warp: passes the second half, unless the channel is broken for one of its lanes.
+    /// A whole warp: passes on the second turn word, unless the channel is broken for any lane.
     pub(super) fn release_buffers<T: Thread>(self, cx: Context<T>, epoch: Epoch, is_broken: bool) {
         let is_whole = cx.thread.ballot(is_broken) == 0;
         let to = Target::when(is_whole & (cx.lane == 0), cx.private(private::turn(cx.channel) + 4));
-        // Brings the other lanes' stores under the release.
+        // Orders the other lanes' stores before lane 0's release.
         cx.thread.sync_warp();
         // SAFETY: this channel's second turn word.
-        // Release: completes the clears before a kernel of another stream can `load` this.
+        // Release: completes the clears before another stream's kernel sees the word in `load`.
         unsafe { cx.thread.store_word_release_gpu(to, next_words(cx, epoch)[1]) };
     }
 }

@@ -1,7 +1,7 @@
 //! LayerNorm, in two passes.
 //!
-//! Where the mean dwarfs the spread, even its rounding error is a large part of a deviation. So the
-//! first pass only gives a rough mean, and the second measures that error beside the squares.
+//! Where the mean dwarfs the spread, even the mean's rounding error is a large part of a deviation.
+//! So the first pass gives a rough mean, and the second measures its error beside the squares.
 
 use core::array::from_fn;
 
@@ -11,7 +11,7 @@ use crate::fusion::rms_norm::{gains, inverse_root, mean, remainder, sum_of_squar
 use crate::hardware::{Element, Thread};
 use crate::sync::row_sum::{self, Total};
 
-/// A row's mean, as three ever smaller terms, and one over its deviation.
+/// A row's mean, as a sum of three ever smaller terms, and one over its standard deviation.
 #[derive(Clone, Copy)]
 pub(super) struct Moments {
     mean: [f32; 3],
@@ -41,7 +41,7 @@ pub(super) fn measure<T: Thread, E: Element, const K: usize>(
     let variance = mean(tile, thread.fma(-deviations, error, squares) - error * rest);
     // Unlike `max`, this keeps a NaN.
     let scale = inverse_root(tile.cx, if variance < 0.0 { 0.0 } else { variance });
-    // Its slow paths are calls, around which all that is loaded later would spill.
+    // The root and the division may be calls, around which any later loads would spill.
     thread.compute_now(scale.to_bits().into());
     Moments { mean: [rough, error, rest * tile.cx.args.tiling.per_element], scale }
 }
@@ -62,7 +62,7 @@ pub(super) fn apply<T: Thread, E: Element, const K: usize>(
     E::round(thread, values)
 }
 
-/// Zeros if the call has none.
+/// Loads LayerNorm's bias, or returns zeros if the call has none.
 pub(super) fn load_bias<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
 ) -> [Elements; K] {

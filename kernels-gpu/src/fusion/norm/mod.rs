@@ -1,4 +1,4 @@
-//! From the sum to `normed`: the norm before the add, the multiplier, the residual add and the norm.
+//! From the sum to `normed`: the pre-norm, the multiplier, the residual add and the last norm.
 
 mod layer_norm;
 
@@ -11,7 +11,7 @@ use crate::block::{Elements, Precision, Preloaded, Tile};
 use crate::hardware::{Element, Thread};
 use crate::sync::row_sum::Total;
 
-/// A thread's share of the tensors that these read.
+/// A thread's share of the tensors that the norm's stages read.
 #[derive(Clone, Copy)]
 pub(super) struct Operands<const K: usize> {
     residual_in: Preloaded<K>,
@@ -93,7 +93,7 @@ fn finish_layer_norm<T: Thread, E: Element, const K: usize>(
     weight: impl Fn() -> [Elements; K],
     bias: Preloaded<K>,
 ) -> [Pack; K] {
-    // The two passes hide their latency, if there are registers for them meanwhile.
+    // Loaded before the two passes, which hide the latency, if there are registers to hold them.
     let rows = || (weight(), bias.or_load(|| layer_norm::load_bias(tile)));
     let early = (K <= 2).then(rows);
     let moments = layer_norm::measure(tile, residual);

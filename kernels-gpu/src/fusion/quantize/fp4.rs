@@ -5,7 +5,7 @@ use super::values_of;
 use crate::block::Tile;
 use crate::hardware::{Element, Target, Thread};
 
-/// Returns the scale's code.
+/// Stores this thread's `k`th pack as NVFP4, and returns its scale as an E4M3.
 pub(super) fn store_nvfp4<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,
@@ -21,7 +21,7 @@ pub(super) fn store_nvfp4<T: Thread, E: Element, const K: usize>(
     let code = if is_valid { thread.round_e4m3x4([scale, 0.0, 0.0, 0.0]) } else { E4M3_NAN };
 
     let scale = minifloat::widen_e4m3(code);
-    // The scale 0 would take the division's slow path, for values that are not used.
+    // A scale of 0 would take the division's slow path, although its quotients are not used.
     let by = Denominator::new(scale.max(f32::EPSILON));
     let scaled =
         |magnitude: f32| by.divide(thread, (magnitude * global_scale).min(E2M1_MAX * scale));
@@ -29,7 +29,7 @@ pub(super) fn store_nvfp4<T: Thread, E: Element, const K: usize>(
     code
 }
 
-/// Returns the scale's exponent.
+/// Stores this thread's `k`th pack as MXFP4, and returns its scale's exponent.
 pub(super) fn store_mxfp4<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,
@@ -42,7 +42,7 @@ pub(super) fn store_mxfp4<T: Thread, E: Element, const K: usize>(
     scale.exponent()
 }
 
-/// Writes zeros unless the group `has_scale`. `scaled` takes a magnitude to one from 0 to 6.
+/// Writes zeros unless the group `has_scale`. `scaled` maps a magnitude to the range 0 to 6.
 fn store_nibbles<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,

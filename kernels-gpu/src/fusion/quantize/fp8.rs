@@ -8,11 +8,11 @@ use crate::abi::stages::Stages;
 use crate::block::Tile;
 use crate::hardware::{Element, Thread, rarely};
 
-/// The least scale of a token: FP8's smallest subnormal over its largest number.
+/// The smallest scale of a token: FP8's smallest subnormal over its largest number.
 const LEAST_TOKEN_SCALE: f32 = 1.0 / (512.0 * E4M3_MAX);
 const LEAST_GROUP_SCALE: f32 = 1e-10;
 
-/// Returns the scale as it is stored: an f32, or an exponent.
+/// Stores this thread's `k`th pack as FP8, and returns its scale: an f32's bits, or an exponent.
 pub(super) fn store<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,
@@ -47,7 +47,7 @@ fn per_token<E: Element>(
     let scale = scale(thread, largest, Some(bound), LEAST_TOKEN_SCALE);
     if f32::from_bits(largest) > bound {
         rarely();
-        // They saturate all the same, and no quotient overflows.
+        // Values beyond this limit saturate anyway, and clamping keeps their quotients finite.
         let limit = 2.0 * E4M3_MAX * scale;
         values = E::map(values, |value| value.max(-limit).min(limit));
     }

@@ -11,7 +11,7 @@ const ROUNDER: f32 = 12_582_912.0;
 /// 2^64.
 const LARGE: f32 = 18_446_744_073_709_551_616.0;
 
-/// Returns the scale's bits.
+/// Stores this thread's `k`th pack as INT8, and returns its scale's bits.
 pub(super) fn store<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,
@@ -20,7 +20,7 @@ pub(super) fn store<T: Thread, E: Element, const K: usize>(
 ) -> u32 {
     let scale =
         if minifloat::is_finite(largest) { f32::from_bits(largest) / INT8_MAX } else { f32::NAN };
-    // The scale has no floor, so a tiny one and its values are lifted, which changes no quotient.
+    // A tiny scale's reciprocal would overflow, so both scale and values are multiplied by 2^64.
     let lift = if scale < 1.0 / LARGE { LARGE } else { 1.0 };
     let by = Denominator::new(scale * lift);
     let byte = |value: f32| {

@@ -1,4 +1,4 @@
-//! The arithmetic of quantising: E4M3, E2M1, powers of two, and division by a scale that many values share.
+//! The arithmetic of quantising: E4M3, E2M1, powers of two, and division by a shared scale.
 
 use crate::hardware::Thread;
 
@@ -9,11 +9,11 @@ pub(super) const E4M3_NAN: u32 = 0x7F;
 /// The largest E2M1.
 pub(super) const E2M1_MAX: f32 = 6.0;
 
-/// The exponent's place in an f32.
+/// The number of bits below an f32's exponent.
 const FRACTION_BITS: u32 = 23;
 const EXPONENT: u32 = f32::INFINITY.to_bits();
 
-/// A number to divide by, which is far from both ends of f32's range.
+/// A number to divide by, which must be far from both ends of f32's range.
 #[derive(Clone, Copy)]
 pub(super) struct Denominator {
     value: f32,
@@ -25,8 +25,8 @@ impl Denominator {
         Self { value, reciprocal: 1.0 / value }
     }
 
-    /// The IEEE quotient, unless that is subnormal; NaN if it is infinite. One correction by the exact
-    /// remainder does what a division would, without its branch to the special cases.
+    /// The IEEE quotient, unless that is subnormal, or NaN if it is infinite. One correction by the
+    /// exact remainder does what a division would, without its branch to the special cases.
     pub(super) fn divide(self, thread: impl Thread, numerator: f32) -> f32 {
         let estimate = numerator * self.reciprocal;
         // Negated twice, so that a zero keeps its sign.
@@ -35,20 +35,20 @@ impl Denominator {
     }
 }
 
-/// A scale from 2^-127 on, held as its biased exponent, or NaN.
+/// A scale of at least 2^-127, held as its biased exponent, or NaN.
 #[derive(Clone, Copy)]
 pub(super) struct PowerOfTwo(u32);
 
 impl PowerOfTwo {
     const NAN: Self = Self(0xFF);
 
-    /// The least that is not below `scale`, which is NaN or above 2^-127.
+    /// The smallest power of two that is at least `scale`, which must be NaN or above 2^-127.
     pub(super) fn at_least(scale: f32) -> Self {
         let exponent = (scale.to_bits() + (1 << FRACTION_BITS) - 1) >> FRACTION_BITS;
         if scale.is_nan() { Self::NAN } else { Self(exponent) }
     }
 
-    /// The least that takes a block's largest magnitude to no more than the format's `most`.
+    /// The smallest power of two that scales a block's `largest` magnitude down to at most `most`.
     pub(super) fn of_block(largest: u32, most: f32) -> Self {
         let scale = f32::from_bits(largest) / most;
         match is_finite(largest) {
@@ -62,7 +62,7 @@ impl PowerOfTwo {
         self.0
     }
 
-    /// Not for 2^-127, which is subnormal.
+    /// The scale as an f32. Wrong for 2^-127, which is subnormal.
     pub(super) fn value(self) -> f32 {
         self.with_exponent(self.0)
     }
@@ -76,12 +76,12 @@ impl PowerOfTwo {
     }
 }
 
-/// Takes the bits of an f32 without a sign.
+/// `magnitude` holds the bits of an f32 without its sign.
 pub(super) fn is_finite(magnitude: u32) -> bool {
     magnitude < EXPONENT
 }
 
-/// The value of an E4M3 that is not negative, and a number above all others for its NaN.
+/// The value of an E4M3 that is not negative. The NaN code gives a number above all others.
 pub(super) fn widen_e4m3(code: u32) -> f32 {
     // The product moves the exponent's bias from 7 to 127, for subnormals too.
     f32::from_bits(code << (FRACTION_BITS - 3)) * f32::from_bits((127 + 120) << FRACTION_BITS)
@@ -90,7 +90,7 @@ pub(super) fn widen_e4m3(code: u32) -> f32 {
 /// The nearest E2M1 to a value from 0 to 6, ties to even. Hopper has no instruction for it.
 pub(super) fn round_e2m1(value: f32) -> u32 {
     let binade = (value.to_bits() & EXPONENT).max(1f32.to_bits());
-    // The last place of this sum is the spacing of E2M1 around the value, so adding rounds to it.
+    // One ulp of this sum is the spacing of E2M1 around the value, so the addition rounds to E2M1.
     let steps = (value + f32::from_bits(binade + (22 << FRACTION_BITS))).to_bits();
     (steps + (binade >> (FRACTION_BITS - 1)) - 2 * 127) % 8
 }

@@ -2,7 +2,7 @@
 //! write the values in one format and the scales in one layout.
 //!
 //! A group with a NaN or an infinity gets a NaN scale. So after a fault, when `normed` is NaN, no
-//! quantiser needs a path of its own.
+//! quantiser needs a special case.
 
 mod fp4;
 mod fp8;
@@ -19,23 +19,23 @@ use crate::hardware::{Element, Target, Thread};
 use crate::sync::row_max;
 
 const BY_TOKEN: Stages = Stages::FP8_TOKEN.union(Stages::INT8_TOKEN);
-/// Their groups have any size.
+/// The quantisers whose groups have any size.
 const BY_GROUP: Stages = Stages::FP8_GROUP.union(Stages::FP8_PACKED);
-/// Their groups are a few neighbouring lanes.
+/// The quantisers whose groups are a few neighbouring lanes.
 const BY_BLOCK: Stages = Stages::NVFP4.union(Stages::MXFP8).union(Stages::MXFP4);
 
-/// Every thread, at the start.
+/// Every thread, at the start: readies shared memory for the maxima.
 pub(super) fn prepare<T: Thread>(cx: Context<T>) {
     if cx.has(BY_TOKEN | BY_GROUP) {
         row_max::prepare(cx);
     }
 }
 
-/// What needs no sum. Returns FP8's static scale, NVFP4's global one, or the bound on a token's
-/// largest magnitude.
+/// Does the work that needs no sum. Returns FP8's static scale, NVFP4's global scale, or the bound
+/// on a token's largest magnitude.
 pub(super) fn begin<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> f32 {
     let given = load_given(tile.cx);
-    // At decode the exchange hides it. In a loop its registers are worth more.
+    // At decode the exchange hides the padding. A loop lacks the registers, and pads in `store`.
     if tile.cx.is_one_round() {
         scales::pad_tiles(tile);
     }
@@ -47,11 +47,11 @@ fn load_given<T: Thread>(cx: Context<T>) -> f32 {
     let is_given =
         cx.has(Stages::FP8_STATIC | Stages::NVFP4) | (cx.has(Stages::FP8_TOKEN) & (address != 0));
     let from = Target::when(is_given, address);
-    // SAFETY: the call has an f32 there.
+    // SAFETY: where enabled, `given` is the address of an f32.
     f32::from_bits(unsafe { cx.thread.load_word(from, f32::INFINITY.to_bits()) })
 }
 
-/// All the data warps of the tile's cluster, if the call has a quantiser.
+/// All the data warps of the tile's cluster: stores values and scales, if there is a quantiser.
 pub(super) fn store<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     normed: [Pack; K],
@@ -96,14 +96,14 @@ fn largest_of_groups<T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// The logarithm of the number of packs in a block of NVFP4's 16 or MX's 32 elements.
+/// The base-2 logarithm of the number of packs in a block of NVFP4's 16 or MX's 32 elements.
 fn block_log<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> u32 {
     let log = if tile.cx.has(Stages::NVFP4) { 16_u32.ilog2() } else { 32_u32.ilog2() };
     log - E::PER_PACK.ilog2()
 }
 
-/// The bits of each pack's largest magnitude as an f32, and zero outside the row. They order like
-/// the magnitudes, with NaN above infinity.
+/// The bits of each pack's largest magnitude as an f32, and zero outside the row. As integers the
+/// bits order like the magnitudes, with NaN above infinity.
 fn magnitudes<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     normed: [Pack; K],
@@ -119,7 +119,7 @@ fn largest<E: Element>(thread: impl Thread, pack: Pack) -> u32 {
     E::widen(thread, Pack([most >> (33 - bits); 4]))[0].to_bits()
 }
 
-/// Writes this thread's `k`th pack as a byte for each element. `word` makes four from an index on.
+/// Writes this thread's `k`th pack as a byte an element. `word(i)` packs elements `i` to `i + 3`.
 fn store_bytes<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,
@@ -135,7 +135,7 @@ fn store_bytes<T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// Where this thread's `k`th pack goes, when it shrinks to this many bytes.
+/// The target of this thread's `k`th pack in the quantised rows, where it takes `bytes`.
 fn values_of<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     k: usize,

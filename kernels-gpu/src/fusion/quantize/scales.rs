@@ -1,6 +1,6 @@
 //! The layouts of the scales. The thread that holds a group's first pack writes its scale.
 //!
-//! A GEMM reads the padding too, where a stale NaN would spread. So all of it is zeroed.
+//! A GEMM reads the padding too, where a stale NaN would spread. So all padding is zeroed.
 
 use super::{BY_BLOCK, BY_TOKEN, block_log};
 use crate::abi::stages::{ScaleLayout, Stages};
@@ -12,7 +12,7 @@ use crate::hardware::{Element, Target, Thread};
 #[derive(Clone, Copy)]
 struct Group {
     index: u32,
-    /// Whether that pack is its first.
+    /// Whether the pack is the group's first.
     leads: bool,
     /// The number of groups in a row.
     count: u32,
@@ -51,7 +51,7 @@ fn group_of<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize
     Group { index, leads: tile.holds(k) & (place == first), count }
 }
 
-/// `[tokens, groups]`.
+/// Stores a scale in the layout `[tokens, groups]`.
 fn store_rows<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     group: Group,
@@ -68,7 +68,7 @@ fn store_rows<T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// `[groups, tokens]` of f32, with the tokens padded to a multiple of four.
+/// Stores an f32 in the layout `[groups, tokens]`, with the tokens padded to a multiple of four.
 fn store_columns<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     group: Group,
@@ -85,8 +85,8 @@ fn store_columns<T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// `[groups / 4, tokens, 4]` of exponents. Groups and tokens are padded to multiples of four, except
-/// that the tensor ends with the last token.
+/// Stores an exponent in the layout `[groups / 4, tokens, 4]`. Groups and tokens are padded to
+/// multiples of four, except that the tensor ends with the last token.
 fn store_packed<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     group: Group,
@@ -106,14 +106,14 @@ fn store_packed<T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// The token's word in a column that is padded to a multiple of four.
+/// The address of the token's word in a column that is padded to a multiple of four.
 fn word_in_column<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, column: u32) -> u64 {
     let padded_tokens = tile.cx.args.tiling.rows.next_multiple_of(4);
     let word = u64::from(column) * u64::from(padded_tokens) + u64::from(tile.row);
     tile.cx.args.staged.quant.scales + 4 * word
 }
 
-/// Whether this is the last token, and the word that many after its own is padding.
+/// Whether this is the last token, and the word `after` words past its own is padding.
 fn pads_token<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, after: u32) -> bool {
     let tokens = tile.cx.args.tiling.rows;
     (tile.row + 1 == tokens) & (tile.row + after < tokens.next_multiple_of(4))
@@ -127,7 +127,7 @@ fn store_tiled<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: us
     unsafe { tile.cx.thread.store_byte(byte, if tile.holds(k) { code } else { 0 }) };
 }
 
-/// Zeroes the tokens that complete the last row of tiles. The first rows share those tiles' packs.
+/// Zeroes the padding tokens in the last row of scale tiles. The first tokens share the work.
 pub(super) fn pad_tiles<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
     let (cx, tokens) = (tile.cx, tile.cx.args.tiling.rows);
     if !cx.has(BY_BLOCK) || cx.args.staged.quant.layout == ScaleLayout::Rows {
@@ -141,7 +141,7 @@ pub(super) fn pad_tiles<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, 
         while word.exists & (used != 0) & (pack < height / 4) {
             let address = start + u64::from(pack * PACK_BYTES);
             let is_padding = |i| word.token_at(pack, i) >= used;
-            // Its first token is its lowest.
+            // Word 0 has the pack's lowest token, so if that is padding the whole pack is.
             let is_whole = is_padding(0) & address.is_multiple_of(PACK_BYTES.into());
             // SAFETY: the pack lies in the last row of tiles.
             unsafe {
@@ -156,21 +156,21 @@ pub(super) fn pad_tiles<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, 
     }
 }
 
-/// Bytes in `[tokens / height, groups / 4]` tiles, which have a word for each of their tokens. With
-/// a height of 8 those are in order, and with 128 they are `[token % 32, token % 128 / 32]`.
+/// Four groups' scale bytes, in `[tokens / height, groups / 4]` tiles with a word for each token. A
+/// tile of height 8 has its tokens in order, and one of 128 as `[token % 32, token % 128 / 32]`.
 #[derive(Clone, Copy)]
 struct TiledWord {
-    /// The first tile of the word's column.
+    /// The address of the first tile in the word's column.
     column: Address,
     tiles_across: u32,
     height_log: u32,
-    /// This thread's place among the lanes whose four groups make the word.
+    /// This thread's index among the lanes whose four groups make the word.
     lane: u32,
     exists: bool,
 }
 
 impl TiledWord {
-    /// That of this thread's `k`th pack.
+    /// The word that holds the scale of this thread's `k`th pack.
     fn new<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize) -> Self {
         let (quant, group) = (&tile.cx.args.staged.quant, group_of(tile, k));
         let is_tall = quant.layout == ScaleLayout::Tiles128;
@@ -198,7 +198,7 @@ impl TiledWord {
         (4 * if self.is_tall() { token % 32 * 4 + token % 128 / 32 } else { token % 8 }).into()
     }
 
-    /// The token of a tile that has the `i`th word of one of its packs.
+    /// The token, within a tile, whose scales are word `i` of the tile's pack number `pack`.
     fn token_at(self, pack: u32, i: u32) -> u32 {
         if self.is_tall() { pack + 32 * i } else { 4 * pack + i }
     }
