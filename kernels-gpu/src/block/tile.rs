@@ -157,7 +157,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     }
 
     /// The index of this thread's `k`th pack in its row.
-    pub(crate) fn place(self, k: usize) -> u32 {
+    pub(crate) fn index_in_row(self, k: usize) -> u32 {
         self.column() + self.position(k)
     }
 

@@ -12,9 +12,10 @@ use crate::hardware::specialize::{Launches, Malformed, specialize};
 pub fn ptx_of(module: &str, entry: &str, constants: Constants) -> Result<String, Malformed> {
     let kernel = KERNELS.iter().find(|kernel| entry.rsplit("__").next() == Some(kernel.name));
     let kernel = kernel.map(|listing| listing.kernel);
-    let most_threads = kernel.map_or(MAX_BLOCK_THREADS, |it| it.most_threads(constants.generation));
+    let most_threads =
+        kernel.map_or(MAX_BLOCK_THREADS, |kernel| kernel.most_threads(constants.generation));
     let (in_clusters, shared_bytes) = (runs_in_clusters(constants), shared::bytes(constants));
-    let blocks_per_sm = kernel.map_or(1, |it| it.blocks_per_sm(constants));
+    let blocks_per_sm = kernel.map_or(1, |kernel| kernel.blocks_per_sm(constants));
     specialize(
         module,
         entry,

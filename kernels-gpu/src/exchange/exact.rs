@@ -33,7 +33,7 @@ pub(super) fn receive<T: Thread, E: Element, const K: usize>(
     batch: [Addend; MAX_LOADS],
     own: [Pack; K],
 ) -> [Pack; MAX_LOADS] {
-    let (tiles, own) = (batch.map(|it| it.tile(tile)), batch.map(|it| it.stand_in(own)));
+    let (tiles, own) = (batch.map(|peer| peer.tile(tile)), batch.map(|peer| peer.stand_in(own)));
     let sources = from_fn(|i| (batch[i].rank, row_of_run(tiles[i], batch[i].k)));
     let packs = buffer.receive(sources, own.map(Pack::sendable), true);
     if !tile.cx.thread.spread(any_is_ambiguous(packs)) {
@@ -42,7 +42,7 @@ pub(super) fn receive<T: Thread, E: Element, const K: usize>(
     rarely();
     let sources: [_; MAX_LOADS] =
         from_fn(|i| (batch[i].rank, row_of_low_bits(tiles[i], batch[i].k, packs[i])));
-    let is_own = batch.map(|it| it.rank == tile.cx.rank());
+    let is_own = batch.map(|peer| peer.rank == tile.cx.rank());
     let low_bits =
         buffer.take(sources, from_fn(|i| if is_own[i] { own[i].low_bits() } else { Pack::ZERO }));
     from_fn(|i| packs[i].with_low_bits(low_bits[i]))

@@ -182,7 +182,8 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
     ) {
         let (cx, spans) = (tile.cx, &tile.cx.args.spans);
         self.warp.carry((), |channel| {
-            for source in (spans.root..spans.root + spans.sources).filter(|&it| it != cx.rank()) {
+            for source in (spans.root..spans.root + spans.sources).filter(|&rank| rank != cx.rank())
+            {
                 let packs = from_fn(|k| read(channel, tile, true, source, k, Pack::EMPTY));
                 take(tile.of_source(source), packs);
             }
@@ -220,7 +221,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
 
     fn write(&mut self, tile: Tile<T, E, K>, is_used: bool, k: usize, pack: Pack) {
         self.warp.carry((), |channel| {
-            let to = Buffer::Next.place(channel, tile, tile.cx.rank(), k).only_if(is_used);
+            let to = Buffer::Next.slot(channel, tile, tile.cx.rank(), k).only_if(is_used);
             // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
             unsafe { uncached(channel).store_relaxed_sys(to, pack) };
         });
@@ -253,7 +254,7 @@ fn read<T: Thread, E: Element, const K: usize>(
     own: Pack,
 ) -> Pack {
     let is_read = is_read & (rank != tile.cx.rank());
-    let from = Buffer::Previous.place(channel, tile, rank, k).only_if(is_read);
+    let from = Buffer::Previous.slot(channel, tile, rank, k).only_if(is_read);
     // SAFETY: a slot of that rank's buffer. Relaxed: `announce` has acquired it.
     unsafe { uncached(channel).load_relaxed_sys(from, own) }
 }
@@ -272,7 +273,7 @@ enum Buffer {
 
 impl Buffer {
     /// The slot for this thread's `k`th pack, in this buffer of `rank`.
-    fn place<T: Thread, E: Element, const K: usize>(
+    fn slot<T: Thread, E: Element, const K: usize>(
         self,
         channel: &Channel<T>,
         tile: Tile<T, E, K>,

@@ -148,7 +148,8 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         let cx = self.tile.cx;
         self.on_buffer((), |buffer| {
             Addends::<_, 1>::new(cx).for_each(|batch| {
-                let sources = batch.map(|it| (it.rank, row_of_summaries(cx).only_if(it.exists)));
+                let sources =
+                    batch.map(|peer| (peer.rank, row_of_summaries(cx).only_if(peer.exists)));
                 let packs = buffer.receive(sources, [own.sendable(); MAX_LOADS], true);
                 for i in 0..MAX_LOADS {
                     all = if batch[i].exists { combine(all, packs[i]) } else { all };

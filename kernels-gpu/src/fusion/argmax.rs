@@ -32,7 +32,7 @@ impl Prologue for Argmax {
         // SAFETY: the packs lie within the row.
         let found = unsafe { best_pack::<T, E>(cx, row + head, packs as u32) };
         let bytes = if found.key == 0 { 0 } else { PACK };
-        let mut best = best_of(found.pack, head + u64::from(found.place) * PACK, bytes);
+        let mut best = best_of(found.pack, head + u64::from(found.index) * PACK, bytes);
 
         let (start, end) = if cx.lane == 0 { (0, head) } else { (tail, length) };
         if cx.thread.thread_idx() < 2 && start < end {
@@ -50,7 +50,7 @@ impl Prologue for Argmax {
 struct BestPack {
     key: u32,
     pack: Pack,
-    place: u32,
+    index: u32,
 }
 
 /// Finds each thread's best pack. Finding the column in every pack would take longer than the load.
@@ -59,12 +59,12 @@ struct BestPack {
 /// `count` packs of the input lie at `first`.
 unsafe fn best_pack<T: Thread, E: Element>(cx: Context<T>, first: Address, count: u32) -> BestPack {
     let (thread, step) = (cx.thread, cx.args.tiling.data_threads);
-    let (mut best, mut start) = (BestPack { key: 0, pack: Pack::ZERO, place: 0 }, 0);
+    let (mut best, mut start) = (BestPack { key: 0, pack: Pack::ZERO, index: 0 }, 0);
     while start < count {
-        let places: [_; MAX_LOADS] = from_fn(|i| start + thread.thread_idx() + i as u32 * step);
-        let at = |place| Target::when(place < count, first + u64::from(place) * PACK);
+        let indices: [_; MAX_LOADS] = from_fn(|i| start + thread.thread_idx() + i as u32 * step);
+        let at = |index| Target::when(index < count, first + u64::from(index) * PACK);
         // SAFETY: the caller's promise.
-        let packs = places.map(|place| unsafe { thread.load(at(place), Pack::ZERO) });
+        let packs = indices.map(|index| unsafe { thread.load(at(index), Pack::ZERO) });
         for i in 0..MAX_LOADS {
             if start + i as u32 * step >= count {
                 break;
@@ -72,8 +72,8 @@ unsafe fn best_pack<T: Thread, E: Element>(cx: Context<T>, first: Address, count
             let values = E::widen(thread, packs[i]);
             let key =
                 key((1..E::PER_PACK).fold(values[0], |most, i| thread.max_or_nan(most, values[i])));
-            if (places[i] < count) & (key > best.key) {
-                best = BestPack { key, pack: packs[i], place: places[i] };
+            if (indices[i] < count) & (key > best.key) {
+                best = BestPack { key, pack: packs[i], index: indices[i] };
             }
         }
         start += MAX_LOADS as u32 * step;

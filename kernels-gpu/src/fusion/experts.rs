@@ -27,7 +27,7 @@ struct Slot {
 /// The weighted sum of the token's rows, in f32 and in the order of its slots, rounded once.
 pub(super) fn combine<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> [Pack; K] {
     let tile = if K == 1 { tile } else { tile.unhoisted() };
-    let mut mine = fetch(tile, tile.lane);
+    let mut own = fetch(tile, tile.lane);
     let load_shared = || tile.load_addend(tile.cx.args.shared_expert_rows());
     // With more packs the sums need the registers, so the shared expert is loaded afterwards.
     let shared = (K <= 2).then(load_shared);
@@ -37,9 +37,9 @@ pub(super) fn combine<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>
     let mut first = 0;
     loop {
         if (first % WARP_SIZE == 0) & (first != 0) {
-            mine = fetch(tile, first + tile.lane);
+            own = fetch(tile, first + tile.lane);
         }
-        add_batch(tile, mine, first, &mut sums);
+        add_batch(tile, own, first, &mut sums);
         first += batch(K) as u32;
         if first >= experts.slots {
             break;
@@ -61,7 +61,7 @@ const fn batch(packs_per_thread: usize) -> usize {
 
 fn add_batch<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
-    mine: Slot,
+    own: Slot,
     first: u32,
     sums: &mut [E::Values; K],
 ) {
@@ -72,12 +72,12 @@ fn add_batch<T: Thread, E: Element, const K: usize>(
             |j| if j < batch(K) { thread.shuffle(word, first % WARP_SIZE + j as u32) } else { 0 },
         )
     };
-    let narrow = E::widen(thread, Pack([mine.weight; 4]))[0];
-    let weight = if experts.narrow_weights { narrow } else { f32::from_bits(mine.weight) };
+    let narrow = E::widen(thread, Pack([own.weight; 4]))[0];
+    let weight = if experts.narrow_weights { narrow } else { f32::from_bits(own.weight) };
     // Routers leave the row of a zero weight uninitialised, and zero times NaN is NaN.
-    let is_used = (mine.row < experts.rows) & (weight != 0.0);
-    let rows = of_slots(if is_used { mine.row } else { SKIP });
-    let start = args.input + u64::from(tile.place(0) * PACK_BYTES);
+    let is_used = (own.row < experts.rows) & (weight != 0.0);
+    let rows = of_slots(if is_used { own.row } else { SKIP });
+    let start = args.input + u64::from(tile.index_in_row(0) * PACK_BYTES);
     let stride = match tile.cx.has(Stages::STRIDED) {
         true => args.more.strides.input,
         false => args.tiling.row_packs * PACK_BYTES,
@@ -107,14 +107,14 @@ fn add_batch<T: Thread, E: Element, const K: usize>(
 fn fetch<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, slot: u32) -> Slot {
     let (thread, args) = (tile.cx.thread, tile.cx.args);
     let experts = &args.staged.experts;
-    let (row, place) = if tile.cx.has(Stages::MOE_FINALIZE) {
-        (load_index(tile, slot), index_place(tile, slot))
+    let (row, entry) = if tile.cx.has(Stages::MOE_FINALIZE) {
+        (load_index(tile, slot), entry_of(tile, slot))
     } else {
         let row = slot.wrapping_mul(args.tiling.rows).wrapping_add(tile.row);
         (if exists(tile, slot) { row } else { SKIP }, row.into())
     };
     let weight_at = |bytes: u64| {
-        Target::when(exists(tile, slot) & (experts.weights != 0), experts.weights + place * bytes)
+        Target::when(exists(tile, slot) & (experts.weights != 0), experts.weights + entry * bytes)
     };
     // SAFETY: the weights have one number for each slot of each token.
     let weight = unsafe {
@@ -151,14 +151,14 @@ fn exists<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, slot: u32)
     (slot < tile.cx.args.staged.experts.slots) & (tile.len != 0)
 }
 
-fn index_place<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, slot: u32) -> u64 {
+fn entry_of<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, slot: u32) -> u64 {
     u64::from(tile.row) * u64::from(tile.cx.args.staged.experts.slots) + u64::from(slot)
 }
 
 /// A slot's index, or [`SKIP`] for padding.
 fn load_index<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, slot: u32) -> u32 {
     let (cx, exists) = (tile.cx, exists(tile, slot));
-    let address = cx.args.staged.experts.indices + index_place(tile, slot) * 4;
+    let address = cx.args.staged.experts.indices + entry_of(tile, slot) * 4;
     // SAFETY: the indices have one number for each slot of each token.
     let index = unsafe { cx.thread.load_word(Target::when(exists, address), SKIP) };
     if !cx.has(Stages::VALID_ROWS) {

@@ -15,11 +15,11 @@ pub(crate) struct Flat;
 
 impl Prologue for Flat {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
-        let place = |k| Piece::new(tile, k).of(tile.cx.args.input, 0);
-        match whole_packs(tile, place(0)) {
+        let bytes = |k| Piece::new(tile, k).of(tile.cx.args.input, 0);
+        match whole_packs(tile, bytes(0)) {
             // SAFETY: the enabled packs lie within the tensor.
             Some(packs) => packs.map(|from| unsafe { tile.load_once(from, Pack::ZERO) }),
-            None => from_fn(|k| place(k).load(tile.cx.thread)),
+            None => from_fn(|k| bytes(k).load(tile.cx.thread)),
         }
     }
 }
@@ -78,19 +78,19 @@ impl Fusion for Joined {}
 fn store<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     packs: [Elements; K],
-    place: impl Fn(Piece) -> Bytes,
+    locate: impl Fn(Piece) -> Bytes,
 ) {
     let tile = if K > 2 { tile.unhoisted() } else { tile };
-    let place = |k| place(Piece::new(tile, k));
-    match whole_packs(tile, place(0)) {
+    let bytes = |k| locate(Piece::new(tile, k));
+    match whole_packs(tile, bytes(0)) {
         // SAFETY: the enabled packs lie within the tensor.
         Some(to) => (0..K).for_each(|k| unsafe { tile.store_once(to[k], packs[k].pack()) }),
-        None => (0..K).for_each(|k| place(k).store(tile.cx.thread, packs[k].pack())),
+        None => (0..K).for_each(|k| bytes(k).store(tile.cx.thread, packs[k].pack())),
     }
 }
 
 /// The targets of this thread's packs if all are aligned and lie in the segment of `first`, or if
-/// it has none. That is the usual case, and spares a division for each pack.
+/// it has none. This usual case spares a division for each pack.
 fn whole_packs<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     first: Bytes,

@@ -113,7 +113,7 @@ impl Ptx {
             per_rank: Divisor(constant!("per_rank")),
             stages: Stages::from_bits_retain(constant!("stages")),
         };
-        let shared_memory = first_lanes(compute!("mov.u32 {}, allfuse_shared;"));
+        let shared_memory = from_lane_0(compute!("mov.u32 {}, allfuse_shared;"));
         let fixed = Fixed { constants, shared_memory };
         // SAFETY: the caller's promise.
         body(Self { fixed: unsafe { Ref::new(&fixed) }, cache_policy: 0 }.keeping_in_cache(false));
@@ -131,7 +131,7 @@ impl Ptx {
 
 /// Lane 0's value. The assembler keeps the result of a shuffle in a register, where it would read
 /// a special register again, slowly, at every use.
-fn first_lanes(value: u32) -> u32 {
+fn from_lane_0(value: u32) -> u32 {
     let first;
     effect!("shfl.sync.idx.b32 {}, {}, 0, 31, -1;", out(reg32) first, in(reg32) value);
     first
@@ -165,7 +165,7 @@ impl Thread for Ptx {
     }
 
     fn uniform(self, value: u32) -> u32 {
-        first_lanes(value)
+        from_lane_0(value)
     }
 
     fn opaque(self, value: u64) -> u64 {

@@ -137,7 +137,7 @@ mod tests {
         for (generation, expected) in [(80, [false, false]), (89, [true, false]), (90, [true; 2])] {
             let ptx = load(&module(BODY), generation).unwrap();
             assert!(ptx.starts_with(&format!(".target sm_{generation}\n")), "{ptx}");
-            assert_eq!(["ada;", "hopper;"].map(|it| ptx.contains(it)), expected, "{ptx}");
+            assert_eq!(["ada;", "hopper;"].map(|op| ptx.contains(op)), expected, "{ptx}");
         }
     }
 

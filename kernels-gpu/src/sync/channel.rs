@@ -41,7 +41,7 @@ impl<T: Thread> Channel<T> {
         self.is_broken
     }
 
-    /// An access to a workspace, which takes place if `enabled` and the channel is not broken.
+    /// An access to a workspace, which happens if `enabled` and the channel is not broken.
     pub(crate) fn target(&self, enabled: bool, address: Address) -> Target {
         Target::when(enabled & !self.is_broken, address)
     }

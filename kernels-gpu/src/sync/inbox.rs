@@ -73,9 +73,9 @@ impl<T: Thread> Inbox<T> {
     }
 
     /// The whole warp: each lane that `is_due` waits for its word.
-    fn take(self, place: SharedOffset, is_due: bool) -> u32 {
+    fn take(self, offset: SharedOffset, is_due: bool) -> u32 {
         let cx = self.cx;
-        let slot = Target::when(is_due & !self.has_given_up, self.slot(cx.channel, place));
+        let slot = Target::when(is_due & !self.has_given_up, self.slot(cx.channel, offset));
         let mut found = u64::from(self.tag) << 32 | u64::from(MISSING);
         let has_arrived = || {
             // SAFETY: a slot of this channel's inbox. Relaxed: the tag is the word's flag.
@@ -91,7 +91,7 @@ impl<T: Thread> Inbox<T> {
         found as u32
     }
 
-    fn slot(self, channel: u32, place: SharedOffset) -> Address {
-        self.cx.private(private::inbox_slot(channel, place))
+    fn slot(self, channel: u32, offset: SharedOffset) -> Address {
+        self.cx.private(private::inbox_slot(channel, offset))
     }
 }

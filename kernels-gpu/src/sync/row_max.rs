@@ -83,12 +83,12 @@ pub(crate) fn of_groups<T: Thread, E: Element, const K: usize>(
     // Groups that cross runs are rare, so they get no registers in the rest of the round.
     let (tile, size) = (tile.unhoisted(), tile.unhoist(size));
     let (cx, mut maxima) = (tile.cx, words);
-    let starts: [_; K] = from_fn(|k| per_group.divide(tile.place(k)) * size);
+    let starts: [_; K] = from_fn(|k| per_group.divide(tile.index_in_row(k)) * size);
     let mut step = 1;
     while step < WARP_SIZE {
         for k in 0..K {
             // A group's lanes form a ring, and each step doubles the part that a lane has seen.
-            let run_start = tile.place(k) - tile.lane;
+            let run_start = tile.index_in_row(k) - tile.lane;
             let first = starts[k].saturating_sub(run_start);
             let end = (starts[k] + size - run_start).min(WARP_SIZE);
             let ahead = tile.lane + step;
@@ -152,7 +152,7 @@ fn deliver<T: Thread, E: Element, const K: usize, const ENDS: usize>(
     store: impl Fn(u32, SharedOffset, u32),
 ) {
     let (k, block) = (tile.lane / MAX_CLUSTER_SIZE, tile.lane % MAX_CLUSTER_SIZE);
-    let run = tile.place(0) / WARP_SIZE + k;
+    let run = tile.index_in_row(0) / WARP_SIZE + k;
     for end in 0..ENDS {
         // Multiplies instead of selecting, which would become an index into local memory.
         let word = (0..K).fold(0, |word, i| word | (ends[end][i] * u32::from(k == i as u32)));

@@ -123,7 +123,8 @@ pub(crate) fn totals<T: Thread, E: Element, const K: usize, const N: usize>(
     let (k, block) = (lane / lanes_per_run, lane % lanes_per_run);
     let run = tile.column() / WARP_SIZE + tile.run(0) + k;
     let delivers = (run < runs(cx)) & (block < cx.args.tiling.cluster_size);
-    let (arrays, periods) = (totals.map(|it| it.0.array(round)), totals.map(|it| it.0.period()));
+    let (arrays, periods) =
+        (totals.map(|sum| sum.0.array(round)), totals.map(|sum| sum.0.period()));
     let to = arrays.map(|array| shared::run_sum(array, run));
     let sums = totals.map(|(_, addends)| run_sums(cx, addends).to_bits());
 
@@ -166,8 +167,8 @@ fn add_runs<T: Thread>(cx: Context<T>, array: u32) -> f32 {
         sum += quarter(group);
         group += GROUP;
     }
-    sum += partners(cx.thread, sum, 2);
-    sum + partners(cx.thread, sum, 1)
+    sum += from_partner(cx.thread, sum, 2);
+    sum + from_partner(cx.thread, sum, 1)
 }
 
 /// Adds each of `K` runs across the warp. The lanes of the `k`th part of the warp get run `k`.
@@ -182,13 +183,13 @@ fn run_sums<T: Thread, const K: usize>(cx: Context<T>, mut sums: [f32; K]) -> f3
         for i in 0..half.max(1) {
             let (lower, upper) = (sums[i], sums[i + half]);
             let (kept, handed) = if is_upper { (upper, lower) } else { (lower, upper) };
-            sums[i] = kept + partners(cx.thread, handed, mask);
+            sums[i] = kept + from_partner(cx.thread, handed, mask);
         }
     }
     sums[0]
 }
 
 /// The value of the lane whose index differs by `mask`. Addition commutes, so both get equal sums.
-fn partners(thread: impl Thread, value: f32, mask: u32) -> f32 {
+fn from_partner(thread: impl Thread, value: f32, mask: u32) -> f32 {
     f32::from_bits(thread.shuffle_xor(value.to_bits(), mask))
 }

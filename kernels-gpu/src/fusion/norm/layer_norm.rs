@@ -33,7 +33,10 @@ pub(super) fn measure<T: Thread, E: Element, const K: usize>(
     });
     let [deviations, squares] = row_sum::totals(
         tile,
-        [(Total::Deviations, of_packs.map(|it| it.0)), (Total::Squares, of_packs.map(|it| it.1))],
+        [
+            (Total::Deviations, of_packs.map(|sums| sums.0)),
+            (Total::Squares, of_packs.map(|sums| sums.1)),
+        ],
     );
 
     let error = mean(tile, deviations);

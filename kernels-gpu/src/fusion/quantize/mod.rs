@@ -147,6 +147,6 @@ fn values_of<T: Thread, E: Element, const K: usize>(
         false => args.tiling.row_packs * bytes,
     };
     let row = u64::from(tile.row) * u64::from(stride);
-    let start = args.staged.quant.values + row + u64::from(tile.place(0) * bytes);
+    let start = args.staged.quant.values + row + u64::from(tile.index_in_row(0) * bytes);
     Target::when(tile.holds(k), start + k as u64 * u64::from(WARP_SIZE * bytes))
 }

@@ -37,18 +37,18 @@ pub(super) fn store<T: Thread, E: Element, const K: usize>(
 }
 
 fn group_of<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize) -> Group {
-    let (cx, quant, place) = (tile.cx, &tile.cx.args.staged.quant, tile.place(k));
+    let (cx, quant, pack) = (tile.cx, &tile.cx.args.staged.quant, tile.index_in_row(k));
     let row_packs = cx.args.tiling.row_packs;
     let (index, first, count) = if cx.has(BY_TOKEN) {
         (0, 0, 1)
     } else if cx.has(BY_BLOCK) {
         let log = block_log(tile);
-        (place >> log, place >> log << log, row_packs >> log)
+        (pack >> log, pack >> log << log, row_packs >> log)
     } else {
-        let index = quant.per_group.divide(place);
+        let index = quant.per_group.divide(pack);
         (index, index * u32::from(quant.group_packs), quant.per_group.divide(row_packs))
     };
-    Group { index, leads: tile.holds(k) & (place == first), count }
+    Group { index, leads: tile.holds(k) & (pack == first), count }
 }
 
 /// Stores a scale in the layout `[tokens, groups]`.
@@ -57,8 +57,8 @@ fn store_rows<T: Thread, E: Element, const K: usize>(
     group: Group,
     scale: u32,
 ) {
-    let place = u64::from(tile.row) * u64::from(group.count) + u64::from(group.index);
-    let to = |bytes| Target::when(group.leads, tile.cx.args.staged.quant.scales + bytes * place);
+    let index = u64::from(tile.row) * u64::from(group.count) + u64::from(group.index);
+    let to = |bytes| Target::when(group.leads, tile.cx.args.staged.quant.scales + bytes * index);
     // SAFETY: the scales have one for each group of each token.
     unsafe {
         match tile.cx.has(BY_BLOCK) {
