@@ -1,5 +1,6 @@
 //! Values that are fixed when a kernel is loaded, so that one piece of PTX serves them all.
 
+use super::Divisor;
 use super::stages::Stages;
 
 /// The values that the loader writes into a kernel.
@@ -47,17 +48,5 @@ impl Generation {
     /// Whether a kernel can start early, and wait for the previous one itself.
     pub const fn has_dependent_launch(self) -> bool {
         self.0 >= Self::HOPPER.0
-    }
-}
-
-/// Division as one multiplication, which the driver's compiler would not work out for itself.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[repr(C)]
-pub struct Divisor(pub(crate) u32);
-
-impl Divisor {
-    /// `divisor` must not be zero.
-    pub const fn new(divisor: u32) -> Self {
-        Self((1u32 << 31).div_ceil(divisor))
     }
 }

@@ -4,6 +4,7 @@ pub mod admission;
 pub mod args;
 pub mod bands;
 mod constants;
+mod divisor;
 pub mod epoch;
 pub mod fault;
 pub mod kernel;
@@ -14,7 +15,8 @@ pub mod spans;
 pub mod stages;
 pub mod workspace;
 
-pub use constants::{Constants, Divisor, Generation};
+pub use constants::{Constants, Generation};
+pub use divisor::Divisor;
 pub use pack::{PACK_BYTES, Pack, SENTINEL};
 
 /// The number of threads in a warp.

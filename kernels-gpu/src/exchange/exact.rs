@@ -5,7 +5,6 @@
 
 use core::array::from_fn;
 
-use super::lamport::row_of_run;
 use super::lamport_buffer::{Buffer, Row};
 use super::reduce::Addend;
 use crate::abi::Pack;
@@ -19,7 +18,7 @@ pub(super) fn broadcast<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     own: [Pack; K],
 ) {
-    buffer.broadcast(from_fn(|k| row_of_run(tile, k)), own.map(Pack::sendable));
+    buffer.broadcast(from_fn(|k| Row::of_run(tile, k)), own.map(Pack::sendable));
     if any_is_ambiguous(own) {
         rarely();
         buffer.broadcast(from_fn(|k| row_of_low_bits(tile, k, own[k])), own.map(Pack::low_bits));
@@ -34,7 +33,7 @@ pub(super) fn receive<T: Thread, E: Element, const K: usize>(
     own: [Pack; K],
 ) -> [Pack; MAX_LOADS] {
     let (tiles, own) = (batch.map(|peer| peer.tile(tile)), batch.map(|peer| peer.stand_in(own)));
-    let sources = from_fn(|i| (batch[i].rank, row_of_run(tiles[i], batch[i].k)));
+    let sources = from_fn(|i| (batch[i].rank, Row::of_run(tiles[i], batch[i].k)));
     let packs = buffer.receive(sources, own.map(Pack::sendable), true);
     if !tile.cx.thread.spread(any_is_ambiguous(packs)) {
         return packs;
@@ -58,6 +57,6 @@ fn row_of_low_bits<T: Thread, E: Element, const K: usize>(
     k: usize,
     pack: Pack,
 ) -> Row {
-    let row = row_of_run(tile, k).only_if(pack.is_ambiguous());
+    let row = Row::of_run(tile, k).only_if(pack.is_ambiguous());
     Row { first: row.first + tile.cx.tile_runs(), ..row }
 }

@@ -40,13 +40,13 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
 
     /// Sends this thread's packs to every other rank.
     pub(crate) fn send_to_all(&mut self, own: [Pack; K]) {
-        let rows = from_fn(|k| row_of_run(self.tile, k));
+        let rows = from_fn(|k| Row::of_run(self.tile, k));
         self.on_buffer((), |buffer| buffer.broadcast(rows, own.map(Pack::sendable)));
     }
 
     /// Waits for every other rank's [`Self::send_to_all`], and adds them and `own` in rank order.
     pub(crate) fn sum_of_all(&mut self, own: [Pack; K]) -> [Elements; K] {
-        let (addends, rows) = (Addends::new(self.tile.cx), from_fn(|k| row_of_run(self.tile, k)));
+        let (addends, rows) = (Addends::new(self.tile.cx), from_fn(|k| Row::of_run(self.tile, k)));
         self.on_buffer([Elements::ZERO; K], |buffer| {
             buffer.sum::<E, K>(addends, rows, own.map(Pack::sendable), true)
         })
@@ -93,14 +93,14 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
     pub(crate) fn send_to_row_owner(&mut self, own: [Pack; K]) {
         let tile = self.tile;
         self.on_buffer((), |buffer| {
-            (0..K).for_each(|k| buffer.send(tile.owner, row_of_run(tile, k), own[k].sendable()));
+            (0..K).for_each(|k| buffer.send(tile.owner, Row::of_run(tile, k), own[k].sendable()));
         });
     }
 
     /// If this rank owns the row: waits for the others' packs, and adds them and `own` in rank order.
     pub(crate) fn sum_of_owned_row(&mut self, own: [Pack; K]) -> [Elements; K] {
         let (cx, tile) = (self.tile.cx, self.tile.if_owned());
-        let rows = from_fn(|k| row_of_run(tile, k));
+        let rows = from_fn(|k| Row::of_run(tile, k));
         self.on_buffer([Elements::ZERO; K], |buffer| {
             buffer.sum::<E, K>(Addends::new(cx), rows, own.map(Pack::sendable), false)
         })
@@ -186,20 +186,12 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
 /// Computes the slots' addresses while the block waits for its turn words, when time is free.
 fn precompute<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
     if tile.cx.needs().adder != Adder::RunOwner {
-        return lamport_buffer::precompute(tile.cx, row_of_run(tile, 0));
+        return lamport_buffer::precompute(tile.cx, Row::of_run(tile, 0));
     }
     for k in 0..K {
         lamport_buffer::precompute(tile.cx, row_of_group(tile, k, ADDENDS));
         tile.cx.thread.compute_now(owner(tile, k).into());
     }
-}
-
-/// The row of this warp's `k`th run, in a one-hop algorithm: each run has a row of its own.
-pub(super) fn row_of_run<T: Thread, E: Element, const K: usize>(
-    tile: Tile<T, E, K>,
-    k: usize,
-) -> Row {
-    Row { is_used: tile.holds(k), first: tile.run(0), step: k as u32 }
 }
 
 /// The row for summaries, which use only its first lane.

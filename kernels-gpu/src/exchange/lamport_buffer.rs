@@ -12,7 +12,7 @@ use crate::abi::kernel::MAX_LOADS;
 use crate::abi::needs::Adder;
 use crate::abi::workspace::{LAMPORT_BUFFERS, RUN_BYTES};
 use crate::abi::{Address, PACK_BYTES, Pack};
-use crate::block::{Context, Elements};
+use crate::block::{Context, Elements, Tile};
 use crate::hardware::{Element, Target, Thread};
 use crate::sync::Channel;
 
@@ -27,6 +27,14 @@ pub(super) struct Row {
 }
 
 impl Row {
+    /// The row of this warp's `k`th run, in a one-hop algorithm: each run has a row of its own.
+    pub(super) fn of_run<T: Thread, E: Element, const K: usize>(
+        tile: Tile<T, E, K>,
+        k: usize,
+    ) -> Self {
+        Self { is_used: tile.holds(k), first: tile.run(0), step: k as u32 }
+    }
+
     pub(super) fn only_if(self, is_used: bool) -> Self {
         Self { is_used: self.is_used & is_used, ..self }
     }
