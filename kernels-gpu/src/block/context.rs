@@ -91,6 +91,11 @@ impl<T: Thread> Context<T> {
         self.thread.barrier::<{ barrier::BLOCK }>(threads);
     }
 
+    /// Waits for the block's data warps.
+    pub(crate) fn sync_data_warps(self) {
+        self.thread.barrier::<{ barrier::ROW }>(self.args.tiling.data_threads);
+    }
+
     /// Whether the block is the last of its grid, and so the last to start.
     pub(crate) fn is_last_block(self) -> bool {
         self.channel + 1 == self.args.tiling.clusters * self.args.tiling.cluster_size
@@ -104,10 +109,6 @@ impl<T: Thread> Context<T> {
     /// Whether the call has any of `stages`. The driver's compiler folds this to a constant.
     pub(crate) fn has(self, stages: Stages) -> bool {
         self.stages().intersects(stages)
-    }
-
-    pub(crate) fn has_more_than_norm(self) -> bool {
-        self.stages().has_more_than_norm()
     }
 
     pub(crate) fn stages(self) -> Stages {
@@ -171,6 +172,11 @@ impl<T: Thread> Context<T> {
     /// Whether the channel's packs may stay in the L2 cache between calls.
     pub(crate) fn is_cached(self) -> bool {
         self.channel < self.args.cached_channels.into()
+    }
+
+    /// The thread, for rings and flagged buffers, which would push the model out of the L2 cache.
+    pub(crate) fn uncached(self) -> T {
+        self.thread.keeping_in_cache(false)
     }
 
     /// The number of runs that the block has room for.

@@ -72,7 +72,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
             2 if self.cx.lacks_registers() => false,
             2 => operands <= 2 && addends <= MAX_LOADS as u32,
             _ if needs.buffers == Buffers::Staging => {
-                operands == 1 && !self.cx.has_more_than_norm()
+                operands == 1 && !self.cx.stages().has_more_than_norm()
             }
             _ => operands == 1 && E::PER_PACK == 8 && !adds_all,
         };

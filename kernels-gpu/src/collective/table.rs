@@ -16,8 +16,8 @@ use crate::abi::needs::Adder;
 use crate::abi::stages::Stages;
 use crate::block::Context;
 use crate::hardware::{Bf16, Element, ElementKind, F16, F32, Thread};
+use crate::harness;
 use crate::sync::admission::admit;
-use crate::{fusion, harness};
 
 /// A row of the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,20 +70,9 @@ impl Family {
     }
 }
 
-/// The prologue and epilogue of a family.
-macro_rules! fusion {
-    (Any) => {
-        fusion::Selected
-    };
-    (Staged) => {
-        fusion::Selected
-    };
-    (Norm) => {
-        fusion::Selected
-    };
-    ($other:ident) => {
-        fusion::$other
-    };
+/// The prologue and epilogue of each family, under the family's name.
+mod fusion {
+    pub(super) use crate::fusion::{Selected as Any, Selected as Norm, Selected as Staged, *};
 }
 
 const fn kernel<A: Algorithm>(packs: u32, rounds: Rounds, family: Family) -> Kernel {
@@ -132,7 +121,7 @@ macro_rules! kernels {
         pub fn find<T: Thread>(name: &str) -> Option<Entry<T>> {
             $($(entry!(name, $module $name, |thread, args: Args| {
                 Context::run(thread, args, &rows::$name.kernel, |cx| {
-                    roles::run::<$algorithm, T, $element, $packs>(cx, fusion!($family));
+                    roles::run::<$algorithm, T, $element, $packs>(cx, fusion::$family);
                 })
             });)*)*
             entry!(name, admission admit, |thread, args: Args| {

@@ -101,7 +101,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         self.warp.carry((), |channel| {
             let to = Buffer::Next.start(channel, tile.cx.rank()).only_if(tile.position(0) == 0);
             // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
-            unsafe { uncached(channel).store_relaxed_sys(to, own) };
+            unsafe { channel.cx.uncached().store_relaxed_sys(to, own) };
         });
     }
 
@@ -205,7 +205,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
                 let from = Buffer::Previous.start(channel, rank);
                 let from = from.only_if((rank < cx.world_size) & (rank != cx.rank()));
                 // SAFETY: a slot of that rank's buffer. Relaxed: `announce` has acquired it.
-                let Pack(words) = unsafe { uncached(channel).load_relaxed_sys(from, own) };
+                let Pack(words) = unsafe { channel.cx.uncached().load_relaxed_sys(from, own) };
                 for lane in 0..WARP_SIZE.min(cx.world_size - first) {
                     all = combine(all, Pack(words.map(|word| cx.thread.shuffle(word, lane))));
                 }
@@ -223,7 +223,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         self.warp.carry((), |channel| {
             let to = Buffer::Next.slot(channel, tile, tile.cx.rank(), k).only_if(is_used);
             // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
-            unsafe { uncached(channel).store_relaxed_sys(to, pack) };
+            unsafe { channel.cx.uncached().store_relaxed_sys(to, pack) };
         });
     }
 
@@ -256,11 +256,7 @@ fn read<T: Thread, E: Element, const K: usize>(
     let is_read = is_read & (rank != tile.cx.rank());
     let from = Buffer::Previous.slot(channel, tile, rank, k).only_if(is_read);
     // SAFETY: a slot of that rank's buffer. Relaxed: `announce` has acquired it.
-    unsafe { uncached(channel).load_relaxed_sys(from, own) }
-}
-
-fn uncached<T: Thread>(channel: &Channel<T>) -> T {
-    channel.cx.thread.keeping_in_cache(false)
+    unsafe { channel.cx.uncached().load_relaxed_sys(from, own) }
 }
 
 #[derive(Clone, Copy)]

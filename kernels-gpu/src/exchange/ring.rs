@@ -108,7 +108,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
             for k in 0..K {
                 let to = channel.target(tile.holds(k), start + k as u64 * u64::from(RUN_BYTES));
                 // SAFETY: a slot of this rank's ring of addends. Relaxed: `publish` releases it.
-                unsafe { uncached(cx).store_relaxed_sys(to, own[k]) };
+                unsafe { cx.uncached().store_relaxed_sys(to, own[k]) };
             }
         });
     }
@@ -134,7 +134,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
                 tile.for_halves(sum, |tile, pack| {
                     let to = channel.target(exists, slice_sum(tile, cx.rank(), line));
                     // SAFETY: a slot of this rank's ring of sums. Relaxed: `publish` releases it.
-                    unsafe { uncached(cx).store_relaxed_sys(to, pack) };
+                    unsafe { cx.uncached().store_relaxed_sys(to, pack) };
                 });
             });
         });
@@ -149,7 +149,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
                     let (owner, line) = slices::locate(tile, k);
                     let from = channel.target(tile.holds(k), slice_sum(tile, owner, line));
                     // SAFETY: a slot of the owner's ring of sums. Relaxed: a handshake acquired it.
-                    unsafe { uncached(tile.cx).load_relaxed_sys(from, Pack::ZERO) }
+                    unsafe { tile.cx.uncached().load_relaxed_sys(from, Pack::ZERO) }
                 })
             });
             confirm_input(channel);
@@ -201,7 +201,7 @@ fn pull_sums<T: Thread, E: Element, const K: usize>(
             let from = first + cx.distance_to(addend.rank) + addend.k as u64 * u64::from(RUN_BYTES);
             let from = channel.target(addend.exists & holds(addend.k), from);
             // SAFETY: a pack of that rank's input or ring. Relaxed: a handshake acquired it.
-            unsafe { uncached(cx).load_relaxed_sys(from, Pack::ZERO) }
+            unsafe { cx.uncached().load_relaxed_sys(from, Pack::ZERO) }
         })
     })
 }
@@ -230,9 +230,4 @@ fn slice_sum<T: Thread, E: Element, const K: usize>(
     let (cx, line) = (tile.cx, line * tile.sums().packs() + tile.half);
     let pack = (line * RING_DEPTH + tile.round % RING_DEPTH) * LINE_PACKS + cx.lane % LINE_PACKS;
     cx.remote(owner, cx.args.group.layout.ring_of_sums(cx.channel) + pack * PACK_BYTES)
-}
-
-/// The rings are too large to take from the model's share of the L2 cache.
-fn uncached<T: Thread>(cx: Context<T>) -> T {
-    cx.thread.keeping_in_cache(false)
 }

@@ -27,7 +27,7 @@ pub(super) fn apply<E: Element, const K: usize>(
 
 /// `e^x` from IEEE operations alone, so that every GPU and the emulator give the same bits.
 fn exp(thread: impl Thread, x: f32) -> f32 {
-    /// Adding it rounds a small number to an integer, which lands in the low bits.
+    /// Adding this 1.5 * 2^23 rounds a small number to an integer, which lands in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     /// ln 2 as two terms. The first has nine bits, so its product with `n` is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];

@@ -11,7 +11,7 @@
 use super::deadline::wait_until;
 use crate::abi::Address;
 use crate::abi::kernel::needs_inboxes;
-use crate::abi::layout::{barrier, private, shared};
+use crate::abi::layout::{private, shared};
 use crate::block::Context;
 use crate::hardware::{SharedOffset, Target, Thread};
 
@@ -54,7 +54,7 @@ impl<T: Thread> Inbox<T> {
         unsafe { cx.thread.store_u64_relaxed_gpu(to, u64::from(self.tag) << 32 | u64::from(word)) };
     }
 
-    /// Waits for the `count` words from `first` on, and puts them in shared memory.
+    /// Awaits `count` words from `first` on, and puts them in shared memory. A barrier must follow.
     pub(super) fn receive(self, first: SharedOffset, count: u32) {
         let cx = self.cx;
         let mut index = cx.thread.thread_idx();
@@ -65,11 +65,6 @@ impl<T: Thread> Inbox<T> {
             }
             index += cx.args.tiling.data_threads;
         }
-    }
-
-    /// Waits until all the block's data warps have received their share.
-    pub(super) fn finish(self) {
-        self.cx.thread.barrier::<{ barrier::ROW }>(self.cx.args.tiling.data_threads);
     }
 
     /// The whole warp: each lane that `is_due` waits for its word.

@@ -1,7 +1,7 @@
 //! The best of one candidate per thread, across a block's data warps.
 
 use crate::abi::Pack;
-use crate::abi::layout::{barrier, shared};
+use crate::abi::layout::shared;
 use crate::block::Context;
 use crate::hardware::Thread;
 
@@ -42,7 +42,7 @@ pub(crate) fn of_block<T: Thread>(cx: Context<T>, round: u32, own: Candidate) ->
     if cx.lane == 0 {
         (0..4).for_each(|word| cx.thread.store_shared(slot(cx.warp, word), words[word as usize]));
     }
-    cx.thread.barrier::<{ barrier::ROW }>(cx.args.tiling.data_threads);
+    cx.sync_data_warps();
     let warp = cx.lane.min(cx.data_warps() - 1);
     of_warp(cx.thread, cx.thread.load_shared_pack(slot(warp, 0)).into())
 }

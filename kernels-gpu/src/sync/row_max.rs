@@ -10,7 +10,7 @@ use core::array::from_fn;
 use super::inbox::{self, Inbox};
 use super::row_sum::{is_cluster, runs};
 use crate::abi::kernel::MAX_CLUSTER_SIZE;
-use crate::abi::layout::{barrier, shared};
+use crate::abi::layout::shared;
 use crate::abi::{Divisor, WARP_SIZE};
 use crate::block::{Context, Role, Tile};
 use crate::hardware::{Element, SharedOffset, Thread};
@@ -127,11 +127,11 @@ fn exchange<T: Thread, E: Element, const K: usize, const ENDS: usize>(
         for end in 0..ENDS as u32 {
             inbox.receive(run_max(tile, end, 0), runs(cx));
         }
-        inbox.finish();
+        cx.sync_data_warps();
     } else if is_cluster(cx) {
         if cx.needs().has_bands {
             // Without this barrier, a warp that has no run could fall an mbarrier phase behind.
-            thread.barrier::<{ barrier::ROW }>(cx.args.tiling.data_threads);
+            cx.sync_data_warps();
         }
         let mbarrier = shared::maxima_mbarrier(number % sets);
         deliver(tile, ends, |block, to, word| thread.store_async(block, to, word, mbarrier));
@@ -141,7 +141,7 @@ fn exchange<T: Thread, E: Element, const K: usize, const ENDS: usize>(
         thread.wait_mbarrier(mbarrier, number / sets % 2);
     } else {
         deliver(tile, ends, |_, to, word| thread.store_shared(to, word));
-        thread.barrier::<{ barrier::ROW }>(cx.args.tiling.data_threads);
+        cx.sync_data_warps();
     }
 }
 

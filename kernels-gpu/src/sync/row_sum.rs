@@ -8,7 +8,7 @@ use core::array::from_fn;
 
 use super::inbox::{self, Inbox};
 use crate::abi::WARP_SIZE;
-use crate::abi::layout::{barrier, shared};
+use crate::abi::layout::shared;
 use crate::abi::stages::Stages;
 use crate::block::{Context, Role, Tile};
 use crate::hardware::{Element, Thread};
@@ -134,7 +134,7 @@ pub(crate) fn totals<T: Thread, E: Element, const K: usize, const N: usize>(
             (0..N).for_each(|i| inboxes[i].send(block, to[i], sums[i]));
         }
         (0..N).for_each(|i| inboxes[i].receive(shared::run_sum(arrays[i], 0), runs(cx)));
-        inboxes[0].finish();
+        cx.sync_data_warps();
     } else if is_cluster(cx) {
         let mbarriers = arrays.map(shared::mbarrier);
         if delivers {
@@ -148,7 +148,7 @@ pub(crate) fn totals<T: Thread, E: Element, const K: usize, const N: usize>(
         if delivers {
             (0..N).for_each(|i| cx.thread.store_shared(to[i], sums[i]));
         }
-        cx.thread.barrier::<{ barrier::ROW }>(cx.args.tiling.data_threads);
+        cx.sync_data_warps();
     }
     from_fn(|i| add_runs(cx, arrays[i]))
 }

@@ -6,7 +6,7 @@ use crate::block::Tile;
 use crate::hardware::{Element, Thread};
 
 const INT8_MAX: f32 = 127.0;
-/// Adding it rounds a small number to an integer, which lands in the low bits.
+/// Adding this 1.5 * 2^23 rounds a small number to an integer, which lands in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 /// 2^64.
 const LARGE: f32 = 18_446_744_073_709_551_616.0;
