@@ -211,7 +211,7 @@ pub const CROSSING_BUGS: &[Patch] = &[
 pub const BAND_BUGS: &[Patch] = &[Patch {
     name: "one-set-of-maxima",
     file: "kernels-gpu/src/sync/row_max.rs",
-    edits: &[("if cx.has_bands() { 2 } else { 1 }", "1")],
+    edits: &[("if cx.needs().has_bands { 2 } else { 1 }", "1")],
 }];
 
 /// It takes two gathers of the sentinel in one buffer to show.
