@@ -37,7 +37,7 @@ impl Outside {
     pub fn new(shell: &Shell) -> Result<Self> {
         let mut outside = Self { folder: shell.create_temp_dir()?, packages: Vec::new() };
         outside.snapshot(shell)?;
-        outside.unpack(shell, ".", &["allfuse-kernels", "allfuse"])?;
+        outside.unpack(shell, ".", &["allfuse-kernels", "allfuse-emulator", "allfuse"])?;
         Ok(outside)
     }
 
@@ -87,7 +87,7 @@ impl Outside {
         user.remove_path(self.path().join(name))?;
         user.change_dir(user.create_dir(self.path().join(name))?);
         if source == Source::Packages {
-            let libraries = ["allfuse-kernels", "allfuse", "allfuse-reference"];
+            let libraries = ["allfuse-kernels", "allfuse-emulator", "allfuse", "allfuse-reference"];
             let patched = self.packages.iter().filter(|name| libraries.contains(name));
             let lines: String = patched.map(|name| self.dependency(name, source)).collect();
             user.write_file(".cargo/config.toml", format!("[patch.crates-io]\n{lines}"))?;

@@ -24,13 +24,6 @@ pub enum Defect {
     },
 }
 
-/// The addresses that a launch cannot read.
-pub(super) struct Unreadable {
-    group: Group,
-    world_size: u32,
-    from: u64,
-}
-
 /// Never returns if the launch wedges its GPU.
 pub(super) fn hang_if_wedged(launch: &Launch) {
     while launch.program.defect == Some(Defect::WedgesOnPeerAccess) && peers_of(launch).is_some() {
@@ -45,19 +38,15 @@ fn peers_of(Launch { program, args, .. }: &Launch) -> Option<Group> {
     (!program.name.starts_with("harness")).then(group).filter(|group| !is_pinned(group.base))
 }
 
-impl Unreadable {
-    pub(super) fn in_launch(launch: &Launch) -> Option<Self> {
-        let Some(Defect::LosesPeerReads { from }) = launch.program.defect else { return None };
-        let world_size = launch.program.constants.world_size;
-        peers_of(launch).map(|group| Self { group, world_size, from: from as u64 })
-    }
-
-    pub(super) fn contains(&self, address: DeviceAddress) -> bool {
-        let (offset, stride) =
-            (address.wrapping_sub(self.group.base), u64::from(self.group.stride));
+/// A test for the addresses that a launch cannot read, if there are any.
+pub(super) fn unreadable_addresses(launch: &Launch) -> Option<Box<dyn Fn(DeviceAddress) -> bool>> {
+    let Some(Defect::LosesPeerReads { from }) = launch.program.defect else { return None };
+    let (group, world_size) = (peers_of(launch)?, launch.program.constants.world_size);
+    Some(Box::new(move |address| {
+        let (offset, stride) = (address.wrapping_sub(group.base), u64::from(group.stride));
         let owner = offset / stride;
-        owner < self.world_size.into()
-            && owner != u64::from(self.group.rank)
-            && offset % stride >= self.from
-    }
+        owner < world_size.into()
+            && owner != u64::from(group.rank)
+            && offset % stride >= from as u64
+    }))
 }

@@ -7,9 +7,10 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use allfuse_emulator::{StackMapping, Stacks};
 use parking_lot::Mutex;
 
-use super::executor::{Executor, Launch, StackMapping};
+use super::executor::Launch;
 use super::timeline::Calls;
 use crate::deadline::Deadline;
 use crate::platform::{GraphExec, Queue, Timestamp, same_kind};
@@ -155,17 +156,18 @@ fn drain_within(tasks: &Sender<Task>, limit: Duration) -> Result<bool> {
 
 /// As on a GPU, a crashed kernel fails everything after it.
 fn work(inbox: Receiver<Task>, crash: &OnceLock<String>) {
-    let mut executor = Executor::default();
+    let stacks = Stacks::default();
     let mut outcome = Ok(());
     for task in inbox {
         match task {
             Task::Launch(launch) if outcome.is_ok() => {
-                let run = catch_unwind(AssertUnwindSafe(|| executor.run(&launch)));
+                let run = catch_unwind(AssertUnwindSafe(|| launch.run(&stacks)));
                 outcome = run.unwrap_or_else(|_| Err("a kernel panicked".into()));
                 outcome.clone().unwrap_or_else(|cause| _ = crash.set(cause));
             }
             Task::Launch(_) => {}
-            Task::Stacks(mapping) => executor.add_stacks(mapping),
+            // SAFETY: `reserve_stacks` sends each mapping once, and no graph holds one.
+            Task::Stacks(mapping) => unsafe { stacks.add(mapping) },
             Task::Timestamp(moment) => _ = moment.set(Instant::now()),
             Task::Store(to, word) => {
                 // SAFETY: the promise of `store_later`. Relaxed: the order of tasks publishes it.

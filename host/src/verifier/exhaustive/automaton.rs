@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use allfuse_emulator::Request;
 use allfuse_kernels::abi::Pack;
 use rustc_hash::FxHashMap;
 
-use crate::platform::cpu::executor::machine::Request;
 use crate::verifier::model::memory::{ALL_WORDS, Issuer, LaunchId, Memory, each_of};
 use crate::verifier::model::stepper::{Kernel, SteppedCluster};
 
@@ -52,7 +52,7 @@ pub(super) struct Automaton {
 
 impl Automaton {
     pub(super) fn new(kernel: &Kernel, launch: LaunchId, memory: &Memory) -> Self {
-        assert_eq!(kernel.shape.clusters * kernel.shape.cluster_size, 1, "one block");
+        assert_eq!(kernel.launch.clusters * kernel.launch.cluster_size, 1, "one block");
         let (kernel, memory) = (kernel.clone(), memory.clone());
         let (states, ids, steps) = Default::default();
         Self { kernel, launch, memory, start: None, states, ids, steps, failed_polls: 0 }

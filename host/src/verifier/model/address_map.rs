@@ -4,11 +4,10 @@ use std::array::from_fn;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use allfuse_emulator::Span;
 use allfuse_kernels::abi::layout::host_page;
 use allfuse_kernels::abi::workspace::ALARM;
 use allfuse_kernels::abi::{Address, PACK_BYTES, Pack};
-
-use crate::platform::cpu::executor::machine::Span;
 
 /// A pack of some region. Unlike an address it is the same on every rank and in every run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -24,7 +24,7 @@ struct Stream {
 impl Stream {
     fn may_start(&self, index: usize) -> bool {
         let is_released = || self.grids[index - 1].released.iter().all(|&released| released);
-        index == self.retired || self.grids[index].kernel.shape.pdl && is_released()
+        index == self.retired || self.grids[index].kernel.pdl && is_released()
     }
 }
 
@@ -55,7 +55,7 @@ impl Gpu {
 
     pub(crate) fn queue(&mut self, stream: usize, kernels: Vec<Kernel>) {
         self.streams[stream].grids.extend(kernels.into_iter().map(|kernel| {
-            let (clusters, size) = (kernel.shape.clusters, kernel.shape.cluster_size);
+            let (clusters, size) = (kernel.launch.clusters, kernel.launch.cluster_size);
             Grid {
                 kernel,
                 unstarted: (0..clusters).collect(),
@@ -116,7 +116,7 @@ impl Gpu {
     }
 
     pub(crate) fn finish(&mut self, launch: LaunchId, cluster: u32) {
-        let size = self.grid(launch).kernel.shape.cluster_size;
+        let size = self.grid(launch).kernel.launch.cluster_size;
         (cluster * size..(cluster + 1) * size).for_each(|block| _ = self.release(launch, block));
         self.grid(launch).unfinished -= 1;
         self.free_blocks += self.grid(launch).kernel.cluster_sms;

@@ -13,12 +13,11 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::rc::Rc;
 
+use allfuse_emulator::{Order, Passed, Request, Span};
 use allfuse_kernels::abi::{Address, PACK_BYTES, Pack, WARP_SIZE};
 use rustc_hash::FxHashMap;
 
 use super::address_map::{AddressMap, Location};
-use crate::platform::cpu::executor::block::Passed;
-use crate::platform::cpu::executor::machine::{Order, Request, Span};
 
 /// A bit for each word of a location.
 pub(crate) type Words = u8;

@@ -187,7 +187,7 @@ impl Scenario {
                 gpus[self.faulty_rank].freeze = Some((after_stores, FREEZE))
             }
             InjectedFault::LowOccupancy => gpus.iter_mut().for_each(|gpu| {
-                gpu.free_blocks = gpu.kernels().map(|it| it.shape.cluster_size).max().unwrap();
+                gpu.free_blocks = gpu.kernels().map(|it| it.launch.cluster_size).max().unwrap();
             }),
             _ => {}
         }

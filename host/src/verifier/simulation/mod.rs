@@ -6,6 +6,7 @@ mod resident;
 
 use std::time::Duration;
 
+use allfuse_emulator::{AsyncStore, Order, Request, Span, time};
 use allfuse_kernels::abi::{Pack, WARP_SIZE};
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
@@ -14,7 +15,6 @@ use self::delays::{Delays, Stall};
 use self::event_queue::EventQueue;
 use self::resident::{Resident, lanes_of};
 use crate::Monitor;
-use crate::platform::cpu::executor::machine::{AsyncStore, Order, Request, Span, time};
 use crate::verifier::model::address_map::{AddressMap, Location};
 use crate::verifier::model::gpu::Gpu;
 use crate::verifier::model::memory::{Issuer, Memory, Words, each_of};

@@ -46,7 +46,7 @@ impl Resident {
             asleep: vec![false; threads.thread_count()],
             polled: vec![Vec::new(); threads.thread_count()],
             warps: vec![Warp::default(); threads.thread_count() / WARP_SIZE as usize],
-            stalled_until: vec![0; kernel.shape.cluster_size as usize],
+            stalled_until: vec![0; kernel.launch.cluster_size as usize],
             threads,
         }
     }

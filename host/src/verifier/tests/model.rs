@@ -3,19 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use allfuse_emulator::{Emulated, Launch};
 use allfuse_kernels::abi::layout::shared;
+use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::{Address, Constants, Generation, Pack, WARP_SIZE};
 use allfuse_kernels::hardware::{Target, Thread};
 use fastrand::Rng;
 
-use crate::platform::LaunchShape;
-use crate::platform::cpu::executor::thread::Emulated;
 use crate::verifier::model::address_map::AddressMap;
 use crate::verifier::model::gpu::Gpu;
-use crate::verifier::model::stepper::{Kernel, Stepper};
+use crate::verifier::model::stepper::Kernel;
 use crate::verifier::simulation::Simulation;
 
-type Body = fn(Emulated<Stepper>, Packs);
+type Body = fn(Emulated, Packs);
 
 /// Three packs of zeros in rank 0's memory, which both ranks reach.
 #[derive(Clone, Copy)]
@@ -41,13 +41,12 @@ fn run(bodies: [Body; 2], seed: u64) -> Vec<u32> {
             let (body, packs) = unsafe { *args.cast::<(Body, Packs)>() };
             body(thread, packs);
         };
-        let shape =
-            LaunchShape { clusters: 1, cluster_size: 2, block_threads: 2 * WARP_SIZE, pdl: false };
-        let constants =
-            Constants::new(Generation::HOPPER, 2, allfuse_kernels::abi::stages::Stages::NONE);
+        let (clusters, cluster_size, block_threads) = (1, 2, 2 * WARP_SIZE);
+        let constants = Constants::new(Generation::HOPPER, 2, Stages::NONE);
         let mut gpu = Gpu::new(rank, 2);
         let args = Arc::new((body, Packs { data, flag, result }));
-        gpu.queue(0, vec![Kernel { entry, constants, shape, cluster_sms: 1, args }]);
+        let launch = Launch { entry, constants, clusters, cluster_size, block_threads, args };
+        gpu.queue(0, vec![Kernel { launch, pdl: false, cluster_sms: 1 }]);
         gpu
     };
     let gpus = bodies.into_iter().enumerate().map(gpu).collect();
@@ -69,7 +68,7 @@ fn is_thread(thread: impl Thread, index: u32) -> bool {
 }
 
 /// One warp writes the data, and another the flag.
-fn write<const BARRIER: bool, const FENCE: bool>(thread: Emulated<Stepper>, packs: Packs) {
+fn write<const BARRIER: bool, const FENCE: bool>(thread: Emulated, packs: Packs) {
     let when = |index, to: Target| Target::when(is_thread(thread, index), to.address);
     // SAFETY: a stepper touches no memory.
     unsafe { thread.store_relaxed_sys(when(0, packs.data), ONES) };
@@ -83,7 +82,7 @@ fn write<const BARRIER: bool, const FENCE: bool>(thread: Emulated<Stepper>, pack
     unsafe { thread.store_relaxed_sys(when(WARP_SIZE, packs.flag), ONES) };
 }
 
-fn read<const ACQUIRE: bool, const FENCE: bool>(thread: Emulated<Stepper>, packs: Packs) {
+fn read<const ACQUIRE: bool, const FENCE: bool>(thread: Emulated, packs: Packs) {
     let load = if ACQUIRE { Thread::load_acquire_sys } else { Thread::load_relaxed_sys };
     if is_thread(thread, 0) {
         // SAFETY: a stepper touches no memory.

@@ -1,60 +1,51 @@
-//! The ordinary machine: the host's own memory and clock, and one launch at a time.
+//! Global memory and the clock of the ordinary machine, which are the host's own.
 
 use std::array::from_fn;
 use std::cell::{Cell, OnceCell};
-use std::rc::Rc;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Instant;
 
 use allfuse_kernels::abi::{Address, Pack};
 
-use super::block::Wait;
-use super::machine::{Machine, Order, Request, Span, time};
-use super::thread::ThreadState;
-use crate::platform::cpu::defect::Unreadable;
-use crate::platform::cpu::multicast_members;
+use crate::request::{Order, Request, Span, time};
+
+/// The addresses that do not behave as the host's ordinary memory.
+pub struct Host {
+    /// Finds the start of the multicast window around an address, and the start of each member's.
+    pub multicast_members: fn(Address) -> Option<(Address, Vec<Address>)>,
+    /// Says which loads return zeros, to emulate a defect.
+    pub is_unreadable: Option<Box<dyn Fn(Address) -> bool>>,
+}
 
 /// What the threads of a launch share.
-#[derive(Default)]
-pub(super) struct Grid {
-    progress: Cell<bool>,
-    /// Where the multicast window starts, and where each member's does.
+pub(crate) struct Grid {
+    host: Host,
+    /// Whether any thread has got further in this pass over the warps.
+    pub progress: Cell<bool>,
+    /// The result of [`Host::multicast_members`], which is the same throughout a launch.
     multicast: OnceCell<(Address, Vec<Address>)>,
-    unreadable: Option<Unreadable>,
 }
 
 impl Grid {
-    pub(super) fn new(unreadable: Option<Unreadable>) -> Self {
-        Self { unreadable, ..Self::default() }
-    }
-
-    pub(super) fn note_progress(&self) {
-        self.progress.set(true);
-    }
-
-    pub(super) fn take_progress(&self) -> bool {
-        self.progress.take()
+    pub(crate) fn new(host: Host) -> Self {
+        Self { host, progress: Cell::new(false), multicast: OnceCell::new() }
     }
 
     fn store(&self, words: &[AtomicU32], pack: Pack) {
         (0..words.len()).for_each(|i| words[i].store(pack.0[i], Ordering::Relaxed));
-        self.note_progress();
+        self.progress.set(true);
     }
-}
 
-// Each ordering below is the one that was requested; the kernels say what it pairs with. Weak
-// accesses are relaxed atomics, so that a racing kernel is not undefined behaviour.
-impl Machine for Rc<Grid> {
-    /// A failed poll may cost a sleep, so look at the clock often.
-    const POLLS_PER_CHECK: u32 = 4;
-    const POLLS_BY_WARP: bool = true;
-
+    /// Each ordering below is the one that was requested; the kernels say what it pairs with. Weak
+    /// accesses are relaxed atomics, so that a racing kernel is not undefined behaviour.
+    ///
+    /// # Safety
+    /// As for the method of `Thread` that makes the request.
     // Every caller's request is of one kind, so the match folds away.
     #[inline(always)]
-    unsafe fn perform(state: &ThreadState<Self>, request: Request) -> Pack {
+    pub(crate) unsafe fn perform(&self, request: Request) -> Pack {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        let grid = &state.cluster.machine;
         let words = |span: Span| {
             span.check_alignment();
             let start = std::ptr::with_exposed_provenance::<AtomicU32>(span.address as usize);
@@ -63,7 +54,7 @@ impl Machine for Rc<Grid> {
         };
         let double_word = |span: Span| {
             span.check_alignment();
-            // SAFETY: as above, and every access to such a place is of this size.
+            // SAFETY: as above, and every access to these 8 bytes is a 64-bit one.
             unsafe { &*std::ptr::with_exposed_provenance::<AtomicU64>(span.address as usize) }
         };
         match request {
@@ -72,10 +63,10 @@ impl Machine for Rc<Grid> {
             }
             Request::Store(to, pack, Order::RelaxedU64) => {
                 double_word(to).store(bytemuck::cast::<_, [u64; 2]>(pack.0)[0], Ordering::Relaxed);
-                grid.note_progress();
+                self.progress.set(true);
             }
             Request::Load(from, _)
-                if grid.unreadable.as_ref().is_some_and(|it| it.contains(from.address)) => {}
+                if self.host.is_unreadable.as_ref().is_some_and(|test| test(from.address)) => {}
             Request::Load(from, order) => {
                 let words = words(from);
                 let order =
@@ -91,7 +82,7 @@ impl Machine for Rc<Grid> {
                 return Pack([old; 4]);
             }
             Request::Clock => return time(START.elapsed().as_nanos() as u64),
-            Request::Store(to, pack, _) => grid.store(words(to), pack),
+            Request::Store(to, pack, _) => self.store(words(to), pack),
             Request::StoreByte(to, byte) => {
                 let shift = to % 4 * 8;
                 let replace = |word: u32| word & !(0xFF << shift) | u32::from(byte) << shift;
@@ -99,16 +90,17 @@ impl Machine for Rc<Grid> {
                 _ = word.fetch_update(order, order, |word| Some(replace(word)));
             }
             Request::Multicast(to, pack) => {
-                let window =
-                    || multicast_members(to).expect("a multicast address, bound on every rank");
-                let (start, members) = grid.multicast.get_or_init(window);
+                let window = || {
+                    (self.host.multicast_members)(to)
+                        .expect("a multicast address, bound on every rank")
+                };
+                let (start, members) = self.multicast.get_or_init(window);
                 for member in members {
-                    grid.store(words(Span::pack(member + (to - start))), pack);
+                    self.store(words(Span::pack(member + (to - start))), pack);
                 }
             }
             Request::Fence | Request::FenceOnGpu => fence(Ordering::AcqRel),
-            Request::StoreAsync(store) => state.cluster.deliver(store),
-            Request::Spin => state.suspend(Wait::Poll),
+            Request::StoreAsync(_) | Request::Spin => unreachable!("the thread handles these"),
             // A stream runs one launch at a time, which dependent launch always permits.
             Request::WaitForPreviousGrid | Request::ReleaseNextGrid | Request::Prefetch(_) => {}
         }

@@ -6,38 +6,55 @@ use std::sync::Arc;
 use allfuse_kernels::abi::Constants;
 use corosensei::{Coroutine, CoroutineResult};
 
-use super::block::{Cluster, Wait};
-use super::machine::Machine;
-use super::stacks::{Stack, Stacks};
-use super::thread::{Emulated, ThreadState};
-use crate::platform::{Arguments, LaunchShape};
+use crate::block::{Cluster, Machine, Wait};
+use crate::stacks::{Stack, Stacks};
+use crate::thread::{Emulated, ThreadState};
 
-pub(crate) type Entry<M> = allfuse_kernels::collective::Entry<Emulated<M>>;
+/// A kernel, compiled for the CPU.
+pub type Entry = allfuse_kernels::collective::Entry<Emulated>;
+
+/// A kernel with its arguments and the shape of its grid.
+#[derive(Clone)]
+pub struct Launch {
+    /// The kernel.
+    pub entry: Entry,
+    /// The values that the loader would write into the kernel's PTX.
+    pub constants: Constants,
+    /// The number of clusters.
+    pub clusters: u32,
+    /// The number of blocks in a cluster.
+    pub cluster_size: u32,
+    /// The number of threads in a block.
+    pub block_threads: u32,
+    /// The kernel's one parameter.
+    pub args: Arc<dyn Send + Sync>,
+}
 
 /// The threads of a resident cluster, in the order of their blocks.
-pub(crate) struct Running<M> {
+pub(crate) struct Running {
     pub threads: Vec<Thread>,
-    #[cfg_attr(not(test), expect(dead_code, reason = "the threads point into it"))]
-    pub cluster: Rc<Cluster<M>>,
-    _args: Arc<dyn Arguments>,
+    /// The threads point into the cluster and the arguments.
+    pub cluster: Rc<Cluster>,
+    _args: Arc<dyn Send + Sync>,
     stacks: Stacks,
 }
 
-impl<M: Machine> Running<M> {
-    /// Readies the threads. None runs yet.
+impl Running {
+    /// Prepares the threads of the cluster with this index. None runs yet.
     ///
     /// # Safety
     /// The arguments must be this kernel's, and valid on this machine for as long as it runs.
     pub(crate) unsafe fn start(
-        machine: M,
-        (entry, constants, shape, args): (Entry<M>, Constants, LaunchShape, &Arc<dyn Arguments>),
+        machine: Machine,
+        launch: &Launch,
         index: u32,
         stacks: &Stacks,
     ) -> std::io::Result<Self> {
-        let cluster = Rc::new(Cluster::new(machine, constants, index, shape));
-        let (shared, arguments) = (Rc::as_ptr(&cluster), args.as_ref().as_ptr());
+        let Launch { entry, constants, cluster_size, block_threads, ref args, .. } = *launch;
+        let cluster = Rc::new(Cluster::new(machine, constants, index, cluster_size, block_threads));
+        let (shared, arguments) = (Rc::as_ptr(&cluster), Arc::as_ptr(args).cast::<()>());
         let start = |index| {
-            let (block, thread_idx) = (index / shape.block_threads, index % shape.block_threads);
+            let (block, thread_idx) = (index / block_threads, index % block_threads);
             let coroutine = Coroutine::with_stack(stacks.take()?, move |yielder, ()| {
                 // SAFETY: `Running` keeps the cluster for as long as its threads.
                 let state = ThreadState::new(yielder, unsafe { &*shared }, block, thread_idx);
@@ -47,7 +64,7 @@ impl<M: Machine> Running<M> {
             });
             Ok(Thread { coroutine, wait: Some(Wait::Nothing) })
         };
-        let threads = (0..shape.cluster_size * shape.block_threads).map(start);
+        let threads = (0..cluster_size * block_threads).map(start);
         let threads = threads.collect::<std::io::Result<_>>()?;
         Ok(Self { threads, cluster, _args: Arc::clone(args), stacks: stacks.clone() })
     }
@@ -57,7 +74,7 @@ impl<M: Machine> Running<M> {
     }
 }
 
-impl<M> Drop for Running<M> {
+impl Drop for Running {
     fn drop(&mut self) {
         for Thread { mut coroutine, .. } in self.threads.drain(..) {
             // SAFETY: nothing on a kernel's stack has a destructor, or is pointed at from outside.
@@ -69,12 +86,12 @@ impl<M> Drop for Running<M> {
 
 pub(crate) struct Thread {
     coroutine: Coroutine<(), Wait, (), Stack>,
-    /// `None` once it has exited.
+    /// `None` once the thread has exited.
     pub wait: Option<Wait>,
 }
 
 impl Thread {
-    /// Runs it until it waits or exits.
+    /// Runs the thread until it waits or exits.
     pub(crate) fn resume(&mut self) {
         self.wait = match self.coroutine.resume(()) {
             CoroutineResult::Yield(wait) => Some(wait),
@@ -86,7 +103,7 @@ impl Thread {
         self.wait.is_some_and(Wait::is_over)
     }
 
-    pub(super) fn is_polling(&self) -> bool {
+    pub(crate) fn is_polling(&self) -> bool {
         matches!(self.wait, Some(Wait::Poll))
     }
 }

@@ -1,8 +1,9 @@
 //! The hardware operations, emulated.
+//!
+//! The longer ones are never inlined, or the kernels would take far longer to compile.
 
 use std::array::from_fn;
 use std::cell::Cell;
-use std::marker::PhantomData;
 use std::ptr::NonNull;
 
 use allfuse_kernels::abi::layout::barrier;
@@ -12,13 +13,13 @@ use allfuse_kernels::hardware::{SharedOffset, Target, Thread};
 use corosensei::Yielder;
 use half::{bf16, f16};
 
-use super::block::{Barrier, BarrierKind, Block, Cluster, Passed, Wait, Warp};
-use super::machine::{AsyncStore, Machine, Order, Request, Span};
+use crate::block::{Barrier, BarrierKind, Block, Cluster, Machine, Passed, Wait, Warp};
+use crate::request::{AsyncStore, Order, Request, Span};
 
 /// What one thread knows about itself. It lives on that thread's stack.
-pub(crate) struct ThreadState<'a, M> {
+pub(crate) struct ThreadState<'a> {
     yielder: &'a Yielder<(), Wait>,
-    pub cluster: &'a Cluster<M>,
+    cluster: &'a Cluster,
     block: &'a Block,
     warp: &'a Warp,
     block_in_cluster: u32,
@@ -27,10 +28,10 @@ pub(crate) struct ThreadState<'a, M> {
     arrived: Cell<Option<u32>>,
 }
 
-impl<'a, M> ThreadState<'a, M> {
-    pub(super) fn new(
+impl<'a> ThreadState<'a> {
+    pub(crate) fn new(
         yielder: &'a Yielder<(), Wait>,
-        cluster: &'a Cluster<M>,
+        cluster: &'a Cluster,
         block_in_cluster: u32,
         thread_idx: u32,
     ) -> Self {
@@ -47,11 +48,12 @@ impl<'a, M> ThreadState<'a, M> {
         }
     }
 
-    pub(super) fn exit(&self) {
+    pub(crate) fn exit(&self) {
         self.block.exited.update(|exited| exited + 1);
     }
 
-    pub(crate) fn suspend(&self, wait: Wait) {
+    #[inline(never)]
+    fn suspend(&self, wait: Wait) {
         self.yielder.suspend(wait);
     }
 
@@ -65,12 +67,22 @@ impl<'a, M> ThreadState<'a, M> {
         }
     }
 
-    /// Returns the value of each lane.
+    /// Exchanges `value` within the warp, and returns every lane's.
+    #[inline(never)]
     fn share(&self, value: u32) -> &[Cell<u32>] {
         let values = &self.warp.values[self.warp.barrier.generation.get() as usize % 2];
         values[self.lane() as usize].set(value);
         self.wait_at(&self.warp.barrier, BarrierKind::Shuffle, 0);
         values
+    }
+
+    #[inline(never)]
+    fn pass_barrier(&self, id: u32, threads: u32) {
+        assert!(self.thread_idx < threads, "a thread at a barrier that is not for it");
+        self.wait_at(self.block.barrier(id, threads), BarrierKind::Sync, 0);
+        if id != barrier::ROW {
+            self.note_passing(|passed| &mut passed.barriers);
+        }
     }
 
     fn note_passing(&self, count: impl FnOnce(&mut Passed) -> &mut u16) {
@@ -80,6 +92,7 @@ impl<'a, M> ThreadState<'a, M> {
         self.block.passed[self.thread_idx as usize].set(passed);
     }
 
+    #[inline(never)]
     fn wait_at(&self, barrier: &Barrier, kind: BarrierKind, vote: u32) -> u32 {
         self.wait_for_change(&barrier.generation, barrier.arrive(kind, vote));
         barrier.result.get()
@@ -87,64 +100,81 @@ impl<'a, M> ThreadState<'a, M> {
 }
 
 /// A thread of an emulated GPU.
-pub(crate) struct Emulated<M>(NonNull<()>, PhantomData<M>);
+#[derive(Clone, Copy)]
+pub struct Emulated(NonNull<()>);
 
-impl<M> Clone for Emulated<M> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<M> Copy for Emulated<M> {}
-
-impl<M: Machine> Emulated<M> {
+impl Emulated {
     /// # Safety
     /// `state` must outlive every copy of the result.
-    pub(super) unsafe fn new(state: &ThreadState<M>) -> Self {
-        Self(NonNull::from(state).cast(), PhantomData)
+    pub(crate) unsafe fn new(state: &ThreadState) -> Self {
+        Self(NonNull::from(state).cast())
     }
 
-    fn state(&self) -> &ThreadState<'_, M> {
+    fn state(&self) -> &ThreadState<'_> {
         // SAFETY: see `new`.
         unsafe { self.0.cast().as_ref() }
     }
 
     #[inline(always)]
     fn request(self, request: Request) -> Pack {
-        // SAFETY: an address comes only from an unsafe method below, whose caller answers for it.
-        unsafe { M::perform(self.state(), request) }
+        let state = self.state();
+        match (&state.cluster.machine, request) {
+            (Machine::Stepped { request: asked, answer }, _) => {
+                asked.set(Some(request));
+                state.suspend(Wait::Poll);
+                return answer.get();
+            }
+            (_, Request::StoreAsync(store)) => state.cluster.deliver(store),
+            (_, Request::Spin) => state.suspend(Wait::Poll),
+            // SAFETY: an address comes only from an unsafe method below, whose caller answers for it.
+            (Machine::Native(grid), _) => return unsafe { grid.perform(request) },
+        }
+        Pack::ZERO
     }
 
-    /// Ends the launch, where an assembler would have refused the kernel.
+    /// Panics if the kernel's generation lacks a feature, as the assembler would refuse the kernel.
     fn demand(self, feature: &str, has_it: fn(Generation) -> bool) {
         let generation = self.constants().generation;
         assert!(has_it(generation), "sm_{} has no {feature}", generation.0);
     }
 
-    /// For all that goes with clusters.
-    fn in_cluster(&self) -> &ThreadState<'_, M> {
+    /// The thread's state, for an operation that needs a generation with clusters.
+    fn in_cluster(&self) -> &ThreadState<'_> {
         self.demand("clusters", Generation::has_clusters);
         self.state()
     }
 
-    fn load_pack(self, from: Target, otherwise: Pack, order: Order) -> Pack {
-        let request = Request::Load(Span::pack(from.address), order);
-        if from.enabled { self.request(request) } else { otherwise }
+    /// `otherwise` is the result if the load is disabled.
+    #[inline]
+    fn load_words(self, from: Target, words: usize, otherwise: Pack, order: Order) -> Pack {
+        if from.enabled {
+            self.load_span(Span { address: from.address, words }, order)
+        } else {
+            otherwise
+        }
     }
 
-    fn store_pack(self, to: Target, pack: Pack, order: Order) {
-        self.store_words(to, 4, pack, order);
+    #[inline(never)]
+    fn load_span(self, from: Span, order: Order) -> Pack {
+        self.request(Request::Load(from, order))
     }
 
+    #[inline(never)]
+    fn store_span(self, to: Span, pack: Pack, order: Order) {
+        self.request(Request::Store(to, pack, order));
+    }
+
+    #[inline]
     fn store_words(self, to: Target, words: usize, pack: Pack, order: Order) {
         if to.enabled {
-            self.request(Request::Store(Span { address: to.address, words }, pack, order));
+            self.store_span(Span { address: to.address, words }, pack, order);
         }
     }
 }
 
-impl<M: Machine> Thread for Emulated<M> {
-    const POLLS_PER_CHECK: u32 = M::POLLS_PER_CHECK;
+impl Thread for Emulated {
+    /// A failed poll may cost a sleep, so each is followed by a look at the clock.
+    const POLLS_PER_CHECK: u32 = 1;
 
     fn thread_idx(self) -> u32 {
         self.state().thread_idx
@@ -180,7 +210,7 @@ impl<M: Machine> Thread for Emulated<M> {
         self.request(Request::Spin);
     }
 
-    /// The executor has a backoff of its own.
+    /// Does nothing: the host thread sleeps when all of a launch's threads wait.
     fn sleep_ns(self, _: bool, _: u32) {}
 
     fn wait_for_previous_grid(self) {
@@ -200,28 +230,27 @@ impl<M: Machine> Thread for Emulated<M> {
     }
 
     unsafe fn load(self, from: Target, otherwise: Pack) -> Pack {
-        self.load_pack(from, otherwise, Order::Weak)
+        self.load_words(from, 4, otherwise, Order::Weak)
     }
 
     unsafe fn load_streaming(self, from: Target, otherwise: Pack) -> Pack {
-        self.load_pack(from, otherwise, Order::Weak)
+        self.load_words(from, 4, otherwise, Order::Weak)
     }
 
     unsafe fn store(self, to: Target, pack: Pack) {
-        self.store_pack(to, pack, Order::Weak);
+        self.store_words(to, 4, pack, Order::Weak);
     }
 
     unsafe fn store_streaming(self, to: Target, pack: Pack) {
-        self.store_pack(to, pack, Order::Weak);
+        self.store_words(to, 4, pack, Order::Weak);
     }
 
     unsafe fn load_word(self, from: Target, otherwise: u32) -> u32 {
-        let request = Request::Load(Span::word(from.address), Order::Weak);
-        if from.enabled { self.request(request).0[0] } else { otherwise }
+        self.load_words(from, 1, Pack([otherwise; 4]), Order::Weak).0[0]
     }
 
     unsafe fn load_half(self, from: Target) -> u32 {
-        // SAFETY: the word around it, which lies on the same page.
+        // SAFETY: the aligned word that holds these bytes lies on the same page.
         let word = unsafe { self.load_word(Target { address: from.address & !2, ..from }, 0) };
         word >> (from.address % 4 * 8) & 0xFFFF
     }
@@ -257,15 +286,15 @@ impl<M: Machine> Thread for Emulated<M> {
     }
 
     unsafe fn load_relaxed_sys(self, from: Target, otherwise: Pack) -> Pack {
-        self.load_pack(from, otherwise, Order::Relaxed)
+        self.load_words(from, 4, otherwise, Order::Relaxed)
     }
 
     unsafe fn load_acquire_sys(self, from: Target, otherwise: Pack) -> Pack {
-        self.load_pack(from, otherwise, Order::Acquire)
+        self.load_words(from, 4, otherwise, Order::Acquire)
     }
 
     unsafe fn store_relaxed_sys(self, to: Target, pack: Pack) {
-        self.store_pack(to, pack, Order::Relaxed);
+        self.store_words(to, 4, pack, Order::Relaxed);
     }
 
     unsafe fn multicast_relaxed_sys(self, to: Target, pack: Pack) {
@@ -276,13 +305,11 @@ impl<M: Machine> Thread for Emulated<M> {
     }
 
     unsafe fn load_word_relaxed_sys(self, from: Target, otherwise: u32) -> u32 {
-        let request = Request::Load(Span::word(from.address), Order::Relaxed);
-        if from.enabled { self.request(request).0[0] } else { otherwise }
+        self.load_words(from, 1, Pack([otherwise; 4]), Order::Relaxed).0[0]
     }
 
     unsafe fn load_pair_relaxed_sys(self, from: Address) -> [u32; 2] {
-        let request = Request::Load(Span { address: from, words: 2 }, Order::Relaxed);
-        let Pack([a, b, ..]) = self.request(request);
+        let Pack([a, b, ..]) = self.load_span(Span { address: from, words: 2 }, Order::Relaxed);
         [a, b]
     }
 
@@ -298,12 +325,8 @@ impl<M: Machine> Thread for Emulated<M> {
     }
 
     unsafe fn load_u64_relaxed_gpu(self, from: Target, otherwise: u64) -> u64 {
-        let request = Request::Load(Span { address: from.address, words: 2 }, Order::RelaxedU64);
-        if from.enabled {
-            bytemuck::cast::<_, [u64; 2]>(self.request(request).0)[0]
-        } else {
-            otherwise
-        }
+        let otherwise = Pack(bytemuck::cast([otherwise, 0]));
+        bytemuck::cast::<_, [u64; 2]>(self.load_words(from, 2, otherwise, Order::RelaxedU64).0)[0]
     }
 
     unsafe fn store_u64_relaxed_gpu(self, to: Target, value: u64) {
@@ -341,7 +364,11 @@ impl<M: Machine> Thread for Emulated<M> {
     }
 
     fn spread(self, vote: bool) -> bool {
-        if M::POLLS_BY_WARP { self.ballot(vote) != 0 } else { vote }
+        match self.state().cluster.machine {
+            Machine::Native(_) => self.ballot(vote) != 0,
+            // Lanes that leave a poll one by one give more interleavings than a whole warp does.
+            Machine::Stepped { .. } => vote,
+        }
     }
 
     fn sync_warp(self) {
@@ -351,12 +378,7 @@ impl<M: Machine> Thread for Emulated<M> {
     }
 
     fn barrier<const ID: u32>(self, threads: u32) {
-        let state = self.state();
-        assert!(state.thread_idx < threads, "a thread at a barrier that is not for it");
-        state.wait_at(state.block.barrier(ID, threads), BarrierKind::Sync, 0);
-        if ID != barrier::ROW {
-            state.note_passing(|passed| &mut passed.barriers);
-        }
+        self.state().pass_barrier(ID, threads);
     }
 
     fn cluster_arrive_relaxed(self) {
@@ -413,10 +435,12 @@ impl<M: Machine> Thread for Emulated<M> {
         value.sqrt()
     }
 
+    #[inline(never)]
     fn widen_f16(self, bits: u16) -> f32 {
         f16::from_bits(bits).to_f32()
     }
 
+    #[inline(never)]
     fn round_f16x2(self, low: f32, high: f32) -> u32 {
         bytemuck::cast([low, high].map(f16::from_f32))
     }
@@ -429,11 +453,13 @@ impl<M: Machine> Thread for Emulated<M> {
         u32::from_le_bytes(values.map(round_e4m3))
     }
 
+    #[inline(never)]
     fn add_f16x2(self, a: u32, b: u32) -> u32 {
         let [a, b]: [[f16; 2]; 2] = bytemuck::cast([a, b]);
         bytemuck::cast([a[0] + b[0], a[1] + b[1]])
     }
 
+    #[inline(never)]
     fn add_bf16x2(self, a: u32, b: u32) -> u32 {
         let [a, b]: [[bf16; 2]; 2] = bytemuck::cast([a, b]);
         bytemuck::cast([a[0] + b[0], a[1] + b[1]])

@@ -2,13 +2,14 @@
 
 use std::cell::{Cell, OnceCell};
 use std::ptr::NonNull;
+use std::rc::Rc;
 
 use allfuse_kernels::abi::layout::shared;
-use allfuse_kernels::abi::{Constants, WARP_SIZE};
+use allfuse_kernels::abi::{Constants, Pack, WARP_SIZE};
 use allfuse_kernels::hardware::BARRIERS;
 
-use super::machine::AsyncStore;
-use crate::platform::LaunchShape;
+use crate::grid::Grid;
+use crate::request::{AsyncStore, Request};
 
 /// What shared memory holds before a kernel writes it: a NaN, but not the sentinel.
 const UNINITIALISED: u32 = 0x7FDE_ADBF;
@@ -24,7 +25,7 @@ pub(crate) enum Wait {
 }
 
 impl Wait {
-    pub(super) fn is_over(self) -> bool {
+    pub(crate) fn is_over(self) -> bool {
         match self {
             Self::Nothing => true,
             Self::Poll => false,
@@ -34,19 +35,35 @@ impl Wait {
     }
 }
 
-pub(crate) struct Cluster<M> {
-    pub machine: M,
+/// Answers the threads' requests. The rest of the emulation is the same on both machines.
+pub(crate) enum Machine {
+    Native(Rc<Grid>),
+    /// Passes one request at a time to the verifier, and its answer back.
+    Stepped {
+        request: Cell<Option<Request>>,
+        answer: Cell<Pack>,
+    },
+}
+
+pub(crate) struct Cluster {
+    pub machine: Machine,
     pub constants: Constants,
     pub index: u32,
     pub barrier: Barrier,
     pub blocks: Vec<Block>,
 }
 
-impl<M> Cluster<M> {
-    pub(super) fn new(machine: M, constants: Constants, index: u32, shape: LaunchShape) -> Self {
-        let barrier = Barrier::new(shape.cluster_size * shape.block_threads);
-        let block = |_| Block::new(shape.block_threads, shared::bytes(constants));
-        let blocks = (0..shape.cluster_size).map(block).collect();
+impl Cluster {
+    pub(crate) fn new(
+        machine: Machine,
+        constants: Constants,
+        index: u32,
+        cluster_size: u32,
+        block_threads: u32,
+    ) -> Self {
+        let barrier = Barrier::new(cluster_size * block_threads);
+        let block = |_| Block::new(block_threads, shared::bytes(constants));
+        let blocks = (0..cluster_size).map(block).collect();
         Self { machine, constants, index, barrier, blocks }
     }
 
@@ -60,9 +77,9 @@ impl<M> Cluster<M> {
 
 pub(crate) struct Block {
     pub threads: u32,
-    /// Each is made for the number of threads that its first use names.
+    /// A barrier's first use fixes how many threads it waits for.
     barriers: [OnceCell<Barrier>; BARRIERS as usize],
-    /// For each thread.
+    /// Indexed by thread.
     pub passed: Vec<Cell<Passed>>,
     pub warps: Vec<Warp>,
     pub shared: Vec<Cell<u32>>,
@@ -82,26 +99,28 @@ impl Block {
         }
     }
 
-    pub(super) fn barrier(&self, id: u32, threads: u32) -> &Barrier {
+    pub(crate) fn barrier(&self, id: u32, threads: u32) -> &Barrier {
         let barrier = self.barriers[id as usize].get_or_init(|| Barrier::new(threads));
         assert_eq!(barrier.threads, threads, "two thread counts mixed at one barrier");
         barrier
     }
 
-    pub(super) fn word(&self, offset: u32) -> &Cell<u32> {
+    pub(crate) fn word(&self, offset: u32) -> &Cell<u32> {
         &self.shared[offset as usize / size_of::<u32>()]
     }
 
-    pub(super) fn mbarrier(&self, offset: u32) -> Mbarrier<'_> {
+    pub(crate) fn mbarrier(&self, offset: u32) -> Mbarrier<'_> {
         Mbarrier { phase: self.word(offset), pending: self.word(offset + 4) }
     }
 }
 
-/// How often a thread has ordered its accesses with others'.
+/// How many barriers a thread has passed. The verifier tells from these which accesses are ordered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Passed {
-    /// The block's barriers, but not that of the data warps alone, which guards only shared memory.
+pub struct Passed {
+    /// Barriers of the whole block. The data warps' own barrier guards only shared memory, so it
+    /// is not counted.
     pub barriers: u16,
+    /// Barriers of the thread's warp.
     pub warp_syncs: u16,
 }
 
@@ -113,7 +132,7 @@ pub(crate) struct Warp {
 
 /// The instruction by which a thread arrives at a barrier. All its threads must use the same one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum BarrierKind {
+pub(crate) enum BarrierKind {
     #[default]
     Sync,
     Vote,
@@ -138,7 +157,7 @@ impl Barrier {
     }
 
     /// Returns the generation that the thread has joined.
-    pub(super) fn arrive(&self, kind: BarrierKind, vote: u32) -> u32 {
+    pub(crate) fn arrive(&self, kind: BarrierKind, vote: u32) -> u32 {
         let others = self.kind.replace(kind);
         assert!(
             others == kind || self.arrived.get() == 0,
@@ -157,7 +176,7 @@ impl Barrier {
 }
 
 /// An mbarrier in two words of shared memory.
-pub(super) struct Mbarrier<'a> {
+pub(crate) struct Mbarrier<'a> {
     pub phase: &'a Cell<u32>,
     /// The bytes still due, which may be negative, plus `UNANNOUNCED` until they are announced.
     pending: &'a Cell<u32>,
@@ -166,16 +185,16 @@ pub(super) struct Mbarrier<'a> {
 impl Mbarrier<'_> {
     const UNANNOUNCED: u32 = 1 << 30;
 
-    pub(super) fn init(&self) {
+    pub(crate) fn init(&self) {
         self.phase.set(0);
         self.pending.set(Self::UNANNOUNCED);
     }
 
-    pub(super) fn expect(&self, bytes: u32) {
+    pub(crate) fn expect(&self, bytes: u32) {
         self.complete(Self::UNANNOUNCED - bytes);
     }
 
-    pub(super) fn complete(&self, bytes: u32) {
+    pub(crate) fn complete(&self, bytes: u32) {
         assert!(self.phase.get() < 2, "an mbarrier was used before it was initialised");
         let pending = self.pending.get().checked_sub(bytes);
         self.pending.set(pending.expect("an mbarrier's bytes were announced twice in one phase"));

@@ -1,0 +1,71 @@
+//! Kernels and launches of the CPU back end. The crate `allfuse-emulator` runs their threads.
+
+use std::sync::Arc;
+
+use allfuse_emulator::{Entry, Host, Stacks};
+use allfuse_kernels::abi::Constants;
+
+use super::defect::{hang_if_wedged, unreadable_addresses};
+use super::{Defect, multicast_members};
+use crate::platform::{Arguments, LaunchShape};
+
+/// A loaded kernel.
+#[derive(Clone)]
+pub(crate) struct Program {
+    pub name: Arc<str>,
+    pub constants: Constants,
+    pub(super) defect: Option<Defect>,
+    entry: Entry,
+}
+
+impl Program {
+    pub(super) fn find(name: &str, constants: Constants, defect: Option<Defect>) -> Option<Self> {
+        Some(Self { name: name.into(), constants, defect, entry: allfuse_emulator::find(name)? })
+    }
+}
+
+/// A kernel with valid arguments.
+#[derive(Clone)]
+pub(crate) struct Launch {
+    pub program: Program,
+    pub shape: LaunchShape,
+    pub args: Arc<dyn Arguments>,
+}
+
+impl Launch {
+    /// # Safety
+    /// The arguments must be valid for the kernel whenever the launch runs.
+    pub(super) unsafe fn new(
+        program: Program,
+        shape: LaunchShape,
+        args: Arc<dyn Arguments>,
+    ) -> Self {
+        Self { program, shape, args }
+    }
+
+    pub(super) fn threads(&self) -> usize {
+        (self.shape.clusters * self.shape.cluster_size * self.shape.block_threads) as usize
+    }
+
+    pub(crate) fn emulated(&self) -> allfuse_emulator::Launch {
+        let Program { entry, constants, .. } = self.program;
+        let LaunchShape { clusters, cluster_size, block_threads, .. } = self.shape;
+        let args = Arc::clone(&self.args);
+        allfuse_emulator::Launch { entry, constants, clusters, cluster_size, block_threads, args }
+    }
+
+    /// Runs the launch to its end. Every block is resident, as the planner has verified.
+    pub(super) fn run(&self, stacks: &Stacks) -> Result<(), String> {
+        hang_if_wedged(self);
+        let host = Host { multicast_members, is_unreadable: unreadable_addresses(self) };
+        // SAFETY: the caller of `Launch::new` answers for the arguments.
+        unsafe { allfuse_emulator::run(&self.emulated(), host, stacks) }
+            .map_err(|cause| format!("{self:?}: {cause}"))
+    }
+}
+
+impl std::fmt::Debug for Launch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} on {:?}", self.program.name, self.shape)
+    }
+}
