@@ -1,100 +1,65 @@
-//! How fast the collectives other than the all-reduce are meant to be.
+//! The speed targets of the collectives other than the all-reduce.
 
-use std::fmt::{self, Display, Formatter};
-
+use crate::grid::Pattern::{AllGather, Argmax, Broadcast, ReduceScatter, ShardedNorm};
 use crate::grid::{Cell, Pattern, Side};
-use crate::markdown::{Table, ratio};
-use crate::ratios::{Ratios, WORST};
+use crate::markdown::{self, Entry, blank_unless, verdict};
+use crate::ratios::{Ratios, geometric_mean};
 use crate::times::Times;
 
-const LEAST_PREFILL_TOKENS: usize = 2048;
+/// Some of a pattern's cells: their name in the report, and a test for them.
+type Subset = (&'static str, fn(&Cell) -> bool);
 
-/// Some cells of some patterns, and the least lead that allfuse should have there.
-struct Target {
-    patterns: &'static [Pattern],
-    name: &'static str,
-    has: fn(&Cell) -> bool,
-    mean: f64,
-    /// In every cell.
-    each: Option<f64>,
+const DECODE: Subset = ("decode", Cell::is_decode);
+const ALL: Subset = ("all cells", |_| true);
+const PREFILL: Subset =
+    ("from 2048 tokens and 4 ranks", |cell| cell.tokens >= 2048 && cell.ranks >= 4);
+
+pub fn table(times: &Times) -> String {
+    let flat = [AllGather, ReduceScatter, Broadcast];
+    let rows = itertools::chain!(
+        flat.map(|pattern| row(times, pattern, DECODE, 2.5, Some(1.0))),
+        flat.map(|pattern| row(times, pattern, ALL, 2.0, Some(1.0))),
+        [row(times, ShardedNorm, PREFILL, 1.2, None), row(times, Argmax, ALL, 2.0, None)],
+    );
+    let title = "NCCL's time on plain buffers over allfuse's, untuned; for the sharded norm, the fused call's";
+    markdown::table(title, rows.flatten())
 }
 
-const FLAT: &[Pattern] = &[Pattern::AllGather, Pattern::ReduceScatter, Pattern::Broadcast];
-
-const TARGETS: [Target; 4] = [
-    Target { patterns: FLAT, name: "decode", has: Cell::is_decode, mean: 2.5, each: Some(1.0) },
-    Target { patterns: FLAT, name: "all cells", has: |_| true, mean: 2.0, each: Some(1.0) },
-    Target {
-        patterns: &[Pattern::ShardedNorm],
-        name: "from 2048 tokens and 4 ranks",
-        has: |cell| cell.tokens >= LEAST_PREFILL_TOKENS && cell.ranks >= 4,
-        mean: 1.2,
-        each: None,
-    },
-    Target {
-        patterns: &[Pattern::Argmax],
-        name: "all cells",
-        has: |_| true,
-        mean: 2.0,
-        each: None,
-    },
-];
-
-/// The rival's time over allfuse's. That is NCCL on plain buffers, or for the sharded norm
+/// The rival's time over allfuse's. The rival is NCCL on plain buffers, or for the sharded norm
 /// allfuse's own fused call.
 pub fn lead(times: &Times, cell: Cell) -> Option<f64> {
     let rival = match cell.pattern {
-        Pattern::ShardedNorm => times.get(Cell { pattern: Pattern::Fused, ..cell }, Side::Allfuse),
+        ShardedNorm => times.get(Cell { pattern: Pattern::Fused, ..cell }, Side::Allfuse),
         _ => times.get(cell, Side::NcclPlain),
     };
     Some(rival? / times.get(cell, Side::Allfuse)?)
 }
 
-impl Target {
-    /// None if none of its cells was asked for.
-    fn row(&self, times: &Times, pattern: Pattern) -> Option<[String; 7]> {
-        let cells = times.cells.iter().copied().filter(|cell| cell.pattern == pattern);
-        let cells = Vec::from_iter(cells.filter(self.has));
-        let leads = Ratios::of(&cells, |cell| lead(times, cell));
-        let verdict = match leads.count() == cells.len() {
-            true if leads.reach(self.mean, self.each.unwrap_or(0.0)) => "met",
-            true => "**missed**",
-            false => "times missing",
-        };
-        let over_windows = match Side::NcclWindow.covers(pattern) {
-            true => {
-                Ratios::of(&cells, |cell| times.ratio(cell, Side::NcclWindow, Side::Allfuse)).mean()
-            }
-            false => String::new(),
-        };
-        let each = self.each.map_or(String::new(), |each| format!(", each {each:.2}"));
-        let (name, target) = (format!("{pattern}, {}", self.name), ratio(Some(self.mean)) + &each);
-        let count = cells.len().to_string();
-        let row = [name, count, leads.mean(), leads.least(), target, verdict.into(), over_windows];
-        (!cells.is_empty()).then_some(row)
-    }
-}
-
-pub struct Collectives<'a>(pub &'a Times);
-
-impl Display for Collectives<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut table = Table::new([
-            "Calls",
-            "Cells",
-            "Geometric mean",
-            WORST,
-            "Target",
-            "Verdict",
+/// Judges one target: allfuse's lead must reach `mean` as a geometric mean, and `each` in every
+/// cell. `None` if the run has no cell of the subset.
+fn row(
+    times: &Times,
+    pattern: Pattern,
+    (name, is_in_subset): Subset,
+    mean: f64,
+    each: Option<f64>,
+) -> Option<Vec<Entry>> {
+    let cells = times.cells_where(|cell| cell.pattern == pattern && is_in_subset(cell));
+    let leads = Ratios::of(&cells, |cell| lead(times, cell));
+    let is_met = geometric_mean(leads.values()) >= mean
+        && each.is_none_or(|each| leads.values().all(|lead| lead >= each));
+    let each = each.map_or(String::new(), |each| format!(", each {each:.2}"));
+    let windows = Ratios::of(&cells, |cell| times.ratio(cell, Side::NcclWindow, Side::Allfuse));
+    (!cells.is_empty()).then_some(vec![
+        ("Calls", format!("{pattern}, {name}")),
+        ("Cells", cells.len().to_string()),
+        leads.mean(),
+        leads.least(),
+        ("Target", format!("{mean:.2}{each}")),
+        ("Verdict", verdict((leads.values().len() == cells.len()).then_some(is_met))),
+        (
             "Against NCCL on windows",
-        ]);
-        for target in &TARGETS {
-            let rows = target.patterns.iter().filter_map(|&pattern| target.row(self.0, pattern));
-            rows.for_each(|row| table.add(row));
-        }
-        table.section(
-            f,
-            "NCCL's time on plain buffers over allfuse's, untuned; for the sharded norm, the fused call's",
-        )
-    }
+            blank_unless(Side::NcclWindow.covers(pattern), windows.mean().1),
+        ),
+    ])
 }

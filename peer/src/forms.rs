@@ -1,84 +1,50 @@
-//! How fast the forms that models ask for are meant to be.
-
-use std::fmt::{self, Display, Formatter};
+//! The speed targets of the forms of the fused call that models ask for.
 
 use clap::ValueEnum;
 
 use crate::grid::{Cell, Pattern, Setting, Side};
-use crate::markdown::{Table, ratio};
-use crate::ratios::{Ratios, WORST};
+use crate::markdown::{self, blank_unless, ratio, verdict};
+use crate::ratios::Ratios;
 use crate::times::Times;
 
-const MOST_OVER_FUSED: f64 = 1.15;
-/// A difference under 5% is a tie.
-const MOST_OVER_SGLANG: f64 = 1.05;
+/// What a form is compared with: a name, the form's time over the rival's, and the highest ratio
+/// that meets the target.
+type Rival = (&'static str, fn(&Times, Cell) -> Option<f64>, Option<f64>);
 
-/// What a form's time is divided by.
-#[derive(Clone, Copy)]
-enum Rival {
-    Fused,
-    Sglang,
-    /// It has no target, but shows what a form adds to the experts' own cost.
-    MoeFinalize,
-}
+const FUSED: Rival = ("fused", |times, cell| times.over(cell, Pattern::Fused), Some(1.15));
+/// The target is "no slower", and a difference under 5% is a tie.
+const SGLANG: Rival =
+    ("SGLang", |times, cell| times.ratio(cell, Side::Allfuse, Side::Sglang), Some(1.05));
+/// This comparison has no target. It shows what a form adds to the experts' own cost.
+const MOE: Rival = ("moe-finalize", |times, cell| times.over(cell, Pattern::MoeFinalize), None);
 
-impl Rival {
-    fn all_of(form: Pattern) -> &'static [Self] {
-        match form {
-            Pattern::PreNorm => &[Self::Fused, Self::Sglang],
-            Pattern::ValidRows | Pattern::SharedGate => &[Self::Fused, Self::MoeFinalize],
-            _ => &[Self::Fused],
-        }
-    }
-
-    fn ratio(self, times: &Times, cell: Cell) -> Option<f64> {
-        match self {
-            Self::Fused => times.over(cell, Pattern::Fused),
-            Self::Sglang => times.ratio(cell, Side::Allfuse, Side::Sglang),
-            Self::MoeFinalize => times.over(cell, Pattern::MoeFinalize),
-        }
-    }
-
-    /// None if none of the form's cells was asked for.
-    fn row(self, times: &Times, form: Pattern) -> Option<[String; 7]> {
-        let (name, most) = match self {
-            Self::Fused => ("fused", Some(MOST_OVER_FUSED)),
-            Self::Sglang => ("SGLang", Some(MOST_OVER_SGLANG)),
-            Self::MoeFinalize => ("moe-finalize", None),
+pub fn table(times: &Times) -> String {
+    let mut rows = Vec::new();
+    for &form in Pattern::value_variants().iter().filter(|pattern| pattern.is_model_form()) {
+        let cells = times.cells_of(form, Setting::Layer);
+        let rivals: &[Rival] = match form {
+            _ if cells.is_empty() => continue,
+            Pattern::PreNorm => &[FUSED, SGLANG],
+            Pattern::ValidRows | Pattern::SharedGate => &[FUSED, MOE],
+            _ => &[FUSED],
         };
-        let cells = Vec::from_iter(times.cells_of(form, Setting::Layer));
-        let ratios = Ratios::of(&cells, |cell| self.ratio(times, cell));
-        let verdict = match most {
-            Some(most) if !ratios.stay_within(most) => "**missed**",
-            _ if ratios.count() < cells.len() => "times missing",
-            Some(_) => "met",
-            None => "",
-        };
-        let (count, target) =
-            (cells.len().to_string(), most.map_or(String::new(), |most| ratio(Some(most))));
-        let row = [
-            form.to_string(),
-            name.into(),
-            count,
-            ratios.mean(),
-            ratios.most(),
-            target,
-            verdict.into(),
-        ];
-        (!cells.is_empty()).then_some(row)
-    }
-}
-
-pub struct Forms<'a>(pub &'a Times);
-
-impl Display for Forms<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut table =
-            Table::new(["Form", "Over", "Cells", "Geometric mean", WORST, "At most", "Verdict"]);
-        for &form in Pattern::value_variants().iter().filter(|it| it.is_model_form()) {
-            let rows = Rival::all_of(form).iter().filter_map(|rival| rival.row(self.0, form));
-            rows.for_each(|row| table.add(row));
+        for &(name, over_rival, limit) in rivals {
+            let ratios = Ratios::of(&cells, |cell| over_rival(times, cell));
+            let verdict = match limit {
+                Some(limit) if ratios.values().any(|over| over > limit) => verdict(Some(false)),
+                _ if ratios.values().len() < cells.len() => verdict(None),
+                _ => blank_unless(limit.is_some(), verdict(Some(true))),
+            };
+            rows.push(vec![
+                ("Form", form.to_string()),
+                ("Over", name.into()),
+                ("Cells", cells.len().to_string()),
+                ratios.mean(),
+                ratios.most(),
+                ("At most", blank_unless(limit.is_some(), ratio(limit))),
+                ("Verdict", verdict),
+            ]);
         }
-        table.section(f, "A form's time over its rival's: untuned, at decode, in a layer")
     }
+    markdown::table("A form's time over its rival's: untuned, at decode, in a layer", rows)
 }

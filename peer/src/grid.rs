@@ -5,21 +5,22 @@ use std::fmt::{self, Display, Formatter};
 
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use itertools::iproduct;
 use serde::{Deserialize, Serialize};
+
+use crate::markdown::Entry;
 
 /// The forms of the fused call are timed at this width, at decode sizes, in a layer.
 pub const FORMS_HIDDEN: usize = 7168;
-/// The headings above [`Cell::sizes`].
-pub const SIZES: [&str; 3] = ["Ranks", "Hidden", "Tokens"];
 const MOST_DECODE_TOKENS: usize = 16;
 /// The argmax is timed on Qwen's vocabulary, whatever the hidden sizes.
 const VOCABULARY: usize = 151_936;
 const MOST_ARGMAX_TOKENS: usize = 64;
 const LEAST_LINK_TOKENS: usize = 2048;
-/// The peers' offsets into their workspaces have 32 bits.
+/// More tokens would overflow the peers' 32-bit offsets into their workspaces.
 const MOST_TOKENS: u64 = 4096;
 
-/// The defaults are the whole grid.
+/// The flags that choose the cells. Their defaults give the whole grid.
 #[derive(clap::Args)]
 pub struct Grid {
     /// Rank counts
@@ -56,23 +57,17 @@ fn number_among(numbers: [&'static str; 3]) -> impl TypedValueParser<Value = usi
 
 impl Grid {
     pub fn cells(&self) -> BTreeSet<Cell> {
-        let token_counts = if self.decode { &[1, 4, 16] } else { &self.tokens[..] };
-        let mut cells = BTreeSet::new();
-        for &pattern in &self.pattern {
-            for &setting in &self.setting {
-                for &ranks in &self.ranks {
-                    for &hidden in &self.hidden {
-                        let hidden = if pattern == Pattern::Argmax { VOCABULARY } else { hidden };
-                        let cell = |&tokens| Cell { pattern, setting, ranks, hidden, tokens };
-                        cells.extend(token_counts.iter().map(cell).filter(Cell::is_timed));
-                    }
-                }
-            }
-        }
-        cells
+        let tokens = if self.decode { &[1, 4, 16] } else { &self.tokens[..] };
+        let all = iproduct!(&self.pattern, &self.setting, &self.ranks, &self.hidden, tokens);
+        let cells = all.map(|(&pattern, &setting, &ranks, &hidden, &tokens)| {
+            let hidden = if pattern == Pattern::Argmax { VOCABULARY } else { hidden };
+            Cell { pattern, setting, ranks, hidden, tokens }
+        });
+        cells.filter(Cell::is_timed).collect()
     }
 }
 
+/// One call in one setting, for which each side gets a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cell {
     pub pattern: Pattern,
@@ -96,9 +91,16 @@ impl Cell {
             || (self.setting == Setting::Layer && self.hidden == FORMS_HIDDEN && self.is_decode())
     }
 
-    /// Ranks, hidden size and tokens.
-    pub fn sizes(&self) -> [String; 3] {
-        [self.ranks, self.hidden, self.tokens].map(|size| size.to_string())
+    /// The rank count, hidden size and token count, as entries of a table.
+    pub fn sizes(&self) -> Vec<Entry> {
+        let sizes = [("Ranks", self.ranks), ("Hidden", self.hidden), ("Tokens", self.tokens)];
+        sizes.map(|(heading, size)| (heading, size.to_string())).into()
+    }
+
+    /// The pattern, the setting and the sizes, as entries of a table.
+    pub fn entries(&self) -> Vec<Entry> {
+        let names = [("Pattern", self.pattern.to_string()), ("Setting", self.setting.to_string())];
+        [names.into(), self.sizes()].concat()
     }
 }
 
@@ -107,7 +109,7 @@ impl Cell {
 pub enum Setting {
     /// Two GEMMs, which stream 64 MiB of weights. The time is what the call adds to them
     Layer,
-    /// The call before it
+    /// Calls back to back, with nothing between them
     Alone,
     /// A single call, with no rank late
     InStep,
@@ -115,30 +117,26 @@ pub enum Setting {
     #[value(name = "late-3ms")]
     #[serde(rename = "late-3ms")]
     Late3Ms,
-    /// The same, 30 ms late
+    /// As late-3ms, with the rank 30 ms late
     #[value(name = "late-30ms")]
     #[serde(rename = "late-30ms")]
     Late30Ms,
     /// The time of 20 empty kernels on another stream, while a call waits
     BesideKernels,
-    /// The same for a copy of 16 MiB to the device
+    /// The time of a copy of 16 MiB to the device, while a call waits
     BesideUpload,
-    /// The same for a copy from it
+    /// The time of a copy of 16 MiB from the device, while a call waits
     BesideDownload,
     /// The time from an abort to the end of a call that waits
     Abort,
 }
 
 impl Setting {
-    /// Those that time many calls in a row, with their titles.
+    /// The settings that time many calls in a row, with their titles. The others time one call.
     pub const REPEATED: [(Self, &str); 2] = [(Self::Layer, "in a layer"), (Self::Alone, "alone")];
-
-    fn has_single_call(self) -> bool {
-        self >= Self::InStep
-    }
 }
 
-/// As `allfuse bench` names those that it has.
+/// What a call computes. A pattern that `allfuse bench` also has keeps its name from there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Pattern {
@@ -180,17 +178,17 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    /// Whether it is the fused call with a stage added.
+    /// Whether this is the fused call with a stage added.
     pub fn is_form(self) -> bool {
         !matches!(self, Self::Fused | Self::Plain) && !self.is_collective()
     }
 
-    /// Whether it is a form that is held to a [target](crate::forms).
+    /// Whether this is a form that models ask for, which has a [target](crate::forms).
     pub fn is_model_form(self) -> bool {
         self.is_form() && self > Self::MoeFinalize
     }
 
-    /// Whether it is another collective than the all-reduce.
+    /// Whether this is a collective other than the all-reduce.
     pub fn is_collective(self) -> bool {
         use Pattern::*;
         matches!(self, AllGather | ReduceScatter | Broadcast | ShardedNorm | Argmax)
@@ -211,7 +209,7 @@ pub enum Side {
     Nccl,
     /// NCCL's other collectives, on plain buffers. For argmax, its all-gather of the logits
     NcclPlain,
-    /// The same on registered windows
+    /// As nccl-plain, on registered windows
     NcclWindow,
     /// A kernel that only exchanges a flag, at 1 token
     FlagFloor,
@@ -219,15 +217,15 @@ pub enum Side {
     MemoryFloor,
     /// allfuse through host memory, untuned
     Host,
-    /// The same, tuned for each cell
+    /// allfuse through host memory, tuned for each cell
     HostTuned,
     /// A bare exchange through host memory: write, raise a flag, poll, read
     Flagged,
     /// A copy to host memory, from 2048 tokens
     LinkWrite,
-    /// A copy from it
+    /// A copy from host memory, from 2048 tokens
     LinkRead,
-    /// Both at once, by half of the ranks each
+    /// Copies to and from host memory at once, each by half of the ranks
     LinkBoth,
     /// llama.cpp's all-reduce through host memory, at 2 ranks. It does no norm
     Llama,
@@ -235,7 +233,7 @@ pub enum Side {
     Sm80,
     /// allfuse with its sm_90 code and PDL off, untuned
     Sm90,
-    /// A layer without its call.
+    /// A layer's GEMMs without the call. The harness subtracts this time from the other sides'.
     #[value(skip)]
     Gemms,
 }
@@ -243,11 +241,11 @@ pub enum Side {
 impl Side {
     pub const PEERS: [Self; 3] = [Self::Sglang, Self::Flashinfer, Self::Nccl];
     pub const NCCL: [Self; 3] = [Self::Nccl, Self::NcclPlain, Self::NcclWindow];
-    /// Those that make a communicator with today's library.
+    /// The sides that use this commit's allfuse, and not the baseline's.
     pub const CURRENT: [Self; 6] =
         [Self::Allfuse, Self::Tuned, Self::Host, Self::HostTuned, Self::Sm80, Self::Sm90];
 
-    /// Whether it has a column among this pattern's times.
+    /// Whether this side has a column in the table of this pattern's times.
     pub fn covers(self, pattern: Pattern) -> bool {
         match self {
             Self::Allfuse => true,
@@ -269,7 +267,7 @@ impl Side {
         }
     }
 
-    /// Whether this cell should have a time from it.
+    /// Whether this side should have a time in this cell.
     pub fn is_due_in(self, cell: Cell) -> bool {
         let is_fused_alone = (cell.pattern, cell.setting) == (Pattern::Fused, Setting::Alone);
         match self {
@@ -277,7 +275,8 @@ impl Side {
             Self::Baseline | Self::Nccl if cell.setting != Setting::Abort => {
                 self.covers(cell.pattern)
             }
-            _ if cell.setting.has_single_call() => false,
+            // No other side is timed in the settings that have a single call.
+            _ if cell.setting >= Setting::InStep => false,
             Self::Flagged => is_fused_alone,
             Self::Llama => is_fused_alone && cell.ranks == 2,
             Self::LinkWrite | Self::LinkRead | Self::LinkBoth => {
@@ -313,7 +312,7 @@ impl Side {
     }
 }
 
-/// The name on the command line, in the CSV file and in the harness.
+/// Displays a value by the name that it has on the command line, in the CSV file and in the harness.
 macro_rules! display_name {
     ($($kind:ty),*) => {$(
         impl Display for $kind {

@@ -1,70 +1,57 @@
-//! Runs the harness, which lies compressed beside this program with the sides' libraries.
+//! Unpacks and runs the harness, which lies gzipped beside this program with the sides' libraries.
 
-use std::collections::BTreeSet;
+use std::env;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fmt};
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use tempfile::TempDir;
 
 use crate::grid::{Cell, Side};
 use crate::row::Row;
 
 const PROGRAM: &str = "harness";
-/// The exit status after a case that hung or failed, whose row is the last.
+/// The harness's exit status after a case hung or failed. That case's row is the last one printed.
 const GAVE_UP: i32 = 3;
-/// For cuBLAS, if the loader does not know where it is.
+/// Added to the library path, in case the dynamic loader does not know where cuBLAS is.
 const CUDA_LIBRARIES: &str = "/usr/local/cuda/lib64";
 
 /// The work of one process: see peer/harness/job.h.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Job {
     pub sides: Vec<Side>,
-    /// At least one, all of one rank count.
+    /// At least one cell. All have the same rank count.
     pub cells: Vec<Cell>,
+    /// The keys of cases that are done and of variants that have failed.
     pub skipped: Vec<String>,
+    /// A folder for the FP8 outputs of each right case.
     pub dump: Option<PathBuf>,
+    /// How many failures led to this job being tried again. The harness does not see this count.
+    pub failures: usize,
 }
 
-impl Job {
-    pub fn new(sides: Vec<Side>, cells: Vec<Cell>) -> Self {
-        Self { sides, cells, skipped: Vec::new(), dump: None }
-    }
-}
-
-impl fmt::Display for Job {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sides = Vec::from_iter(self.sides.iter().map(Side::to_string)).join(", ");
-        write!(f, "{} ranks, {} cells, {sides}", self.cells[0].ranks, self.cells.len())
-    }
-}
-
-/// The folder that it is unpacked to.
+/// The temporary folder that holds the unpacked harness and libraries.
 pub struct Harness(TempDir);
 
 impl Harness {
     /// Unpacks what these sides need.
     pub fn new(sides: &[Side]) -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        for name in BTreeSet::from_iter(sides.iter().copied().filter_map(library).chain([PROGRAM]))
-        {
+        for name in sides.iter().copied().filter_map(library).chain([PROGRAM]).sorted().dedup() {
             let packed = env::current_exe()?.with_file_name(name).with_added_extension("gz");
             let hint = if name == "baseline.so" { " --baseline COMMIT" } else { "" };
-            ensure!(
-                packed.exists(),
-                "{} is missing: run `cargo xtask peer{hint}`",
-                packed.display()
-            );
+            let path = packed.display();
+            ensure!(packed.exists(), "{path} is missing: run `cargo xtask peer{hint}`");
             unpack(&packed, &folder.path().join(name))?;
         }
         Ok(Self(folder))
     }
 
-    /// Hands over each row as it comes. Returns the row of the case that ended the process early.
+    /// Calls `take` with each row as it arrives. If a case ends the process early, returns its row.
     pub fn run(&self, job: &Job, take: &mut dyn FnMut(Row) -> Result<()>) -> Result<Option<Row>> {
         let paths = env::var_os("LD_LIBRARY_PATH");
         let paths = paths.iter().flat_map(env::split_paths).chain([CUDA_LIBRARIES.into()]);
@@ -90,6 +77,7 @@ impl Harness {
         }
     }
 
+    /// The job as the harness's standard input.
     fn describe(&self, job: &Job) -> Result<File> {
         let mut file = tempfile::tempfile()?;
         writeln!(file, "ranks {}", job.cells[0].ranks)?;
@@ -107,6 +95,7 @@ impl Harness {
     }
 }
 
+/// The shared library that a side loads, unless the side is compiled into the harness.
 fn library(side: Side) -> Option<&'static str> {
     match side {
         _ if Side::CURRENT.contains(&side) => Some("allfuse.so"),

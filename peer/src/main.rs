@@ -9,17 +9,17 @@ mod details;
 mod forms;
 mod grid;
 mod harness;
+mod host;
 mod late;
-mod link;
 mod markdown;
 mod ratios;
 mod row;
 mod suite;
 mod summary;
 mod sweep;
-mod targets;
 mod times;
 
+use std::collections::VecDeque;
 use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -27,15 +27,12 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, FromArgMatches, Parser};
+use itertools::Itertools;
 
-use crate::chart::Chart;
-use crate::details::Details;
 use crate::grid::{Grid, Side};
 use crate::harness::Harness;
 use crate::row::Row;
 use crate::suite::Suite;
-use crate::summary::Summary;
-use crate::sweep::Sweep;
 use crate::times::Times;
 
 /// Times allfuse and its peers on one GPU by one method, and reports the ratios.
@@ -45,7 +42,7 @@ struct Args {
     /// The folder for times.csv, tables.md and chart.svg
     #[arg(long, default_value = ".")]
     out: PathBuf,
-    /// Which comparison. It sets the defaults of the flags below, which show those of peers
+    /// Which comparison. It sets the defaults of the flags below, which are shown for `peers`
     #[arg(long, default_value = "peers")]
     suite: Suite,
     #[command(flatten)]
@@ -87,7 +84,7 @@ fn main() -> Result<()> {
         ensure!(!times.cells.is_empty(), "the files of --from have no rows");
         args.report(&times)?;
     }
-    write!(io::stdout(), "{}", Summary(&times))?;
+    write!(io::stdout(), "{}", summary::tables(&times))?;
     let (missing, failures) = (times.missing(), times.failures.len());
     if failures > 0 {
         eprintln!("{failures} variants failed: see the end of tables.md");
@@ -97,23 +94,26 @@ fn main() -> Result<()> {
 }
 
 impl Args {
-    /// The files are kept up to date, so a run that is cut short leaves what it had.
+    /// Runs every job. The files are kept up to date, so a run that is cut short keeps its results.
     fn measure(&self, harness: &Harness, times: &mut Times) -> Result<()> {
         let mut csv = csv::Writer::from_path(self.path("times.csv")?).context("times.csv")?;
-        let mut sweep = Sweep::new(&times.cells, &Vec::from_iter(times.sides.clone()));
-        while let Some(job) = sweep.next_job() {
+        let sides = Vec::from_iter(times.sides.clone());
+        let mut jobs = VecDeque::from(sweep::jobs(&times.cells, &sides));
+        while let Some(job) = jobs.pop_front() {
             let (start, mut rows) = (Instant::now(), Vec::new());
             let outcome = harness.run(&job, &mut |row| {
                 csv.serialize(&row)?;
                 rows.push(row);
                 Ok(csv.flush()?)
             });
-            eprintln!("{job}: {} cases in {:.1?}", rows.len(), start.elapsed());
+            let (ranks, sides) = (job.cells[0].ranks, job.sides.iter().join(", "));
+            let (cells, cases, elapsed) = (job.cells.len(), rows.len(), start.elapsed());
+            eprintln!("{ranks} ranks, {cells} cells, {sides}: {cases} cases in {elapsed:.1?}");
             match outcome {
                 Ok(None) => {}
                 Ok(Some(failed)) => {
                     eprintln!("{}: {}", failed.case_key(), failed.status);
-                    sweep.resume(job, &rows[..rows.len() - 1], &failed);
+                    jobs.extend(sweep::remainder(job, &rows[..cases - 1], &failed));
                 }
                 Err(error) => eprintln!("error: {error:#}"),
             }
@@ -124,8 +124,8 @@ impl Args {
     }
 
     fn report(&self, times: &Times) -> Result<()> {
-        self.write("tables.md", format!("{}\n{}", Summary(times), Details(times)))?;
-        Chart::of(times).map_or(Ok(()), |chart| self.write("chart.svg", chart.to_string()))
+        self.write("tables.md", summary::tables(times) + "\n" + &details::tables(times))?;
+        chart::svg(times).map_or(Ok(()), |svg| self.write("chart.svg", svg))
     }
 
     fn check_agreement(&self, harness: &Harness) -> Result<()> {

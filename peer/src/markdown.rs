@@ -1,48 +1,45 @@
-//! Markdown tables that also line up on a terminal.
+//! Markdown tables that also line up on a terminal, and the formats of their entries.
 
-use std::fmt::{self, Display, Formatter};
+use itertools::chain;
 
 const MISSING: &str = "missing";
 
-/// The headings, then the rows.
-pub struct Table(Vec<Vec<String>>);
+/// One entry of a table: its column's heading, and its text.
+pub type Entry = (&'static str, String);
 
-impl Table {
-    pub fn new(headings: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self(vec![headings.into_iter().map(Into::into).collect()])
+/// A titled table, or nothing if there are no rows. All rows must have the same headings.
+pub fn table(title: &str, rows: impl IntoIterator<Item = Vec<Entry>>) -> String {
+    let rows = Vec::from_iter(rows);
+    let Some(first) = rows.first() else { return String::new() };
+    let mut lines = vec![String::new(); rows.len() + 2];
+    for (column, &(heading, _)) in first.iter().enumerate() {
+        let texts = rows.iter().map(|row| row[column].1.as_str());
+        let widths = texts.clone().chain([heading]).map(|text| text.chars().count());
+        let width = widths.fold(0, usize::max);
+        let rule = format!("{:->width$}", ":");
+        for (line, text) in lines.iter_mut().zip(chain([heading, &rule], texts)) {
+            *line += &format!("| {text:>width$} ");
+        }
     }
-
-    pub fn add(&mut self, row: impl IntoIterator<Item = String>) {
-        self.0.push(row.into_iter().collect());
-    }
-
-    /// Prints it under a heading, unless it has no rows.
-    pub fn section(&self, f: &mut Formatter<'_>, heading: impl Display) -> fmt::Result {
-        if self.0.len() == 1 { Ok(()) } else { writeln!(f, "### {heading}\n\n{self}") }
-    }
+    format!("### {title}\n\n{}|\n\n", lines.join("|\n"))
 }
 
-impl Display for Table {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let width =
-            |at: usize| self.0.iter().map(|row| row[at].chars().count()).fold(0, usize::max);
-        let rule = (0..self.0[0].len()).map(|at| format!("{:->1$}", ":", width(at))).collect();
-        for row in [&self.0[0], &rule].into_iter().chain(&self.0[1..]) {
-            for (at, text) in row.iter().enumerate() {
-                write!(f, "| {text:>0$} ", width(at))?;
-            }
-            writeln!(f, "|")?;
-        }
-        Ok(())
-    }
+/// `text`, or an empty entry in a row where the column does not apply.
+pub fn blank_unless(applies: bool, text: String) -> String {
+    if applies { text } else { String::new() }
 }
 
 pub fn ratio(value: Option<f64>) -> String {
     value.map_or(MISSING.into(), |value| format!("{value:.2}"))
 }
 
-/// To three digits.
+/// A time in microseconds, with three significant digits or more.
 pub fn micros(value: Option<f64>) -> String {
     let decimals = |us| usize::from(us < 100.0) + usize::from(us < 10.0);
     value.map_or(MISSING.into(), |us| format!("{us:.0$}", decimals(us)))
+}
+
+/// Says whether a target is met. `None` means that a time needed to decide is missing.
+pub fn verdict(is_met: Option<bool>) -> String {
+    is_met.map_or("times missing", |is_met| if is_met { "met" } else { "**missed**" }).into()
 }

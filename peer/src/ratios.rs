@@ -1,13 +1,9 @@
-//! A ratio over several cells.
+//! The geometric mean and the worst case of a ratio over several cells.
 
 use crate::grid::Cell;
-use crate::markdown::ratio;
-use crate::times::geometric_mean;
+use crate::markdown::{Entry, ratio};
 
-/// The heading above [`Ratios::least`] or [`Ratios::most`].
-pub const WORST: &str = "Worst (ranks, hidden, tokens)";
-
-/// The ratios of some cells. Those without one are left out.
+/// Each cell with its ratio. A cell that lacks one of the two times is left out.
 pub struct Ratios(Vec<(Cell, f64)>);
 
 impl Ratios {
@@ -15,34 +11,33 @@ impl Ratios {
         Self(cells.iter().filter_map(|&cell| Some((cell, ratio(cell)?))).collect())
     }
 
-    pub fn count(&self) -> usize {
-        self.0.len()
+    pub fn values(&self) -> impl ExactSizeIterator<Item = f64> {
+        self.0.iter().map(|&(_, value)| value)
     }
 
-    pub fn mean(&self) -> String {
-        ratio((!self.0.is_empty()).then(|| geometric_mean(self.0.iter().map(|pair| pair.1))))
+    pub fn mean(&self) -> Entry {
+        ("Geometric mean", ratio((!self.0.is_empty()).then(|| geometric_mean(self.values()))))
     }
 
-    /// Whether the geometric mean and every ratio are at least these.
-    pub fn reach(&self, mean: f64, each: f64) -> bool {
-        let ratios = || self.0.iter().map(|pair| pair.1);
-        geometric_mean(ratios()) >= mean && ratios().all(|ratio| ratio >= each)
+    /// The worst cell, where a higher ratio is better.
+    pub fn least(&self) -> Entry {
+        worst(self.0.iter().min_by(|a, b| a.1.total_cmp(&b.1)))
     }
 
-    /// Whether no ratio is above this.
-    pub fn stay_within(&self, most: f64) -> bool {
-        self.0.iter().all(|pair| pair.1 <= most)
-    }
-
-    pub fn least(&self) -> String {
-        located(self.0.iter().min_by(|a, b| a.1.total_cmp(&b.1)))
-    }
-
-    pub fn most(&self) -> String {
-        located(self.0.iter().max_by(|a, b| a.1.total_cmp(&b.1)))
+    /// The worst cell, where a lower ratio is better.
+    pub fn most(&self) -> Entry {
+        worst(self.0.iter().max_by(|a, b| a.1.total_cmp(&b.1)))
     }
 }
 
-fn located(pair: Option<&(Cell, f64)>) -> String {
-    pair.map_or(ratio(None), |(cell, value)| format!("{value:.2} ({})", cell.sizes().join(", ")))
+fn worst(found: Option<&(Cell, f64)>) -> Entry {
+    let text = found.map_or(ratio(None), |(Cell { ranks, hidden, tokens, .. }, value)| {
+        format!("{value:.2} ({ranks}, {hidden}, {tokens})")
+    });
+    ("Worst (ranks, hidden, tokens)", text)
+}
+
+pub fn geometric_mean(ratios: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = ratios.len() as f64;
+    f64::exp(ratios.map(f64::ln).sum::<f64>() / count)
 }

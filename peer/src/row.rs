@@ -16,18 +16,18 @@ pub struct Row {
     hidden: usize,
     tokens: usize,
     pub side: Side,
-    /// In a failure before any variant ran, `set-up`, or empty if it concerns only this cell.
+    /// If the side failed before any variant ran: `set-up`, or empty if only this cell failed.
     pub variant: String,
     pub pdl: String,
     pub us: f64,
-    /// The slowest replay's `us` less the fastest's.
+    /// The slowest replay's microseconds minus the fastest replay's.
     spread: f64,
     pub status: String,
     pub gpu: String,
 }
 
 impl Row {
-    /// A line from the harness.
+    /// Parses a line that the harness printed.
     pub fn parse(line: &str) -> Result<Self> {
         let fields = csv::StringRecord::from_iter(line.split(','));
         fields.deserialize(None).with_context(|| format!("the harness printed {line:?}"))
@@ -43,22 +43,13 @@ impl Row {
         Cell { pattern, setting, ranks, hidden, tokens }
     }
 
-    pub fn counts(&self) -> bool {
-        self.status == "ok" && self.us > 0.0 && self.us.is_finite()
-    }
-
-    /// A variant that is only slow has not failed.
-    pub fn has_failed(&self) -> bool {
-        !matches!(&*self.status, "ok" | "slower")
-    }
-
     /// The harness's name for this case.
     pub fn case_key(&self) -> String {
         let Self { setting, pattern, ranks, hidden, tokens, side, variant, pdl, .. } = self;
         format!("{setting},{pattern},{ranks},{hidden},{tokens},{side},{variant},{pdl}")
     }
 
-    /// Its name for this variant in all settings and at all token counts.
+    /// The harness's name for this variant, in all settings and at all token counts.
     pub fn variant_key(&self) -> String {
         let Self { pattern, hidden, side, variant, pdl, .. } = self;
         format!("{pattern},{hidden},{side},{variant},{pdl}")

@@ -1,4 +1,4 @@
-//! The comparisons that have a name, as defaults for the other flags.
+//! The named comparisons. A suite does nothing but change the defaults of the other flags.
 
 use clap::{Command, ValueEnum};
 
@@ -18,7 +18,7 @@ pub enum Suite {
     Late,
 }
 
-/// A suite, a flag and its default there. Those of `peers` are the flags' own.
+/// A suite, a flag, and the flag's default in that suite. `peers` uses the flags' own defaults.
 const DEFAULTS: [(&str, &str, &str); 21] = [
     ("host", "sides", "host,host-tuned,flagged,link-write,link-read,link-both,llama"),
     ("host", "ranks", "2,4"),
@@ -45,7 +45,7 @@ const DEFAULTS: [(&str, &str, &str); 21] = [
 
 const LATE: &str = "in-step,late-3ms,late-30ms,beside-kernels,beside-upload,beside-download,abort";
 
-/// After the two calls that they are held against.
+/// The forms that models ask for, after the two calls that they are compared with.
 const FORMS: &str = "fused,moe-finalize,valid-rows,shared-gate,f32-weights,f32-residual,\
     pre-norm,multiplier,layer-norm,round-before-weight,bias,strides,fp8-token-bounded,\
     fp8-group-columns,fp8-group-power-of-two,nvfp4-swizzled,nvfp4-8x4,mxfp8,mxfp8-swizzled,mxfp4,\

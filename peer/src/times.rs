@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
+
 use crate::grid::{Cell, Pattern, Setting, Side};
 use crate::row::Row;
 
 #[derive(Default)]
 pub struct Times {
-    /// Those that were asked for or tried, with or without a time.
+    /// The cells that were asked for or tried, with or without a time.
     pub cells: BTreeSet<Cell>,
     pub sides: BTreeSet<Side>,
+    /// The rows of variants that failed. One that was only too slow to finish timing is not here.
     pub failures: Vec<Row>,
     best: BTreeMap<(Cell, Side), f64>,
     gpus: BTreeSet<String>,
@@ -20,15 +23,15 @@ impl Times {
         self.cells.insert(row.cell());
         self.sides.insert(row.side);
         self.gpus.insert(row.gpu.clone());
-        if row.counts() {
+        if row.status == "ok" && row.us > 0.0 && row.us.is_finite() {
             let best = self.best.entry((row.cell(), row.side)).or_insert(row.us);
             *best = best.min(row.us);
-        } else if row.has_failed() {
+        } else if !matches!(&*row.status, "ok" | "slower") {
             self.failures.push(row);
         }
     }
 
-    /// In microseconds.
+    /// The microseconds of the side's fastest right variant.
     pub fn get(&self, cell: Cell, side: Side) -> Option<f64> {
         self.best.get(&(cell, side)).copied()
     }
@@ -38,13 +41,13 @@ impl Times {
         Some(self.get(cell, above)? / self.get(cell, below)?)
     }
 
-    /// allfuse's untuned time over that for another pattern of the same size.
+    /// allfuse's untuned time in this cell over its time for `pattern` at the same sizes.
     pub fn over(&self, cell: Cell, pattern: Pattern) -> Option<f64> {
         Some(self.get(cell, Side::Allfuse)? / self.get(Cell { pattern, ..cell }, Side::Allfuse)?)
     }
 
-    /// The best peer's time over ours, so above 1 allfuse is faster. None if a peer's time is
-    /// missing, since that might have been the best.
+    /// The best peer's time over ours, so above 1 allfuse is faster. `None` if a peer's time is
+    /// missing, since that peer might have been the best.
     pub fn lead(&self, cell: Cell, ours: Side) -> Option<f64> {
         let rivals = self.peers().filter(|peer| peer.covers(cell.pattern));
         let ratios = rivals.map(|peer| self.ratio(cell, peer, ours)).collect::<Option<Vec<_>>>()?;
@@ -60,24 +63,23 @@ impl Times {
         Side::PEERS.into_iter().filter(|peer| self.sides.contains(peer))
     }
 
-    pub fn cells_of(&self, pattern: Pattern, setting: Setting) -> impl Iterator<Item = Cell> {
-        let cells = self.cells.iter().copied();
-        cells.filter(move |cell| (cell.pattern, cell.setting) == (pattern, setting))
+    pub fn cells_where(&self, is_wanted: impl Fn(&Cell) -> bool) -> Vec<Cell> {
+        self.cells.iter().copied().filter(is_wanted).collect()
+    }
+
+    pub fn cells_of(&self, pattern: Pattern, setting: Setting) -> Vec<Cell> {
+        self.cells_where(|cell| (cell.pattern, cell.setting) == (pattern, setting))
     }
 
     /// How many times should be there, and are not.
     pub fn missing(&self) -> usize {
-        let pairs = self.cells.iter().flat_map(|&cell| self.sides.iter().map(move |&s| (cell, s)));
-        pairs.filter(|pair| pair.1.is_due_in(pair.0) && !self.best.contains_key(pair)).count()
+        let pairs = self.cells.iter().cartesian_product(&self.sides);
+        pairs
+            .filter(|&(&cell, &side)| side.is_due_in(cell) && self.get(cell, side).is_none())
+            .count()
     }
 
     pub fn gpu(&self) -> String {
-        Vec::from_iter(self.gpus.iter().cloned()).join(" and ")
+        self.gpus.iter().join(" and ")
     }
-}
-
-pub fn geometric_mean(ratios: impl Iterator<Item = f64>) -> f64 {
-    let (logs, count) =
-        ratios.fold((0.0, 0.0), |(logs, count), ratio| (logs + ratio.ln(), count + 1.0));
-    f64::exp(logs / count)
 }

@@ -21,17 +21,17 @@ struct Folder(TempDir);
 impl Folder {
     fn new() -> Self {
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let at = |name| folder.path().join(name);
-        // The program looks beside itself, and would follow a symbolic link.
-        fs::hard_link(env!("CARGO_BIN_EXE_compare"), at("compare")).unwrap();
-        for file in ["harness", "allfuse.so", "baseline.so", "libnccl.so.2"].map(at) {
+        let path = |name| folder.path().join(name);
+        // `compare` looks for the harness beside its real path, so a symbolic link would not do.
+        fs::hard_link(env!("CARGO_BIN_EXE_compare"), path("compare")).unwrap();
+        for file in ["harness", "allfuse.so", "baseline.so", "libnccl.so.2"].map(path) {
             fs::write(&file, include_str!("harness.sh")).unwrap();
             assert!(Command::new("gzip").arg(file).status().unwrap().success());
         }
         Self(folder)
     }
 
-    /// The exit status and the messages.
+    /// Runs `compare`, and returns its exit status and standard error.
     fn run(&self, flags: &str, faults: &[(&str, &str)]) -> (i32, String) {
         let mut command = Command::new(self.0.path().join("compare"));
         command.current_dir(&self.0).args(flags.split(' ')).envs(faults.iter().copied());
@@ -43,7 +43,7 @@ impl Folder {
         fs::read_to_string(self.0.path().join(name)).unwrap()
     }
 
-    /// Spaces do not count.
+    /// Checks that tables.md contains each row, ignoring spaces.
     fn assert_rows(&self, rows: &[&str]) {
         let tables = self.read("tables.md");
         for row in rows {
@@ -198,7 +198,8 @@ fn the_forms_that_models_ask_for_are_held_against_the_fused_call_and_sglang() {
          | shared-gate | moe-finalize | 9 | 1.00 | 1.00 (8, 7168, 16) | | |",
     ]);
     // Each form is timed, under a name that the real harness knows.
-    let names = include_str!("../harness/job.h").split('"').skip_while(|&it| it != "valid-rows");
+    let names =
+        include_str!("../harness/job.h").split('"').skip_while(|&name| name != "valid-rows");
     for name in names.step_by(2).take_while(|&name| name != "all-gather") {
         folder.assert_rows(&[&format!("| {name} | fused | 9 |")]);
     }
