@@ -1,4 +1,4 @@
-//! The calls of peer/harness/side.h, in allfuse's words.
+//! Mirrors the types of peer/harness/side.h, and turns the harness's all-reduces into allfuse's.
 
 use allfuse::{
     Call, DType, DeviceAddress, MoeFinalize, Quantized, RawStream, Release, RmsNorm, Shape,
@@ -59,16 +59,16 @@ impl Pattern {
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(i32)]
 pub enum Pdl {
-    /// After this one.
+    /// After this kernel has ended.
     #[default]
     Off,
-    /// When it has written its outputs.
+    /// When this kernel has written its outputs.
     Late,
-    /// At once.
+    /// As soon as this kernel has started.
     Early,
 }
 
-/// The harness's `Call`.
+/// One rank's call. The fields must match `Call` in side.h, in order.
 #[derive(Default)]
 #[repr(C)]
 pub struct HarnessCall {
@@ -108,7 +108,7 @@ impl HarnessCall {
         Shape::new(self.tokens as usize, self.hidden as usize, DType::Bf16)
     }
 
-    /// As an all-reduce, which is all that the first release has.
+    /// The library's all-reduce for this call. A baseline build has no other collective.
     pub(crate) fn in_library(&self) -> Call {
         #[cfg(feature = "current")]
         if let Some(call) = self.model_form() {

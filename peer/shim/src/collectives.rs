@@ -1,6 +1,7 @@
-//! The harness's calls that are no all-reduce. Tokens by hidden is the gathered or unscattered size.
+//! The collectives other than the all-reduce. Tokens times hidden is the size of the whole tensor:
+//! after a gather, or before a scatter.
 
-use allfuse::{Call, Collective, Communicator, Config, DType, Op, Shape};
+use allfuse::{Call, Collective, Communicator, DType, Op, Shape};
 
 use crate::{HarnessCall, Pattern};
 
@@ -8,7 +9,7 @@ const ELEMENT_BYTES: usize = size_of::<allfuse::bf16>();
 const ROOT: usize = 0;
 
 impl Pattern {
-    fn collective(self) -> Collective {
+    pub(crate) fn collective(self) -> Collective {
         match self {
             Self::AllGather => Collective::AllGather,
             Self::ReduceScatter => Collective::ReduceScatter,
@@ -20,12 +21,8 @@ impl Pattern {
     }
 }
 
-pub(crate) fn allow(config: Config, patterns: &[Pattern]) -> Config {
-    patterns.iter().fold(config, |config, pattern| config.collective(pattern.collective()))
-}
-
 impl HarnessCall {
-    /// The call of this rank, whichever collective it is.
+    /// The library's call for this rank, for any collective.
     pub(crate) fn on(&self, rank: &Communicator) -> Call {
         let (tokens, hidden) = (self.tokens as usize, self.hidden as usize);
         let (count, ranks) = (tokens * hidden, rank.world_size());
@@ -36,7 +33,7 @@ impl HarnessCall {
             Pattern::ReduceScatter => Call::reduce_scatter(shape(count, 1), Op::Sum, input, sum),
             Pattern::Broadcast => Call::broadcast(count * ELEMENT_BYTES, ROOT, input, sum),
             Pattern::ShardedNorm => {
-                // Its rows stay where they are in the whole residuals.
+                // The harness's residuals hold all rows, so a rank's share starts at an offset.
                 let offset = (rank.share(tokens).start * hidden * ELEMENT_BYTES) as u64;
                 let norm = self.norm().residual_in(self.residual_in + offset);
                 let norm = norm.residual_out(self.residual_out + offset);

@@ -5,11 +5,12 @@ use allfuse::{Call, Quantized, RmsNorm, Strides};
 use crate::call::GROUP_SIZE;
 use crate::{HarnessCall, Pattern};
 
+/// The elements between two rows in the form `Strides`.
 const GAP: usize = 64;
 const MULTIPLIER: f32 = 0.22;
 
 impl HarnessCall {
-    /// None for any other pattern.
+    /// The library's call, or `None` if the pattern is not one of these forms.
     pub(crate) fn model_form(&self) -> Option<Call> {
         let (shape, norm, experts) = (self.shape(), self.norm(), self.experts());
         let fused = |norm| Call::fused(shape, self.input, norm);

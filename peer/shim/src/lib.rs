@@ -2,13 +2,11 @@
 //!
 //! A function that fails prints why, and returns null or false. Nothing is ever freed.
 
-#[cfg(feature = "current")]
-mod abort;
 mod call;
 #[cfg(feature = "current")]
 mod collectives;
 #[cfg(feature = "current")]
-mod demand;
+pub mod control;
 #[cfg(feature = "current")]
 mod forms;
 #[cfg(test)]
@@ -20,13 +18,12 @@ use std::time::Duration;
 use allfuse::{Backend, Communicator, Config, DType, Device, Result, Stream};
 
 pub use crate::call::{HarnessCall, Pattern, Pdl};
-#[cfg(feature = "current")]
-pub use crate::demand::Demand;
 
-/// Longer than the harness waits for a replay, so that it reports a hang as one.
+/// The calls' timeout is longer than the harness waits for a replay, so a hang is reported as a
+/// hang and not as some other failure.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Each rank's part of the GPU.
+/// Each rank's part of the GPU, and its stream.
 pub struct Devices {
     devices: Vec<Device>,
     streams: Vec<Stream>,
@@ -40,7 +37,7 @@ impl Devices {
 
     fn connect(&self, config: &Config) -> Option<Box<Group>> {
         let ranks = reported(Communicator::connect_all(config, &self.devices))?;
-        // The fallback to host memory would be timed in place of a broken kernel.
+        // After a failed self-test the library falls back to host memory, which must not be timed.
         let declined = &ranks[0].transport().declined;
         if let Some(reason) = declined.iter().find(|reason| reason.contains("self-test")) {
             eprintln!("allfuse: {reason}");
@@ -56,7 +53,7 @@ pub struct Group(Vec<Communicator>);
 /// Splits the GPU, and writes a stream for each rank.
 ///
 /// # Safety
-/// `streams` has room for that many.
+/// `streams` has room for `ranks` pointers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn allfuse_open(
     ranks: usize,
@@ -64,7 +61,7 @@ pub unsafe extern "C" fn allfuse_open(
 ) -> Option<Box<Devices>> {
     let devices = reported(Devices::new(Backend::Cuda, ranks))?;
     for (rank, stream) in devices.streams.iter().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises room for a stream for each rank.
         unsafe { streams.add(rank).write(stream.raw().as_ptr()) };
     }
     Some(Box::new(devices))
@@ -73,68 +70,23 @@ pub unsafe extern "C" fn allfuse_open(
 /// Connects the ranks with the default settings, for calls of these patterns.
 ///
 /// # Safety
-/// `patterns` points at `count` of them.
+/// `patterns` points at `count` patterns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn allfuse_connect(
     devices: &Devices,
     patterns: *const Pattern,
     count: usize,
 ) -> Option<Box<Group>> {
-    // SAFETY: the caller's promise.
-    let patterns = unsafe { std::slice::from_raw_parts(patterns, count) };
-    devices.connect(&config_for(patterns))
-}
-
-/// As [`allfuse_connect`], with one setting changed. It fails unless every rank then has it.
-///
-/// # Safety
-/// `patterns` points at `count` of them.
-#[cfg(feature = "current")]
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn allfuse_connect_demanding(
-    devices: &Devices,
-    patterns: *const Pattern,
-    count: usize,
-    demand: Demand,
-) -> Option<Box<Group>> {
-    // SAFETY: the caller's promise.
-    let patterns = unsafe { std::slice::from_raw_parts(patterns, count) };
-    let group = devices.connect(&demand.added_to(config_for(patterns)))?;
-    if !group.0.iter().all(|rank| demand.is_met_by(rank)) {
-        eprintln!("allfuse: set-up did not give what was demanded: {demand:?}");
-        return None;
-    }
-    Some(group)
+    // SAFETY: the caller promises `count` patterns.
+    devices.connect(&config_for(unsafe { std::slice::from_raw_parts(patterns, count) }))
 }
 
 fn config_for(patterns: &[Pattern]) -> Config {
-    let allow = |config: Config, one: &Pattern| config.pattern(DType::Bf16, one.in_library());
-    let config = Config::new(DType::Bf16).timeout(TIMEOUT);
-    #[cfg(feature = "current")]
-    let config = collectives::allow(config, patterns);
-    patterns.iter().fold(config, allow)
-}
-
-/// Tunes for one shape, in place of any earlier tuning.
-#[cfg(feature = "current")]
-#[unsafe(no_mangle)]
-pub extern "C" fn allfuse_tune(
-    group: &mut Group,
-    pattern: Pattern,
-    hidden: u32,
-    tokens: u32,
-    cold: bool,
-) -> bool {
-    use allfuse::{Cache, TuneOptions};
-
-    /// A user's budget is shared among the powers of two up to 2048 tokens.
-    const SHAPES: u32 = 12;
-    let options = TuneOptions::new(hidden as usize, 1)
-        .tokens([tokens as usize])
-        .pattern(DType::Bf16, pattern.in_library())
-        .cache(if cold { Cache::Cold } else { Cache::Hot })
-        .budget(TuneOptions::DEFAULT_BUDGET / SHAPES);
-    reported(Communicator::tune_all(&mut group.0, &options)).is_some()
+    patterns.iter().fold(Config::new(DType::Bf16).timeout(TIMEOUT), |config, pattern| {
+        #[cfg(feature = "current")]
+        let config = config.collective(pattern.collective());
+        config.pattern(DType::Bf16, pattern.in_library())
+    })
 }
 
 /// Launches one rank's call.
@@ -148,10 +100,11 @@ pub unsafe extern "C" fn allfuse_launch(group: &Group, call: &HarnessCall) -> bo
     let ours = call.on(communicator);
     #[cfg(not(feature = "current"))]
     let ours = call.in_library();
-    // SAFETY: the caller's promise.
+    // SAFETY: this function has the same requirements as `launch`.
     reported(unsafe { communicator.launch(&ours, call.stream()) }).is_some()
 }
 
+/// Prints an error, since only null or false can be returned to the harness.
 fn reported<T>(outcome: Result<T>) -> Option<T> {
     outcome.inspect_err(|error| eprintln!("allfuse: {error}")).ok()
 }

@@ -2,6 +2,7 @@
 
 use allfuse::bf16;
 
+use super::control::allfuse_tune;
 use super::*;
 
 const HIDDEN: usize = 128;
@@ -15,7 +16,8 @@ struct Outputs {
     scales: Vec<u8>,
 }
 
-/// A row of ones, with a residual and weights of ones. The forms' tensors hold other numbers.
+/// Makes one call on a row of ones, with a residual and weights of ones. The tensors that only the
+/// forms read hold other numbers, so the outputs show which were used.
 fn run(pattern: Pattern, tunes: bool) -> Outputs {
     let devices = Devices::new(Backend::Cpu, 1).unwrap();
     // SAFETY: there is one pattern.
@@ -27,7 +29,7 @@ fn run(pattern: Pattern, tunes: bool) -> Outputs {
     let [values, scales] = [0, UNWRITTEN].map(|byte| stream.upload(&[byte; 16 * HIDDEN]).unwrap());
     let (scale, indices) = (stream.upload(&[0.5_f32]).unwrap(), stream.zeros::<i32>(8).unwrap());
     let twos = stream.upload(&[bf16::from_f32(2.0); HIDDEN]).unwrap();
-    let [f32_total, threes] = [0.0_f32, 3.0].map(|it| stream.upload(&[it; HIDDEN]).unwrap());
+    let [f32_total, threes] = [0.0_f32, 3.0].map(|value| stream.upload(&[value; HIDDEN]).unwrap());
     let call = HarnessCall {
         pattern,
         pdl: Pdl::Early,
@@ -58,11 +60,11 @@ fn run(pattern: Pattern, tunes: bool) -> Outputs {
     // SAFETY: the buffers have the call's shape, and reading them waits for it.
     assert!(unsafe { allfuse_launch(&group, &call) });
     Outputs {
-        // A call writes one of the two.
+        // A call writes only one of the two residuals, and the other stays zero.
         residual: total.read().unwrap()[0].to_f32() + f32_total.read().unwrap()[0],
         normed: normed.read().unwrap()[0].to_f32(),
         value: values.read().unwrap()[0],
-        scales: scales.read().unwrap().into_iter().take_while(|&it| it != UNWRITTEN).collect(),
+        scales: scales.read().unwrap().into_iter().take_while(|&byte| byte != UNWRITTEN).collect(),
     }
 }
 
@@ -84,7 +86,7 @@ fn each_pattern_makes_its_own_call() {
     }
 }
 
-/// Also demands that the harness gives it the same number.
+/// Runs a form, after checking that the harness's enumeration gives it the same number.
 fn run_form(form: Pattern) -> Outputs {
     let lines = include_str!("../../harness/side.h").lines().filter(|line| !line.contains("//"));
     let words = lines.flat_map(|line| line.split([' ', ','])).filter(|word| !word.is_empty());
@@ -138,9 +140,9 @@ fn a_reset_revives_all_ranks_after_an_abort() {
     // SAFETY: there is one pattern.
     let mut group = unsafe { allfuse_connect(&devices, &Pattern::Plain, 1) }.unwrap();
     for _ in 0..2 {
-        assert!(abort::allfuse_abort(&group) && group.0[0].status().is_err());
-        assert!(!abort::allfuse_abort(&group), "no call would be waiting");
-        assert!(abort::allfuse_reset(&mut group));
+        assert!(control::allfuse_abort(&group) && group.0[0].status().is_err());
+        assert!(!control::allfuse_abort(&group), "no call would be waiting");
+        assert!(control::allfuse_reset(&mut group));
         assert!(group.0.iter().all(|rank| rank.status().is_ok()));
     }
 }

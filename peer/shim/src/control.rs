@@ -1,0 +1,93 @@
+//! The functions that a baseline build leaves out: forced settings, tuning, abort and reset.
+
+use std::thread;
+
+use allfuse::bootstrap::Threads;
+use allfuse::{Arch, Cache, Communicator, DType, TransportKind, TuneOptions};
+
+use crate::{Devices, Group, Pattern, config_for, reported};
+
+/// A user's tuning budget is shared among the powers of two up to 2048 tokens, so one shape gets
+/// only its share here.
+const TUNED_SHAPES: u32 = 12;
+
+/// A setting that a side forces on its communicator. Mirrors `Demand` in the harness's sides.h.
+#[derive(Clone, Copy, Debug)]
+#[repr(i32)]
+pub enum Demand {
+    /// Workspaces in host memory.
+    HostTransport,
+    /// Ampere's code.
+    Sm80,
+    /// Hopper's code.
+    Sm90,
+}
+
+/// As [`allfuse_connect`](crate::allfuse_connect), with one setting forced. Fails unless every rank
+/// then has that setting, because a time would otherwise be reported under the wrong side's name.
+///
+/// # Safety
+/// `patterns` points at `count` patterns.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn allfuse_connect_demanding(
+    devices: &Devices,
+    patterns: *const Pattern,
+    count: usize,
+    demand: Demand,
+) -> Option<Box<Group>> {
+    // SAFETY: the caller promises `count` patterns.
+    let config = config_for(unsafe { std::slice::from_raw_parts(patterns, count) });
+    let group = devices.connect(&match demand {
+        Demand::HostTransport => config.transport(TransportKind::Host),
+        Demand::Sm80 => config.arch(Arch::Sm80),
+        Demand::Sm90 => config.arch(Arch::Sm90),
+    })?;
+    let is_met = group.0.iter().all(|rank| match demand {
+        Demand::HostTransport => rank.transport().kind == TransportKind::Host,
+        Demand::Sm80 => rank.arch() == Arch::Sm80,
+        Demand::Sm90 => rank.arch() == Arch::Sm90,
+    });
+    if !is_met {
+        eprintln!("allfuse: set-up did not give what was demanded: {demand:?}");
+        return None;
+    }
+    Some(group)
+}
+
+/// Tunes for one shape, replacing any earlier tuning.
+#[unsafe(no_mangle)]
+pub extern "C" fn allfuse_tune(
+    group: &mut Group,
+    pattern: Pattern,
+    hidden: u32,
+    tokens: u32,
+    cold: bool,
+) -> bool {
+    let options = TuneOptions::new(hidden as usize, 1)
+        .tokens([tokens as usize])
+        .pattern(DType::Bf16, pattern.in_library())
+        .cache(if cold { Cache::Cold } else { Cache::Hot })
+        .budget(TuneOptions::DEFAULT_BUDGET / TUNED_SHAPES);
+    reported(Communicator::tune_all(&mut group.0, &options)).is_some()
+}
+
+/// Aborts the first rank. Fails after a fault, because no call would then be waiting.
+#[unsafe(no_mangle)]
+pub extern "C" fn allfuse_abort(group: &Group) -> bool {
+    let monitor = group.0[0].monitor();
+    reported(monitor.status()).map(|()| monitor.abort()).is_some()
+}
+
+/// Resets every rank after an abort, so that the graphs that hold its calls can be replayed.
+#[unsafe(no_mangle)]
+pub extern "C" fn allfuse_reset(group: &mut Group) -> bool {
+    let bootstraps = Threads::group(group.0.len());
+    thread::scope(|scope| {
+        let ranks = group.0.iter_mut().zip(bootstraps);
+        let resets =
+            Vec::from_iter(ranks.map(|(rank, mut threads)| {
+                scope.spawn(move || reported(rank.reset(&mut threads)))
+            }));
+        resets.into_iter().all(|reset| matches!(reset.join(), Ok(Some(()))))
+    })
+}
