@@ -8,7 +8,7 @@
 namespace {
 
 constexpr int kMostRanks = 8, kThreads = 256;
-// These admit sums that are rounded to bf16 after every rank, and not a missing or stale addend.
+// These tolerances admit sums that are rounded to bf16 after every rank, but not a missing or stale addend.
 constexpr float kFar = 0.4f, kFarPart = 1.f / 32, kRootMeanSquare = 0.01f;
 
 struct Calls {
@@ -19,7 +19,7 @@ struct Calls {
 struct Errors {
   float squares, expected_squares, far;
 
-  // Only the error beyond `slack` counts. A NaN is far.
+  // Only the error beyond `slack` counts. A NaN counts as far off.
   __device__ void add(float found, float expected, float slack = 0) {
     float error = fabsf(found - expected) - slack;
     if (error < 0) error = 0;
@@ -114,7 +114,7 @@ __device__ Errors check_sums(Calls const& calls, int token) {
   return errors;
 }
 
-// The tensor is split flat, so a token is only a stretch of it.
+// These collectives split the tensor without regard to rows, so `token` only picks a range of elements to check.
 __device__ Errors check_flat(Calls const& calls, int token) {
   Call const& first = calls.of[0];
   const size_t share = (size_t)first.tokens * first.hidden / calls.ranks;
@@ -132,7 +132,7 @@ __device__ Errors check_flat(Calls const& calls, int token) {
   return errors;
 }
 
-// No column may beat the one that a rank names, and the lowest wins a tie.
+// No column's logit may be greater than that of the column a rank returns, and the lowest column wins a tie.
 __device__ Errors check_argmax(Calls const& calls, int token) {
   const uint32_t columns = calls.of[0].hidden, width = columns / calls.ranks;
   const auto logit = [&](uint32_t column) { return calls.of[column / width].input[token * width + column % width]; };
@@ -160,7 +160,7 @@ __device__ Errors check_token(Calls const& calls, int token) {
   }
 }
 
-// A block for each token.
+// Each block checks one token.
 __global__ void check(const __grid_constant__ Calls calls, Errors* total) {
   Errors errors = check_token(calls, blockIdx.x);
   errors = {block_sum(errors.squares), block_sum(errors.expected_squares), block_sum(errors.far)};

@@ -2,7 +2,7 @@
 #pragma once
 #include "side.h"
 
-// Holds every rank's outputs against what follows from the inputs that are in memory now, which in
+// Compares every rank's outputs with what follows from the inputs that are in memory now, which in
 // a layer the GEMMs wrote. `calls` has each rank's last call.
 bool outputs_are_right(std::vector<Call> const& calls);
 

@@ -14,7 +14,7 @@
 
 enum class Setting {
   Layer, Alone,
-  // These have a single call, and all but the first a late rank.
+  // The settings from here on time a single call, and all but the first have a late rank.
   InStep, Late3Ms, Late30Ms, BesideKernels, BesideUpload, BesideDownload, Abort
 };
 inline bool has_single_call(Setting setting) { return setting >= Setting::InStep; }
@@ -22,12 +22,12 @@ inline bool is_work_beside(Setting setting) {
   return setting >= Setting::BesideKernels && setting <= Setting::BesideDownload;
 }
 
-// A cell with its setting, of which a side need only know whether it is a layer.
+// A cell with its setting. A side gets only the `Cell`, which says no more than whether the call is in a layer.
 struct Trial : Cell {
   Setting setting;
 };
 
-// In the order of the enumerations.
+// The names that `compare` uses, in the order of the enumerations.
 inline const std::string kSettingNames[] = {
     "layer", "alone", "in-step", "late-3ms", "late-30ms", "beside-kernels", "beside-upload", "beside-download", "abort"};
 inline const std::string kPatternNames[] = {
@@ -66,7 +66,7 @@ struct Job {
     REQUIRE((ranks != 2 && ranks != 4 && ranks != 8) || cells.empty());
   }
 
-  // A row's first columns.
+  // The key of one case, which is also the first columns of its row.
   std::string case_key(Trial const& cell, std::string const& side, std::string const& variant = "",
                        std::string const& pdl = "") const {
     return kSettingNames[(int)cell.setting] + "," + kPatternNames[(int)cell.pattern] + "," + std::to_string(ranks) +
@@ -74,7 +74,7 @@ struct Job {
            pdl;
   }
 
-  // The same for all settings and token counts.
+  // The key of a variant in all settings and at all token counts.
   static std::string variant_key(Cell const& cell, std::string const& side, Variant const& variant) {
     return kPatternNames[(int)cell.pattern] + "," + std::to_string(cell.hidden) + "," + side + "," + variant.name +
            "," + kPdlNames[(int)variant.pdl];

@@ -8,9 +8,9 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// A call changes how it waits after a millisecond, so work and aborts come later than that.
+// A call changes how it waits after a millisecond, so the timed work and the abort start later than that.
 constexpr auto kSettling = 2ms;
-// Work starts by the first of these, which leaves it ample time before the late rank comes at the second.
+// The timed work must start by `kLatestWork`, so that it has time to end before the late rank comes at `kDelayForWork`.
 constexpr auto kLatestWork = 3ms, kDelayForWork = 5ms;
 constexpr int kEmptyKernels = 20;
 constexpr size_t kCopyBytes = 16 << 20;
@@ -42,7 +42,7 @@ double micros_since(Clock::time_point start) {
   return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
 }
 
-// It spins, because a core that has slept is slow to launch.
+// This spins and does not sleep, because a core that has slept is slow to launch.
 void let_the_wait_settle() {
   for (const auto end = Clock::now() + kSettling; Clock::now() < end;) {}
 }
@@ -90,7 +90,7 @@ cudaError_t LateRank::launch_between_stamps(Setting setting, int rank, Timer::La
   return cudaGetLastError();
 }
 
-// From the last rank's start to the last rank's end, which need not be the same rank's.
+// The microseconds from the latest start of any rank to the latest end of any rank.
 double LateRank::time_call(Timer::Replay const& replay) const {
   replay([] {});
   std::vector<uint64_t> stamps(2 * world_.ranks);
@@ -101,7 +101,7 @@ double LateRank::time_call(Timer::Replay const& replay) const {
 
 double LateRank::time_work_beside(Setting setting, Timer::Replay const& replay) const {
   double us = 0;
-  // A host that was held up would time its work beside no call, so it tries again.
+  // If the host was held up, the call may have ended before the work did, so the measurement is repeated.
   for (bool was_in_time = false; !was_in_time;)
     replay([&] {
       const auto released = Clock::now();

@@ -8,7 +8,7 @@ class LateRank {
  public:
   LateRank(World const& world, Timer const& timer);
 
-  // Times one of the settings that have a single call. `launch` makes it, with the side's variant.
+  // Times one of the settings that have a single call. `launch` makes that call, with the side's variant.
   Time measure(Setting setting, Entrant const& side, Timer::Launch const& launch, double hopeless) const;
 
  private:
@@ -21,7 +21,7 @@ class LateRank {
   Timer const& timer_;
   // Each rank's start and then each rank's end, by the GPU's clock, which all contexts share.
   uint64_t* stamps_;
-  // A second stream in the context of the first rank, and the two ends of its copies.
+  // A second stream in the context of the first rank, and the host and device buffers that it copies between.
   cudaStream_t other_stream_;
   char *on_host_, *on_device_;
 };

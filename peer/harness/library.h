@@ -6,7 +6,7 @@
 
 #include "side.h"
 
-// Its symbols stay apart from other libraries', so two builds of allfuse can be loaded.
+// A library's symbols stay apart from other libraries', so two builds of allfuse can be loaded.
 class Library {
  public:
   explicit Library(std::string const& path) : handle_(found(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL))) {}

@@ -11,15 +11,15 @@
 #include "sides/sides.h"
 #include "workload.h"
 
-// The ranks divide these among themselves, as `Device::for_ranks` does on an H100.
+// The ranks divide these SMs among themselves, as `Device::for_ranks` does on an H100.
 constexpr int kSharedSms = 128;
 constexpr size_t kGemmMeasurements = 5;
 constexpr unsigned kSetUpSeconds = 30, kCaseSeconds = 10;
-// allfuse has the driver compile kernels for each pattern.
+// Set-up gets this much longer for each pattern, because allfuse has the driver compile kernels for each.
 constexpr unsigned kPatternSeconds = 10;
-// The rows of the GEMMs alone, and of failures that are no side's.
+// The side's name in the rows that time the GEMMs alone, and in those of failures that belong to no side.
 static const std::string kLayer = "gemms";
-// Stands for the variant in the row of a failure that concerns all cells.
+// The variant's name in the row of a failure that concerns all cells.
 static const std::string kSetUp = "set-up";
 static const std::set<std::string> kOurSides{"allfuse", "tuned", "baseline", "host", "host-tuned", "sm80", "sm90"};
 static const std::set<std::string> kSidesWithCollectives{"allfuse", "nccl-plain", "nccl-window"};
@@ -94,8 +94,8 @@ class Bench {
     return cell.tokens > 256 ? 6 : cell.in_layer || cell.tokens > 64 ? 36 : 120;
   }
 
-  // Without a call to align them the ranks drift, so this is the median of several measurements.
-  // Patterns with the same GEMMs share it, which keeps that drift out of their ratios.
+  // The time of a layer's GEMMs alone. With no call to align them the ranks drift, so it is a median of several.
+  // Patterns with the same GEMMs share this time, which keeps that drift out of their ratios.
   double time_gemms(Trial const& cell) const {
     begin_case(job_.case_key(cell, kLayer), kSetUpSeconds);
     workload_.prepare_layer(cell);
@@ -130,7 +130,7 @@ class Bench {
       const auto key = job_.case_key(cell, name, variant.name, kPdlNames[(int)variant.pdl]);
       if (job_.skipped.count(key) || job_.skipped.count(Job::variant_key(cell, name, variant))) return;
       begin_case(key, kCaseSeconds);
-      // Far enough behind the side's best that noise cannot be the reason.
+      // A variant is given up only when it is so far behind the side's best that noise cannot be the reason.
       const Time time = measure(gemms_us + 1.5 * std::max(best, 0.0) + 2);
       const bool ran = time.us > 0;
       print_case(ran ? time.us - gemms_us : 0, time.spread, time.status);
@@ -208,6 +208,6 @@ int main() {
   REQUIRE(cudaGetDeviceProperties(&gpu, 0));
   start_rows(gpu.name);
   Bench(job).run();
-  // The peers' destructors would only wait for one another.
+  // Skip the destructors: those of the peers' ranks would wait for one another.
   std::_Exit(0);
 }

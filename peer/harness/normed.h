@@ -6,7 +6,7 @@
 
 struct Reading {
   float value;
-  // Half of its format's widest step, if it is quantised: a fixed amount, and a part of its size.
+  // The error that quantising may add, which is half of the format's widest step: absolute, and relative to the value.
   float slack = 0, relative_slack = 0;
 };
 
@@ -17,7 +17,7 @@ constexpr int kNvfp4Group = 16, kMxGroup = 32;
 __device__ inline float e4m3(uint8_t byte) { return (float)*(const __nv_fp8_e4m3*)&byte; }
 __device__ inline float e8m0(uint8_t byte) { return __int_as_float(byte << 23); }
 
-// Where the scale of an element's group lies, counted in scales.
+// The index of the scale of an element's group, in the pattern's layout.
 __device__ inline int scale_index(Call const& call, int token, int column, int group_size) {
   const int group = column / group_size, groups = call.hidden / group_size, tiles = (groups + 3) / 4;
   switch (call.pattern) {

@@ -6,14 +6,14 @@
 #include <cstdio>
 #include <cstring>
 
-// `compare` starts another process after this status.
+// After this exit status, `compare` starts another process for the rest of the job.
 constexpr int kGaveUp = 3;
 
 static int output = STDOUT_FILENO;
-// Plain arrays, because signal handlers read them.
+// The running case's key and the GPU's name. They are plain arrays because signal handlers read them.
 static char running[256], gpu_name[256];
 
-// Safe in a signal handler.
+// This calls only functions that are safe in a signal handler.
 static void print_row(const char* times, const char* status) {
   char row[1024] = "";
   for (const char* part : std::initializer_list<const char*>{running, ",", times, ",", status, ",", gpu_name, "\n"})
@@ -23,7 +23,7 @@ static void print_row(const char* times, const char* status) {
 
 void start_rows(std::string const& gpu) {
   snprintf(gpu_name, sizeof gpu_name, "%s", gpu.c_str());
-  // The peers log to standard output.
+  // The peers log to standard output, so the rows keep a copy of it, and all else goes to standard error.
   output = dup(STDOUT_FILENO);
   dup2(STDERR_FILENO, STDOUT_FILENO);
   signal(SIGALRM, [](int) { give_up("hang"); });
@@ -41,7 +41,7 @@ void print_case(double us, double spread, std::string const& status) {
   print_row(times, status.c_str());
 }
 
-// Only the end of the process stops a kernel that spins.
+// This ends the process, because nothing else stops a kernel that spins.
 void give_up(const char* status) {
   if (!*running) _exit(1);
   print_row("0,0", status);

@@ -10,7 +10,7 @@
 
 using bf16 = __nv_bfloat16;
 
-// The shim has these enumerations, these constants and `Call` too.
+// peer/shim mirrors these enumerations, these constants and `Call`, so change both together.
 enum class Pattern : int32_t {
   Fused, Plain, Fp8Static, Fp8Token, Fp8Group, Fp8Packed, Nvfp4, MoeFinalize,
   // The forms that models ask for, one at a time.
@@ -26,13 +26,13 @@ enum class Pdl : int32_t { Off, Late, Early };
 constexpr int kTopK = 8, kGroupSize = 128, kRoot = 0, kGap = 64;
 constexpr float kEps = 1e-5f, kMultiplier = 0.22f;
 
-// Whether it is another collective than the all-reduce.
+// Whether the pattern is a collective other than the all-reduce.
 inline bool is_collective(Pattern pattern) { return pattern >= Pattern::AllGather; }
 inline bool is_model_form(Pattern pattern) { return pattern > Pattern::MoeFinalize && !is_collective(pattern); }
 __host__ __device__ inline bool has_experts(Pattern pattern) {
   return pattern == Pattern::MoeFinalize || pattern == Pattern::ValidRows || pattern == Pattern::SharedGate;
 }
-// From a row to the next, in the input, the residuals and `normed`.
+// The elements from the start of one row to the next, in the input, the residuals and `normed`.
 __host__ __device__ inline int stride_of(Pattern pattern, int hidden) {
   return pattern == Pattern::Strides ? hidden + kGap : hidden;
 }
@@ -63,7 +63,7 @@ struct Cell {
 };
 
 struct World {
-  int ranks, sms;   // `sms` is a rank's
+  int ranks, sms;   // `sms` counts the SMs of one rank
   size_t capacity;  // the most elements in a tensor
   std::vector<Pattern> patterns;
   std::vector<cudaStream_t> streams;
@@ -72,7 +72,7 @@ struct World {
 // A rank's two inputs and its sum lie in one allocation, `World::capacity` apart.
 constexpr int kExchangedTensors = 3;
 
-// One way in which a side can make a cell's call.
+// One of a side's kernels or configurations for a cell's call. The fastest right one gives the side's time.
 struct Variant {
   std::string name;
   Pdl pdl;
@@ -114,5 +114,5 @@ cudaError_t launch(Call const& call, dim3 grid, dim3 block, void (*kernel)(Param
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 
-// Packed scales have a column of words for every four groups, of this many tokens.
+// Packed scales have a column of words for every four groups. A column's length is the token count, rounded up to 4.
 __host__ __device__ inline int padded_tokens(int tokens) { return (tokens + 3) / 4 * 4; }

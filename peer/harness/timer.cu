@@ -49,7 +49,7 @@ void Timer::on_each_rank(std::function<void(int)> const& step) const {
   REQUIRE(cuCtxSetCurrent(primary_));
 }
 
-// Two warm-ups, then the median of the runs.
+// Runs two warm-ups, and then returns the median of `kReplays` runs, unless both warm-ups took over `hopeless`.
 static Time repeat(std::function<double()> const& run, double hopeless) {
   Time time;
   std::vector<double> times{run(), run()};
@@ -106,7 +106,7 @@ cudaError_t Timer::capture(int rank, int calls, Launch const& launch, cudaGraphE
   REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
   try {
     for (int call = 0; call < calls && !error; call++) error = launch(rank, call);
-  } catch (std::exception const& refusal) {  // as FlashInfer's launchers throw
+  } catch (std::exception const& refusal) {  // FlashInfer's launchers refuse a launch by throwing
     fprintf(stderr, "%s\n", refusal.what());
     error = cudaErrorNotSupported;
   }
@@ -138,7 +138,7 @@ double Timer::replay(std::vector<cudaGraphExec_t> const& graphs, std::function<v
   return wait_for_slowest();
 }
 
-// The slowest rank's microseconds.
+// Waits for all ranks, and returns the slowest one's microseconds.
 double Timer::wait_for_slowest() const {
   const auto deadline = std::chrono::steady_clock::now() + kLongestReplay;
   float slowest = 0, ms;

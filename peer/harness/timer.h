@@ -9,7 +9,7 @@
 // A stream for each rank, in a green context of `sms` SMs.
 std::vector<cudaStream_t> split_gpu(int ranks, int sms);
 
-// Microseconds a call. The status is "ok", "slower", or the error that a launch returned.
+// A time, in microseconds for one call. The status is "ok", "slower", or the error that a launch returned.
 struct Time {
   double us = 0, spread = 0;
   std::string status = "ok";
@@ -18,25 +18,25 @@ struct Time {
 class Timer {
  public:
   using Launch = std::function<cudaError_t(int rank, int call)>;
-  // Replays all ranks' graphs, takes the step once it has released them, and waits for them. It
+  // Replays all ranks' graphs, calls `meanwhile` once the gate has released them, waits for them, and
   // returns the slowest rank's microseconds.
   using Replay = std::function<double(std::function<void()> const& meanwhile)>;
 
-  // The streams are of green contexts. The primary context is current before and after each method.
+  // The streams belong to green contexts. The primary context is current before and after each method.
   explicit Timer(std::vector<cudaStream_t> const& streams);
 
   // Runs a step in each rank's context, one rank after another.
   void on_each_rank(std::function<void(int rank)> const& step) const;
 
   // Captures a graph of calls for each rank, and replays the graphs together. The time is the median
-  // over the replays of the slowest rank's. Warm-ups over `hopeless` end it, as "slower".
+  // over the replays of the slowest rank's time. If both warm-ups take over `hopeless`, the status is "slower".
   Time measure(int calls, Launch const& launch, double hopeless = INFINITY) const;
-  // The same with the median of what `run` returns, for a time that is not the whole graph's.
+  // As `measure`, but takes the median of what `run` returns, for a time that is not the whole graph's.
   Time measure_by(int calls, Launch const& launch, double hopeless, std::function<double(Replay const&)> const& run) const;
 
-  // The same for calls that cannot be captured: each repeat launches them anew, and no gate holds them.
+  // As `measure`, for calls that cannot be captured: each repeat launches them anew, and no gate holds them.
   Time measure_eagerly(int calls, Launch const& launch, double hopeless) const;
-  // One such repeat. Returns the slowest rank's microseconds for all its calls.
+  // One repeat of `measure_eagerly`. Returns the slowest rank's microseconds for all its calls.
   double run_eagerly(int calls, Launch const& launch) const;
 
  private:

@@ -2,20 +2,20 @@
 
 #include <algorithm>
 
-// Of one GEMM, over all ranks: the two stream 64 MiB.
+// The number of weights in one GEMM, over all ranks. A layer's two GEMMs stream 64 MiB.
 constexpr int kWeights = 16 << 20;
 constexpr size_t kBlasWorkspaceBytes = 32 << 20;
 constexpr float kVariance = 4.f / 3, kGivenScale = 0.047f, kExpertWeight = 0.25f, kAmaxBound = 4;
 // Tiles pad the scales to 128 tokens, each with a byte for every 16 of up to 8192 elements.
 constexpr size_t kScalePadding = 128 * 8192 / 16;
 
-// Each has room for two tensors on each of 8 ranks.
+// The seeds are 16 apart, which leaves room for two tensors on each of 8 ranks.
 enum Seed {
   kInput = 0, kResidual = 16, kWeight = 32, kNormed = 48, kUp = 64, kDown = 80, kExperts = 96, kGate = 112,
   kSecondRow = 128
 };
 
-// Roughly normal: the sum of four uniform numbers from SplitMix64.
+// Fills a tensor with roughly normal numbers. Each is the sum of four uniform numbers from SplitMix64.
 template <class T>
 static __global__ void draw(T* tensor, size_t count, uint64_t seed, float scale) {
   for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
@@ -91,7 +91,7 @@ int Workload::inner_width(int hidden) const { return kWeights / (hidden * world_
 
 void Workload::prepare_layer(Cell const& cell) const {
   const int inner = inner_width(cell.hidden);
-  // Scaled so that a GEMM's output is as large as its input.
+  // The weights are scaled so that a GEMM's output is as large as its input.
   const auto make = [&](bf16* weights, int seed, int fan_in) {
     fill(weights, (size_t)inner * cell.hidden, seed, 1 / std::sqrt(kVariance * fan_in));
   };

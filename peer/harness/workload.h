@@ -1,4 +1,4 @@
-// The tensors that all sides work on, and the GEMMs that make a layer of a call.
+// The tensors that all sides work on, and the GEMMs that come before each call in a layer.
 #pragma once
 #include <cublas_v2.h>
 
@@ -13,13 +13,13 @@ class Workload {
   // Gives a case the same inputs as every other, and outputs that would fail the check.
   void reset(Cell const& cell, Variant const& variant) const;
 
-  // A rank's call at this place in its graph.
+  // A rank's call at this index in its graph.
   Call call(Cell const& cell, Variant const& variant, int rank, int index) const;
   // Two GEMMs from the last call's `normed` to this call's input.
   void run_gemms(Call const& call, int index) const;
 
  private:
-  // Calls alternate between two inputs, or two sets of weights, so the last call's data is wrong.
+  // Calls alternate between two inputs, or two sets of weights, so reading the last call's data fails the check.
   struct Rank {
     Call tensors;
     bf16 *up[2], *down[2], *inner;

@@ -1,4 +1,4 @@
-// allfuse, through the C functions of peer/shim. They print why they fail.
+// allfuse, through the C functions of peer/shim. Those functions print why they fail.
 #include <map>
 #include <set>
 

@@ -36,7 +36,7 @@ void tell_sm_count(int count) {
   REQUIRE(fi::get_sm_count() != count || moe::get_sm_count() != count);
 }
 
-// As trtllm_create_ipc_workspace_for_all_reduce_fusion lays them out.
+// The workspaces have the layout that trtllm_create_ipc_workspace_for_all_reduce_fusion gives them.
 Workspaces make_workspaces(World const& world) {
   const int ranks = world.ranks;
   const size_t lamport = ranks * world.capacity;
@@ -66,7 +66,7 @@ Params common_params(Call const& call, Workspaces const& workspaces) {
   return params;
 }
 
-// allreduce_fusion_op only switches to these launchers; naming them skips the other builds.
+// allreduce_fusion_op only dispatches to these launchers. Calling them directly avoids compiling all the others.
 // NVFP4 is missing because it gives zeros before Blackwell.
 template <int Ranks, bool F32>
 Launcher launcher(Pattern pattern) {
@@ -106,7 +106,7 @@ void add_dense(std::vector<Variant>& variants, Cell const& cell, Workspaces cons
   }
 }
 
-// It has only one-shot, 16-bit sums and a late release.
+// FlashInfer's MoE finalize has only one-shot, 16-bit sums and a late release.
 template <int Ranks>
 void add_moe(std::vector<Variant>& variants, Workspaces const& workspaces, int sms) {
   const auto call_it = [=](Call const& call) {

@@ -7,7 +7,7 @@ namespace {
 constexpr int kFlagStride = 32;
 constexpr int kCopyThreads = 256, kPrefillTokens = 2048;
 
-// A thread for each rank writes a counter to that rank, and waits for its counter.
+// Thread `i` writes this rank's counter to rank `i`, and waits for the counter from rank `i`.
 __global__ void exchange_flags(volatile unsigned* flags, int rank, bool early) {
   cudaGridDependencySynchronize();
   if (early) cudaTriggerProgrammaticLaunchCompletion();
@@ -19,7 +19,7 @@ __global__ void exchange_flags(volatile unsigned* flags, int rank, bool early) {
   while (*flag(rank, threadIdx.x) < epoch) {}
 }
 
-// Two packs of each tensor a thread.
+// Each thread moves two packs of each tensor.
 template <bool Streaming>
 __global__ void read_two_write_two(Call call, size_t packs) {
   cudaGridDependencySynchronize();

@@ -11,7 +11,7 @@ constexpr int kGrids[] = {2, 8, 16}, kMostBlocks = 16;
 constexpr int kFlagStride = 32;
 constexpr int kPacksInFlight = 4, kPrefillTokens = 2048;
 
-// It lasts as long as the process, and has the same address on the GPU.
+// Pinned host memory, which lasts as long as the process and has the same address on the GPU.
 template <class T>
 T* pinned_zeros(size_t count) {
   T* memory;
@@ -26,7 +26,7 @@ struct Exchange {
   int ranks;
   uint4* slots;              // on the host: two phases of a tensor for each rank
   volatile unsigned* flags;  // on the host: one for each block of each rank
-  unsigned* epochs;          // on the GPU: the same
+  unsigned* epochs;          // on the GPU: one for each block of each rank
 };
 
 // A block writes its stripe, raises its flag, polls those of the same block of each peer, and reads

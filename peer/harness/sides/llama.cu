@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kRanks = 2, kThreads = 256;
 constexpr int kDevices[kRanks] = {0, 1};
-// For GGML_CUDA_AR_COPY_CHUNK_BYTES, in KiB. With 0 it chooses.
+// The values of GGML_CUDA_AR_COPY_CHUNK_BYTES to try, in KiB. With 0 llama.cpp chooses the size.
 constexpr size_t kCopyChunks[] = {0, 256, 512, 1024, 2048, 4096, 8192};
 
 CUcontext contexts[kRanks];
@@ -28,12 +28,12 @@ ggml_cuda_ar_pipeline* make_pipeline() {
   return pipeline;
 }
 
-// Its kernel, with the grid, buffers and chunks that it launches it with, but a rank at a time and
+// llama.cpp's kernel, with llama.cpp's own grid, buffers and chunks, but launched a rank at a time and
 // without the host's waits, so that it can be captured.
 class Kernel {
  public:
-  // A replay repeats its graph's tokens. That is safe with an even number of launches from 4 up:
-  // the kernel waits for an equal token, and a slot's last one is never its next.
+  // A replay repeats its graph's tokens (llama.cpp's launch counters). That is safe with an even number of launches
+  // from 4 up: the kernel waits for an equal token, and a slot never gets the same token twice in a row.
   cudaError_t launch(Call const& call) {
     const int own = call.rank, other = 1 - own;
     const size_t count = (size_t)call.tokens * call.hidden, chunk = pipeline_->buf_bytes / sizeof(bf16);
@@ -53,7 +53,7 @@ class Kernel {
   int launches_[kRanks] = {};
 };
 
-// Its own entry point, which queues both ranks' work at once.
+// llama.cpp's own entry point, which queues both ranks' work at once.
 class EntryPoint {
  public:
   explicit EntryPoint(World const& world) {
@@ -76,7 +76,7 @@ class EntryPoint {
   }
 
  private:
-  // The settings are those that its environment variables make.
+  // The threshold and the chunk size are the settings that llama.cpp takes from environment variables.
   Variant variant(std::string const& name, size_t copy_threshold, size_t copy_chunk_bytes) {
     return {name, Pdl::Off, [=](Call const& call) {
               ggml_tensor& tensor = *tensors_[call.rank];

@@ -1,5 +1,5 @@
 // NCCL's all-reduce, on plain buffers and on registered windows, followed by an add and norm kernel.
-// Also its other collectives.
+// NCCL's other collectives are here too.
 #include <nccl.h>
 
 #include <cstdlib>
@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kPackElements = 8;
 
-// A block for each row, and a pack for each thread.
+// Adds the residual and takes the norm, with a block for each row and a pack for each thread.
 __global__ void add_norm(Call call) {
   __shared__ float sums[32];
   const size_t at = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
@@ -62,7 +62,7 @@ class Nccl {
       return launch(call, call.tokens, call.hidden / kPackElements, add_norm, call);
     };
     std::vector<Variant> variants{{"plain", Pdl::Off, call_it, plain_}, {"window", Pdl::Off, call_it, windows_}};
-    // The first call of a size connects the ranks and loads a kernel, which a capture of one rank cannot.
+    // The first call of a size connects the ranks and loads a kernel, which cannot be done during a capture.
     for (Variant const& variant : variants)
       together([&](int rank) {
         bf16* memory = variant.memory[rank];

@@ -4,18 +4,18 @@
 
 #include "../side.h"
 
-// A side with all the ways to time it.
+// A side's variants, and what the harness must know to time and check them.
 struct Entrant {
   static std::vector<Variant> none(Cell const&) { return {}; }
 
   Side captured = none;
   // Variants that cannot be captured. Their ranks are launched in turn, and sum `Call::sum` in place.
   Side eager = none;
-  // Whether it makes the plain all-reduce where the cell has a fused one.
+  // Whether the side makes the plain all-reduce where the cell has a fused one.
   bool only_sums = false;
-  // Whether it gathers the logits where the cell has an argmax.
+  // Whether the side gathers the logits where the cell has an argmax.
   bool only_gathers = false;
-  // If it has them, these abort the first rank, and revive all ranks and their graphs.
+  // `abort` aborts the first rank, and `reset` revives all ranks and their graphs. Empty if the side cannot abort.
   std::function<void()> abort = {}, reset = {};
 };
 
@@ -29,7 +29,7 @@ enum class Buffers { Plain, Window };
 Entrant nccl_collectives_side(World const& world, std::string const& path, Buffers buffers);
 Entrant llama_side(World const& world);
 
-// What allfuse's `Config` demands. The shim has this enumeration too.
+// A setting that a side forces in allfuse's `Config`. peer/shim mirrors this enumeration.
 enum class Demand : int32_t { HostTransport, Sm80, Sm90 };
 
 // allfuse splits the GPU itself, so where it is timed all sides use its streams.

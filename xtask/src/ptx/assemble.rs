@@ -1,4 +1,4 @@
-//! `cargo xtask check-ptx`.
+//! `cargo xtask check-ptx`: assembles the committed kernels as the driver would, to find spills.
 
 use std::path::Path;
 
@@ -13,16 +13,17 @@ use xshell::{Shell, cmd};
 
 use super::build::committed;
 
-/// The GPUs that the library runs on. The sample is compiled for Hopper, and dealt out among the rest.
+/// The GPU generations that the library runs on. By default Hopper gets every sampled case, and the
+/// other generations take turns.
 const GENERATIONS: [u32; 6] = [80, 86, 89, 90, 100, 120];
-/// Kernels are compiled for one world size. These stand for the classes that compile differently:
+/// A kernel is compiled for one world size. These sizes cover the cases that compile differently:
 /// within one batch of polls, an odd size, a full batch, and several batches and warps of lanes.
 const WORLD_SIZES: [u32; 4] = [2, 3, 8, 72];
-/// No machine of GPUs older than Hopper joins more.
+/// The largest world size to check before Hopper, since no machine joins more of those GPUs.
 const MOST_OLDER_GPUS: u32 = 16;
 
-/// Some kernels are a few registers short with optional stages, which costs them a few accesses to the
-/// L1 cache in a round. The plain and the fused call may not spill at all.
+/// The stack frame that a kernel with optional stages may have. Some are a few registers short, which
+/// costs a few accesses to the L1 cache in a round. The plain and the fused call may not spill at all.
 const STAGED_SPILL_BYTES: u32 = 64;
 const OLDER_STAGED_SPILL_BYTES: u32 = 128;
 
@@ -35,7 +36,8 @@ pub struct Args {
     /// The compute capabilities to compile for.
     #[arg(long, value_delimiter = ',', default_values_t = GENERATIONS)]
     generations: Vec<u32>,
-    /// Compile each form with every source and quantiser, for all of those, instead of a sample. It takes hours.
+    /// Compile each form with every source and quantiser, for every world size and generation,
+    /// instead of a sample. This takes hours.
     #[arg(long)]
     all_patterns: bool,
     /// Only the kernels whose names contain this.
@@ -55,15 +57,17 @@ impl Args {
             for (index, element) in kernel.elements.iter().enumerate() {
                 let (module, all) = (element.name(), self.specializations(kernel).into_iter());
                 let name = format!("{module}__{}", kernel.name);
-                // The types differ only in their arithmetic, so the sample is dealt out among them.
+                // The types differ only in their arithmetic, so they take turns at the sampled cases.
                 let (first, step) =
                     if self.all_patterns { (0, 1) } else { (index, kernel.elements.len()) };
-                let of_type = |it: Constants| match element {
-                    ElementKind::F32 => Constants { stages: it.stages.in_f32(), ..it },
-                    _ => it,
+                let of_type = |constants: Constants| match element {
+                    ElementKind::F32 => {
+                        Constants { stages: constants.stages.in_f32(), ..constants }
+                    }
+                    _ => constants,
                 };
                 let own = all.skip(first).step_by(step).map(of_type);
-                cases.extend(own.map(|it| (module, name.clone(), it)));
+                cases.extend(own.map(|constants| (module, name.clone(), constants)));
             }
         }
         for (&generation, &ranks) in self.generations.iter().zip(self.ranks.iter().cycle()) {
@@ -80,6 +84,7 @@ impl Args {
         Ok(())
     }
 
+    /// The generations, world sizes and stages to assemble this kernel with.
     fn specializations(&self, listing: &Listing) -> Vec<Constants> {
         let on_all_ranks = |stages| self.ranks.iter().map(move |&ranks| (stages, ranks));
         let sets: Vec<_> = match (listing.family, self.all_patterns) {
@@ -96,11 +101,12 @@ impl Args {
         };
         let generations = self.generations.iter().copied().map(Generation);
         let (hopper, others): (Vec<_>, Vec<_>) =
-            generations.partition(|&it| self.all_patterns || it == Generation::HOPPER);
-        // Each kernel starts with another generation, so that each set meets them all.
-        let first = KERNELS.iter().position(|it| it == listing).unwrap_or(0);
+            generations.partition(|&gpu| self.all_patterns || gpu == Generation::HOPPER);
+        // Each kernel starts at a different generation, so that over all kernels every set of stages
+        // is assembled for every generation.
+        let first = KERNELS.iter().position(|other| other == listing).unwrap_or(0);
         let dealt = others.iter().cycle().skip(first).zip(sets.iter().cycle());
-        let whole = hopper.iter().flat_map(|it| sets.iter().map(move |set| (it, set)));
+        let whole = hopper.iter().flat_map(|gpu| sets.iter().map(move |set| (gpu, set)));
         let constants = |(&generation, &(stages, ranks)): (&Generation, &(Stages, u32))| {
             let most = if generation < Generation::HOPPER { MOST_OLDER_GPUS } else { ranks };
             Constants::new(generation, ranks.min(most), stages & listing.kernel.stages)
@@ -108,7 +114,7 @@ impl Args {
         whole.chain(dealt.take(sets.len().max(others.len()))).map(constants).collect()
     }
 
-    /// The `basic` sets on every world size, and each of the other stages on one.
+    /// The `basic` sets of stages on every world size, and each of [`sample_of_stages`] on one size.
     fn sample(&self, basic: &[Stages]) -> Vec<(Stages, u32)> {
         let basic = basic.iter().flat_map(|&set| self.ranks.iter().map(move |&ranks| (set, ranks)));
         basic
@@ -122,13 +128,13 @@ fn with_norm(mut sets: Vec<(Stages, u32)>) -> Vec<(Stages, u32)> {
     sets
 }
 
-/// As many forms of the norm as go together.
+/// The largest set of the norm's forms that one call can combine.
 const EVERY_FORM: Stages = Stages::STRIDED
     .union(Stages::NORM)
     .union(Stages::NORM_FORMS)
     .difference(Stages::ROUND_BEFORE_WEIGHT);
 
-/// Each stage, among others that compete with it for registers.
+/// Sets in which every stage appears, beside others that compete with it for registers.
 fn sample_of_stages() -> [Stages; 9] {
     let (finalize, reduction) = (Stages::MOE_FINALIZE, Stages::MOE_REDUCTION);
     let fused = Stages::BIAS | Stages::NORM;
@@ -146,11 +152,12 @@ fn sample_of_stages() -> [Stages; 9] {
     ]
 }
 
-/// Each source with each output, and with no form of the norm, one, or all.
+/// Every source with every output, each with none of the norm's forms, with one, and with all.
 fn many_stages() -> impl Iterator<Item = Stages> {
     let forms = || Stages::NORM_FORMS.iter().chain([Stages::NONE, EVERY_FORM]);
     let quantizers = Stages::QUANTIZERS.iter().chain([Stages::NONE]);
-    let norms = quantizers.flat_map(move |it| forms().map(move |form| Stages::NORM | it | form));
+    let norms =
+        quantizers.flat_map(move |output| forms().map(move |form| Stages::NORM | output | form));
     let routed = Stages::MOE_FINALIZE | Stages::VALID_ROWS | Stages::SHARED_GATE;
     let sources = [Stages::NONE, Stages::BIAS, Stages::MOE_FINALIZE, routed, Stages::MOE_REDUCTION];
     norms.chain([Stages::NONE]).flat_map(move |output| sources.map(|source| source | output))

@@ -1,4 +1,4 @@
-//! `cargo xtask build-ptx`.
+//! `cargo xtask build-ptx`: compiles the device crate to the PTX that is committed.
 
 use std::collections::BTreeMap;
 
@@ -7,13 +7,13 @@ use xshell::Shell;
 
 use super::{PTX_DIR, device_cargo, modules};
 
-/// For the device crate alone: with these `core` takes far longer to build.
+/// These flags go to the device crate alone, because `core` takes far longer to build with them.
 const LLVM_ARGS: [&str; 5] = [
-    // A call, or an array indexed in a loop, would put values in local memory.
+    // Inline and unroll everything: a call, or an array indexed in a loop, would use local memory.
     "-Cllvm-args=-inline-threshold=100000",
     "-Cllvm-args=-inline-cold-callsite-threshold=100000",
     "-Cllvm-args=-unroll-threshold=100000",
-    // Loops over the ranks get their bounds only when the driver compiles them.
+    // Leave loops over the ranks rolled: their bounds are known only when the driver compiles them.
     "-Cllvm-args=-unroll-runtime=false",
     "-Cllvm-args=-unroll-max-upperbound=0",
 ];
@@ -44,7 +44,7 @@ impl Args {
 }
 
 fn compile(shell: &Shell) -> Result<String> {
-    // A new path each time, so that cargo cannot call the build fresh and emit nothing.
+    // The output path is new each time, or cargo would find the build up to date and emit nothing.
     let scratch = tempfile::tempdir()?;
     let output = scratch.path().join("kernels.ptx");
     device_cargo(shell, "rustc")
@@ -57,7 +57,7 @@ fn compile(shell: &Shell) -> Result<String> {
     Ok(shell.read_file(output)?)
 }
 
-/// The modules in the tree, by name.
+/// The text of each committed PTX module, by name.
 pub(super) fn committed(shell: &Shell) -> Result<BTreeMap<String, String>> {
     shell.create_dir(PTX_DIR)?;
     let mut modules = BTreeMap::new();

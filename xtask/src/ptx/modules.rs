@@ -33,10 +33,11 @@ pub(super) fn split(ptx: &str) -> Result<BTreeMap<String, String>> {
     Ok(modules)
 }
 
-/// Drops comments, blank lines and padding, and the labels' record of the order of compilation.
+/// Drops comments, blank lines and padding. Also drops the function number from each label, since
+/// that number depends on the order of compilation.
 fn normalise(ptx: &str) -> Result<String> {
     let ptx = Regex::new(r"\$L__BB\d+_")?.replace_all(ptx, "$$L");
-    // A register's name needs no sign, and there are half a million of them.
+    // PTX needs no `%` before a register's name, and dropping it saves half a million bytes.
     let ptx = Regex::new(r"%((?:r|rd|rs|p)[\d<])")?.replace_all(&ptx, "$1");
     let ptx = ptx.replace(" \t", " ").replace(", ", ",");
     let code = ptx.lines().filter_map(|line| line.split("//").next()).map(str::trim);
