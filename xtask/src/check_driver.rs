@@ -166,10 +166,8 @@ impl Checks<'_> {
         }
         for (field, ours) in fields {
             let what = format!("{name}.{field}");
-            self.assert(
-                &what,
-                format!("offsetof({name}, {field}) == offsetof(our_{name}, {field})"),
-            )?;
+            let offsets = format!("offsetof({name}, {field}) == offsetof(our_{name}, {field})");
+            self.assert(&what, offsets)?;
             if let Some(ours) = ours {
                 self.assert(&what, format!("same<decltype({name}::{field}), {ours}>"))?;
             }

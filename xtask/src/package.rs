@@ -67,10 +67,7 @@ impl<'a> Stranger<'a> {
         match source {
             Source::Packages => {
                 let package = self.outside.package("allfuse-cli");
-                user.write_file(
-                    package.join("Cargo.lock"),
-                    self.checkout.read_file("Cargo.lock")?,
-                )?;
+                self.checkout.copy_file("Cargo.lock", package.join("Cargo.lock"))?;
                 // Drops from it what the package does not use.
                 cmd!(user, "cargo update --quiet --workspace --manifest-path {package}/Cargo.toml")
                     .run()?;

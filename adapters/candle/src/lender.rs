@@ -9,7 +9,7 @@ use allfuse::{DeviceAddress, Stream};
 use candle_core::cuda::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use candle_core::{Device, Error, Result, Storage, Tensor, bail};
 
-use crate::output::Memory;
+use crate::output::{Memory, check_storage};
 use crate::{Comm, Output, Scalar};
 
 /// What the kernels demand of a tensor's address.
@@ -136,22 +136,4 @@ fn note_read<T: Scalar>(storage: &Storage) -> Result<DeviceAddress> {
         }
         _ => bail!("allfuse cannot reach this device's memory"),
     }
-}
-
-/// `Tensor::from_storage` is safe, and takes any shape.
-pub(crate) fn check_storage<T: Scalar>(tensor: &Tensor) -> Result<()> {
-    let (storage, layout) = tensor.storage_and_layout();
-    let len = match &*storage {
-        Storage::Cpu(storage) => storage.as_slice::<T>()?.len(),
-        #[cfg(feature = "cuda")]
-        Storage::Cuda(storage) => storage.as_cuda_slice::<T>()?.len(),
-        _ => bail!("allfuse cannot reach the memory of {tensor:?}"),
-    };
-    let reach = |(dim, stride): (&usize, &usize)| dim.saturating_sub(1).saturating_mul(*stride);
-    let last = layout.dims().iter().zip(layout.stride()).map(reach);
-    if !layout.dims().contains(&0) && last.fold(layout.start_offset(), usize::saturating_add) >= len
-    {
-        bail!("a tensor of {:?} exceeds its storage of {len} elements", layout.shape());
-    }
-    Ok(())
 }

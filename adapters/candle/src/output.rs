@@ -6,7 +6,6 @@ use candle_core::op::BackpropOp;
 use candle_core::{Device, Result, Shape, Storage, Tensor, bail};
 
 use crate::Scalar;
-use crate::lender::check_storage;
 
 /// What becomes a tensor once calls have written it.
 ///
@@ -88,4 +87,22 @@ fn len(shape: &Shape) -> Result<usize> {
         Some(len) if len <= isize::MAX as usize / size_of::<f64>() => Ok(len),
         _ => bail!("an output of {shape:?} is too large"),
     }
+}
+
+/// `Tensor::from_storage` is safe, and takes any shape.
+pub(crate) fn check_storage<T: Scalar>(tensor: &Tensor) -> Result<()> {
+    let (storage, layout) = tensor.storage_and_layout();
+    let len = match &*storage {
+        Storage::Cpu(storage) => storage.as_slice::<T>()?.len(),
+        #[cfg(feature = "cuda")]
+        Storage::Cuda(storage) => storage.as_cuda_slice::<T>()?.len(),
+        _ => bail!("allfuse cannot reach the memory of {tensor:?}"),
+    };
+    let reach = |(dim, stride): (&usize, &usize)| dim.saturating_sub(1).saturating_mul(*stride);
+    let last = layout.dims().iter().zip(layout.stride()).map(reach);
+    if !layout.dims().contains(&0) && last.fold(layout.start_offset(), usize::saturating_add) >= len
+    {
+        bail!("a tensor of {:?} exceeds its storage of {len} elements", layout.shape());
+    }
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Bootstrap, BoxError};
 use crate::deadline::Deadline;
-use crate::{Error, Result};
+use crate::{Result, threads};
 
 /// A bootstrap over your own all-gather, such as NCCL's.
 ///
@@ -37,11 +37,9 @@ where
     F: FnMut(&[u8]) -> Result<Vec<u8>, BoxError> + Send + 'static,
 {
     let (request, requests) = mpsc::channel::<(Vec<u8>, mpsc::Sender<_>)>();
-    let serve = move || requests.iter().try_for_each(|(mine, reply)| reply.send(all_gather(&mine)));
-    std::thread::Builder::new()
-        .name("allfuse-bootstrap".into())
-        .spawn(serve)
-        .map_err(Error::system("starting a thread"))?;
+    threads::spawn("bootstrap", move || {
+        let _ = requests.iter().try_for_each(|(mine, reply)| reply.send(all_gather(&mine)));
+    })?;
     Ok(from_fn(rank, world_size, move |mine, timeout| {
         let (reply, replies) = mpsc::channel();
         // If the thread has ended, this drops `reply`, which the wait below reports.

@@ -11,6 +11,7 @@
 //! | already connected, by NCCL or a channel of yours | [`from_fn`], [`from_blocking_fn`] |
 
 mod closure;
+mod failures;
 mod link;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -24,13 +25,13 @@ mod unique_id;
 use std::time::Duration;
 
 pub use closure::{from_blocking_fn, from_fn};
+use failures::cancelled;
+pub(crate) use failures::{check_rank, no_answer};
 #[cfg(feature = "mpi")]
 pub use mpi::from_mpi;
 pub use rendezvous::Rendezvous;
 pub use threads::Threads;
 pub use unique_id::UniqueId;
-
-use crate::{Error, Result};
 
 /// Whatever a bootstrap fails with.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -100,21 +101,3 @@ macro_rules! forward {
 }
 
 forward!(Box<B>, &mut B);
-
-pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
-    if rank >= world_size {
-        let cause = format!("rank {rank} is not below the world size, {world_size}").into();
-        return Err(Error::Bootstrap { step: "starting", cause });
-    }
-    Ok(())
-}
-
-fn cancelled(rank: usize) -> String {
-    format!("rank {rank} was aborted")
-}
-
-/// Says which ranks a wait of `timeout` did not hear from.
-pub(crate) fn no_answer(ranks: impl IntoIterator<Item = usize>, timeout: Duration) -> String {
-    let ranks: Vec<_> = ranks.into_iter().map(|rank| format!("rank {rank}")).collect();
-    format!("no answer from {} within {timeout:?}", ranks.join(", "))
-}

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::rendezvous::socket_name;
 use super::*;
+use crate::Error;
 use crate::platform::sharing::{Identity, random};
 
 const LONG_TIMEOUT: Duration = Duration::from_secs(30);

@@ -1,7 +1,9 @@
 //! Ranks that are threads of one process.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
 
 use super::{Bootstrap, BoxError, cancelled, no_answer};
 use crate::deadline::Deadline;
@@ -36,14 +38,8 @@ impl Threads {
     /// One member for each rank, in rank order. Move each to its rank's thread.
     pub fn group(world_size: usize) -> Vec<Self> {
         let shared = Arc::<Shared>::default();
-        shared.lock().arrived.resize(world_size, None);
+        shared.state.lock().arrived.resize(world_size, None);
         (0..world_size).map(|rank| Self { rank, world_size, shared: shared.clone() }).collect()
-    }
-}
-
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -68,10 +64,11 @@ impl Bootstrap for Threads {
     ) -> Result<Vec<u8>, BoxError> {
         let changed = &self.shared.changed;
         let note_cancellation = |state: &mut State| {
-            state.failure =
-                state.failure.take().or_else(|| is_cancelled().then(|| cancelled(self.rank)));
+            if state.failure.is_none() && is_cancelled() {
+                state.failure = Some(cancelled(self.rank));
+            }
         };
-        let mut state = self.shared.lock();
+        let mut state = self.shared.state.lock();
         note_cancellation(&mut state);
         let round = state.round;
         state.arrived[self.rank] = Some(mine.to_vec());
@@ -85,7 +82,7 @@ impl Bootstrap for Threads {
             && state.failure.is_none()
             && let Some(wait) = deadline.next_wait()
         {
-            (state, _) = changed.wait_timeout(state, wait).unwrap_or_else(PoisonError::into_inner);
+            changed.wait_for(&mut state, wait);
             note_cancellation(&mut state);
         }
         if state.round != round {
@@ -100,7 +97,11 @@ impl Bootstrap for Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.shared.lock().failure.get_or_insert_with(|| format!("rank {} has left", self.rank));
+        self.shared
+            .state
+            .lock()
+            .failure
+            .get_or_insert_with(|| format!("rank {} has left", self.rank));
         self.shared.changed.notify_all();
     }
 }

@@ -49,7 +49,7 @@ impl Communicator {
             return Ok(());
         }
         self.close_channels()?;
-        self.release_memory()
+        self.suspend_memories().and(self.status())
     }
 
     /// As [`suspend`](Self::suspend), but every rank must call it. Use it before a checkpoint of
@@ -75,7 +75,7 @@ impl Communicator {
         if all_closed.is_ok() {
             self.memory.note_all_stopped();
         }
-        let released = if is_closed { self.release_memory() } else { Ok(()) };
+        let released = if is_closed { self.suspend_memories().and(self.status()) } else { Ok(()) };
         // No rank goes on to an all-gather of its own while another is still in the driver.
         all_closed?.confirm("releasing its memory", Ok(())).and(released)
     }
@@ -148,10 +148,6 @@ impl Communicator {
         self.engine.private.suspend().inspect_err(|_| self.engine.monitor.abort())
     }
 
-    fn release_memory(&mut self) -> Result<()> {
-        self.suspend_memories().and(self.status())
-    }
-
     fn suspend_memories(&mut self) -> Result<()> {
         let shared = self.memory.suspend(self.registry.range());
         shared.and(self.registry.local.as_mut().map_or(Ok(()), LocalMemory::suspend))
@@ -173,7 +169,7 @@ impl Communicator {
     /// Meets the ranks of this communicator again.
     pub(super) fn regroup<'a>(&self, bootstrap: &'a mut dyn Bootstrap) -> Result<Group<'a>> {
         let mut group = Group::new(bootstrap, self.config.setup_timeout)?;
-        self.memory.confirm_places(&mut group)?;
+        self.memory.confirm_same_group(&mut group)?;
         Ok(group)
     }
 

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use super::Communicator;
 use super::pending::Pending;
 use super::private::PrivateMemory;
-use crate::Result;
 use crate::platform::{Shared, Tenant};
 use crate::setup::{LocalMemory, SharedMemory};
+use crate::{Result, threads};
 
 /// An aborted call ends within a few milliseconds, or after a roll call. One that takes longer than
 /// this is queued behind other work, and a thread is left to wait for it.
@@ -62,7 +62,7 @@ impl Drop for Communicator {
         match remains.close(if may_leave_thread { PATIENCE } else { Duration::MAX }) {
             Ok(false) => {
                 let wait = move || Remains::release(remains.close(Duration::MAX), remains);
-                let _ = std::thread::Builder::new().name("allfuse-release".into()).spawn(wait);
+                let _ = threads::spawn("release", wait);
             }
             closed => Remains::release(closed, remains),
         }

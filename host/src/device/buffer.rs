@@ -21,22 +21,25 @@ pub struct Buffer<T> {
     element: PhantomData<T>,
 }
 
-impl<T: Pod> Buffer<T> {
-    pub(super) fn new(stream: &Stream, values: &[T]) -> Result<Self> {
-        let memory = stream.device.0.allocate(size_of_val(values).max(1))?;
-        let mut buffer = Self::in_memory(stream, memory, values.len());
-        buffer.write(values)?;
-        Ok(buffer)
+impl Stream {
+    /// Copies `values` into a new buffer that belongs to this stream.
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
+        let memory = self.device.0.allocate(size_of_val(values).max(1))?;
+        let mut buffer = Buffer::in_memory(self, memory, values.len());
+        buffer.write(values).map(|()| buffer)
     }
 
+    /// A new buffer of zeros that belongs to this stream. Nothing is copied from the host.
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::filled(self, len, 0)
+    }
+}
+
+impl<T: Pod> Buffer<T> {
     /// `memory` holds `len` elements.
     pub(crate) fn in_memory(stream: &Stream, memory: Box<dyn Memory>, len: usize) -> Self {
-        Self {
-            memory: ManuallyDrop::new(memory),
-            len,
-            stream: stream.clone(),
-            element: PhantomData,
-        }
+        let (memory, stream) = (ManuallyDrop::new(memory), stream.clone());
+        Self { memory, len, stream, element: PhantomData }
     }
 
     /// Every four bytes are `word`.
@@ -70,12 +73,9 @@ impl<T: Pod> Buffer<T> {
 
     /// Replaces all the elements.
     pub fn write(&mut self, values: &[T]) -> Result<()> {
-        if values.len() != self.len {
-            return Err(Error::Length {
-                tensor: "values",
-                found: values.len(),
-                expected: self.len,
-            });
+        let (found, expected) = (values.len(), self.len);
+        if found != expected {
+            return Err(Error::Length { tensor: "values", found, expected });
         }
         // SAFETY: the allocation is that long.
         unsafe { self.stream.queue.write(self.address(), bytemuck::cast_slice(values)) }

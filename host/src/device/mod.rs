@@ -7,30 +7,12 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use buffer::Buffer;
-pub use stream::{Event, Graph, RawStream, Stream};
+pub use stream::{Event, Graph, Stream};
 
-use crate::platform::cpu::{Cpu, Defect};
+use crate::Result;
+use crate::platform::cpu::Cpu;
+pub use crate::platform::{Backend, CpuOptions, RawStream};
 use crate::platform::{Platform, cuda};
-use crate::{Interconnect, Result};
-
-/// The kind of machine that runs the kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Backend {
-    /// NVIDIA GPUs. Needs the feature `cuda-dynamic` or `cuda`.
-    Cuda,
-    /// An emulated GPU that runs the same kernel source, for tests. It is slow.
-    Cpu,
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Cuda => "cuda",
-            Self::Cpu => "cpu",
-        })
-    }
-}
 
 /// A CUDA context, or an emulated GPU. Clones refer to the same one.
 ///
@@ -84,7 +66,7 @@ impl Device {
 
     /// A new stream, independent of all others.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(self)
+        Ok(Stream { queue: self.0.create_queue()?, device: self.clone(), _owner: None })
     }
 
     /// A stream of another binding, for [`typed`](crate::typed) calls. Dropping it leaves the
@@ -134,51 +116,5 @@ impl fmt::Display for Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Device({self})")
-    }
-}
-
-/// The make of an emulated GPU.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct CpuOptions {
-    pub(crate) sm_count: u32,
-    pub(crate) multicast: bool,
-    pub(crate) interconnect: Interconnect,
-    pub(crate) defect: Option<Defect>,
-}
-
-impl CpuOptions {
-    /// Eight SMs, with NVLink and multicast.
-    pub fn new() -> Self {
-        Self { sm_count: 8, multicast: true, interconnect: Interconnect::NvLink, defect: None }
-    }
-
-    /// Sets the number of SMs, each of which holds one block. The widest rows need 8; with
-    /// fewer, lower [`Config::max_hidden`](crate::Config::max_hidden).
-    pub fn sm_count(self, sm_count: u32) -> Self {
-        Self { sm_count, ..self }
-    }
-
-    /// Sets whether the device has multicast.
-    pub fn multicast(self, multicast: bool) -> Self {
-        Self { multicast, ..self }
-    }
-
-    /// Sets what the device reports between itself and every peer. With
-    /// [`Interconnect::NoPeerAccess`] ranks fall back to host memory.
-    pub fn interconnect(self, interconnect: Interconnect) -> Self {
-        Self { interconnect, ..self }
-    }
-
-    /// Public only for this project's tests. Any release may change it.
-    #[doc(hidden)]
-    pub fn defect(self, defect: Defect) -> Self {
-        Self { defect: Some(defect), ..self }
-    }
-}
-
-impl Default for CpuOptions {
-    fn default() -> Self {
-        Self::new()
     }
 }

@@ -1,31 +1,12 @@
 //! Streams, and the graphs and events made on them.
 
-use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::Pod;
-
-use super::{Buffer, Device};
+use super::Device;
 use crate::Result;
-use crate::platform::{GraphExec, Queue, Timestamp};
-
-/// A stream's handle, as the driver's `CUstream`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RawStream(pub(crate) usize);
-
-impl RawStream {
-    /// Wraps a `CUstream` of any binding. Null and the driver's special handles keep their meaning.
-    pub fn new<T>(handle: *mut T) -> Self {
-        Self(handle.expose_provenance())
-    }
-
-    /// The handle, for another binding.
-    pub fn as_ptr(self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.0)
-    }
-}
+use crate::platform::{GraphExec, Queue, RawStream, Timestamp};
 
 /// A queue of work that a device runs in order. Clones refer to the same queue.
 ///
@@ -40,23 +21,9 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(device: &Device) -> Result<Self> {
-        Ok(Self { queue: device.0.create_queue()?, device: device.clone(), _owner: None })
-    }
-
     /// The handle to launch on. It is valid while this stream lives.
     pub fn raw(&self) -> RawStream {
         self.queue.raw()
-    }
-
-    /// Copies `values` into a new buffer that belongs to this stream.
-    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
-        Buffer::new(self, values)
-    }
-
-    /// A new buffer of zeros that belongs to this stream. Nothing is copied from the host.
-    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::filled(self, len, 0)
     }
 
     /// Waits for everything launched so far.

@@ -3,8 +3,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::thread::{Builder, JoinHandle};
+use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -12,16 +11,14 @@ use parking_lot::Mutex;
 use super::departures::Departures;
 use super::late_ranks::LateRanks;
 use super::{FaultReport, Monitor};
+use crate::Result;
 use crate::setup::Lifelines;
-use crate::{Error, Result};
-
-const INTERVAL: Duration = Duration::from_millis(50);
+use crate::threads::{Ticker, spawn};
 
 /// A thread that watches one rank. Dropping it reports what is left.
 pub(crate) struct Watcher {
     watch: Arc<Mutex<Watch>>,
-    /// The thread ends when the sender is dropped.
-    thread: Option<(Sender<()>, JoinHandle<()>)>,
+    ticker: Option<Ticker>,
 }
 
 struct Watch {
@@ -46,13 +43,9 @@ impl Watcher {
         let watch =
             Watch { monitor, late_ranks, departures, reported: None, callbacks: Vec::new() };
         let watch = Arc::new(Mutex::new(watch));
-        let ((running, stopped), shared) = (channel(), Arc::clone(&watch));
-        let thread = spawn("allfuse-watcher", move || {
-            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                shared.lock().look();
-            }
-        })?;
-        Ok(Self { watch, thread: Some((running, thread)) })
+        let shared = Arc::clone(&watch);
+        let ticker = Some(Ticker::start("watcher", move || shared.lock().look())?);
+        Ok(Self { watch, ticker })
     }
 
     /// Gives the callback a thread of its own, which nothing waits for. So it may block, panic or
@@ -62,7 +55,7 @@ impl Watcher {
         mut callback: impl FnMut(&FaultReport) + Send + 'static,
     ) -> Result<()> {
         let (sender, reports) = channel();
-        spawn("allfuse-callback", move || {
+        spawn("callback", move || {
             for report in reports {
                 if catch_unwind(AssertUnwindSafe(|| callback(&report))).is_err() {
                     tracing::warn!(rank = report.rank, "the callback for faults panicked");
@@ -88,11 +81,7 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        if let Some((running, thread)) = self.thread.take() {
-            drop(running);
-            // It panics only if the log does.
-            let _ = thread.join();
-        }
+        self.ticker = None;
         self.watch.lock().report_losses();
     }
 }
@@ -140,8 +129,4 @@ fn log(&FaultReport { rank, ref fault, lost_calls, is_first }: &FaultReport) {
         true => tracing::error!(rank, lost_calls, "calls end in NaN: {fault}"),
         false => tracing::error!(rank, lost_calls, "more calls ended in NaN: {fault}"),
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    Builder::new().name(name.into()).spawn(work).map_err(Error::system("starting a thread"))
 }

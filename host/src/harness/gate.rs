@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use allfuse_kernels::abi::WARP_SIZE;
@@ -12,50 +11,37 @@ use parking_lot::Mutex;
 use super::load;
 use crate::deadline::Deadline;
 use crate::platform::{HostWords, Kernel, LaunchShape};
+use crate::threads::Ticker;
 use crate::{Device, Error, Result, Stream};
 
 /// Holds a stream while the host queues work on every rank, so that launch skew is not timed.
 pub struct Gate {
     kernel: Box<dyn Kernel>,
     latch: Arc<Latch>,
-    /// Keeps the deadline. The kernel cannot: a GPU runs on while its host is paused, and would start
-    /// one rank's calls before the others' were queued.
-    keeper: Option<JoinHandle<()>>,
+    /// Opens the gate at its deadline. The kernel cannot time itself: a GPU runs on while its host
+    /// is paused, and would start one rank's calls before the others' were queued.
+    _timer: Ticker,
     device: Device,
 }
 
 struct Latch {
     word: HostWords,
-    state: Mutex<GateState>,
-}
-
-enum GateState {
-    New,
     /// The deadline of the last hold.
-    Held(Deadline),
-    Dropped,
+    deadline: Mutex<Option<Deadline>>,
 }
 
 impl Latch {
-    const TICK: Duration = Duration::from_millis(50);
-
     fn open(&self) {
-        // Relaxed: the latch guards no other data.
+        // Relaxed: the gate kernel polls this word, which guards no other data.
         self.word.at(0).store(0, Ordering::Relaxed);
     }
 
-    fn keep(&self) {
-        loop {
-            match &mut *self.state.lock() {
-                GateState::New => {}
-                GateState::Held(deadline) => {
-                    if deadline.next_wait().is_none() {
-                        self.open();
-                    }
-                }
-                GateState::Dropped => return,
-            }
-            thread::park_timeout(Self::TICK);
+    fn open_if_overdue(&self) {
+        // The lock is held while opening, so that an old deadline cannot end a new hold.
+        if let Some(deadline) = &mut *self.deadline.lock()
+            && deadline.next_wait().is_none()
+        {
+            self.open();
         }
     }
 }
@@ -67,11 +53,10 @@ impl Gate {
     /// A gate for the streams of one device.
     pub fn new(device: &Device) -> Result<Self> {
         let word = HostWords::new(&*device.0, size_of::<u32>() as u32)?;
-        let latch = Arc::new(Latch { word, state: Mutex::new(GateState::New) });
-        let (kernel, kept) = (load(device, "gate")?, Arc::clone(&latch));
-        let keeper = thread::Builder::new().name("allfuse-gate".into()).spawn(move || kept.keep());
-        let keeper = Some(keeper.map_err(Error::system("starting a thread"))?);
-        Ok(Self { kernel, latch, keeper, device: device.clone() })
+        let latch = Arc::new(Latch { word, deadline: Mutex::new(None) });
+        let (kernel, timed) = (load(device, "gate")?, Arc::clone(&latch));
+        let _timer = Ticker::start("gate", move || timed.open_if_overdue())?;
+        Ok(Self { kernel, latch, _timer, device: device.clone() })
     }
 
     /// Closes the gate and makes the stream wait at it.
@@ -84,7 +69,7 @@ impl Gate {
         if stream.device != self.device {
             return Err(Error::StreamMisuse { reason: "the stream is another device's" });
         }
-        *self.latch.state.lock() = GateState::Held(Deadline::after(timeout));
+        *self.latch.deadline.lock() = Some(Deadline::after(timeout));
         self.latch.word.reset();
         let args = GateArgs { latch: self.latch.word.address(), timeout_ns: u64::MAX };
         let shape =
@@ -102,11 +87,6 @@ impl Gate {
 impl Drop for Gate {
     fn drop(&mut self) {
         self.open();
-        *self.latch.state.lock() = GateState::Dropped;
-        if let Some(keeper) = self.keeper.take() {
-            keeper.thread().unpark();
-            let _ = keeper.join();
-        }
         // A device that fails here runs nothing any more.
         let _ = self.device.0.synchronize();
     }

@@ -1,6 +1,7 @@
 //! What the library needs from a machine, implemented for CUDA and for the CPU.
 
 pub(crate) mod cpu;
+mod cpu_options;
 pub(crate) mod cuda;
 mod host_words;
 pub(crate) mod memfd;
@@ -9,16 +10,45 @@ pub(crate) mod sharing;
 mod tenancy;
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
 use allfuse_kernels::abi::{Constants, Generation};
+pub use cpu_options::CpuOptions;
 pub(crate) use host_words::HostWords;
 pub(crate) use pool::{Class, Pool};
 pub(crate) use tenancy::{Tenancy, Tenant};
 
-use crate::{Backend, DeviceAddress, RawStream, Result};
+use crate::{DeviceAddress, Result};
+
+/// The kind of machine that runs the kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Backend {
+    /// NVIDIA GPUs. Needs the feature `cuda-dynamic` or `cuda`.
+    Cuda,
+    /// An emulated GPU that runs the same kernel source, for tests. It is slow.
+    Cpu,
+}
+
+/// A stream's handle, as the driver's `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawStream(pub(crate) usize);
+
+impl RawStream {
+    /// Wraps a `CUstream` of any binding. Null and the driver's special handles keep their meaning.
+    pub fn new<T>(handle: *mut T) -> Self {
+        Self(handle.expose_provenance())
+    }
+
+    /// The handle, for another binding.
+    pub fn as_ptr(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
 
 /// One rank's device.
 pub(crate) trait Platform: Send + Sync {
@@ -78,6 +108,12 @@ pub(crate) struct Entry {
 /// An allocation, freed on drop.
 pub(crate) trait Memory: Send + Sync + Debug {
     fn address(&self) -> DeviceAddress;
+}
+
+impl Memory for sharing::Held<DeviceAddress> {
+    fn address(&self) -> DeviceAddress {
+        self.get()
+    }
 }
 
 /// A stream of our own. Copies and fills wait for earlier work and return when they are done.

@@ -2,12 +2,13 @@
 //!
 //! Freeing them would wait for every kernel of the context, those of other communicators included.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::sharing::Held;
 use super::{Memory, Platform};
-use crate::{DeviceAddress, Result};
+use crate::Result;
 
 /// Where an allocation lies, and its size in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,28 +33,12 @@ impl Pool {
             None => platform.allocate_for_pool(class)?,
         };
         let (address, pool) = (memory.address(), Arc::downgrade(pool));
-        Ok(Box::new(Lent { address, spare: Some((class, memory)), pool }))
-    }
-}
-
-#[derive(Debug)]
-struct Lent {
-    address: DeviceAddress,
-    spare: Option<(Class, Box<dyn Memory>)>,
-    pool: Weak<Spares>,
-}
-
-impl Memory for Lent {
-    fn address(&self) -> DeviceAddress {
-        self.address
-    }
-}
-
-impl Drop for Lent {
-    fn drop(&mut self) {
-        if let Some(pool) = self.pool.upgrade() {
-            pool.lock().extend(self.spare.take());
-        }
+        Ok(Box::new(Held::new(address, move || {
+            if let Some(pool) = pool.upgrade() {
+                pool.lock().push((class, memory));
+            }
+            Ok(())
+        })))
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The operations are those of CUDA's virtual memory management. None of them talks to a peer.
 
-use std::fmt::{self, Display};
+use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
@@ -100,65 +100,51 @@ pub(crate) trait Sharing: Handles + Send + Sync {
 }
 
 /// How a rank hands its memory to its peers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[non_exhaustive]
 pub enum HandleKind {
     /// Directly, between threads of one process.
+    #[strum(to_string = "in-process handles")]
     InProcess,
     /// As fabric handles, between the hosts of an NVLink domain. Needs an IMEX channel.
+    #[strum(to_string = "fabric handles")]
     Fabric,
     /// As POSIX file descriptors over Unix sockets, between the processes of one host.
+    #[strum(to_string = "file descriptors")]
     Descriptor,
-}
-
-impl Display for HandleKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::InProcess => "in-process handles",
-            Self::Fabric => "fabric handles",
-            Self::Descriptor => "file descriptors",
-        })
-    }
 }
 
 /// What lies between the GPUs of two ranks.
 ///
-/// Telling the kinds apart has never been run between two real GPUs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// The code that tells these kinds apart has never run between two real GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[cfg_attr(test, derive(Serialize, Deserialize))]
 #[non_exhaustive]
 pub enum Interconnect {
-    /// Nothing: they share a GPU.
+    /// Nothing: the ranks share a GPU.
+    #[strum(to_string = "one GPU")]
     SameGpu,
     /// NVLink, directly or through a switch.
+    #[strum(to_string = "NVLink")]
     NvLink,
-    /// PCIe with peer access, through one switch or by a way that is not known.
+    /// PCIe with peer access, through one switch or by an unknown route.
+    #[strum(to_string = "PCIe")]
     Pcie,
-    /// The same through several switches.
+    /// PCIe with peer access, through several switches.
+    #[strum(to_string = "PCIe through several switches")]
     PcieBridges,
-    /// The same through a CPU's host bridges, within one NUMA node.
+    /// PCIe with peer access, through a CPU's host bridges within one NUMA node.
+    #[strum(to_string = "PCIe through a host bridge")]
     HostBridge,
-    /// The same across the link between two CPUs or NUMA nodes.
+    /// PCIe with peer access, across the link between two CPUs or NUMA nodes.
+    #[strum(to_string = "PCIe between CPUs")]
     CpuLink,
     /// The GPUs cannot map each other's memory, so their data must go through the host's.
+    #[strum(to_string = "no peer access")]
     NoPeerAccess,
     /// Neither the driver nor NVML says, as when each rank's container holds only its own GPU.
+    #[strum(to_string = "unknown")]
     Unknown,
-}
-
-impl Display for Interconnect {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::SameGpu => "one GPU",
-            Self::NvLink => "NVLink",
-            Self::Pcie => "PCIe",
-            Self::PcieBridges => "PCIe through several switches",
-            Self::HostBridge => "PCIe through a host bridge",
-            Self::CpuLink => "PCIe between CPUs",
-            Self::NoPeerAccess => "no peer access",
-            Self::Unknown => "unknown",
-        })
-    }
 }
 
 /// Where a rank sees the group's memory.
@@ -217,6 +203,12 @@ impl<T: Copy> Held<T> {
     }
 }
 
+impl<T: fmt::Debug> fmt::Debug for Held<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.value.fmt(f)
+    }
+}
+
 impl<T> Drop for Held<T> {
     fn drop(&mut self) {
         if let Some(Err(error)) = self.release.take().map(|release| release()) {
@@ -262,6 +254,10 @@ impl Identity {
 
     pub(crate) fn shares_gpu_with(&self, other: &Self) -> bool {
         self.gpu.is_some() && self.gpu == other.gpu
+    }
+
+    pub(crate) fn shares_process_and_gpu_with(&self, other: &Self) -> bool {
+        self.process == other.process && self.shares_gpu_with(other)
     }
 }
 

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::topology::Topology;
-use super::transport::{Declined, check_one_host, check_peer_count};
+use super::transport::{Declined, check_host_memory, check_peer_count};
 use super::{Group, Policy, TransportKind, Watchdogs};
 use crate::Result;
 use crate::plan::Link;
@@ -37,7 +37,7 @@ pub(crate) fn first_that_works<T>(
     let (kinds, watchdogs) = (policy.kinds(bridged.is_some()), Watchdogs::of(&ranks));
     let mut declined = Declined::default();
     if let (Some(reason), [TransportKind::Host, _]) = (bridged, kinds) {
-        declined.postpone(TransportKind::Peer.name(), reason);
+        declined.reasons.push(format!("{}: {reason}", TransportKind::Peer.name()));
     }
     let mut attempt =
         Attempt { kind: kinds[0], watchdogs, sharing, policy, ranks, topology, declined };
@@ -80,21 +80,16 @@ fn slowly_bridged(
     else {
         return Ok(None);
     };
-    let is_pair = group.world_size() == 2;
-    let are_good = group.exchange(
-        "asking about its host bridges",
-        Ok(is_pair && sharing.bridges_two_peers_well()),
-    )?;
-    Ok(are_good
-        .contains(&false)
-        .then(|| format!("the link between ranks {first} and {second} is {link}")))
+    let is_fast = group.world_size() == 2 && sharing.bridges_two_peers_well();
+    let is_slow = group.exchange("asking about its host bridges", Ok(is_fast))?.contains(&false);
+    Ok(is_slow.then(|| format!("the link between ranks {first} and {second} is {link}")))
 }
 
 impl Attempt {
     /// The slowest link that a call's data would cross. One that is unknown counts as NVLink.
     pub(crate) fn link(&self) -> Link {
         let (first, others) = (&self.ranks[0], &self.ranks[1..]);
-        let is_beside = |it: &Identity| it.process == first.process && it.shares_gpu_with(first);
+        let is_beside = |other: &Identity| other.shares_process_and_gpu_with(first);
         match self.kind {
             TransportKind::Host => Link::HostMemory,
             TransportKind::Peer if others.iter().all(is_beside) => Link::OneGpu,
@@ -112,7 +107,7 @@ impl Attempt {
                 .topology
                 .check_peer_access(self.policy.farthest_peer)
                 .and_then(|()| check_peer_count(&self.ranks, &self.topology)),
-            TransportKind::Host => check_one_host(&self.ranks),
+            TransportKind::Host => check_host_memory(&self.ranks),
         }
     }
 }

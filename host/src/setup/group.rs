@@ -87,10 +87,8 @@ impl<'a> Group<'a> {
         let mine: Vec<_> = settings.iter().map(|(_, value)| value.to_string()).collect();
         let all = self.exchange("comparing settings", Ok(mine))?;
         settings.iter().enumerate().try_for_each(|(index, (setting, _))| {
-            unanimous(
-                setting,
-                all.iter().map(|values| values.get(index).cloned().unwrap_or_default()),
-            )
+            let values = all.iter().map(|values| values.get(index).cloned().unwrap_or_default());
+            unanimous(setting, values)
         })
     }
 
@@ -106,9 +104,7 @@ impl<'a> Group<'a> {
     pub(crate) fn ranks_on_my_device(&mut self, sharing: &dyn Sharing) -> Result<usize> {
         let all = self.identities(sharing)?;
         let me = &all[self.rank()];
-        let beside_me =
-            |other: &&Identity| other.process == me.process && other.shares_gpu_with(me);
-        Ok(all.iter().filter(beside_me).count().max(1))
+        Ok(all.iter().filter(|other| other.shares_process_and_gpu_with(me)).count().max(1))
     }
 
     /// Gathers messages of any length through all-gathers of one length.

@@ -1,17 +1,21 @@
 //! Hands memory from rank to rank, by any kind of handle.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::os::fd::AsFd;
+use std::sync::Arc;
 
-use super::{Group, descriptors};
+use parking_lot::Mutex;
+
+use super::Group;
+use super::mailbox::Mailbox;
 use crate::platform::sharing::{HandleKind, Handles, Held, Memory, random};
 use crate::{Error, Result};
 
 /// Takes the memory of the given peer.
 pub(super) type Receive<'a> = &'a mut dyn FnMut(usize, Arc<Memory>) -> Result<()>;
 
-pub(super) const EXPORTING: &str = "exporting memory";
-pub(super) const IMPORTING: &str = "importing and mapping a peer's memory";
+const EXPORTING: &str = "exporting memory";
+const IMPORTING: &str = "importing and mapping a peer's memory";
 
 /// Offers `mine`, if any, to all peers, and calls `receive` with what each of them offers.
 ///
@@ -32,7 +36,7 @@ pub(super) fn share(
             let handle = mine.map(|memory| sharing.export_fabric(memory)).transpose();
             by_name(group, handle, |handle| sharing.import_fabric(handle).map(Arc::new), receive)
         }
-        HandleKind::Descriptor => descriptors::share(sharing, group, mine.map(|m| &**m), receive),
+        HandleKind::Descriptor => by_descriptor(sharing, group, mine.map(Arc::as_ref), receive),
     }
 }
 
@@ -66,22 +70,57 @@ fn by_name<Name: serde::Serialize + serde::de::DeserializeOwned>(
     group.confirm(IMPORTING, received)
 }
 
-/// Memory on offer to other threads of this process.
-fn offers() -> MutexGuard<'static, BTreeMap<u128, Arc<Memory>>> {
-    static OFFERS: Mutex<BTreeMap<u128, Arc<Memory>>> = Mutex::new(BTreeMap::new());
-    OFFERS.lock().unwrap_or_else(PoisonError::into_inner)
+/// Linux counts a user's descriptors in flight against the limit on open files, often 1024.
+const PEERS_PER_ROUND: usize = 8;
+
+/// Shares memory by passing descriptors, without ever waiting on a socket.
+///
+/// Ranks first post, then confirm through the bootstrap that they have, and only then collect.
+/// What is not in a mailbox by then is not from a peer, so a stray connection cannot stall anyone.
+fn by_descriptor(
+    sharing: &dyn Handles,
+    group: &mut Group,
+    mine: Option<&Memory>,
+    receive: Receive,
+) -> Result<()> {
+    let (rank, world_size) = (group.rank(), group.world_size());
+    let exported = mine.map(|memory| sharing.export_descriptor(memory)).transpose();
+    let exported = group.confirm(EXPORTING, exported)?;
+    let mailbox = group.confirm("opening a Unix socket", Mailbox::open())?;
+    let peers = group.exchange("naming its socket", Ok((mailbox.address(), mine.is_some())))?;
+
+    for distances in (1..world_size).collect::<Vec<_>>().chunks(PEERS_PER_ROUND) {
+        let mut recipients = distances.iter().map(|distance| (rank + distance) % world_size);
+        let posted = exported.as_ref().map_or(Ok(()), |descriptor| {
+            recipients.try_for_each(|peer| peers[peer].0.post(rank, peer, descriptor.as_fd()))
+        });
+        group.confirm("sending a descriptor", posted)?;
+
+        let senders = distances.iter().map(|distance| (rank + world_size - distance) % world_size);
+        let collected = mailbox.collect(senders.filter(|&peer| peers[peer].1).collect());
+        let received = collected.and_then(|descriptors| {
+            descriptors.into_iter().try_for_each(|(peer, descriptor)| {
+                receive(peer, Arc::new(sharing.import_descriptor(descriptor)?))
+            })
+        });
+        group.confirm(IMPORTING, received)?;
+    }
+    Ok(())
 }
+
+/// Memory on offer to other threads of this process.
+static OFFERS: Mutex<BTreeMap<u128, Arc<Memory>>> = Mutex::new(BTreeMap::new());
 
 fn offer(memory: &Arc<Memory>) -> Result<Held<u128>> {
     let name = random()?;
-    offers().insert(name, Arc::clone(memory));
+    OFFERS.lock().insert(name, Arc::clone(memory));
     Ok(Held::new(name, move || {
-        offers().remove(&name);
+        OFFERS.lock().remove(&name);
         Ok(())
     }))
 }
 
 fn find_offer(name: &u128) -> Result<Arc<Memory>> {
     let gone = || Error::Unavailable { reason: "the peer has withdrawn its memory".into() };
-    offers().get(name).cloned().ok_or_else(gone)
+    OFFERS.lock().get(name).cloned().ok_or_else(gone)
 }

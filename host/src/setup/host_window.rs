@@ -8,11 +8,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::placement::{Attached, Placement, Trial, round_up};
-use super::transport::check_one_host;
+use super::transport::check_host_memory;
 use super::{Broadcast, Group, handles};
-use crate::Result;
 use crate::platform::memfd::{self, Memfd};
 use crate::platform::sharing::{HandleKind, Held, Sharing, Window};
+use crate::{Result, threads};
 
 pub(super) struct HostWindow {
     /// `None` while suspended.
@@ -65,7 +65,7 @@ impl Drop for Views {
         lingering.extend(self.0.get_mut().extract_if(.., |view| view.may_linger));
         if lingering.iter().map(|view| view.bytes).sum::<usize>() > MOST_LINGERING_BYTES {
             let due = std::mem::take(&mut *lingering);
-            let _ = std::thread::Builder::new().name("allfuse-release".into()).spawn(|| drop(due));
+            let _ = threads::spawn("release", || drop(due));
         }
     }
 }
@@ -95,13 +95,8 @@ impl HostWindow {
                 memfd::keep_from_children(address, bytes)?;
                 let pinned = self.sharing.pin(address, bytes)?;
                 let may_linger = self.sharing.waits_to_unpin() && self.sharing.owns_context();
-                Ok(View {
-                    pinned,
-                    mapping,
-                    _addresses: Arc::clone(&self.addresses),
-                    bytes,
-                    may_linger,
-                })
+                let _addresses = Arc::clone(&self.addresses);
+                Ok(View { pinned, mapping, _addresses, bytes, may_linger })
             })
         };
         group.confirm("pinning host memory", view)
@@ -113,7 +108,7 @@ impl Placement for HostWindow {
         let handles = trial.policy.host_handles(trial.ranks);
         let (base, stride) = (self.addresses.get(), self.stride as u64);
         let window = Window { base, stride, multicast: None };
-        let tested = check_one_host(trial.ranks)
+        let tested = check_host_memory(trial.ranks)
             .and_then(|()| handles.spans(trial.ranks))
             .and_then(|()| self.map_and_pin(trial.group, handles))
             .and_then(|view| match trial.test(window) {
@@ -123,8 +118,8 @@ impl Placement for HostWindow {
                     Err(error)
                 }
             });
-        let way = format!("host memory over {handles}");
-        let Some(view) = trial.declined.note(way, tested)? else { return Ok(None) };
+        let option = format!("host memory over {handles}");
+        let Some(view) = trial.declined.note(option, tested)? else { return Ok(None) };
         let views = match self.sharing.owns_context() {
             true => Views::of(self.communicator),
             // The caller may destroy the context before the last rank lets go.

@@ -22,10 +22,8 @@ impl Lifelines {
         let name = random().map(|nonce| format!("lifeline/{nonce:032x}"));
         let own = name.as_ref().ok().and_then(|name| Listener::bind(name).ok());
         let names = group.exchange("naming its lifeline", name)?.into_iter();
-        Ok(Self {
-            own,
-            peers: names.map(|name| socket::connect(&name).ok().map(|_| name)).collect(),
-        })
+        let peers = names.map(|name| socket::connect(&name).is_ok().then_some(name)).collect();
+        Ok(Self { own, peers })
     }
 
     pub(crate) fn has_left(&self, peer: usize) -> bool {

@@ -6,7 +6,6 @@
 
 mod barrier;
 mod bindings;
-mod descriptors;
 mod fallback;
 mod group;
 mod handles;

@@ -93,8 +93,7 @@ impl PeerWindow {
             Multicast::attach(&*self.sharing, trial.group, kind, own, window, address)
         };
         let multicast = window.multicast.map(attach).transpose()?;
-        let tested = trial.test(window);
-        let Err(error) = tested else { return Ok(multicast) };
+        let Err(error) = trial.test(window) else { return Ok(multicast) };
         // Every rank has this error, so none has a kernel running unless it is wedged.
         if let (Error::Setup { .. }, Some(multicast)) = (&error, &multicast) {
             multicast.note_all_stopped();
@@ -107,7 +106,7 @@ impl PeerWindow {
 impl Placement for PeerWindow {
     fn attach(&mut self, trial: &mut Trial) -> Result<Option<Attached>> {
         let mut broadcasts = trial.policy.broadcasts(trial.ranks.len());
-        broadcasts.retain(|&way| way == Broadcast::Unicast || self.multicast.is_some());
+        broadcasts.retain(|&broadcast| broadcast == Broadcast::Unicast || self.multicast.is_some());
         if broadcasts.is_empty() {
             return Ok(None);
         }
@@ -117,8 +116,8 @@ impl Placement for PeerWindow {
             for &broadcast in &broadcasts {
                 let window = self.window(broadcast);
                 let tested = self.test(trial, handles, &backing.own, window);
-                let way = format!("{broadcast} over {handles}");
-                match trial.declined.note(way, tested) {
+                let option = format!("{broadcast} over {handles}");
+                match trial.declined.note(option, tested) {
                     Ok(None) => {}
                     Ok(Some(multicast)) => {
                         self.backing = Some(Backing { multicast, ..backing });
@@ -147,6 +146,9 @@ impl Placement for PeerWindow {
     }
 
     fn note_all_stopped(&self) {
-        self.backing.iter().flat_map(|it| &it.multicast).for_each(Multicast::note_all_stopped);
+        self.backing
+            .iter()
+            .flat_map(|backing| &backing.multicast)
+            .for_each(Multicast::note_all_stopped);
     }
 }

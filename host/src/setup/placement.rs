@@ -62,12 +62,12 @@ impl Trial<'_, '_> {
     /// Fails on every rank if one has failed in this particular way. Else returns this rank's result.
     fn confirm_not<T>(
         &mut self,
-        is_that: fn(&Error) -> bool,
+        is_fatal: fn(&Error) -> bool,
         step: &'static str,
         mine: Result<T>,
     ) -> Result<Result<T>> {
         let sorted = match mine {
-            Err(error) if is_that(&error) => Err(error),
+            Err(error) if is_fatal(&error) => Err(error),
             other => Ok(other),
         };
         self.group.confirm(step, sorted)

@@ -65,7 +65,7 @@ impl SharedMemory {
                 return failed.map(|_| None);
             }
         };
-        let (declined, topology) = (declined.reasons(), topology.clone());
+        let (declined, topology) = (declined.reasons.clone(), topology.clone());
         let transport = Transport { kind, handles, broadcast, declined, topology };
         tracing::info!(%transport, ranks = world_size, bytes = window.stride, "connected");
         let (scratch, sharing) = (Scratch::default(), Arc::clone(sharing));
@@ -97,17 +97,13 @@ impl SharedMemory {
 
     /// Fails on every rank unless all have the place in `group` that they had at first, and are
     /// here for the same communicator.
-    pub(crate) fn confirm_places(&self, group: &mut Group) -> Result<()> {
+    pub(crate) fn confirm_same_group(&self, group: &mut Group) -> Result<()> {
         let (Self { rank, world_size, .. }, found) = (self, (group.rank(), group.world_size()));
-        let same = if found == (*rank, *world_size) {
-            Ok(())
-        } else {
-            let reason = format!(
-                "the bootstrap is rank {} of {}, not {rank} of {world_size}",
-                found.0, found.1
-            );
-            Err(Error::InvalidConfig { reason })
-        };
+        let same = (found == (*rank, *world_size)).then_some(()).ok_or_else(|| {
+            let found = format!("rank {} of {}", found.0, found.1);
+            let reason = format!("the bootstrap is {found}, not {rank} of {world_size}");
+            Error::InvalidConfig { reason }
+        });
         group.confirm("checking its bootstrap", same)?;
         group.agree(&[("which communicator this is", &format!("{:032x}", self.id))])
     }
@@ -144,14 +140,14 @@ impl SharedMemory {
         let _span = tracing::info_span!("resume", rank = group.rank()).entered();
         assert!(self.is_suspended());
         self.scratch = Scratch::default();
-        self.confirm_places(group)?;
+        self.confirm_same_group(group)?;
         let policy = Policy { broadcast: Some(self.transport.broadcast), ..self.policy };
         let (ranks, declined) = (&group.identities(&*self.sharing)?, &mut Declined::default());
         let mut trial = Trial { group, ranks, policy, declined, initialise, self_test };
         let Attached { handles, .. } =
             self.placement.attach(&mut trial)?.ok_or_else(|| declined.give_up())?;
         if handles != self.transport.handles {
-            (self.transport.handles, self.transport.declined) = (handles, declined.reasons());
+            (self.transport.handles, self.transport.declined) = (handles, declined.reasons.clone());
         }
         let (transport, bytes) = (&self.transport, self.window.stride);
         tracing::info!(%transport, ranks = self.world_size, bytes, "connected");

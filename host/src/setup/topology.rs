@@ -12,7 +12,7 @@ const PRECEDENCE: [Interconnect; 8] = {
 
 /// Lower for a slower link.
 fn precedence(link: Interconnect) -> usize {
-    PRECEDENCE.iter().position(|&it| it == link).expect("all are listed")
+    PRECEDENCE.iter().position(|&listed| listed == link).expect("all are listed")
 }
 
 /// A symmetric matrix, by rank.
@@ -79,9 +79,12 @@ impl Topology {
         Err(Error::Unavailable { reason })
     }
 
-    fn find(&self, is_it: impl Fn(Interconnect) -> bool) -> Option<(usize, usize, Interconnect)> {
+    fn find(
+        &self,
+        is_wanted: impl Fn(Interconnect) -> bool,
+    ) -> Option<(usize, usize, Interconnect)> {
         self.0.iter().enumerate().find_map(|(first, row)| {
-            let second = row.iter().position(|&link| is_it(link))?;
+            let second = row.iter().position(|&link| is_wanted(link))?;
             Some((first, second, row[second]))
         })
     }

@@ -9,7 +9,8 @@ use crate::platform::sharing::{HandleKind, Identity, Interconnect};
 use crate::{Error, Result};
 
 /// How a kernel sends the same data to all ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Broadcast {
     /// With one store, which an NVSwitch copies to every rank.
@@ -19,7 +20,8 @@ pub enum Broadcast {
 }
 
 /// Where the memory lies through which ranks exchange their data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum TransportKind {
     /// On the GPUs, which map one another's memory over NVLink or PCIe.
@@ -140,32 +142,33 @@ impl Policy {
 impl HandleKind {
     /// Fails if the ranks are too far apart for this kind to be worth a try.
     pub(super) fn spans(self, ranks: &[Identity]) -> Result<()> {
-        let first = &ranks[0];
-        let reason = ranks.iter().enumerate().find_map(|(rank, other)| match self {
-            Self::InProcess if other.process != first.process => {
-                Some(format!("ranks 0 and {rank} are in different processes"))
+        let other_process = ranks.iter().position(|other| other.process != ranks[0].process);
+        match (self, other_process) {
+            (Self::InProcess, Some(rank)) => {
+                let reason = format!("ranks 0 and {rank} are in different processes");
+                Err(Error::Unavailable { reason })
             }
-            Self::Descriptor if other.boot_id != first.boot_id => Some(format!(
-                "ranks 0 and {rank} are on different hosts ({} and {}), which only fabric handles \
-                 can join: the hosts must be in one NVLink domain, run nvidia-imex, and give \
-                 every rank the same IMEX channel",
-                first.host_name, other.host_name
-            )),
-            _ => None,
-        });
-        reason.map_or(Ok(()), |reason| Err(Error::Unavailable { reason }))
+            (Self::Descriptor, _) => check_one_host(
+                ranks,
+                "only fabric handles can join: the hosts must be in one NVLink domain, run \
+                 nvidia-imex, and give every rank the same IMEX channel",
+            ),
+            _ => Ok(()),
+        }
     }
 }
 
-pub(super) fn check_one_host(ranks: &[Identity]) -> Result<()> {
-    let first = &ranks[0];
-    let Some(rank) = ranks.iter().position(|other| other.boot_id != first.boot_id) else {
+pub(super) fn check_host_memory(ranks: &[Identity]) -> Result<()> {
+    check_one_host(ranks, "share no memory")
+}
+
+/// `obstacle` completes the words "different hosts, which".
+fn check_one_host(ranks: &[Identity], obstacle: &str) -> Result<()> {
+    let Some(rank) = ranks.iter().position(|other| other.boot_id != ranks[0].boot_id) else {
         return Ok(());
     };
-    let reason = format!(
-        "ranks 0 and {rank} are on different hosts ({} and {}), which share no memory",
-        first.host_name, ranks[rank].host_name
-    );
+    let hosts = format!("{} and {}", ranks[0].host_name, ranks[rank].host_name);
+    let reason = format!("ranks 0 and {rank} are on different hosts ({hosts}), which {obstacle}");
     Err(Error::Unavailable { reason })
 }
 
@@ -195,7 +198,7 @@ pub(super) fn check_peer_count(ranks: &[Identity], topology: &Topology) -> Resul
 /// The ways that the ranks have agreed do not work.
 #[derive(Clone, Default)]
 pub(super) struct Declined {
-    reasons: Vec<String>,
+    pub reasons: Vec<String>,
     /// Whether a rank had no room for the last memory or addresses that it asked for.
     pub is_out_of_memory: bool,
     /// Whether a rank's self-test is still running. Nothing can then be tried or released.
@@ -205,24 +208,19 @@ pub(super) struct Declined {
 impl Declined {
     /// Turns a failure that every rank knows of into `None`, so that all try the next way.
     /// After any other failure the ranks are no longer in step, and set-up ends.
-    pub(super) fn note<T>(&mut self, way: impl Display, outcome: Result<T>) -> Result<Option<T>> {
+    pub(super) fn note<T>(
+        &mut self,
+        option: impl Display,
+        outcome: Result<T>,
+    ) -> Result<Option<T>> {
         match outcome {
             Err(error @ (Error::Setup { .. } | Error::Unavailable { .. })) if !self.is_wedged => {
-                tracing::info!(%way, %error, "declined");
-                self.reasons.push(format!("{way}: {error}"));
+                tracing::info!(way = %option, %error, "declined");
+                self.reasons.push(format!("{option}: {error}"));
                 Ok(None)
             }
             outcome => outcome.map(Some),
         }
-    }
-
-    /// Notes why a way that may work is not tried first.
-    pub(super) fn postpone(&mut self, way: impl Display, reason: impl Display) {
-        self.reasons.push(format!("{way}: {reason}"));
-    }
-
-    pub(super) fn reasons(&self) -> Vec<String> {
-        self.reasons.clone()
     }
 
     pub(super) fn give_up(&self) -> Error {
@@ -233,24 +231,6 @@ impl Declined {
 impl Display for Declined {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.reasons.join("; "))
-    }
-}
-
-impl Display for TransportKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Peer => "peer",
-            Self::Host => "host",
-        })
-    }
-}
-
-impl Display for Broadcast {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Multicast => "multicast",
-            Self::Unicast => "unicast",
-        })
     }
 }
 

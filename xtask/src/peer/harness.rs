@@ -31,9 +31,8 @@ const NEEDS: &str = "could not build the harness, which needs CUDA 13's nvcc on 
 pub(super) fn build(shell: &Shell, cache: &Cache, wheels: &Path, ggml: &Path) -> Result<PathBuf> {
     let compiler = cmd!(shell, "nvcc --version").read().context(NEEDS)?;
     let mut objects = Vec::new();
-    for ((unit, own_flags), packages) in
-        UNITS.map(|unit| (unit, wheels)).into_iter().chain([(LLAMA, ggml)])
-    {
+    let units = UNITS.map(|unit| (unit, wheels)).into_iter().chain([(LLAMA, ggml)]);
+    for ((unit, own_flags), packages) in units {
         let source = Path::new("peer/harness").join(unit);
         let flags = Vec::from_iter(FLAGS.split(' ').chain(own_flags.split(' ')));
         let inputs = (with_includes(shell, &source)?, &flags, &compiler, cache.key_of(packages));

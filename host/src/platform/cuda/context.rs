@@ -157,14 +157,22 @@ impl Context {
     /// A new stream that does not synchronise with the default one. The caller destroys it.
     pub(super) fn create_stream(&self) -> Result<CUstream> {
         // SAFETY: the context is live and current.
-        self.enter(|driver| unsafe {
-            output(|stream| match self.ownership {
+        self.query(|driver, stream| unsafe {
+            match self.ownership {
                 Ownership::Green { green, .. } => {
                     driver.cuGreenCtxStreamCreate(stream, green, CU_STREAM_NON_BLOCKING, 0)
                 }
                 _ => driver.cuStreamCreate(stream, CU_STREAM_NON_BLOCKING),
-            })
+            }
         })
+    }
+
+    /// Makes a driver call that writes one value, with this context current.
+    pub(super) fn query<T: Zeroable>(
+        &self,
+        call: impl FnOnce(&Driver, *mut T) -> Result<()>,
+    ) -> Result<T> {
+        self.enter(|driver| output(|out| call(driver, out)))
     }
 
     /// Runs `work` with this context current, and leaves the thread's context as it was.

@@ -332,13 +332,9 @@ fn lacking(operation: &'static str) -> Error {
 }
 
 /// Calls a function that returns its result through a pointer.
-pub(super) fn output<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T>
-where
-    T: bytemuck::Zeroable,
-{
+pub(super) fn output<T: bytemuck::Zeroable>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
     let mut value = T::zeroed();
-    call(&mut value)?;
-    Ok(value)
+    call(&mut value).map(|()| value)
 }
 
 /// Logs a failure to release something: `Drop` cannot return it and must not panic.

@@ -46,27 +46,21 @@ struct Function {
 }
 
 impl Function {
-    fn load(
-        context: &Arc<Context>,
-        Entry { name, constants }: &Entry,
-        module: &Module,
-    ) -> Result<Self> {
+    fn load(context: &Arc<Context>, entry: &Entry, module: &Module) -> Result<Self> {
         context.enter(|driver| {
-            let raw = module.function(driver, name)?;
+            let raw = module.function(driver, &entry.name)?;
             // A lazy load at the first launch would wait for kernels that are waiting for this one.
             // SAFETY: the function's module is loaded.
             unsafe { driver.cuFuncLoad(raw) }?;
-            Ok(Self { raw, context: Arc::clone(context), constants: *constants })
+            Ok(Self { raw, context: Arc::clone(context), constants: entry.constants })
         })
     }
 
     fn resident_blocks(&self, block_threads: u32) -> Result<u32> {
         let (function, threads) = (self.raw, block_threads as i32);
-        let per_sm = self.context.enter(|driver| {
-            // SAFETY: writes one integer.
-            output(|out| unsafe {
-                driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(out, function, threads, 0)
-            })
+        // SAFETY: writes one integer.
+        let per_sm = self.context.query(|driver, out| unsafe {
+            driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(out, function, threads, 0)
         })?;
         Ok(per_sm as u32 * self.context.sm_count()?)
     }
@@ -82,13 +76,12 @@ impl Kernel for Function {
         if !self.constants.generation.has_clusters() {
             return Ok(self.resident_blocks(block_threads)? / cluster_size);
         }
-        let context = &self.context;
         let shape = LaunchShape { clusters: 1, cluster_size, block_threads, pdl: false };
         let mut attributes = [cluster_attribute(cluster_size)];
         let config = launch_config(shape, null_mut(), &mut attributes);
-        let clusters = context.enter(|driver| {
-            // SAFETY: the configuration and its attributes outlive the call.
-            output(|out| unsafe { driver.cuOccupancyMaxActiveClusters(out, self.raw, &config) })
+        // SAFETY: the configuration and its attributes outlive the call.
+        let clusters = self.context.query(|driver, out| unsafe {
+            driver.cuOccupancyMaxActiveClusters(out, self.raw, &config)
         })?;
         Ok(clusters as u32)
     }

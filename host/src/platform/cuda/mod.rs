@@ -24,7 +24,7 @@ pub(crate) use gpu::Gpu;
 use parking_lot::Mutex;
 use sharing::CudaSharing;
 
-use super::sharing::Sharing;
+use super::sharing::{Held, Sharing};
 use super::{
     Class, Entry, Kernel, Memory, Order, Platform, Pool, Queue, Shared, Tenancy, Timeline,
 };
@@ -131,17 +131,21 @@ impl Platform for Cuda {
     }
 
     fn sharing(&self) -> Arc<dyn Sharing> {
-        Arc::new(CudaSharing::new(Arc::clone(&self.context)))
+        Arc::new(CudaSharing { context: Arc::clone(&self.context) })
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        let context = Arc::clone(&self.context);
         // SAFETY: writes one address.
-        let allocate = |driver: &Driver| output(|out| unsafe { driver.cuMemAlloc(out, bytes) });
-        let address = self.context.enter(allocate)?;
-        Ok(Box::new(Allocation { address, context: Arc::clone(&self.context) }))
+        let address = context.query(|driver, out| unsafe { driver.cuMemAlloc(out, bytes) })?;
+        Ok(Box::new(Held::new(address, move || {
+            // SAFETY: frees what was allocated, once.
+            log_failure(context.enter(|driver| unsafe { driver.cuMemFree(address) }));
+            Ok(())
+        })))
     }
 
-    /// In the whole context, which outlives any part of it.
+    /// Allocates in the whole context, which outlives its parts. Only its end frees the memory.
     fn allocate_for_pool(&self, class: Class) -> Result<Box<dyn Memory>> {
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: each writes one address. With unified addressing the host's is the device's too.
@@ -152,7 +156,7 @@ impl Platform for Cuda {
                     .map(|pointer| pointer.expose_provenance() as DeviceAddress),
             }
         })?;
-        Ok(Box::new(UntilContextEnds(address)))
+        Ok(Box::new(Held::new(address, || Ok(()))))
     }
 
     fn pool(&self) -> &Pool {
@@ -195,33 +199,5 @@ impl Platform for Cuda {
 
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>> {
         self.kept.kernels.load(&self.context, entries)
-    }
-}
-
-#[derive(Debug)]
-struct UntilContextEnds(DeviceAddress);
-
-impl Memory for UntilContextEnds {
-    fn address(&self) -> DeviceAddress {
-        self.0
-    }
-}
-
-#[derive(Debug)]
-struct Allocation {
-    address: DeviceAddress,
-    context: Arc<Context>,
-}
-
-impl Memory for Allocation {
-    fn address(&self) -> DeviceAddress {
-        self.address
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: frees what was allocated, once.
-        log_failure(self.context.enter(|driver| unsafe { driver.cuMemFree(self.address) }));
     }
 }

@@ -32,11 +32,9 @@ impl Module {
 #[cfg(not(feature = "cuda"))]
 impl Module {
     pub(super) fn load(context: &Context, cubin: &[u8]) -> Result<Self> {
-        let load = |driver: &Driver| {
-            // SAFETY: the driver's own linker made the cubin, which is only read during the call.
-            output(|out| unsafe { driver.cuModuleLoadData(out, cubin.as_ptr().cast()) })
-        };
-        context.enter(load).map(Self)
+        let image = cubin.as_ptr().cast();
+        // SAFETY: the driver's own linker made the cubin, which is only read during the call.
+        context.query(|driver, out| unsafe { driver.cuModuleLoadData(out, image) }).map(Self)
     }
 
     /// The module's context, or a part of it, must be current.

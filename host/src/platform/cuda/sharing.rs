@@ -27,15 +27,11 @@ fn one_at_a_time<T>(change: impl FnOnce() -> T) -> T {
 }
 
 /// Shares memory between GPUs.
-pub(crate) struct CudaSharing {
-    context: Arc<Context>,
+pub(super) struct CudaSharing {
+    pub context: Arc<Context>,
 }
 
 impl CudaSharing {
-    pub(crate) fn new(context: Arc<Context>) -> Self {
-        Self { context }
-    }
-
     fn device(&self) -> CUdevice {
         self.context.gpu.raw
     }
@@ -53,14 +49,9 @@ impl CudaSharing {
         }
     }
 
-    /// Makes a driver call that writes one value, in this rank's context.
-    fn query<T: Zeroable>(&self, call: impl FnOnce(&Driver, *mut T) -> Result<()>) -> Result<T> {
-        self.context.enter(|driver| output(|out| call(driver, out)))
-    }
-
     /// Owns the allocation handle that `create` writes.
     fn memory(&self, create: impl FnOnce(&Driver, *mut u64) -> Result<()>) -> Result<Memory> {
-        let (handle, driver) = (self.query(create)?, self.context.driver);
+        let (handle, driver) = (self.context.query(create)?, self.context.driver);
         // SAFETY: releases the handle once. It belongs to no context, which matters: another rank
         // of this process may be the last to hold it, after our context is gone.
         Ok(Held::new(Handle(handle), move || {
@@ -84,7 +75,7 @@ impl Handles for CudaSharing {
         let kind = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
         // SAFETY: for this handle type the driver writes an `int`: a new descriptor, ours to close.
         let descriptor = unsafe {
-            OwnedFd::from_raw_fd(self.query(|driver, out: *mut c_int| {
+            OwnedFd::from_raw_fd(self.context.query(|driver, out: *mut c_int| {
                 driver.cuMemExportToShareableHandle(out.cast(), memory.get().0, kind, 0)
             })?)
         };
@@ -105,7 +96,7 @@ impl Handles for CudaSharing {
     fn export_fabric(&self, memory: &Memory) -> Result<FabricHandle> {
         let kind = CU_MEM_HANDLE_TYPE_FABRIC;
         // SAFETY: for this handle type the driver writes a `CUmemFabricHandle`.
-        let handle = self.query(|driver, out: *mut CUmemFabricHandle| unsafe {
+        let handle = self.context.query(|driver, out: *mut CUmemFabricHandle| unsafe {
             driver.cuMemExportToShareableHandle(out.cast(), memory.get().0, kind, 0)
         })?;
         Ok(bytemuck::cast(handle.data))
@@ -145,7 +136,7 @@ impl Sharing for CudaSharing {
         coarsest(|kind| {
             let (properties, which) = (self.properties(kind), CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
             // SAFETY: writes one integer.
-            self.query(|driver, out| unsafe {
+            self.context.query(|driver, out| unsafe {
                 driver.cuMemGetAllocationGranularity(out, &properties, which)
             })
         })
@@ -160,7 +151,7 @@ impl Sharing for CudaSharing {
 
     fn reserve(&self, bytes: usize, granularity: usize) -> Result<Held<u64>> {
         // SAFETY: writes one address.
-        let address = self.query(|driver, out| unsafe {
+        let address = self.context.query(|driver, out| unsafe {
             driver.cuMemAddressReserve(out, bytes, granularity, 0, 0)
         })?;
         // SAFETY: the same range, which outlives the mappings in it.
@@ -185,7 +176,7 @@ impl Sharing for CudaSharing {
 
     unsafe fn pin(&self, address: u64, bytes: usize) -> Result<Held<()>> {
         // Another rank's thread may be the one to unpin, and must not enter a green context.
-        let whole = Self::new(Arc::clone(self.context.whole()));
+        let whole = Self { context: Arc::clone(self.context.whole()) };
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller keeps the range mapped until the same address is unregistered.
         let pinned = whole.context.enter(|driver| unsafe {
@@ -193,7 +184,7 @@ impl Sharing for CudaSharing {
             Ok(whole.hold((), move |driver| driver.cuMemHostUnregister(address as *mut c_void)))
         })?;
         // SAFETY: writes one address.
-        let on_device = whole.query(|driver, out| unsafe {
+        let on_device = whole.context.query(|driver, out| unsafe {
             driver.cuMemHostGetDevicePointer(out, address as *mut c_void, 0)
         })?;
         // An address of the driver's choosing could differ after resuming, under a captured graph.
@@ -218,7 +209,7 @@ impl Sharing for CudaSharing {
         coarsest(|kind| {
             let properties = multicast_properties(devices, bytes, kind);
             // SAFETY: writes one integer.
-            self.query(|driver, out| unsafe {
+            self.context.query(|driver, out| unsafe {
                 driver.cuMulticastGetGranularity(out, &properties, which)
             })
         })

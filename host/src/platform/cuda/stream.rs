@@ -13,9 +13,11 @@ use crate::{DeviceAddress, RawStream, Result};
 #[derive(Debug)]
 pub(super) struct Owned<T> {
     pub raw: *mut T,
-    destroy: unsafe fn(&Driver, *mut T) -> Result<()>,
+    destroy: Destroy<T>,
     context: Arc<Context>,
 }
+
+type Destroy<T> = unsafe fn(&Driver, *mut T) -> Result<()>;
 
 // SAFETY: the driver lets any thread use these handles.
 unsafe impl<T> Send for Owned<T> {}
@@ -23,11 +25,7 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl Sync for Owned<CUevent_st> {}
 
 impl<T> Owned<T> {
-    pub(super) fn new(
-        context: &Arc<Context>,
-        raw: *mut T,
-        destroy: unsafe fn(&Driver, *mut T) -> Result<()>,
-    ) -> Self {
+    fn new(context: &Arc<Context>, raw: *mut T, destroy: Destroy<T>) -> Self {
         Self { raw, destroy, context: Arc::clone(context) }
     }
 }
@@ -37,6 +35,12 @@ impl<T> Drop for Owned<T> {
         // SAFETY: the handle is ours. The driver puts off the release until queued work is done.
         log_failure(self.context.enter(|driver| unsafe { (self.destroy)(driver, self.raw) }));
     }
+}
+
+pub(super) fn new_event(context: &Arc<Context>, flags: u32) -> Result<Owned<CUevent_st>> {
+    // SAFETY: writes one handle.
+    let event = context.query(|driver, out| unsafe { driver.cuEventCreate(out, flags) })?;
+    Ok(Owned::new(context, event, Driver::cuEventDestroy))
 }
 
 pub(super) struct Stream(Owned<CUstream_st>);
@@ -53,6 +57,14 @@ impl Stream {
     /// `raw` is a stream of this context that outlives the result.
     pub(super) unsafe fn borrow(context: &Arc<Context>, raw: RawStream) -> Self {
         Self(Owned::new(context, raw.as_ptr().cast(), |_, _| Ok(())))
+    }
+
+    /// A new event with these flags, recorded on this stream.
+    pub(super) fn record(&self, flags: u32) -> Result<Owned<CUevent_st>> {
+        let event = new_event(&self.0.context, flags)?;
+        // SAFETY: the event and the stream are live.
+        self.with(|driver, stream| unsafe { driver.cuEventRecord(event.raw, stream) })?;
+        Ok(event)
     }
 
     fn with<T>(&self, work: impl FnOnce(&Driver, CUstream) -> Result<T>) -> Result<T> {
@@ -130,13 +142,7 @@ impl Queue for Stream {
     }
 
     fn record_event(&self) -> Result<Box<dyn Timestamp>> {
-        // SAFETY: each handle is live, and owned as soon as it exists.
-        self.with(|driver, stream| unsafe {
-            let event = output(|out| driver.cuEventCreate(out, 0))?;
-            let event = Owned::new(&self.0.context, event, Driver::cuEventDestroy);
-            driver.cuEventRecord(event.raw, stream)?;
-            Ok(Box::new(event) as _)
-        })
+        Ok(Box::new(self.record(0)?))
     }
 }
 
@@ -152,9 +158,9 @@ impl GraphExec for Owned<CUgraphExec_st> {
 impl Timestamp for Owned<CUevent_st> {
     fn since(&self, earlier: &dyn Timestamp) -> Result<Duration> {
         let earlier = same_kind::<Self>(earlier)?;
-        let milliseconds = self.context.enter(|driver| {
-            // SAFETY: both events are live.
-            output(|out| unsafe { driver.cuEventElapsedTime(out, earlier.raw, self.raw) })
+        // SAFETY: both events are live.
+        let milliseconds = self.context.query(|driver, out| unsafe {
+            driver.cuEventElapsedTime(out, earlier.raw, self.raw)
         })?;
         Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
     }

@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use super::context::Context;
 use super::driver::*;
-use super::stream::{Owned, Stream};
-use crate::platform::{Order, Queue, Shared, Timeline};
-use crate::{RawStream, Result};
+use super::stream::{Owned, Stream, new_event};
+use crate::platform::{Order, Shared, Timeline};
+use crate::{RawStream, Result, threads};
 
 type Event = Arc<Owned<CUevent_st>>;
 
@@ -72,16 +72,9 @@ impl CudaTimeline {
         order: Order,
         needed_by_replays: Shared,
     ) -> Result<Self> {
-        let first_record = || {
-            // A graph may be the first to wait for it, and needs a record to bind that wait to.
-            let (event, stream) = (new_event(context)?, Stream::new(context)?);
-            // SAFETY: both are live.
-            context.enter(|driver| unsafe {
-                driver.cuEventRecord(event.raw, stream.raw().as_ptr().cast())
-            })?;
-            Ok(event)
-        };
-        let latest = (order == Order::OfIssue).then(first_record).transpose()?;
+        // A graph may be the first to wait for the event, and needs a record to bind that wait to.
+        let first_record = || Stream::new(context)?.record(CU_EVENT_DISABLE_TIMING);
+        let latest = (order == Order::OfIssue).then(first_record).transpose()?.map(Arc::new);
         let context = Arc::clone(context);
         Ok(Self { context, latest, last_stream: None, graphs: Vec::new(), needed_by_replays })
     }
@@ -127,14 +120,9 @@ impl CudaTimeline {
             if std::mem::replace(last_stream, stream) != stream && self.latest.is_some() {
                 let mut nodes = last_call.clone();
                 nodes.retain(|node| !capture.frontier.contains(node));
-                let (first, how) = (nodes.as_mut_ptr(), CU_STREAM_ADD_CAPTURE_DEPENDENCIES);
-                driver.cuStreamUpdateCaptureDependencies(
-                    stream,
-                    first,
-                    null(),
-                    nodes.len(),
-                    how,
-                )?;
+                let (first, count) = (nodes.as_mut_ptr(), nodes.len());
+                let flags = CU_STREAM_ADD_CAPTURE_DEPENDENCIES;
+                driver.cuStreamUpdateCaptureDependencies(stream, first, null(), count, flags)?;
             }
             call()?;
             let this_call = Capture::of(driver, stream)?.map_or(Vec::new(), |now| now.frontier);
@@ -154,7 +142,8 @@ impl CudaTimeline {
     unsafe fn begin_graph(&mut self, stream: CUstream, capture: &Capture) -> Result<usize> {
         self.forget_destroyed_graphs();
         let driver = self.context.driver;
-        let event = self.latest.clone().map_or_else(|| new_event(&self.context), Ok)?;
+        let own_event = || new_event(&self.context, CU_EVENT_DISABLE_TIMING).map(Arc::new);
+        let event = self.latest.clone().map_or_else(own_event, Ok)?;
         let held = Arc::new(Held {
             event,
             context: Arc::clone(self.context.whole()),
@@ -229,22 +218,13 @@ impl Capture {
                 &mut edges,
                 &mut count,
             )?;
-            let frontier = || (0..count).map(|index| *nodes.add(index)).collect();
-            Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE).then(|| Self {
-                id,
-                graph,
-                frontier: frontier(),
-            }))
+            if status != CU_STREAM_CAPTURE_STATUS_ACTIVE {
+                return Ok(None);
+            }
+            let frontier = (0..count).map(|index| *nodes.add(index)).collect();
+            Ok(Some(Self { id, graph, frontier }))
         }
     }
-}
-
-fn new_event(context: &Arc<Context>) -> Result<Event> {
-    let create = |driver: &Driver| {
-        // SAFETY: writes one handle.
-        output(|out| unsafe { driver.cuEventCreate(out, CU_EVENT_DISABLE_TIMING) })
-    };
-    Ok(Arc::new(Owned::new(context, context.enter(create)?, Driver::cuEventDestroy)))
 }
 
 /// Has the graph, its clones and its executables keep `held` alive.
@@ -257,8 +237,7 @@ unsafe fn give_to_graph(driver: &Driver, graph: CUgraph, held: Arc<Held>) -> Res
         let last = Arc::into_inner(unsafe { Arc::from_raw(held.cast::<Held>()) });
         // No driver function may be called here. Without a thread it is leaked.
         if let Some(held) = last.map(ManuallyDrop::new) {
-            let release = move || Held::release(held);
-            let _ = std::thread::Builder::new().name("allfuse-release".into()).spawn(release);
+            let _ = threads::spawn("release", move || Held::release(held));
         }
     }
     let (held, release) = (Arc::into_raw(held).cast_mut().cast(), release as CUhostFn);
