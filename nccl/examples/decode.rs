@@ -59,7 +59,7 @@ fn main() -> Result<()> {
     });
     println!("ranks,tokens,hidden,eager_us,graph_us");
     for (index, (tokens, hidden)) in shapes.iter().enumerate() {
-        let slowest = |way: usize| times.iter().map(|rank| rank[index][way]).fold(0.0, f32::max);
+        let slowest = |mode: usize| times.iter().map(|rank| rank[index][mode]).fold(0.0, f32::max);
         println!("{ranks},{tokens},{hidden},{:.2},{:.2}", slowest(0), slowest(1));
     }
     Ok(())
@@ -100,9 +100,9 @@ impl Rank<'_> {
             let call = |_| comm.all_reduce(&input, output, &ReduceOp::Sum).map(drop);
             (0..CALLS).try_for_each(call).map_err(nccl_error)
         };
-        let check = |output: &mut CudaSlice<Bf16>, way| {
+        let check = |output: &mut CudaSlice<Bf16>, mode| {
             let sums = stream.clone_dtoh(output)?;
-            ensure!(sums.into_iter().eq((0..count).map(sum)), "a wrong sum of {count}, {way}");
+            ensure!(sums.into_iter().eq((0..count).map(sum)), "a wrong sum of {count}, {mode}");
             Ok(stream.memset_zeros(output)?)
         };
 
@@ -116,7 +116,7 @@ impl Rank<'_> {
         graph.upload()?;
         let replayed = self.time(|| Ok(graph.launch()?))?;
         check(&mut output, "in a graph")?;
-        self.meet()?;
+        self.wait_for_all_ranks()?;
         Ok([eager, replayed])
     }
 
@@ -124,14 +124,14 @@ impl Rank<'_> {
     fn time(&self, mut calls: impl FnMut() -> Result<()>) -> Result<f32> {
         let record = || self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
         let mut times = [0.0; REPEATS];
-        self.meet()?;
+        self.wait_for_all_ranks()?;
         for time in &mut times {
             // These bring the ranks into step.
             calls()?;
             let start = record()?;
             calls()?;
             let end = record()?;
-            self.meet()?;
+            self.wait_for_all_ranks()?;
             *time = start.elapsed_ms(&end)? * 1e3 / CALLS as f32;
         }
         times.sort_by(f32::total_cmp);
@@ -139,7 +139,7 @@ impl Rank<'_> {
     }
 
     /// On a shared GPU, one rank's copy or allocation could wait for a call that waits for that rank.
-    fn meet(&self) -> Result<()> {
+    fn wait_for_all_ranks(&self) -> Result<()> {
         self.stream.synchronize()?;
         self.barrier.wait();
         Ok(())

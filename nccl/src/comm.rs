@@ -3,12 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 
-use allfuse::{Bootstrap, Call, Communicator, Config, RawStream, Stream};
+use allfuse::{Bootstrap, Call, Communicator, Config, RawStream, Stream, bootstrap};
 use parking_lot::Mutex;
 
-use crate::backend::Place;
+use crate::backend::ClientDevice;
 use crate::error::{Error, Result};
-use crate::wait::Cancellable;
 use crate::{log, settings};
 
 pub(crate) type Channel = Box<dyn Bootstrap + Send>;
@@ -22,29 +21,34 @@ pub(crate) struct Comm {
     /// What a split needs.
     pub channel: Mutex<Channel>,
     pub config: Config,
-    pub place: Arc<dyn Place>,
+    pub device: ClientDevice,
 }
 
 impl Comm {
     /// Waits for the other ranks.
     pub(crate) fn connect(
-        place: Arc<dyn Place>,
+        device: ClientDevice,
         config: Config,
         mut channel: Channel,
         is_cancelled: &dyn Fn() -> bool,
     ) -> Result<Self> {
         log::print_warnings();
-        let device = place.device();
-        let own_stream = place.streams().is_none().then(|| device.stream()).transpose()?;
-        let bootstrap = &mut Cancellable { bootstrap: &mut *channel, is_cancelled };
-        let communicator = Communicator::connect(&config, &device, bootstrap)?;
+        let opened = device.open();
+        let own_stream = device.streams().is_none().then(|| opened.stream()).transpose()?;
+        let (rank, size) = (channel.rank(), channel.world_size());
+        let all_gather =
+            |mine: &[u8], timeout| channel.all_gather_unless(is_cancelled, mine, timeout);
+        let communicator = Communicator::connect(
+            &config,
+            &opened,
+            &mut bootstrap::from_fn(rank, size, all_gather),
+        )?;
         let fault_report = Arc::new(Once::new());
         let once = Arc::clone(&fault_report);
-        communicator.on_fault(move |it| once.call_once(|| print_fault(it.rank, &it.fault)))?;
+        communicator.on_fault(move |report| once.call_once(|| print_fault(rank, &report.fault)))?;
         if settings::is_verbose() {
-            let (rank, size) = (communicator.rank(), communicator.world_size());
-            let (version, way) = (env!("CARGO_PKG_VERSION"), communicator.transport());
-            log::print(&format!("{version}, rank {rank} of {size} on {device}, {way}"));
+            let (version, transport) = (env!("CARGO_PKG_VERSION"), communicator.transport());
+            log::print(&format!("{version}, rank {rank} of {size} on {opened}, {transport}"));
         }
         Ok(Self {
             communicator,
@@ -53,7 +57,7 @@ impl Comm {
             is_finalized: AtomicBool::new(false),
             channel: Mutex::new(channel),
             config,
-            place,
+            device,
         })
     }
 
@@ -80,8 +84,9 @@ impl Comm {
 
     /// Prints a fault that is new, since the client may exit before the callback would.
     pub(crate) fn status(&self) -> Result<()> {
-        let print =
-            |it: &allfuse::Error| self.fault_report.call_once(|| print_fault(self.rank(), it));
+        let print = |fault: &allfuse::Error| {
+            self.fault_report.call_once(|| print_fault(self.rank(), fault))
+        };
         Ok(self.communicator.status().inspect_err(print)?)
     }
 

@@ -1,11 +1,12 @@
 //! Making communicators, from an id, from a list of devices, or by splitting one.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allfuse::bootstrap::{Rendezvous, UniqueId};
 use allfuse::{Bootstrap, Collective, Config, DType};
 
-use crate::backend::Place;
+use crate::backend::ClientDevice;
 use crate::comm::{Channel, Comm};
 use crate::error::{Code, Error, Result};
 use crate::group::Task;
@@ -28,65 +29,57 @@ pub(crate) fn config() -> Result<Config> {
 /// The set-up of `new` as the rank that `channel` is.
 pub(crate) fn join(
     new: Arc<Lifetime>,
-    place: Arc<dyn Place>,
+    device: ClientDevice,
     config: Config,
     channel: Channel,
 ) -> Task {
-    Task::Meeting(Wait::new([Arc::clone(&new)], move |is_cancelled| {
-        Comm::connect(place, config, channel, is_cancelled).map(|comm| new.fill(comm))
+    Task::SetUp(Wait::new([Arc::clone(&new)], move |is_cancelled| {
+        Comm::connect(device, config, channel, is_cancelled).map(|comm| new.fill(comm))
     }))
 }
 
-/// Which new communicator a rank wants to be in, and where.
+/// A rank's arguments to a split: ranks of one colour form a communicator, in the order of their keys.
 #[derive(Clone, Copy)]
-pub(crate) struct Wish {
+pub(crate) struct Membership {
     pub color: i32,
     pub key: i32,
 }
 
-/// The set-up of `child` among the ranks of `parent` that wish for the same colour. A rank without
-/// a child only answers the others.
+/// The set-up of `child` among the ranks of `parent` that have the same colour. A rank without a
+/// child only answers the others.
 pub(crate) fn split(
     parent: Arc<Lifetime>,
     child: Option<Arc<Lifetime>>,
     config: Config,
-    wish: Wish,
+    mine: Membership,
 ) -> Result<Task> {
     let comm = parent.ready()?;
     comm.check_usable()?;
-    Ok(Task::Meeting(Wait::new([parent].into_iter().chain(child.clone()), move |is_cancelled| {
-        let mut members = gather(&comm, wish, is_cancelled)?;
+    Ok(Task::SetUp(Wait::new([parent].into_iter().chain(child.clone()), move |is_cancelled| {
+        let members = gather_members(&comm, mine, is_cancelled)?;
         let Some(child) = child else { return Ok(()) };
-        members.retain(|it| it.wish.color == wish.color);
-        members.sort_by_key(|it| (it.wish.key, it.parent_rank));
-        let rank = members.iter().take_while(|it| it.parent_rank != comm.rank()).count();
-        let channel = Box::new(Rendezvous::with_id(&members[0].id, rank, members.len())?);
-        Comm::connect(Arc::clone(&comm.place), config, channel, is_cancelled)
-            .map(|it| child.fill(it))
+        let rank = members.keys().take_while(|&&(_, parent)| parent != comm.rank()).count();
+        let id = members.values().next().expect("this rank is a member");
+        let channel = Box::new(Rendezvous::with_id(id, rank, members.len())?);
+        Comm::connect(comm.device.clone(), config, channel, is_cancelled).map(|new| child.fill(new))
     })))
 }
 
-struct Member {
-    parent_rank: usize,
-    wish: Wish,
-    /// The one that its new communicator takes, should it come first there.
-    id: UniqueId,
-}
-
-/// It goes over the host, so the parent's calls are not disturbed.
-fn gather(
+/// The ranks of this colour, by their key and their rank in `parent`. Each proposes an id, and the
+/// first one's names the new communicator.
+///
+/// The exchange runs on the host, so it does not disturb the parent's calls.
+fn gather_members(
     parent: &Comm,
-    Wish { color, key }: Wish,
+    Membership { color, key }: Membership,
     is_cancelled: &dyn Fn() -> bool,
-) -> Result<Vec<Member>> {
+) -> Result<BTreeMap<(i32, usize), UniqueId>> {
     let mine = [&color.to_ne_bytes()[..], &key.to_ne_bytes(), UniqueId::new()?.as_bytes()].concat();
     let all = parent.channel.lock().all_gather_unless(is_cancelled, &mine, settings::timeout()?);
     let all = all.map_err(|cause| Error::new(Code::RemoteError, cause.to_string()))?;
-    let member = |(parent_rank, bytes): (usize, &[u8])| {
-        let (&color, rest) = bytes.split_first_chunk()?;
-        let (&key, id) = rest.split_first_chunk()?;
-        let wish = Wish { color: i32::from_ne_bytes(color), key: i32::from_ne_bytes(key) };
-        Some(Member { parent_rank, wish, id: UniqueId::from_bytes(id.try_into().ok()?) })
+    let member = |(rank, bytes): (usize, &[u8])| {
+        let (&key, id) = bytes.strip_prefix(&color.to_ne_bytes())?.split_first_chunk()?;
+        Some(((i32::from_ne_bytes(key), rank), UniqueId::from_bytes(id.try_into().ok()?)))
     };
     Ok(all.chunks(mine.len()).enumerate().filter_map(member).collect())
 }

@@ -20,7 +20,7 @@ pub(crate) enum Task {
     /// `None` is an empty call.
     Launch(Option<Launch>),
     /// A set-up or a split. It waits for other ranks, which may be in the same group.
-    Meeting(Wait),
+    SetUp(Wait),
     /// It waits for the GPU, so it comes after all of the group's launches and aborts.
     Finalize(Wait),
     /// The same, and the communicator goes with the task.
@@ -111,7 +111,7 @@ fn fail(tasks: Vec<Task>, error: &Error) -> Result<()> {
     for task in tasks {
         match task {
             Task::Launch(_) => outcome = Err(error.clone()),
-            Task::Meeting(wait) => {
+            Task::SetUp(wait) => {
                 wait.abandon(error);
                 outcome = Err(error.clone());
             }
@@ -122,23 +122,19 @@ fn fail(tasks: Vec<Task>, error: &Error) -> Result<()> {
 }
 
 fn run(tasks: Vec<Task>) -> Result<()> {
-    let (mut launches, mut meetings, mut finalizes, mut destroyed): (
-        Vec<_>,
-        Vec<_>,
-        Vec<_>,
-        Vec<_>,
-    ) = Default::default();
+    let (mut launches, mut destroyed) = (Vec::new(), Vec::new());
+    let (mut waits, mut finalizes) = (Vec::new(), Vec::new());
     for task in tasks {
         match task {
             Task::Launch(launch) => launches.extend(launch),
-            Task::Meeting(wait) => meetings.push(wait),
+            Task::SetUp(wait) => waits.push(wait),
             Task::Finalize(wait) => finalizes.push(wait),
             Task::Destroy(lifetime) => destroyed.push(lifetime),
         }
     }
     let launched = streams::launch_all(launches);
-    meetings.extend(finalizes);
-    let waited = wait::run_all(meetings);
+    waits.extend(finalizes);
+    let waited = wait::run_all(waits);
     destroyed.iter().for_each(|lifetime| await_end(lifetime));
     launched.and(waited)
 }

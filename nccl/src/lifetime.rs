@@ -32,7 +32,7 @@ struct Progress {
 }
 
 /// Marks a lifetime as busy with a wait, until it is dropped.
-pub(crate) struct Busy(Arc<Lifetime>);
+pub(crate) struct Busy(pub Arc<Lifetime>);
 
 impl Lifetime {
     pub(crate) fn new(mode: Mode) -> Arc<Self> {
@@ -85,7 +85,8 @@ impl Lifetime {
 
     /// Returns once it is not busy.
     pub(crate) fn settle(&self) {
-        self.has_settled.wait_while(&mut self.progress.lock(), |it| it.waits_under_way > 0);
+        self.has_settled
+            .wait_while(&mut self.progress.lock(), |progress| progress.waits_under_way > 0);
     }
 
     /// Ends the waits of its calls, its set-up and its splits.
@@ -102,12 +103,6 @@ impl Lifetime {
 
     fn is_in_progress(&self) -> bool {
         self.mode == Mode::NonBlocking && self.progress.lock().waits_under_way > 0
-    }
-}
-
-impl Busy {
-    pub(crate) fn is_aborted(&self) -> bool {
-        self.0.is_aborted()
     }
 }
 

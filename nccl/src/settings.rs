@@ -88,7 +88,7 @@ fn nccl_variable(name: &str) -> Option<String> {
     let in_file = |path| {
         let text = String::from_utf8_lossy(&std::fs::read(path).ok()?).into_owned();
         let mut pairs =
-            text.trim_start_matches('\u{feff}').lines().filter_map(|it| it.split_once('='));
+            text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once('='));
         pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())
     };
     let mut files = users.into_iter().chain(["/etc/nccl.conf".into()]);

@@ -16,43 +16,31 @@ pub(crate) fn launch_all(mut launches: Vec<Launch>) -> Result<()> {
     if launches.len() <= 1 {
         return launches.pop().map_or(Ok(()), Launch::run);
     }
-    let mut spreads = Vec::<Spread>::new();
+    // For each rank, the stream of each of its calls, in the order in which it runs them.
+    let mut ranks = Vec::<(Arc<Comm>, Vec<RawStream>)>::new();
     for Launch { comm, stream, .. } in &launches {
-        match spreads.iter_mut().find(|spread| Arc::ptr_eq(&spread.comm, comm)) {
-            Some(spread) => spread.streams.push(*stream),
-            None => spreads.push(Spread { comm: Arc::clone(comm), streams: vec![*stream] }),
+        match ranks.iter_mut().find(|(rank, _)| Arc::ptr_eq(rank, comm)) {
+            Some((_, streams)) => streams.push(*stream),
+            None => ranks.push((Arc::clone(comm), vec![*stream])),
         }
     }
-    let mut emulated = Vec::new();
-    for Spread { comm, .. } in spreads.extract_if(.., |it| it.comm.place.streams().is_none()) {
-        emulated.push(Vec::from_iter(launches.extract_if(.., |it| Arc::ptr_eq(&it.comm, &comm))));
+    let (mut on_gpus, mut emulated) = (Vec::new(), Vec::<Vec<_>>::new());
+    for (comm, streams) in &ranks {
+        match comm.device.streams() {
+            Some(gpu) => on_gpus.push((gpu, streams)),
+            None => emulated
+                .push(launches.extract_if(.., |call| Arc::ptr_eq(&call.comm, comm)).collect()),
+        }
     }
-    // SAFETY: the promise of each `Launch::new`.
-    spreads.iter().try_for_each(|spread| unsafe { spread.on_gpu(fork) })?;
+    // SAFETY: each `Launch::new` was promised a live stream of its rank's GPU.
+    on_gpus.iter().try_for_each(|&(gpu, streams)| unsafe { fork(gpu, streams) })?;
     let rank_and_stream =
-        |it: &Launch| (Arc::as_ptr(&it.comm), (it.comm.place.ordinal(), it.stream));
-    // On this thread, whose own default stream the client may have named.
+        |call: &Launch| (Arc::as_ptr(&call.comm), (call.comm.device.ordinal(), call.stream));
+    // Launches stay on this thread, because the client may have named its per-thread stream.
     in_lockstep(launches, rank_and_stream).into_iter().try_for_each(Launch::run)?;
-    // SAFETY: as above.
-    spreads.iter().try_for_each(|spread| unsafe { spread.on_gpu(join) })?;
+    // SAFETY: as for `fork` above.
+    on_gpus.iter().try_for_each(|&(gpu, streams)| unsafe { join(gpu, streams) })?;
     side_by_side(emulated, |calls| calls.into_iter().try_for_each(Launch::run))
-}
-
-/// The stream of each call that one rank makes in a group. The rank runs those calls in order.
-struct Spread {
-    comm: Arc<Comm>,
-    streams: Vec<RawStream>,
-}
-
-type Step = unsafe fn(&dyn Streams, &[RawStream]) -> Result<()>;
-
-impl Spread {
-    /// # Safety
-    /// The streams are live.
-    unsafe fn on_gpu(&self, step: Step) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.comm.place.streams().map_or(Ok(()), |gpu| unsafe { step(gpu, &self.streams) })
-    }
 }
 
 /// As in NCCL, no call starts before the earlier work of all the streams is done.
@@ -99,6 +87,8 @@ mod tests {
     use std::cell::RefCell;
 
     use super::*;
+
+    type Step = unsafe fn(&dyn Streams, &[RawStream]) -> Result<()>;
 
     /// Streams are numbers, and those from 10 on are being captured.
     #[derive(Default)]

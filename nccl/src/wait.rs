@@ -3,10 +3,6 @@
 use std::collections::BTreeMap;
 use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::time::Duration;
-
-use allfuse::Bootstrap;
-use allfuse::bootstrap::BoxError;
 
 use crate::error::{Error, Result};
 use crate::lifetime::{Busy, Lifetime, Mode};
@@ -31,17 +27,21 @@ impl Wait {
 
     /// In place of running it: tells a communicator that will now never exist.
     pub(crate) fn abandon(self, why: &Error) {
-        self.concerned.iter().filter(|it| it.comm().is_none()).for_each(|it| it.fail(why));
+        fail(&self.concerned, Mode::Blocking, why);
     }
 
     fn run(self, mode: Mode, is_cancelled: &dyn Fn() -> bool) -> Result<()> {
-        let Self { concerned, work } = self;
-        let outcome = work(is_cancelled);
-        if let Err(error) = &outcome {
-            let must_know = |it: &&Arc<Lifetime>| mode == Mode::NonBlocking || it.comm().is_none();
-            concerned.iter().filter(must_know).for_each(|it| it.fail(error));
+        (self.work)(is_cancelled).inspect_err(|error| fail(&self.concerned, mode, error))
+    }
+}
+
+/// Keeps the error for `ncclCommGetAsyncError`. After a blocking wait, which returns the error
+/// itself, only a communicator that will now never exist keeps it.
+fn fail(concerned: &[Arc<Lifetime>], mode: Mode, error: &Error) {
+    for lifetime in concerned {
+        if mode == Mode::NonBlocking || lifetime.comm().is_none() {
+            lifetime.fail(error);
         }
-        outcome
     }
 }
 
@@ -49,15 +49,16 @@ impl Wait {
 /// they may be waiting for one another. If none is blocking, they go on in the background.
 pub(crate) fn run_all(waits: Vec<Wait>) -> Result<()> {
     let is_blocking =
-        waits.is_empty() || waits.iter().any(|it| it.concerned[0].mode == Mode::Blocking);
+        waits.is_empty() || waits.iter().any(|wait| wait.concerned[0].mode == Mode::Blocking);
     let mode = if is_blocking { Mode::Blocking } else { Mode::NonBlocking };
-    let busy: Vec<Busy> = waits.iter().flat_map(|it| &it.concerned).map(Lifetime::busy).collect();
+    let busy: Vec<Busy> =
+        waits.iter().flat_map(|wait| &wait.concerned).map(Lifetime::busy).collect();
     let mut chains = BTreeMap::<usize, Vec<Wait>>::new();
     for wait in waits {
         chains.entry(Arc::as_ptr(&wait.concerned[0]).addr()).or_default().push(wait);
     }
     let run = move || {
-        let is_cancelled = || busy.iter().any(Busy::is_aborted);
+        let is_cancelled = || busy.iter().any(|Busy(lifetime)| lifetime.is_aborted());
         // Every wait runs even after a failure, or its peers would wait for their deadline.
         let run_chain = |chain: Vec<Wait>| {
             chain.into_iter().map(|wait| wait.run(mode, &is_cancelled)).fold(Ok(()), Result::and)
@@ -85,26 +86,8 @@ pub(crate) fn side_by_side<T: Send>(
         let threads: Result<Vec<_>, _> = items.map(spawn).collect();
         let threads = threads.map_err(Error::system("starting a thread"))?;
         first.map_or(Ok(()), run)?;
-        threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|why| resume_unwind(why)))
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap_or_else(|why| resume_unwind(why)))
     })
-}
-
-/// A bootstrap whose every wait ends once it is cancelled.
-pub(crate) struct Cancellable<'a> {
-    pub bootstrap: &'a mut dyn Bootstrap,
-    pub is_cancelled: &'a dyn Fn() -> bool,
-}
-
-impl Bootstrap for Cancellable<'_> {
-    fn rank(&self) -> usize {
-        self.bootstrap.rank()
-    }
-
-    fn world_size(&self) -> usize {
-        self.bootstrap.world_size()
-    }
-
-    fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
-        self.bootstrap.all_gather_unless(self.is_cancelled, mine, timeout)
-    }
 }

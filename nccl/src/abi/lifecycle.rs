@@ -7,13 +7,14 @@ use allfuse::bootstrap::{Rendezvous, Threads, UniqueId};
 
 use super::config::{self, NcclConfig};
 use super::{Out, index};
-use crate::connect::{self, Wish};
+use crate::backend::ClientDevice;
+use crate::connect::{self, Membership};
 use crate::error::{Code, Error, Result};
 use crate::group::{self, Task};
 use crate::handles::Handle;
 use crate::lifetime::{Lifetime, Mode};
+use crate::settings;
 use crate::wait::Wait;
-use crate::{backend, settings};
 
 const SPLIT_NOCOLOR: i32 = -1;
 
@@ -48,7 +49,7 @@ export! {
         comm: Handle, color: i32, key: i32, child: Out<Handle>, config: *const NcclConfig,
     ) {
         // SAFETY: the caller's promise.
-        create(child, unsafe { split(comm, Wish { color, key }, config) })
+        create(child, unsafe { split(comm, Membership { color, key }, config) })
     }
 
     fn ncclCommFinalize(comm: Handle) {
@@ -105,18 +106,18 @@ unsafe fn init_rank(ranks: i32, Id(id): Id, rank: i32, nccl: *const NcclConfig) 
     let rank = index("rank", rank, ranks)?;
     let channel = Box::new(Rendezvous::with_id(&UniqueId::from_bytes(id), rank, ranks)?);
     let new = Lifetime::new(mode);
-    Ok((connect::join(Arc::clone(&new), backend::current()?, config, channel), Some(new)))
+    Ok((connect::join(Arc::clone(&new), ClientDevice::current()?, config, channel), Some(new)))
 }
 
 /// # Safety
 /// As for [`config::apply`].
-unsafe fn split(parent: Handle, wish: Wish, nccl: *const NcclConfig) -> Result<SetUp> {
+unsafe fn split(parent: Handle, member: Membership, nccl: *const NcclConfig) -> Result<SetUp> {
     let parent = parent.lifetime()?;
     // SAFETY: the caller's promise.
     let (config, mode) =
         unsafe { config::apply(nccl, parent.ready()?.config.clone(), parent.mode) }?;
-    let child = (wish.color != SPLIT_NOCOLOR).then(|| Lifetime::new(mode));
-    Ok((connect::split(parent, child.clone(), config, wish)?, child))
+    let child = (member.color != SPLIT_NOCOLOR).then(|| Lifetime::new(mode));
+    Ok((connect::split(parent, child.clone(), config, member)?, child))
 }
 
 /// # Safety
@@ -131,22 +132,22 @@ unsafe fn init_all(comms: *mut Handle, ranks: i32, ordinals: *const i32) -> Resu
         comms.write_bytes(0, ranks);
         std::slice::from_raw_parts_mut(comms, ranks)
     };
-    let place = |rank: usize| {
+    let device = |rank: usize| {
         // SAFETY: the caller's promise.
         let listed = (!ordinals.is_null()).then(|| unsafe { *ordinals.add(rank) });
         match listed.unwrap_or(rank as i32) {
-            ordinal @ 0.. => backend::numbered(ordinal),
+            ordinal @ 0.. => ClientDevice::numbered(ordinal),
             ordinal => Err(Error::argument(format!("`devlist` names device {ordinal}"))),
         }
     };
-    let places = (0..ranks).map(place).collect::<Result<Vec<_>>>().or_else(refuse)?;
+    let devices = (0..ranks).map(device).collect::<Result<Vec<_>>>().or_else(refuse)?;
     let config = connect::config().or_else(refuse)?;
     let mut submitted = Ok(());
     group::start();
-    for ((comm, place), channel) in comms.iter_mut().zip(places).zip(Threads::group(ranks)) {
+    for ((comm, device), channel) in comms.iter_mut().zip(devices).zip(Threads::group(ranks)) {
         let new = Lifetime::new(Mode::Blocking);
         *comm = Handle::of(&new);
-        let task = connect::join(new, place, config.clone(), Box::new(channel));
+        let task = connect::join(new, device, config.clone(), Box::new(channel));
         submitted = submitted.and(group::submit(Ok(task)));
     }
     submitted.and(group::end()).inspect_err(|_| comms.iter_mut().for_each(withdraw))
@@ -154,9 +155,8 @@ unsafe fn init_all(comms: *mut Handle, ranks: i32, ordinals: *const i32) -> Resu
 
 fn world_size(name: &str, ranks: i32) -> Result<usize> {
     let most = Config::MAX_WORLD_SIZE;
-    let ranks_in_range = usize::try_from(ranks).ok().filter(|it| (1..=most).contains(it));
-    ranks_in_range
-        .ok_or_else(|| Error::argument(format!("`{name}` is {ranks}; it must be 1 to {most}")))
+    let count = usize::try_from(ranks).ok().filter(|count| (1..=most).contains(count));
+    count.ok_or_else(|| Error::argument(format!("`{name}` is {ranks}; it must be 1 to {most}")))
 }
 
 /// Fails the open group too.

@@ -10,20 +10,20 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 use parking_lot::Mutex;
 
 use super::Out;
-use crate::backend::{self, Memory};
+use crate::backend::{ClientDevice, Owner};
 use crate::error::{Error, Result};
 use crate::handles::Handle;
 
 type Pointer = *mut c_void;
 
-static ALLOCATIONS: Mutex<BTreeMap<usize, Box<dyn Memory>>> = Mutex::new(BTreeMap::new());
+static ALLOCATIONS: Mutex<BTreeMap<usize, Owner>> = Mutex::new(BTreeMap::new());
 
 export! {
     fn ncclMemAlloc(pointer: Out<Pointer>, bytes: usize) {
         let pointer = pointer.set("ptr", null_mut())?;
         if bytes > 0 {
-            let memory = backend::current()?.allocate(bytes)?;
-            *pointer = with_exposed_provenance_mut(memory.address() as usize);
+            let (address, memory) = ClientDevice::current()?.allocate(bytes)?;
+            *pointer = with_exposed_provenance_mut(address as usize);
             ALLOCATIONS.lock().insert(pointer.addr(), memory);
         }
         Ok(())

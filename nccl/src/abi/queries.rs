@@ -37,7 +37,7 @@ export! {
     }
 
     fn ncclCommCuDevice(comm: Handle, device: Out<i32>) {
-        device.set("device", comm.get()?.place.ordinal()).map(drop)
+        device.set("device", comm.get()?.device.ordinal()).map(drop)
     }
 
     fn ncclCommGetAsyncError(comm: Handle, error: Out<Code>) {

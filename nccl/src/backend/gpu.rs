@@ -1,14 +1,13 @@
 //! A GPU, in the client's own context.
 
 use std::ptr::null_mut;
-use std::sync::Arc;
 
 use allfuse::{CudaDriver, Device, DeviceAddress, RawStream};
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUevent_flags, CUresult, CUstreamCaptureStatus,
 };
 
-use super::{Memory, Place, Streams};
+use super::{Owner, Streams};
 use crate::error::{Code, Error, Result};
 
 /// Calls a function of the driver, and names it in the error.
@@ -19,19 +18,17 @@ macro_rules! driver {
 }
 
 #[derive(Clone)]
-pub(super) struct Gpu(Arc<Context>);
-
-struct Context {
+pub(crate) struct Gpu {
     raw: CUcontext,
-    ordinal: CUdevice,
-    /// It keeps a primary context alive.
-    device: Device,
+    pub(super) ordinal: CUdevice,
+    /// Keeps `raw` alive if that is a primary context.
+    pub(super) device: Device,
 }
 
 // SAFETY: the driver lets any thread use a context that is not green, and `Device` refuses those.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
+unsafe impl Send for Gpu {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Gpu {}
 
 impl Gpu {
     /// The current context. Without one it is GPU 0, as in the CUDA runtime.
@@ -45,12 +42,12 @@ impl Gpu {
         // SAFETY: writes one integer.
         unsafe { driver!(cuCtxGetDevice(&mut ordinal)) }?;
         let primary = Self::primary(ordinal)?;
-        if primary.0.raw == raw {
+        if primary.raw == raw {
             return Ok(primary);
         }
         // SAFETY: NCCL too demands that a context outlive its communicators and its memory.
         let device = unsafe { Device::current_cuda() }?;
-        Ok(Self(Arc::new(Context { raw, ordinal, device })))
+        Ok(Self { raw, ordinal, device })
     }
 
     pub(super) fn primary(ordinal: CUdevice) -> Result<Self> {
@@ -60,61 +57,41 @@ impl Gpu {
             driver!(cuDevicePrimaryCtxRetain(&mut raw, ordinal))?;
             driver!(cuDevicePrimaryCtxRelease_v2(ordinal))?;
         }
-        Ok(Self(Arc::new(Context { raw, ordinal, device })))
+        Ok(Self { raw, ordinal, device })
     }
 
     /// Runs `work` in this context, which gives a default stream its meaning, and leaves the
     /// thread's context as it was.
     fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if current_context()? == self.0.raw {
+        if current_context()? == self.raw {
             return work();
         }
         // SAFETY: the context is live.
-        unsafe { driver!(cuCtxPushCurrent_v2(self.0.raw)) }?;
+        unsafe { driver!(cuCtxPushCurrent_v2(self.raw)) }?;
         let outcome = work();
         // SAFETY: pops what was pushed above.
         unsafe { driver!(cuCtxPopCurrent_v2(&mut null_mut())) }.and(outcome)
     }
-}
 
-impl Place for Gpu {
-    fn ordinal(&self) -> i32 {
-        self.0.ordinal
-    }
-
-    fn device(&self) -> Device {
-        self.0.device.clone()
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+    pub(super) fn allocate(&self, bytes: usize) -> Result<(DeviceAddress, Owner)> {
         let mut address = 0;
         // SAFETY: writes one address.
         self.enter(|| unsafe { driver!(cuMemAlloc_v2(&mut address, bytes)) })?;
-        Ok(Box::new(Allocation { address, gpu: self.clone() }))
-    }
-
-    fn streams(&self) -> Option<&dyn Streams> {
-        Some(self)
+        Ok((address, Box::new(Allocation { address, gpu: self.clone() })))
     }
 }
 
 impl Streams for Gpu {
     unsafe fn capture(&self, stream: RawStream) -> Result<Option<u64>> {
         let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (stream, mut status, mut id) = (stream.as_ptr().cast(), none, 0);
+        let (stream, mut capture) = (stream.as_ptr().cast(), (none, 0));
+        let (status, id) = (&raw mut capture.0, &raw mut capture.1);
         let (graph, nodes, edges, count) = (null_mut(), null_mut(), null_mut(), null_mut());
         // SAFETY: the caller's promise. The null outputs are optional.
         self.enter(|| unsafe {
-            driver!(cuStreamGetCaptureInfo_v3(
-                stream,
-                &mut status,
-                &mut id,
-                graph,
-                nodes,
-                edges,
-                count
-            ))
+            driver!(cuStreamGetCaptureInfo_v3(stream, status, id, graph, nodes, edges, count))
         })?;
+        let (status, id) = capture;
         Ok((status != none).then_some(id))
     }
 
@@ -133,12 +110,6 @@ impl Streams for Gpu {
 struct Allocation {
     address: DeviceAddress,
     gpu: Gpu,
-}
-
-impl Memory for Allocation {
-    fn address(&self) -> DeviceAddress {
-        self.address
-    }
 }
 
 impl Drop for Allocation {

@@ -1,54 +1,79 @@
 //! What differs between a GPU and the emulator.
 
-mod emulator;
 mod gpu;
 
-use std::sync::Arc;
+use allfuse::{Backend, CpuOptions, Device, DeviceAddress, RawStream};
+use memmap2::MmapOptions;
 
-use allfuse::{Backend, Device, DeviceAddress, RawStream};
-
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::settings;
 
-/// Where a rank runs.
-pub(crate) trait Place: Send + Sync {
-    /// The CUDA runtime's number for it.
-    fn ordinal(&self) -> i32;
-    /// The device for a new communicator.
-    fn device(&self) -> Device;
-    /// `bytes` is not 0.
-    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
-    /// `None` if it ignores the client's streams. A call then returns only when it is done.
-    fn streams(&self) -> Option<&dyn Streams>;
+/// The device that a client has chosen for a rank.
+#[derive(Clone)]
+pub(crate) enum ClientDevice {
+    Gpu(gpu::Gpu),
+    /// Its buffers are host memory. The number is kept only for `ncclCommCuDevice` to return.
+    Emulator(i32),
 }
 
-/// An allocation, freed on drop.
-pub(crate) trait Memory: Send + Sync {
-    fn address(&self) -> DeviceAddress;
+/// Frees an allocation when it is dropped.
+pub(crate) type Owner = Box<dyn Send + Sync>;
+
+impl ClientDevice {
+    /// The device that is current on this thread.
+    pub(crate) fn current() -> Result<Self> {
+        match settings::backend()? {
+            Backend::Cpu => Ok(Self::Emulator(0)),
+            _ => gpu::Gpu::current().map(Self::Gpu),
+        }
+    }
+
+    pub(crate) fn numbered(ordinal: i32) -> Result<Self> {
+        match settings::backend()? {
+            Backend::Cpu => Ok(Self::Emulator(ordinal)),
+            _ => gpu::Gpu::primary(ordinal).map(Self::Gpu),
+        }
+    }
+
+    /// The CUDA runtime's number for the device.
+    pub(crate) fn ordinal(&self) -> i32 {
+        match self {
+            Self::Gpu(gpu) => gpu.ordinal,
+            Self::Emulator(ordinal) => *ordinal,
+        }
+    }
+
+    /// allfuse's device, for a new communicator.
+    pub(crate) fn open(&self) -> Device {
+        match self {
+            Self::Gpu(gpu) => gpu.device.clone(),
+            Self::Emulator(_) => Device::cpu(CpuOptions::new()),
+        }
+    }
+
+    /// `bytes` must not be 0.
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<(DeviceAddress, Owner)> {
+        if let Self::Gpu(gpu) = self {
+            return gpu.allocate(bytes);
+        }
+        let memory = MmapOptions::new().len(bytes).map_anon();
+        let mut memory = memory.map_err(Error::system("allocating memory"))?;
+        Ok((memory.as_mut_ptr().expose_provenance() as DeviceAddress, Box::new(memory)))
+    }
+
+    /// `None` for the emulator, which ignores the client's streams and returns once a call is done.
+    pub(crate) fn streams(&self) -> Option<&dyn Streams> {
+        if let Self::Gpu(gpu) = self { Some(gpu) } else { None }
+    }
 }
 
-/// A client's streams.
+/// Operations on a client's streams.
 ///
 /// # Safety
-/// Each stream is a live one of the device.
+/// Each stream must be a live one of the device.
 pub(crate) trait Streams {
-    /// The id of the capture that a stream is in.
+    /// The id of the capture that `stream` is in, if any.
     unsafe fn capture(&self, stream: RawStream) -> Result<Option<u64>>;
-    /// Has `later` wait for all that `earlier` holds now.
+    /// Makes `later` wait for all the work that `earlier` holds now.
     unsafe fn order(&self, earlier: RawStream, later: RawStream) -> Result<()>;
-}
-
-/// The device that is current on this thread.
-pub(crate) fn current() -> Result<Arc<dyn Place>> {
-    match settings::backend()? {
-        Backend::Cpu => numbered(0),
-        _ => Ok(Arc::new(gpu::Gpu::current()?)),
-    }
-}
-
-pub(crate) fn numbered(ordinal: i32) -> Result<Arc<dyn Place>> {
-    match settings::backend()? {
-        Backend::Cpu => Ok(Arc::new(emulator::Emulator { ordinal })),
-        _ => Ok(Arc::new(gpu::Gpu::primary(ordinal)?)),
-    }
 }
