@@ -3,6 +3,6 @@
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libnccl.so.2");
-    // Its threads can outlive a client's `dlclose`.
+    // Never unload the library, because its threads can outlive a client's `dlclose`.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
 }

@@ -54,17 +54,17 @@ impl Groups {
 
         let shape = Shape::new(input.len(), 1, DType::F32);
         let scatter = Call::reduce_scatter(shape, Op::Sum, input.address(), share.address());
-        // SAFETY: the buffers are that long, and wait for this stream before they are freed.
+        // SAFETY: the buffers fit the call, and wait for this stream before they are freed.
         unsafe { self.node.launch(&scatter, stream.raw()) }?;
 
-        // Through the host, which any MPI can do. One that knows CUDA can take the share's address.
+        // Any MPI can sum host memory. A CUDA-aware one could take the share's address instead.
         let (of_node, mut of_all) = (share.read()?, vec![0.0; share_len]);
         self.node.status()?;
         self.across.all_reduce_into(&of_node[..], &mut of_all[..], SystemOperation::sum());
         share.write(&of_all)?;
 
         let gather = Call::all_gather(size_of_val(&*of_all), share.address(), gathered.address());
-        // SAFETY: as above.
+        // SAFETY: as for the reduce-scatter.
         unsafe { self.node.launch(&gather, stream.raw()) }?;
         let mut sum = gathered.read()?;
         self.node.status()?;

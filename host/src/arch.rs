@@ -22,13 +22,13 @@ impl Arch {
     /// Every generation, the oldest first.
     pub const ALL: &[Self] = &[Self::Sm80, Self::Sm86, Self::Sm89, Self::Sm90];
 
-    /// The newest whose code a GPU runs. It is one that the library accepts.
+    /// The newest generation whose code `gpu` runs. GPUs before Ampere are refused elsewhere.
     pub(crate) fn of(gpu: Generation) -> Self {
         Self::ALL.iter().copied().rfind(|arch| arch.generation() <= gpu).unwrap_or(Self::Sm80)
     }
 
-    /// The generation that its kernels are compiled as, on a GPU of generation `gpu`. Launch bounds
-    /// that suit Hopper's registers would make a newer GPU spill.
+    /// The generation to compile for, on a GPU of generation `gpu`. GPUs after Hopper get their
+    /// own, because launch bounds that suit Hopper's registers would make them spill.
     pub(crate) fn code_on(self, gpu: Generation) -> Generation {
         if self == Self::Sm90 { gpu } else { self.generation() }
     }
@@ -43,7 +43,7 @@ impl Arch {
     }
 }
 
-/// As a PTX target: `sm_80`.
+/// Formats as a PTX target, such as `sm_80`.
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("sm_{}", self.generation().0))

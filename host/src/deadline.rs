@@ -12,7 +12,7 @@ const LONGEST_STEP: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub(crate) struct Deadline {
     left: Duration,
-    /// The most that the time between two looks at the clock counts for.
+    /// The most time that can be charged between two readings of the clock, however long the pause.
     step: Duration,
     last_look: Instant,
 }
@@ -23,7 +23,7 @@ impl Deadline {
         Self { left: timeout, step, last_look: Instant::now() }
     }
 
-    /// How long to wait before asking again, or `None` once it has passed.
+    /// How long to wait before calling this again, or `None` once the deadline has passed.
     pub(crate) fn next_wait(&mut self) -> Option<Duration> {
         self.look(Instant::now())
     }
@@ -35,7 +35,7 @@ impl Deadline {
     }
 }
 
-/// Asks `is_done` less and less often, for at most `limit`. Returns its last answer.
+/// Polls `is_done` at growing intervals, for at most `limit`. Returns its last answer.
 pub(crate) fn poll_until(
     limit: Duration,
     mut is_done: impl FnMut() -> Result<bool>,
@@ -53,7 +53,7 @@ pub(crate) fn poll_until(
 mod tests {
     use super::*;
 
-    /// The time that it lets a caller wait, after a pause.
+    /// The time that a deadline lets a caller wait, after the process was paused.
     fn waited(timeout: Duration, pause: Duration) -> Duration {
         let mut deadline = Deadline::after(timeout);
         let (resumed, mut waited) = (deadline.last_look + pause, Duration::ZERO);

@@ -5,12 +5,11 @@ use crate::platform::cuda::{Gpu, version};
 
 /// A CUDA driver that has started and is new enough.
 ///
-/// Whether a transport works is known only by trying it: demand it in a [`Config`](crate::Config)
-/// and connect.
+/// To learn whether a transport works, demand it in a [`Config`](crate::Config) and connect.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CudaDriver {
-    /// The newest CUDA version that it supports, as major and minor.
+    /// The newest CUDA version that the driver supports, as major and minor.
     pub version: (u32, u32),
     /// The number of GPUs that this process sees, usable or not.
     pub gpus: usize,
@@ -23,7 +22,7 @@ impl CudaDriver {
         Ok(Self { version: (version / 1000, version % 1000 / 10), gpus })
     }
 
-    /// Says why a GPU cannot run the kernels, if it cannot. It takes no context and no memory there.
+    /// Fails, with the reason, if a GPU cannot run the kernels. The check creates no context.
     pub fn check_gpu(&self, ordinal: usize) -> Result<()> {
         Gpu::supported(ordinal).map(drop)
     }

@@ -20,9 +20,9 @@ const REPEATS: usize = 7;
 #[repr(transparent)]
 struct Bf16(u16);
 
-// SAFETY: it is two plain bytes.
+// SAFETY: a `Bf16` is two plain bytes.
 unsafe impl DeviceRepr for Bf16 {}
-// SAFETY: those are +0.
+// SAFETY: zero bits are the number +0.
 unsafe impl ValidAsZeroBits for Bf16 {}
 
 impl NcclType for Bf16 {
@@ -31,7 +31,7 @@ impl NcclType for Bf16 {
     }
 }
 
-/// Exact up to 256, so that every order of adding gives one result.
+/// Converts a whole number, exactly up to 256, so that every order of adding gives one result.
 fn bf16(whole: usize) -> Bf16 {
     Bf16(((whole as f32).to_bits() >> 16) as u16)
 }
@@ -49,7 +49,7 @@ fn main() -> Result<()> {
     let times: Vec<_> = std::thread::scope(|scope| {
         let run = move |rank| {
             run(id, rank, ranks, shapes, barrier).unwrap_or_else(|error| {
-                // The others would wait at the barrier for ever.
+                // Exit, or the other ranks would wait at the barrier for ever.
                 eprintln!("rank {rank}: {error:#}");
                 std::process::exit(1)
             })
@@ -126,7 +126,7 @@ impl Rank<'_> {
         let mut times = [0.0; REPEATS];
         self.wait_for_all_ranks()?;
         for time in &mut times {
-            // These bring the ranks into step.
+            // An untimed batch brings the ranks into step.
             calls()?;
             let start = record()?;
             calls()?;

@@ -14,11 +14,11 @@ pub(crate) type Channel = Box<dyn Bootstrap + Send>;
 
 pub(crate) struct Comm {
     pub communicator: Communicator,
-    /// Where calls run on a device that ignores the client's streams. Each is then waited for.
+    /// The emulator's stream, since it ignores the client's. Each call on it is waited for.
     own_stream: Option<Mutex<Stream>>,
     fault_report: Arc<Once>,
     is_finalized: AtomicBool,
-    /// What a split needs.
+    /// The bootstrap, the settings and the device are kept for splits.
     pub channel: Mutex<Channel>,
     pub config: Config,
     pub device: ClientDevice,
@@ -82,7 +82,7 @@ impl Comm {
         self.status().and(Ok(launched.and(ended)?))
     }
 
-    /// Prints a fault that is new, since the client may exit before the callback would.
+    /// Returns any fault. Prints a new one too, since the client may exit before the callback runs.
     pub(crate) fn status(&self) -> Result<()> {
         let print = |fault: &allfuse::Error| {
             self.fault_report.call_once(|| print_fault(self.rank(), fault))
@@ -92,7 +92,7 @@ impl Comm {
 
     pub(crate) fn check_usable(&self) -> Result<()> {
         self.status()?;
-        // Relaxed: the flag guards no other data.
+        // Relaxed: pairs with the store in `finalize`, and publishes no other data.
         match self.is_finalized.load(Ordering::Relaxed) {
             true => Err(Error::usage("the communicator has been finalized")),
             false => Ok(()),
@@ -101,7 +101,7 @@ impl Comm {
 
     /// Refuses new calls, and waits for those that are queued unless `is_cancelled`.
     pub(crate) fn finalize(&self, is_cancelled: &dyn Fn() -> bool) -> Result<()> {
-        // Relaxed: as above.
+        // Relaxed: `check_usable` reads the flag, which publishes no other data.
         self.is_finalized.store(true, Ordering::Relaxed);
         while !self.communicator.is_idle()? && !is_cancelled() {
             std::thread::sleep(std::time::Duration::from_millis(1));
@@ -111,7 +111,7 @@ impl Comm {
 
     /// Ends this rank's waits. It takes no lock, so a call may be under way on another thread.
     pub(crate) fn abort(&self) {
-        // An earlier fault is news to the client, but its own abort is not.
+        // Print an earlier fault, but not the abort, which the client has asked for.
         let _ = self.status();
         self.fault_report.call_once(|| ());
         self.communicator.monitor().abort();

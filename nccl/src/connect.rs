@@ -14,19 +14,20 @@ use crate::lifetime::Lifetime;
 use crate::settings;
 use crate::wait::Wait;
 
-/// Loads what NCCL's collectives need, and nothing else. A call may be captured, so none can load.
+/// Settings that load just the kernels of NCCL's collectives. No call can load one later, because
+/// any call may be captured.
 pub(crate) fn config() -> Result<Config> {
     use Collective::*;
     let config = DType::ALL.iter().copied().fold(Config::new(DType::F32), Config::dtype);
     let collectives = [FlatAllReduce, Reduce, ReduceScatter, AllGather, Broadcast];
     let config = collectives.into_iter().fold(config, Config::collective).plain_only();
     let timeout = settings::timeout()?;
-    // No call has wide rows, and room for them would leave many ranks few blocks.
+    // No NCCL call has wide rows, and reserving room for them would leave large worlds few blocks.
     let config = config.max_hidden(8192).issue_order().timeout(timeout).setup_timeout(timeout);
     settings::restrict_links(config)
 }
 
-/// The set-up of `new` as the rank that `channel` is.
+/// The task that sets `new` up, with the rank and world size of `channel`.
 pub(crate) fn join(
     new: Arc<Lifetime>,
     device: ClientDevice,

@@ -6,8 +6,8 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The values of `ncclResult_t` that are ever returned.
 ///
-/// `ncclTimeout` is not one. It took the number of the older `ncclNumResults`, which cudarc reads as
-/// a success if it is built for NCCL before 2.30.
+/// `ncclTimeout` is left out. It took the number of the older `ncclNumResults`, which cudarc reads
+/// as a success if it is built for NCCL before 2.30.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub(crate) enum Code {
@@ -25,7 +25,7 @@ pub(crate) enum Code {
 pub(crate) struct Error {
     pub code: Code,
     pub message: String,
-    /// Its communicator prints a fault, once, however many calls it fails.
+    /// A fault is printed once by its communicator, and not by each call that it fails.
     pub is_fault: bool,
 }
 

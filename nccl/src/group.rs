@@ -11,7 +11,7 @@ use crate::streams;
 use crate::wait::{self, Wait};
 
 thread_local! {
-    /// It has no destructor, because clients also call from exit handlers, which run after those.
+    /// `ManuallyDrop` keeps this usable in exit handlers, which run after thread-local destructors.
     static GROUPS: ManuallyDrop<RefCell<Groups>> =
         const { ManuallyDrop::new(RefCell::new(Groups { open: None, abandoned: Vec::new() })) };
 }
@@ -21,21 +21,21 @@ pub(crate) enum Task {
     Launch(Option<Launch>),
     /// A set-up or a split. It waits for other ranks, which may be in the same group.
     SetUp(Wait),
-    /// It waits for the GPU, so it comes after all of the group's launches and aborts.
+    /// A finalize waits for the GPU, so it runs after all of the group's launches and aborts.
     Finalize(Wait),
-    /// The same, and the communicator goes with the task.
+    /// Finalizes last of all, and then drops the communicator.
     Destroy(Arc<Lifetime>),
 }
 
 struct Groups {
     open: Option<Group>,
-    /// What each `ncclGroupEnd` returns that is still due for an abandoned group.
+    /// The error for each `ncclGroupEnd` that the client still owes to an abandoned group.
     abandoned: Vec<Error>,
 }
 
 #[derive(Default)]
 struct Group {
-    /// How many more groups are open inside it.
+    /// How many more groups are open inside this one.
     nested: usize,
     tasks: Vec<Task>,
     refusal: Option<Error>,
@@ -78,7 +78,7 @@ pub(crate) fn submit(task: Result<Task>) -> Result<()> {
 /// Fails and closes the open group, for a function that allfuse lacks.
 ///
 /// PyTorch makes its gathers and scatters of such functions, and throws without ending their group.
-/// Its program may well go on.
+/// The program may catch the exception and go on.
 pub(crate) fn abandon(error: Error) -> Result<()> {
     if let Some(Group { nested, tasks, .. }) = with_groups(|groups| groups.open.take()) {
         with_groups(|groups| groups.abandoned = vec![error.clone(); nested + 1]);
@@ -105,7 +105,7 @@ fn with_groups<T>(change: impl FnOnce(&mut Groups) -> T) -> T {
     GROUPS.with(|groups| change(&mut groups.borrow_mut()))
 }
 
-/// Makes no call and no set-up, but cleans up. Returns the error if anything was left out.
+/// Drops the launches and set-ups, and runs only the clean-ups. Returns `error` if it dropped any.
 fn fail(tasks: Vec<Task>, error: &Error) -> Result<()> {
     let (mut clean_up, mut outcome) = (Vec::new(), Ok(()));
     for task in tasks {
@@ -139,7 +139,7 @@ fn run(tasks: Vec<Task>) -> Result<()> {
     launched.and(waited)
 }
 
-/// A fault has been printed, and must not keep a client from cleaning up.
+/// Waits for a communicator's work. A fault has been printed, and must not stop the clean-up.
 fn await_end(lifetime: &Lifetime) {
     lifetime.settle();
     let _ = lifetime.comm().map(|comm| comm.finalize(&|| lifetime.is_aborted()));

@@ -22,10 +22,10 @@ pub(crate) struct Handle(usize);
 impl Handle {
     pub(crate) const NULL: Self = Self(0);
 
-    /// A client has its handle before the communicator exists.
+    /// A new handle for `lifetime`. A client gets it before the communicator exists.
     pub(crate) fn of(lifetime: &Arc<Lifetime>) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
-        // Relaxed: the counter guards no other data.
+        // Relaxed: the numbers need only be distinct. The map's lock publishes the lifetime.
         let handle = Self(NEXT.fetch_add(1, Ordering::Relaxed));
         LIFETIMES.write().insert(handle, Arc::clone(lifetime));
         handle

@@ -8,12 +8,12 @@ use crate::collective::{Buffers, Collective};
 use crate::comm::Comm;
 use crate::error::Result;
 
-/// A checked call. Unless it is run it counts as skipped, so that the rank's next call cannot meet
-/// the one that its peers have made.
+/// A checked call. If it is dropped without running it counts as skipped, so that the rank's next
+/// call is never summed with the one that its peers have made.
 pub(crate) struct Launch {
     pub comm: Arc<Comm>,
     pub stream: RawStream,
-    /// `None` once it has been launched.
+    /// `None` once the call has been launched.
     call: Option<Box<Call>>,
 }
 
@@ -40,7 +40,7 @@ impl Launch {
     }
 
     pub(crate) fn run(mut self) -> Result<()> {
-        // SAFETY: the promise of `new`.
+        // SAFETY: the caller of `new` has promised valid buffers and a live stream.
         self.call.take().map_or(Ok(()), |call| unsafe { self.comm.launch(&call, self.stream) })
     }
 }

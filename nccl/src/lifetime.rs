@@ -1,4 +1,4 @@
-//! What a handle stands for, from before its set-up until its abort or destruction.
+//! The state behind an `ncclComm_t`, from before its set-up until its abort or destruction.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -27,7 +27,7 @@ pub(crate) struct Lifetime {
 #[derive(Default)]
 struct Progress {
     waits_under_way: usize,
-    /// Of a wait whose error no function has returned.
+    /// The error of a wait, if no function could return it to the client.
     failure: Option<Error>,
 }
 
@@ -49,7 +49,7 @@ impl Lifetime {
         self.comm.get()
     }
 
-    /// The communicator, for a client's call.
+    /// The communicator. Fails if it is busy in the background, or was never set up.
     pub(crate) fn ready(&self) -> Result<Arc<Comm>> {
         if self.is_in_progress() {
             let advice = "wait until ncclCommGetAsyncError no longer says ncclInProgress";
@@ -83,21 +83,21 @@ impl Lifetime {
         Busy(Arc::clone(self))
     }
 
-    /// Returns once it is not busy.
+    /// Blocks until no set-up, split or finalize is under way.
     pub(crate) fn settle(&self) {
         self.has_settled
             .wait_while(&mut self.progress.lock(), |progress| progress.waits_under_way > 0);
     }
 
-    /// Ends the waits of its calls, its set-up and its splits.
+    /// Ends the waits of the communicator's calls, its set-up and its splits.
     pub(crate) fn abort(&self) {
-        // Relaxed: the flag guards no other data.
+        // Relaxed: `is_aborted` polls the flag, which publishes no other data.
         self.is_aborted.store(true, Ordering::Relaxed);
         self.comm().into_iter().for_each(|comm| comm.abort());
     }
 
     pub(crate) fn is_aborted(&self) -> bool {
-        // Relaxed: as above.
+        // Relaxed: pairs with the store in `abort`, and publishes no other data.
         self.is_aborted.load(Ordering::Relaxed)
     }
 

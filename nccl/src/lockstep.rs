@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 
-/// Every rank's first launch, then every rank's second, and so on. Those that have the same rank or
-/// the same stream keep their order.
+/// Sorts into every rank's first launch, then every rank's second, and so on. Launches that share a
+/// rank or a stream keep their order.
 pub(crate) fn in_lockstep<T, Rank: Eq + Hash, Stream: Eq + Hash>(
     launches: Vec<T>,
     rank_and_stream: impl Fn(&T) -> (Rank, Stream),

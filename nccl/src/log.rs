@@ -12,7 +12,7 @@ use tracing_subscriber::prelude::*;
 
 use crate::error::Error;
 
-/// As in NCCL it is the process's, since a client may ask on another thread than the one that failed.
+/// The last error of any thread, as in NCCL, since a client may ask on another thread.
 static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
 const MAX_MESSAGE_BYTES: usize = 2047;
 
@@ -21,17 +21,18 @@ pub(crate) fn print(message: &str) {
     let _ = std::io::stderr().write_all(format!("allfuse: {message}\n").as_bytes());
 }
 
-/// Has the library's warnings printed, which no client could subscribe to. Its one error is a fault,
-/// which is printed apart.
+/// Prints allfuse's `tracing` warnings, which a C client cannot subscribe to. Errors are left out:
+/// the only one is a fault, which the communicator prints itself.
 pub(crate) fn print_warnings() {
     let warnings = filter_fn(|event| *event.level() == Level::WARN);
     let printer =
         fmt::layer().with_writer(std::io::stderr).without_time().log_internal_errors(false);
-    // It fails only when it has been done before.
+    // This fails only if the printer is installed already.
     let _ = tracing_subscriber::registry().with(printer.with_filter(warnings)).try_init();
 }
 
-/// Prints it too, because most clients show only the code. A loop of one refusal prints it once.
+/// Keeps the error for `ncclGetLastError`. Prints it too, unless it repeats the last, because most
+/// clients show only the code.
 pub(crate) fn record(function: &str, error: &Error) {
     let message = format!("{function}: {}", error.message);
     let is_new = std::mem::replace(&mut *LAST_ERROR.lock(), message.clone()) != message;
@@ -40,7 +41,7 @@ pub(crate) fn record(function: &str, error: &Error) {
     }
 }
 
-/// A copy that stays as it is until this thread asks again.
+/// The last error, in a copy that does not change until this thread asks again.
 pub(crate) fn last_error() -> *const c_char {
     thread_local!(static COPY: Cell<[u8; MAX_MESSAGE_BYTES + 1]> = const { Cell::new([0; _]) });
     let (mut copy, message) = ([0; _], LAST_ERROR.lock());

@@ -1,4 +1,4 @@
-//! What the environment sets. It is read whenever a communicator or memory is made.
+//! Settings from the environment, which is read whenever a communicator or memory is made.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use crate::lifetime::Mode;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// The emulator never stands in for a missing GPU unasked.
+/// The back end. The emulator must be asked for, and never stands in for a missing GPU.
 pub(crate) fn backend() -> Result<Backend> {
     match variable("ALLFUSE_DEVICE").as_deref() {
         None | Some("cuda") => Ok(Backend::Cuda),
@@ -41,7 +41,7 @@ pub(crate) fn mode() -> Result<Option<Mode>> {
     Ok(number("NCCL_COMM_BLOCKING")?.map(mode))
 }
 
-/// Keeps set-up clear of the links that the user has forbidden, which it then never tests.
+/// Keeps set-up from using, or even testing, the links that NCCL's variables forbid.
 pub(crate) fn restrict_links(mut config: Config) -> Result<Config> {
     if number("NCCL_NVLS_ENABLE")? == Some(0) {
         config = config.broadcast(Broadcast::Unicast);
@@ -67,7 +67,7 @@ pub(crate) fn restrict_links(mut config: Config) -> Result<Config> {
     Ok(config.farthest_peer(farthest))
 }
 
-/// With it, NCCL's ranks meet at an address whatever their ids. Ours would wait for one another in vain.
+/// Refuses `NCCL_COMM_ID`. With it, ranks may have different ids, and ours would time out.
 pub(crate) fn refuse_comm_id() -> Result<()> {
     let advice = "unset it, and give every rank the id from one ncclGetUniqueId";
     match nccl_variable("NCCL_COMM_ID") {
@@ -81,7 +81,7 @@ fn number(name: &str) -> Result<Option<u32>> {
     nccl_variable(name).map(|text| text.trim().parse().map_err(|_| refuse(text))).transpose()
 }
 
-/// As NCCL finds it: in the environment, or else in the user's file, or else in the system's.
+/// Looks a variable up as NCCL does: in the environment, then the user's file, then the system's.
 fn nccl_variable(name: &str) -> Option<String> {
     let in_home = || std::env::home_dir().map(|home| home.join(".nccl.conf"));
     let users = variable("NCCL_CONF_FILE").map(PathBuf::from).or_else(in_home);

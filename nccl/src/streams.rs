@@ -55,7 +55,7 @@ unsafe fn fork(gpu: &dyn Streams, streams: &[RawStream]) -> Result<()> {
             let rule = "must all be in the same capture, or in none";
             return Err(Error::usage(format!("the streams of a rank's calls in one group {rule}")));
         }
-        // SAFETY: as above.
+        // SAFETY: the caller's promise.
         unsafe { gpu.order(other, first) }?;
     }
     Ok(())

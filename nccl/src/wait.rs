@@ -7,12 +7,12 @@ use std::sync::Arc;
 use crate::error::{Error, Result};
 use crate::lifetime::{Busy, Lifetime, Mode};
 
-/// It is told whether it has been cancelled.
+/// The argument tells the work whether it has been cancelled.
 type Work = Box<dyn FnOnce(&dyn Fn() -> bool) -> Result<()> + Send>;
 
 pub(crate) struct Wait {
-    /// The communicator that the client named, and then any that comes of it. Aborting one cancels
-    /// the work of the whole group, as in NCCL.
+    /// The communicator that the client named, then the child of a split. Aborting any of them
+    /// cancels the work of the whole group, as in NCCL.
     concerned: Vec<Arc<Lifetime>>,
     work: Work,
 }
@@ -25,7 +25,7 @@ impl Wait {
         Self { concerned: concerned.into_iter().collect(), work: Box::new(work) }
     }
 
-    /// In place of running it: tells a communicator that will now never exist.
+    /// Drops the work without running it, and fails any communicator that it would have set up.
     pub(crate) fn abandon(self, why: &Error) {
         fail(&self.concerned, Mode::Blocking, why);
     }

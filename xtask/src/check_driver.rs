@@ -156,7 +156,7 @@ impl Checks<'_> {
             let field_name = field.ident.as_ref().context("a tuple struct")?.unraw();
             let ours = c_type(&field.ty)?;
             writeln!(self.text, "    std::enable_if_t<true, {ours}> {field_name};")?;
-            // Of padding, and of an array that stands for a union, only the place and size matter.
+            // Of padding, and of an array that stands for a union, only the offset and size matter.
             let opaque = field_name == "pad" || matches!(field.ty, Type::Array(_));
             fields.push((field_name, (!opaque).then_some(ours)));
         }
@@ -190,12 +190,12 @@ impl Checks<'_> {
         Ok(())
     }
 
-    /// What `cuGetProcAddress` returns.
+    /// The revision of a function that `cuGetProcAddress` returns.
     fn looked_up(&self, function: &str) -> Option<u32> {
         self.revisions(function).into_iter().filter(|&revision| revision <= self.version).max()
     }
 
-    /// What the symbol without a suffix is.
+    /// The revision of a function that its symbol without a suffix has.
     fn exported(&self, function: &str) -> Option<u32> {
         self.revisions(function).into_iter().min()
     }
@@ -212,7 +212,7 @@ fn c_signature(signature: &Signature) -> Result<String> {
         FnArg::Typed(argument) => c_type(&argument.ty),
         FnArg::Receiver(_) => bail!("{} takes self", signature.ident),
     });
-    // The macros add the result.
+    // The declarations leave the result out, which is always a `CUresult`.
     Ok(format!("int({})", arguments.collect::<Result<Vec<_>>>()?.join(", ")))
 }
 

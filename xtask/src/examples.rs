@@ -1,4 +1,4 @@
-//! Builds and runs the adapters and the examples, and holds the page that quotes them to the code.
+//! Builds and runs the adapters and the examples, and checks the docs' quotations of them.
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -7,7 +7,7 @@ use crate::outside::{Outside, Source, first_example, manifest};
 
 const PAGE: &str = "docs/embedding.md";
 const ADAPTERS: [&str; 2] = ["allfuse-candle", "allfuse-cudarc"];
-/// Every build here has them, or it would compile candle again.
+/// Every build here uses the same flags, or Cargo would compile candle again.
 const RUSTFLAGS: &str = "-D warnings";
 
 /// Test the adapters, in and outside the checkout, and run the candle example against the unsharded
@@ -45,11 +45,11 @@ fn check_workspace(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// A new crate has each adapter's first example as a program, and runs candle's.
+/// Builds each adapter's first example in a new crate, and runs candle's.
 fn use_adapters(shell: &Shell, outside: &Outside, source: Source) -> Result<()> {
     println!("The adapters, from {source}");
     let user = outside.home("newcomer", source)?;
-    // With the examples' other dependencies and their profile, it shares their build of candle.
+    // The new crate has the examples' dependencies and profile, to share their build of candle.
     let workspace = shell.read_file("examples/Cargo.toml")?;
     let (_, rest) =
         workspace.split_once("[workspace.dependencies]\n").context("no dependencies")?;

@@ -1,4 +1,4 @@
-//! The two ways in which a stranger gets our crates: as packages, and from a git URL.
+//! Our crates as a user outside the checkout gets them: as packages, or from a git URL.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, TempDir, cmd};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// What a user should have to download, PTX included.
+/// The most that a user should have to download for one package, PTX included.
 const MAX_PACKAGE_BYTES: u64 = 6_000_000;
 
 /// A folder outside the checkout, with unpacked packages and a repository of the working tree.
@@ -33,7 +33,7 @@ impl fmt::Display for Source {
 }
 
 impl Outside {
-    /// With the library's packages.
+    /// Makes the repository, and unpacks the packages of the library and its kernels.
     pub fn new(shell: &Shell) -> Result<Self> {
         let mut outside = Self { folder: shell.create_temp_dir()?, packages: Vec::new() };
         outside.snapshot(shell)?;
@@ -45,7 +45,7 @@ impl Outside {
         self.folder.path()
     }
 
-    /// Adds these packages of a workspace. Building on them is what verifies them.
+    /// Packages and unpacks these crates of a workspace. The later builds on them verify them.
     pub fn unpack(&mut self, shell: &Shell, workspace: &str, names: &[&'static str]) -> Result<()> {
         let (to, selected) = (self.path(), names.iter().map(|name| format!("--package={name}")));
         // A lock file would need the packages that they depend on to be published.
@@ -81,7 +81,7 @@ impl Outside {
         }
     }
 
-    /// A new folder, below which the packages stand in for the registry's if they are the source.
+    /// A shell in a new folder. With `Source::Packages`, our packages replace the registry's there.
     pub fn home(&self, name: &str, source: Source) -> Result<Shell> {
         let user = Shell::new()?;
         user.remove_path(self.path().join(name))?;

@@ -39,7 +39,7 @@ impl Args {
 struct Stranger<'a> {
     checkout: &'a Shell,
     outside: Outside,
-    /// Kept between runs, for the dependencies' sake.
+    /// Kept between runs, so that the dependencies are not built again.
     target: PathBuf,
     sysroot: PathBuf,
 }
@@ -68,7 +68,7 @@ impl<'a> Stranger<'a> {
             Source::Packages => {
                 let package = self.outside.package("allfuse-cli");
                 self.checkout.copy_file("Cargo.lock", package.join("Cargo.lock"))?;
-                // Drops from it what the package does not use.
+                // Drops from the lock file what the package does not use.
                 cmd!(user, "cargo update --quiet --workspace --manifest-path {package}/Cargo.toml")
                     .run()?;
                 install.args(["--config", ".cargo/config.toml", "--path"]).arg(package).run()?
@@ -106,7 +106,7 @@ impl<'a> Stranger<'a> {
         Ok(user)
     }
 
-    /// The same versions and profile each time, so that the builds share their dependencies.
+    /// A new user's shell. All have the same profile, so that their builds share dependencies.
     fn shell(&self, name: &str, source: Source) -> Result<Shell> {
         println!("{name}, from {source}");
         let user = self.outside.home("newcomer", source)?;
@@ -122,7 +122,7 @@ impl<'a> Stranger<'a> {
     }
 }
 
-/// Makes a sysroot that has nothing else.
+/// Makes a sysroot that holds only the host's standard library.
 fn link_standard_library(shell: &Shell, sysroot: &Path) -> Result<()> {
     let host = cmd!(shell, "rustc --print host-tuple").quiet().read()?;
     let toolchain = PathBuf::from(cmd!(shell, "rustc --print sysroot").quiet().read()?);

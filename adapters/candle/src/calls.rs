@@ -1,4 +1,4 @@
-//! The commonest calls, in short.
+//! Shorthands for the commonest calls.
 
 use allfuse::Shape;
 use allfuse::typed::{AllReduce, Argmax, Element, Movement, Reduction};
@@ -23,7 +23,7 @@ impl Comm {
                 bail!("shapes differ: x {x:?}, residual {residual:?}, weight {weight:?}");
             }
             with_type!(x.dtype(), T: Element => {
-                // SAFETY: the call writes all of both.
+                // SAFETY: the call writes every element of both outputs.
                 let unset = || unsafe { Output::<T>::unset(x.shape(), &self.device) };
                 let (mut total, mut normed) = (unset()?, unset()?);
                 self.lend(|lender| {
@@ -44,7 +44,7 @@ impl Comm {
             let hidden = x.dims().last().copied().unwrap_or(1);
             with_type!(x.dtype(), T: Element => {
                 let has_rows = self.supports(Shape::new(x.elem_count() / hidden.max(1), hidden, T::DTYPE));
-                // SAFETY: the call writes all of it.
+                // SAFETY: the call writes every element of the output.
                 let mut sum = unsafe { Output::<T>::unset(x.shape(), &self.device) }?;
                 self.lend(|lender| {
                     let (x, sum, stream) = (lender.read(x)?, lender.write(&mut sum), lender.stream());
@@ -64,7 +64,7 @@ impl Comm {
             let (batch, width) = rows(part)?;
             let dims = [batch, &[width.saturating_mul(self.world_size())]].concat();
             with_type!(part.dtype(), T: Scalar => {
-                // SAFETY: the call writes all of it.
+                // SAFETY: the call writes every element of the output.
                 let mut gathered = unsafe { Output::<T>::unset(dims, &self.device) }?;
                 self.lend(|lender| {
                     let (part, gathered) = (lender.read(part)?, lender.write(&mut gathered));
@@ -83,7 +83,7 @@ impl Comm {
             let (batch, width) = rows(logits)?;
             let columns = first_column..first_column.saturating_add(width);
             with_type!(logits.dtype(), T: Element => {
-                // SAFETY: the call writes all of both.
+                // SAFETY: the call writes every element of both outputs.
                 let (mut indices, mut values) = unsafe {
                     (Output::unset(batch, &self.device)?, Output::<T>::unset(batch, &self.device)?)
                 };

@@ -12,8 +12,8 @@ use crate::{Id, config};
 
 /// One rank's end of a group, for the tensors of one candle device.
 ///
-/// It has the methods of its [`Communicator`], such as `rank`, `world_size`, `supports`, `status`
-/// and `on_fault`. If set-up fails it fails on every rank, so all can fall back to NCCL.
+/// A `Comm` has the methods of its [`Communicator`], such as `rank`, `world_size`, `supports`,
+/// `status` and `on_fault`. If set-up fails it fails on every rank, so all can fall back to NCCL.
 ///
 /// On a GPU a call is queued on the device's stream. On the CPU it returns when it is done, so each
 /// rank needs a thread.

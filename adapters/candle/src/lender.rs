@@ -12,7 +12,7 @@ use candle_core::{Device, Error, Result, Storage, Tensor, bail};
 use crate::output::{Memory, check_storage};
 use crate::{Comm, Output, Scalar};
 
-/// What the kernels demand of a tensor's address.
+/// The alignment, in bytes, that the kernels demand of a tensor's address.
 const ALIGNMENT: usize = 16;
 
 impl Comm {
@@ -68,7 +68,7 @@ impl<'a> Lender<'a> {
 
     /// An input, whose elements must be `T`. It is copied unless it is contiguous and aligned.
     ///
-    /// Its storage stays locked for reading, so do not change it in place before `lend` returns.
+    /// The tensor stays locked for reading, so do not change it in place before `lend` returns.
     pub fn read<T: Scalar>(&self, tensor: &'a Tensor) -> Result<&Loan<'_, T>> {
         let len = tensor.elem_count();
         if !tensor.device().same_device(self.device) {

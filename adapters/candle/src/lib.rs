@@ -17,7 +17,8 @@
 //!
 //! fn main() -> Result<(), Box<dyn std::error::Error>> {
 //!     let comms = Comm::from_devices(&[Device::Cpu, Device::Cpu])?;
-//!     let ranks: Vec<_> = comms.into_iter().map(|it| std::thread::spawn(|| layer(it))).collect();
+//!     let spawn = |comm: Comm| std::thread::spawn(|| layer(comm));
+//!     let ranks: Vec<_> = comms.into_iter().map(spawn).collect();
 //!     for rank in ranks {
 //!         assert_eq!(rank.join().unwrap()?, 1.0 + 1.0 + 1.0);
 //!     }

@@ -55,7 +55,7 @@ impl<T: Scalar> Output<T> {
         Ok(Self { memory, shape: tensor.shape().clone() })
     }
 
-    /// As [`zeros`](Self::zeros), but saves a GPU the filling.
+    /// As [`zeros`](Self::zeros), but leaves a GPU's memory uninitialised.
     ///
     /// # Safety
     /// A call must write every element before it becomes a tensor.
@@ -81,7 +81,7 @@ impl<T: Scalar> Output<T> {
     }
 }
 
-/// The number of elements, if their bytes can be counted whatever their type.
+/// The number of elements. Fails if their size in bytes could overflow, for any element type.
 fn len(shape: &Shape) -> Result<usize> {
     match shape.dims().iter().try_fold(1_usize, |len, &dim| len.checked_mul(dim)) {
         Some(len) if len <= isize::MAX as usize / size_of::<f64>() => Ok(len),
@@ -89,7 +89,7 @@ fn len(shape: &Shape) -> Result<usize> {
     }
 }
 
-/// `Tensor::from_storage` is safe, and takes any shape.
+/// Fails if the tensor reaches past its storage, which the safe `Tensor::from_storage` allows.
 pub(crate) fn check_storage<T: Scalar>(tensor: &Tensor) -> Result<()> {
     let (storage, layout) = tensor.storage_and_layout();
     let len = match &*storage {

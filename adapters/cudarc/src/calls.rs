@@ -1,4 +1,4 @@
-//! The commonest calls, in short.
+//! Shorthands for the commonest calls.
 
 use allfuse::Result;
 use allfuse::typed::{AllReduce, Element, Movement, Reduction};

@@ -13,8 +13,8 @@ use crate::{Id, config};
 
 /// One rank's end of a group, which launches on one stream of a GPU's primary context.
 ///
-/// It has the methods of its [`Communicator`], such as `rank`, `world_size`, `supports`, `status`
-/// and `on_fault`. If set-up fails it fails on every rank, so all can fall back to NCCL.
+/// A `Comm` has the methods of its [`Communicator`], such as `rank`, `world_size`, `supports`,
+/// `status` and `on_fault`. If set-up fails it fails on every rank, so all can fall back to NCCL.
 pub struct Comm {
     pub(crate) rank: Rank,
     stream: Arc<CudaStream>,
@@ -61,7 +61,7 @@ impl Comm {
         Ok(ranks.map(|(rank, stream)| Self { rank, stream }).collect())
     }
 
-    /// The stream that it launches on.
+    /// The stream that this rank's calls are launched on.
     pub fn stream(&self) -> &Arc<CudaStream> {
         &self.stream
     }

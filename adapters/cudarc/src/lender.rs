@@ -11,8 +11,8 @@ use crate::Comm;
 impl Comm {
     /// Launches any of [`allfuse::typed`]'s calls on cudarc's slices and views.
     ///
-    /// Like cudarc's own launches, they come after what other streams did with the slices and before
-    /// what those do next, unless event tracking is off.
+    /// Like cudarc's own launches, the calls are ordered with other streams' uses of the slices,
+    /// unless event tracking is off.
     ///
     /// ```
     /// use allfuse_cudarc::allfuse::typed::{AllReduce, Quantized};
@@ -93,7 +93,8 @@ impl<'a> Lender<'a> {
         unsafe { self.loans.lend(address, len, guard) }
     }
 
-    /// Two `CudaContext`s of one GPU are equal, but neither tracks the other's streams.
+    /// Whether cudarc can order `other` with our stream. The contexts must be one object: two
+    /// `CudaContext`s of one GPU are equal, but neither tracks the other's streams.
     fn can_order(&self, other: &CudaStream) -> bool {
         other == self.stream || Arc::ptr_eq(other.context(), self.stream.context())
     }

@@ -27,7 +27,7 @@ pub enum Size {
 pub struct Checkpoint {
     pub config: Config,
     pub weights: VarBuilder<'static>,
-    /// Random weights have none.
+    /// Random weights have no tokenizer.
     pub tokenizer: Option<Tokenizer>,
 }
 

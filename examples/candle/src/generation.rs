@@ -12,7 +12,7 @@ const LOGIT_TOLERANCE: f32 = 2e-3;
 /// What a model, or one rank of it, makes of a text.
 pub struct Prediction {
     pub token: u32,
-    /// Of the tokens from `first_token` on. They leave their device only to be compared.
+    /// The logits of the tokens from `first_token` on. They leave their device only to be compared.
     pub logits: Tensor,
     pub first_token: usize,
 }
@@ -53,7 +53,7 @@ impl Generation {
         Ok(Self { tokens: text.split_off(prompt.len()), steps, times })
     }
 
-    /// Of decoding, which leaves out the prompt's step.
+    /// The rate of decoding, which leaves out the prompt's step.
     pub fn tokens_a_second(&self) -> Option<f64> {
         let [first, .., last] = self.times[..] else { return None };
         Some((self.times.len() - 1) as f64 / (last - first).as_secs_f64())

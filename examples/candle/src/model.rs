@@ -136,7 +136,7 @@ struct Positions {
 }
 
 impl Positions {
-    /// With the type and the device of `like`.
+    /// The tensors get the type and the device of `like`.
     fn new(start: usize, count: usize, frequencies: &[f32], like: &Tensor) -> Result<Self> {
         let (end, dtype, device) = (start + count, like.dtype(), like.device());
         let rotation = |part: fn(f32) -> f32| {

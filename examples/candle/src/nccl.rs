@@ -1,4 +1,4 @@
-//! The same calls as a stack makes them without allfuse.
+//! The model's collectives on NCCL, as a stack makes them without allfuse.
 
 use allfuse_candle::Scalar;
 use allfuse_candle::allfuse::{bf16, f16};

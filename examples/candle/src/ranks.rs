@@ -56,7 +56,7 @@ pub fn on_each<T: Send>(
     }
 }
 
-/// Only what the model calls, which connects sooner than `Comm::from_devices`.
+/// Settings for only the model's calls, which connect sooner than `Comm::from_devices`.
 fn config(dtype: DType) -> Config {
     let element = match dtype {
         DType::F16 => Element::F16,

@@ -23,7 +23,7 @@ pub fn one_rank(stack: &Stack, id: allfuse_cudarc::Id) -> Option<allfuse_cudarc:
     comm.inspect_err(|error| eprintln!("keeping NCCL: {error}")).ok()
 }
 
-/// The same in a stack that calls NCCL's `from_devices`.
+/// Connects every rank from one thread, in a stack that calls NCCL's `from_devices`.
 pub fn all_ranks(streams: &[Arc<CudaStream>]) -> Option<Vec<allfuse_cudarc::Comm>> {
     let comms = allfuse_cudarc::Comm::from_devices(streams.to_vec());
     comms.inspect_err(|error| eprintln!("keeping NCCL: {error}")).ok()

@@ -46,7 +46,7 @@ fn main() -> Result<()> {
         };
         let stack = Stack { rank, ranks, stream, peers };
         let allfuse = connect::one_rank(&stack, id).context("allfuse did not connect")?;
-        // The second is not a whole number of 16-byte packs.
+        // A row of 4100 is not a whole number of 16-byte packs, so it takes the fallback.
         [4096, 4100].into_iter().try_for_each(|hidden| check(&stack, &allfuse, hidden))
     };
     let failures = std::thread::scope(|scope| {

@@ -58,7 +58,7 @@ impl BareLaunch {
         let module = Module::from_ptx(ptx, &[]).unwrap();
         let function = module.get_function("empty").unwrap().to_raw();
         let attribute = |id, [x, y, z]: [u32; 3]| {
-            Attribute(std::array::from_fn(|at| *[id, 0, x, y, z].get(at).unwrap_or(&0)))
+            Attribute(std::array::from_fn(|index| *[id, 0, x, y, z].get(index).unwrap_or(&0)))
         };
         let attributes = [
             attribute(PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]),
@@ -78,7 +78,7 @@ impl BareLaunch {
         };
         let mut args = [0_u8; size_of::<Args>()];
         let mut parameters = [args.as_mut_ptr().cast()];
-        // SAFETY: the kernel takes that many bytes and does nothing; all else outlives the call.
+        // SAFETY: the kernel takes an `Args` and does nothing, and `config` outlives the call.
         let code = unsafe {
             cuLaunchKernelEx(&config, self.function, parameters.as_mut_ptr(), null_mut())
         };

@@ -50,7 +50,7 @@ pub fn launching(criterion: &mut Criterion, backend: Backend) {
         group.bench_function(name, |b| b.iter_custom(|count| in_batches(count, BATCH, batch)));
     };
     if backend == Backend::Cpu {
-        // Captured, so that the emulator runs nothing meanwhile.
+        // The launches are captured, so that the emulator runs nothing meanwhile.
         bench("checks and planning, into an emulated graph", &|| {
             let mut time = Duration::ZERO;
             let launches = || {
@@ -72,7 +72,7 @@ pub fn launching(criterion: &mut Criterion, backend: Backend) {
         let (ours, drivers) = (|| eager(&launch), || eager(&|| bare.launch(&stream)));
         bench("allfuse", &ours);
         bench("bare driver", &drivers);
-        // The difference is small beside the driver's drift, so it is taken between neighbours.
+        // The driver's time drifts by more than the difference, so compare adjacent batches.
         let mut extra: Vec<_> =
             (0..201).map(|_| ours().as_secs_f64() - drivers().as_secs_f64()).collect();
         extra.sort_by(f64::total_cmp);

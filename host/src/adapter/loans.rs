@@ -10,11 +10,11 @@ use crate::{Backend, DeviceAddress, Result, Stream};
 
 /// The tensors that are lent to calls on one stream, and a `Guard` for each.
 ///
-/// Dropping it drops the guards, after those calls have been launched. On the emulator, whose
-/// tensors are host memory that no stream orders, it first waits until they are done.
+/// Dropping the loans drops the guards, after those calls have been launched. On the emulator,
+/// whose tensors are host memory that no stream orders, the drop first waits for the calls.
 ///
-/// A loan is only ever a reference into this. So a shared one cannot be made an output, and users
-/// cannot keep a guard from being dropped. Nor can they swap a loan for one that lives longer:
+/// A loan is always a reference into this struct. So users cannot make a shared loan an output,
+/// cannot keep a guard from being dropped, and cannot swap a loan for one that lives longer:
 ///
 /// ```compile_fail,E0597
 /// # use allfuse::{Stream, adapter::Loans, typed::DeviceSlice};
@@ -36,7 +36,7 @@ pub struct Loans<'a, Guard> {
 
 #[allow(clippy::mut_from_ref, reason = "each loan is new")]
 impl<'a, Guard> Loans<'a, Guard> {
-    /// None yet.
+    /// An empty set of loans for calls on `stream`.
     pub fn new(stream: &'a Stream) -> Self {
         Self { stream, arena: Bump::new(), guards: RefCell::default() }
     }
@@ -49,8 +49,8 @@ impl<'a, Guard> Loans<'a, Guard> {
     /// Lends the `len` elements at `address`.
     ///
     /// # Safety
-    /// Given that `guard` is dropped as described above, they must meet the contract of
-    /// [`DeviceSlice`] for this stream. So `self` must be dropped, not forgotten. If they may only
+    /// The elements must meet the contract of [`DeviceSlice`] for this stream, given that `guard`
+    /// is dropped with `self`. So `self` must be dropped, not forgotten. If the elements may only
     /// be read, hand the loan on as a shared reference.
     pub unsafe fn lend<T>(
         &self,
@@ -68,21 +68,21 @@ impl<'a, Guard> Loans<'a, Guard> {
         self.arena.alloc(Loan { address: 0, len, stream: None, element: PhantomData })
     }
 
-    /// As dropping it, but tells if the emulator has failed.
+    /// Ends the loans as a drop does, but reports a failure of the emulator.
     pub fn end(self) -> Result<()> {
         self.wait_for_emulator()
     }
 
     fn wait_for_emulator(&self) -> Result<()> {
         let platform = &self.stream.device.0;
-        // Unlike the stream's own wait, a capture on another thread cannot make this return early.
+        // Wait for the device, since another thread's capture can cut a stream's wait short.
         if platform.backend() == Backend::Cpu { platform.synchronize() } else { Ok(()) }
     }
 }
 
 impl<Guard> Drop for Loans<'_, Guard> {
     fn drop(&mut self) {
-        // A stream that has failed runs nothing more.
+        // The error can be ignored: a stream that has failed touches no tensor again.
         _ = self.wait_for_emulator();
     }
 }
@@ -93,11 +93,11 @@ pub struct Loan<'a, T> {
     address: DeviceAddress,
     len: usize,
     stream: Option<&'a Stream>,
-    /// It stays on its thread, since CUDA's per-thread stream is another stream elsewhere.
+    /// The pointer keeps a loan on its thread, since each thread has its own per-thread stream.
     element: PhantomData<*mut T>,
 }
 
-// SAFETY: the promise of whoever called `Loans::lend`.
+// SAFETY: the caller of `Loans::lend` has promised this, and a foreign loan belongs to no stream.
 unsafe impl<T> DeviceSlice<T> for Loan<'_, T> {
     fn address(&self) -> DeviceAddress {
         self.address

@@ -1,4 +1,4 @@
-//! What an adapter to a tensor library is made of. `allfuse-cudarc` and `allfuse-candle` are two.
+//! The parts of an adapter to a tensor library, such as `allfuse-cudarc` or `allfuse-candle`.
 //!
 //! A [`Rank`] connects on the library's stream, and [`Loans`] make its tensors operands of the
 //! [`typed`](crate::typed) calls. So an adapter offers every call without naming one.
@@ -11,7 +11,7 @@ pub use rank::Rank;
 
 use crate::{Collective, Config, DType};
 
-/// Settings for every element type and collective, for stacks that name neither in advance.
+/// Settings for every element type and collective, for programs that cannot list them in advance.
 ///
 /// Set-up compiles kernels for each, so narrower settings connect sooner. Fusions beyond the
 /// residual and the norm still need their [`Config::pattern`].

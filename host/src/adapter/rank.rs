@@ -10,12 +10,12 @@ use crate::setup::Group;
 use crate::threads::each_on_a_thread;
 use crate::{Bootstrap, Communicator, Config, Error, Result, Stream};
 
-/// One rank of a stack: a communicator that keeps its stream and its bootstrap.
+/// One rank of an inference stack: a communicator that keeps its stream and its bootstrap.
 pub struct Rank {
-    // First, so that it can still wait for the stream when it is dropped.
+    // Declared first, because its drop waits for calls on the stream.
     communicator: Communicator,
     stream: Stream,
-    /// The lock only makes it `Sync`.
+    /// The lock is never taken. It is there to make a `Rank` `Sync`.
     bootstrap: Mutex<Box<dyn Bootstrap + Send>>,
 }
 
@@ -48,17 +48,17 @@ impl Rank {
         each_on_a_thread(ranks, |(device, rank)| Self::connect(config, rank, || open(device)))
     }
 
-    /// Its communicator.
+    /// The rank's communicator.
     pub fn communicator(&self) -> &Communicator {
         &self.communicator
     }
 
-    /// The stream that it was opened with.
+    /// The stream that `open` returned.
     pub fn stream(&self) -> &Stream {
         &self.stream
     }
 
-    /// Takes a step that needs the bootstrap, such as [`Communicator::reset`].
+    /// Runs a step that needs the bootstrap, such as [`Communicator::reset`].
     pub fn together<R>(
         &mut self,
         step: impl FnOnce(&mut Communicator, &mut dyn Bootstrap) -> R,

@@ -1,4 +1,4 @@
-//! A connection between two ranks of a rendezvous. It moves what it can and never waits.
+//! A connection between two ranks of a rendezvous, which sends and receives without ever waiting.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read};
@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 const MAGIC: [u8; 8] = *b"allfuse\0";
 const MAX_HELLO_BYTES: usize = 32;
 
-/// What ranks say to one another. All versions of this library must keep it as it is.
+/// What ranks send. Never change it, or two versions could not report that they differ.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Message<'a> {
     /// The first message of the rank that connected.
     Hello([u8; 8], Hello),
     /// The sender's part of an all-gather.
     Data(&'a [u8]),
-    /// Why the sender gives up. Passing it on lets every rank name the first culprit.
+    /// Why the sender gives up. Ranks pass this on, so that all name the rank that failed first.
     Abort(&'a str),
 }
 
@@ -33,7 +33,7 @@ pub(super) struct Hello {
 #[derive(Debug)]
 pub(super) enum End {
     Abort(String),
-    /// The connection closed, or carried something else than messages.
+    /// The connection closed, or carried bytes that are not messages.
     Lost,
 }
 
@@ -42,7 +42,7 @@ pub(super) struct Link {
     stream: UnixStream,
     unsent: VecDeque<u8>,
     unparsed: Vec<u8>,
-    /// The other end must send this first. Anything else ends the link.
+    /// Who made the connection. An accepted link ends if its first message is anything else.
     pub hello: Option<Hello>,
     pub data: VecDeque<Vec<u8>>,
     pub end: Option<End>,
@@ -69,7 +69,7 @@ impl Link {
         self.unsent.is_empty()
     }
 
-    /// What to wait for before [`pump`](Self::pump) can do more.
+    /// The events to poll for before [`pump`](Self::pump) can make progress.
     pub(super) fn interest(&self) -> Option<PollFd<'_>> {
         let writable = if self.is_flushed() { PollFlags::empty() } else { PollFlags::OUT };
         self.end.is_none().then(|| PollFd::new(&self.stream, PollFlags::IN | writable))
@@ -97,7 +97,7 @@ impl Link {
             match send(&self.stream, self.unsent.as_slices().0, SendFlags::NOSIGNAL) {
                 Ok(bytes) => drop(self.unsent.drain(..bytes)),
                 Err(Errno::AGAIN) => return,
-                // The next read reports it, after any `Abort` that the peer sent first.
+                // The next read reports the error, after any `Abort` that the peer sent first.
                 Err(_) => self.unsent.clear(),
             }
         }

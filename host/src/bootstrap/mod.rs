@@ -33,7 +33,7 @@ pub use rendezvous::Rendezvous;
 pub use threads::Threads;
 pub use unique_id::UniqueId;
 
-/// Whatever a bootstrap fails with.
+/// The error of a bootstrap, of any type.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// One rank's end of a channel between the ranks of a group.
@@ -56,9 +56,9 @@ pub trait Bootstrap {
     /// stopped need not count.
     fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError>;
 
-    /// As [`all_gather`](Self::all_gather), but fails early once `is_cancelled`. [`Threads`] and
-    /// [`Rendezvous`] ask ten times a second, and tell the other ranks. By default it is asked only
-    /// before the wait.
+    /// As [`all_gather`](Self::all_gather), but fails early once `is_cancelled` returns true.
+    /// [`Threads`] and [`Rendezvous`] call it ten times a second, and tell the other ranks. By
+    /// default it is called only before the wait.
     fn all_gather_unless(
         &mut self,
         is_cancelled: &dyn Fn() -> bool,

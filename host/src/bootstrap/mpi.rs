@@ -31,7 +31,7 @@ fn all_gather(
     timeout: Duration,
 ) -> Result<Vec<u8>, BoxError> {
     let mut deadline = Deadline::after(timeout);
-    // What we send, then what we receive. MPI owns it until the request completes, if it ever does.
+    // The bytes to send, then room for those to receive. MPI owns them until the request completes.
     let buffer = Box::into_raw(mine.repeat(1 + communicator.size() as usize).into_boxed_slice());
     // SAFETY: the buffer is freed only below, once MPI is done with it.
     let (sent, received) = unsafe { (*buffer).split_at_mut(mine.len()) };

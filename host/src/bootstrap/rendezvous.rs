@@ -19,15 +19,15 @@ use crate::{Error, Result};
 
 /// How often to look for a rank that has not started yet.
 const RETRY_INTERVAL: Duration = Duration::from_millis(5);
-/// Connections that have not said who they are. Beyond this many, the oldest is dropped.
+/// The most connections to keep that have not sent their rank yet. Beyond it the oldest is dropped.
 const MAX_UNIDENTIFIED: usize = 128;
-/// A socket of another network namespace looks just like one that does not exist yet.
+/// Advice for a rank that never connected: a socket in another network namespace looks absent.
 const NEVER_LINKED: &str = "; if that rank is running, it is likely in another network namespace, \
     as in another container or pod, or belongs to another user";
 
-/// A bootstrap for processes of one user on one host, which meet under a name.
+/// A bootstrap for processes of one user on one host, which find one another by a name.
 ///
-/// It creates no file and opens no port, so a crashed run leaves nothing behind. Containers must
+/// Ranks create no file and open no port, so a crash leaves nothing behind. Containers must
 /// share a network namespace. A rank that exits makes the others' set-up fail at once, by name.
 ///
 /// ```
@@ -48,12 +48,12 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    /// Takes the place of `rank` in the group called `name`, without waiting for the others.
+    /// Joins the group called `name` as `rank`, without waiting for the others.
     ///
-    /// The name is any text that no other group of this user is meeting under at the same time.
+    /// The name is any text that no other group of this user is connecting under at the same time.
     ///
     /// # Errors
-    /// If `rank` or `world_size` is out of range, or another process holds that place.
+    /// If `rank` or `world_size` is out of range, or another process has joined as that rank.
     pub fn join(name: &str, rank: usize, world_size: usize) -> Result<Self> {
         check_world_size(world_size)?;
         check_rank(rank, world_size)?;
@@ -139,7 +139,7 @@ impl Rendezvous {
         }
     }
 
-    /// Connects to the lower ranks that have started, and admits the higher ones that have called.
+    /// Connects to the lower ranks that have started, and accepts connections from the higher ones.
     fn link_up(&mut self) -> Result<(), BoxError> {
         let Some(listener) = &self.listener else { return Ok(()) };
         for rank in 0..self.me.rank {
@@ -188,7 +188,7 @@ impl Rendezvous {
         Ok(())
     }
 
-    /// Sleeps until a socket has news, or for `limit` at most.
+    /// Sleeps until a socket is ready, or for `limit` at most.
     fn sleep(&self, limit: Duration) -> Result<(), BoxError> {
         let links = self.peers.values().chain(&self.unidentified).filter_map(Link::interest);
         let listener = self.listener.iter().map(|listener| PollFd::new(listener, PollFlags::IN));
@@ -225,7 +225,7 @@ impl Bootstrap for Rendezvous {
         }
         self.try_all_gather(is_cancelled, mine, timeout).inspect_err(|error| {
             let cause = self.failure.insert(error.to_string());
-            // Unidentified links too: they may be peers whose `Hello` we have not read yet.
+            // Unidentified links are told too: they may be peers whose `Hello` is still unread.
             let callers = self.listener.take();
             let callers = std::iter::from_fn(|| callers.as_ref()?.accept().ok()?);
             let links =

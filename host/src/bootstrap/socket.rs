@@ -15,7 +15,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Uid, geteuid};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// A name outlives its listener for a moment if the process is exiting or starting a child.
+/// How long to retry a name in use. A process that exits or starts a child holds it for a moment.
 const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A named socket that admits this user's processes only.
@@ -32,7 +32,7 @@ impl Listener {
             }
             std::thread::sleep(BIND_TIMEOUT / 100);
         }
-        // The kernel lowers this to the longest queue that it allows.
+        // The kernel lowers this backlog to the largest that it allows.
         net::listen(&socket, i32::MAX)?;
         Ok(Self(socket))
     }
@@ -83,7 +83,7 @@ fn address(name: &str) -> io::Result<SocketAddrUnix> {
 }
 
 fn owned_by(expected: Uid, connection: OwnedFd) -> io::Result<UnixStream> {
-    // Not through `rustix`, which fails on the pid of 0 that a peer in another PID namespace has.
+    // `rustix` would fail here on a peer in another PID namespace, whose pid reads as 0.
     let user = getsockopt(&connection, sockopt::PeerCredentials)?.uid();
     if user != expected.as_raw() {
         let reason = format!("the other end belongs to another user, {user}");

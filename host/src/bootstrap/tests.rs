@@ -92,7 +92,7 @@ fn a_silent_rank_is_named_at_the_deadline_and_learns_of_it() {
     for mut members in each_kind(3) {
         assert_gathers(&mut members, 1);
         assert_all_say(gather(&mut members[1..], 1, HASTY), "no answer from rank 0");
-        // It may still find the others' bytes for the round that it missed.
+        // The late rank may still find the others' bytes for the round that it missed.
         let _ = gather(&mut members[..1], 1, LONG_TIMEOUT);
         assert_all_say(gather(&mut members, 1, LONG_TIMEOUT), "no answer from rank 0");
     }

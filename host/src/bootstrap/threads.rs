@@ -28,9 +28,9 @@ struct Shared {
 struct State {
     round: u64,
     arrived: Vec<Option<Vec<u8>>>,
-    /// The last round's result. The next cannot replace it before every rank has come back.
+    /// The last round's result. No round can replace it until every rank has read it.
     gathered: Vec<u8>,
-    /// The first failure, so that every rank names the same culprit.
+    /// The first failure, so that every rank reports the same cause.
     failure: Option<String>,
 }
 

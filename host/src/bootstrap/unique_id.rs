@@ -30,9 +30,9 @@ pub struct UniqueId([u8; 128]);
 struct Fields {
     magic: [u8; 8],
     nonce: [u8; 16],
-    /// Containers of one host differ in their host name, but not in this.
+    /// Identifies the host. Its containers have different host names, but one boot id.
     boot_id: [u8; 40],
-    /// For messages only.
+    /// Used only in error messages.
     host_name: [u8; 64],
 }
 
@@ -56,12 +56,12 @@ impl UniqueId {
         Self(bytes)
     }
 
-    /// What to send to the other ranks.
+    /// The bytes to send to the other ranks.
     pub const fn as_bytes(&self) -> &[u8; 128] {
         &self.0
     }
 
-    /// The name to meet under, unless the id is one that would leave its ranks waiting in vain.
+    /// The rendezvous's name. Fails at once for an id from another host or library.
     pub(super) fn local_name(&self) -> Result<String> {
         let (fields, here) = (self.fields(), Identity::of_this_process(None)?);
         let reason = if fields.magic != MAGIC {

@@ -1,7 +1,7 @@
 //! Resetting, suspending and resuming a communicator.
 //!
-//! Each first waits for this rank's calls, and has the watcher report those that were lost before
-//! it erases their trace.
+//! Each of these first waits for this rank's calls, and has the watcher report the lost ones before
+//! their counts are erased.
 
 use super::Communicator;
 use crate::setup::{Group, LocalMemory};
@@ -17,7 +17,7 @@ impl Communicator {
     /// communicator is revived by [`resume`](Self::resume) instead.
     pub fn reset(&mut self, bootstrap: &mut dyn Bootstrap) -> Result<()> {
         self.engine.monitor.abort();
-        // No driver call may come before the group has met.
+        // `Group::new` must come before any driver call, so wait for the kernels only afterwards.
         let group = self.regroup(bootstrap);
         let stopped = self.synchronize();
         let group = &mut group?;
@@ -28,7 +28,7 @@ impl Communicator {
         self.restart_counts();
         let cleared = self.engine.initialise(self.memory.window());
         let cleared = cleared.and_then(|()| self.restore_first_call());
-        // Some workspace may still hold old packs, so nothing may be launched.
+        // After a failure a workspace may still hold old data, so abort to refuse further calls.
         group
             .confirm("clearing its workspace", cleared)
             .inspect_err(|_| self.engine.monitor.abort())
@@ -43,7 +43,7 @@ impl Communicator {
     /// # Errors
     /// The driver's refusal to release something, or else a [`Fault`](crate::Fault) of an earlier
     /// call, which resuming would erase. In both cases the communicator is suspended all the same.
-    /// It stays awake only if its calls cannot be waited for.
+    /// The communicator stays awake only if its calls cannot be waited for.
     pub fn suspend(&mut self) -> Result<()> {
         if self.is_suspended() {
             return Ok(());
@@ -85,7 +85,7 @@ impl Communicator {
     /// bootstrap that gives it the same rank, and replay nothing meanwhile. Ranks that hold several
     /// take them in the same order.
     ///
-    /// It does nothing unless the communicator is suspended. Like [`reset`](Self::reset) it clears
+    /// Resuming does nothing unless the rank is suspended. Like [`reset`](Self::reset) it clears
     /// a fault, and calls that were replayed while suspended count as lost.
     ///
     /// # Errors
@@ -97,7 +97,7 @@ impl Communicator {
             return Ok(());
         }
         let group = &mut Group::new(bootstrap, self.config.setup_timeout)?;
-        // A replay that is still queued would find its channels open again.
+        // A replay that is still queued must end now, or it would run on the new workspace.
         let idle = self.wait_for_users_of_memory();
         self.renumber_calls(group, "resuming", idle)?;
 
@@ -131,7 +131,7 @@ impl Communicator {
         }
     }
 
-    /// Before the private memory is written whole.
+    /// Zeroes the host's counters. Call this whenever the private memory is rewritten.
     fn restart_counts(&mut self) {
         self.pending.restart_count();
         self.refusals.get_mut().restart_count();
@@ -153,7 +153,7 @@ impl Communicator {
         shared.and(self.registry.local.as_mut().map_or(Ok(()), LocalMemory::suspend))
     }
 
-    /// Before the private memory is overwritten, which knows whether a call has run.
+    /// Reads whether a call has run, before a rewrite of the private memory erases that.
     pub(super) fn note_first_call(&mut self) -> Result<()> {
         self.awaits_first_call &= !self.engine.private.has_run_a_call()?;
         Ok(())
@@ -166,14 +166,14 @@ impl Communicator {
         }
     }
 
-    /// Meets the ranks of this communicator again.
+    /// Forms a group on a new bootstrap, and checks that it has this communicator's ranks.
     pub(super) fn regroup<'a>(&self, bootstrap: &'a mut dyn Bootstrap) -> Result<Group<'a>> {
         let mut group = Group::new(bootstrap, self.config.setup_timeout)?;
         self.memory.confirm_same_group(&mut group)?;
         Ok(group)
     }
 
-    /// Once all ranks are `ready`, gives their next calls one number, which none has used.
+    /// Once all ranks are `ready`, gives their next call the same number, which no rank has used.
     fn renumber_calls(
         &mut self,
         group: &mut Group,

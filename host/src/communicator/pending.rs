@@ -1,7 +1,7 @@
 //! A rank's calls that have not ended, so that it can wait for them and for no other work.
 //!
-//! An event after each eager launch would cost every call time. So the host counts the blocks that it
-//! launches, and each block counts its exit. Replays are the [`Timeline`]'s to tell.
+//! An event after each eager launch would slow every call down. So the host counts the blocks that
+//! it launches, and each block counts its exit. The [`Timeline`] tracks the replays of graphs.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::deadline::poll_until;
 use crate::platform::{Order, Platform, Shared, Timeline};
 use crate::{RawStream, Result};
 
-/// The device's counters wrap there.
+/// The device counts exits modulo 2^31.
 const COUNT_MASK: u32 = u32::MAX >> 1;
 
 pub(super) struct Pending {
@@ -23,7 +23,7 @@ pub(super) struct Pending {
 
 struct Launches {
     timeline: Box<dyn Timeline>,
-    /// Of eager calls, since the private memory was last written whole.
+    /// The blocks of eager calls launched since the private memory was last rewritten.
     blocks: u32,
 }
 
@@ -38,7 +38,7 @@ impl Pending {
         Ok(Self { private, launches: Mutex::new(Launches { timeline, blocks: 0 }) })
     }
 
-    /// Has `launch` queue a call of this many blocks. It is told whether they must count their exits.
+    /// Runs `launch`, which queues `call_blocks` blocks and is told if they must count exits.
     ///
     /// # Safety
     /// `stream` is a live stream of the rank's device.
@@ -66,12 +66,12 @@ impl Pending {
         Ok(launches.timeline.is_idle()? && have_eager_calls_ended)
     }
 
-    /// Returns whether it has become idle in time.
+    /// Waits for at most `limit`. Returns whether every call has ended.
     pub(super) fn wait(&self, limit: Duration) -> Result<bool> {
         poll_until(limit, || self.is_idle())
     }
 
-    /// The private memory is about to be written whole, and its counters with it. It must be idle.
+    /// Call this, with no call running, before rewriting the private memory zeroes its exit counts.
     pub(super) fn restart_count(&mut self) {
         self.launches.get_mut().blocks = 0;
     }

@@ -20,7 +20,7 @@ pub(super) struct PrivateMemory {
     settings: Settings,
 }
 
-/// What kernels read there, and nothing changes.
+/// The values in the private memory that kernels only read.
 #[derive(Clone, Copy)]
 pub(super) struct Settings {
     pub host_page: DeviceAddress,
@@ -48,12 +48,13 @@ impl PrivateMemory {
         Arc::new(Arc::clone(&self.memory))
     }
 
-    /// Gives every channel to its first ticket and every call the usual timeout, and empties the inboxes.
+    /// Writes the starting state: each channel's first ticket has the turn, every call has the
+    /// usual timeout, and the inboxes are empty.
     pub(super) fn initialise(&self) -> Result<()> {
         self.write_image(|_| ())
     }
 
-    /// Has a call that runs nevertheless give up before it touches a workspace.
+    /// Makes a call that is replayed while suspended give up before it touches a workspace.
     pub(super) fn suspend(&self) -> Result<()> {
         self.write_image(|image| {
             put(image, private::UNMAPPED, private::SUSPENDED);
@@ -61,7 +62,7 @@ impl PrivateMemory {
         })
     }
 
-    /// Gives no later call its turn. Replays may be running, but no eager call.
+    /// Denies every later call its turn. Replays may be running meanwhile, but no eager call.
     pub(super) fn close_channels(&self) -> Result<()> {
         let mut image = self.read_image()?;
         close(&mut image);
@@ -97,7 +98,7 @@ impl PrivateMemory {
         self.write(private::TIMEOUTS, [nanoseconds(self.settings.timeout); 2])
     }
 
-    /// Makes the next call that runs the first, which waits for this long.
+    /// Makes the next call count as the first, which waits for `timeout` instead of the usual time.
     pub(super) fn await_first_call(&self, timeout: Duration) -> Result<()> {
         self.write(private::TIMEOUTS, [self.settings.timeout, timeout].map(nanoseconds))?;
         self.write(private::turn(0), get::<u32>(&self.read_image()?, private::turn(0)) & !HAS_RUN)
@@ -110,7 +111,7 @@ impl PrivateMemory {
         Ok(word(private::turn(0)) & HAS_RUN != 0 || word(private::LOST_CALLS) != 0)
     }
 
-    /// All but the first word, which is the [`Tenant`](crate::platform::Tenant)'s.
+    /// Rewrites the memory, except the first word, the [`Tenant`](crate::platform::Tenant)'s.
     fn write_image(&self, change: impl FnOnce(&mut [u8])) -> Result<()> {
         let Settings { host_page, lock, owner_id, timeout } = self.settings;
         let mut image = vec![0; self.bytes];
@@ -122,10 +123,10 @@ impl PrivateMemory {
         self.write_bytes(private::REFUSALS, &image[private::REFUSALS as usize..])
     }
 
-    /// All but the inboxes.
+    /// Reads the memory, except the inboxes.
     fn read_image(&self) -> Result<Vec<u8>> {
         let mut image = vec![0; private::BYTES as usize];
-        // SAFETY: the memory is at least that long.
+        // SAFETY: the memory has at least `private::BYTES` bytes.
         unsafe { self.queue.read(self.address(), &mut image) }?;
         Ok(image)
     }
@@ -136,7 +137,7 @@ impl PrivateMemory {
 
     fn write_bytes(&self, offset: u32, bytes: &[u8]) -> Result<()> {
         assert!(offset as usize + bytes.len() <= self.bytes);
-        // SAFETY: they lie within the memory.
+        // SAFETY: the assertion keeps the bytes within the memory.
         unsafe { self.queue.write(self.address_of(offset), bytes) }
     }
 }

@@ -1,4 +1,5 @@
-//! Calls that a rank does not make. Its next call must not meet the one that its peers are in.
+//! Counts the calls that a rank refuses, so that its next call is never summed with the call that
+//! its peers did make.
 
 use std::sync::atomic::Ordering;
 
@@ -12,12 +13,12 @@ use crate::{Result, Stream};
 #[derive(Default)]
 pub(super) struct Refusals {
     count: u32,
-    /// Its work waits for the rank's earlier calls, which set-up's stream must never do.
+    /// Carries the count to the device. Unlike set-up's stream, it may wait for earlier calls.
     stream: Option<Stream>,
 }
 
 impl Refusals {
-    /// The private memory is about to be written whole, and its count with it.
+    /// Call this before rewriting the private memory zeroes the device's count.
     pub(super) fn restart_count(&mut self) {
         self.count = 0;
     }
@@ -30,10 +31,10 @@ impl Communicator {
     ///
     /// Call it when checks of your own refuse a call.
     pub fn skip(&self) {
-        // Relaxed: the counter guards no other data.
+        // Relaxed: only the counter's value matters, and it publishes no other data.
         self.next_call.fetch_add(1, Ordering::Relaxed);
         let refusals = &mut *self.refusals.lock();
-        // The top bit of each word of a header is the handshake's flag.
+        // The count goes into a word of the header, whose top bit is the handshake's flag.
         refusals.count = refusals.count.wrapping_add(1) % (1 << 31);
         let can_call = !self.is_suspended() && self.status().is_ok();
         if self.config.order == Order::OfIssue
@@ -48,7 +49,7 @@ impl Communicator {
     /// Runs `call`, which makes checks of its own and then launches. If it fails without having
     /// launched or skipped anything, it counts as [skipped](Self::skip).
     pub fn attempt<T, E>(&self, call: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
-        // Relaxed: the counter guards no other data.
+        // Relaxed: only the counter's value matters, and it publishes no other data.
         let count = || self.next_call.load(Ordering::Relaxed);
         let before = count();
         call().inspect_err(|_| {
@@ -58,8 +59,8 @@ impl Communicator {
         })
     }
 
-    /// For ranks that compare the count in place of their calls' numbers. A graph has its arguments
-    /// baked in, so the count lies in device memory, and changes in the order of the calls.
+    /// Stores the count on the device, for ranks whose headers carry it instead of a call's number.
+    /// A graph's arguments are fixed, so the count must be in memory and change in call order.
     fn tell_device(&self, Refusals { count, stream }: &mut Refusals) -> Result<()> {
         let stream = match stream {
             Some(stream) => stream,

@@ -1,7 +1,8 @@
 //! Dropping a communicator without waiting for anyone else's work.
 //!
-//! Its calls may be queued behind other work, and its graphs may be replayed for ever. So the
-//! workspace goes once no call can touch it, and the little that a replay needs goes with the graphs.
+//! The communicator's calls may be queued behind other work, and its graphs may be replayed for
+//! ever. So the workspace is freed once no call can touch it, and the little that a replay needs is
+//! freed with the last graph.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -16,8 +17,8 @@ use crate::platform::{Shared, Tenant};
 use crate::setup::{LocalMemory, SharedMemory};
 use crate::{Result, threads};
 
-/// An aborted call ends within a few milliseconds, or after a roll call. One that takes longer than
-/// this is queued behind other work, and a thread is left to wait for it.
+/// How long a drop waits. An aborted call ends within milliseconds, or once it has found out which
+/// ranks are missing. A slower one is queued behind other work, and a thread waits for it instead.
 const PATIENCE: Duration = Duration::from_millis(500);
 
 /// What outlives a communicator for as long as one of its graphs or registered buffers does.
@@ -32,7 +33,7 @@ impl Estate {
 
 /// The parts of a dropped communicator that its calls may still use.
 struct Remains {
-    /// Before the private memory, in which it keeps a flag.
+    /// Declared before the private memory, because the tenant keeps a flag there.
     _tenant: Arc<Tenant>,
     pending: Pending,
     private: PrivateMemory,
@@ -46,16 +47,16 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         self.engine.monitor.abort();
         let remains = Remains {
-            // SAFETY: each is taken only here, and the drops of the other fields use neither.
+            // SAFETY: the field is taken only here, and no other field's drop uses it.
             pending: unsafe { ManuallyDrop::take(&mut self.pending) },
-            // SAFETY: as above.
+            // SAFETY: as for `pending`.
             memory: (unsafe { ManuallyDrop::take(&mut self.memory) }, self.registry.local.take()),
             private: self.engine.private.clone(),
             has_lent_memory: self.registry.has_lent_memory(),
             estate: Arc::clone(&self.estate),
             _tenant: Arc::clone(&self.engine.tenant),
         };
-        // If no thread can be started, the remains are leaked.
+        // Calls may still use the memory, so leak it if no thread can be started.
         let remains = ManuallyDrop::new(remains);
         // The caller may destroy a context of its own as soon as the drop returns.
         let may_leave_thread = self.device().0.sharing().owns_context();
@@ -73,10 +74,11 @@ impl Remains {
     /// Waits for the calls so far, and has every later replay give up before it touches a workspace.
     /// Returns false if a wait has lasted for `limit`.
     fn close(&self, limit: Duration) -> Result<bool> {
-        // A replay that runs meanwhile can pass the turn on again.
+        // Loop, because a replay that runs meanwhile can reopen a channel by passing its turn on.
         while self.pending.wait(limit)? {
             if self.private.are_channels_closed()? {
-                // Only now: a call that held its turn had to warn its peers.
+                // This could not come sooner: a call that held its turn needed the workspaces to
+                // warn its peers.
                 self.private.mark_dropped()?;
                 return self.pending.wait(limit);
             }

@@ -11,8 +11,8 @@ use crate::{DeviceAddress, Error, Result};
 
 /// Device memory that belongs to a stream. Copies and `Drop` wait for that stream's work.
 ///
-/// So neither belongs in a capture of that stream. On CUDA they make the capture fail, and a buffer
-/// that is dropped there is leaked.
+/// Do not copy or drop a buffer while its stream is being captured. On CUDA either makes the
+/// capture fail, and the dropped buffer is leaked.
 #[derive(Debug)]
 pub struct Buffer<T> {
     memory: ManuallyDrop<Box<dyn Memory>>,
@@ -36,17 +36,17 @@ impl Stream {
 }
 
 impl<T: Pod> Buffer<T> {
-    /// `memory` holds `len` elements.
+    /// Wraps `memory`, which must have room for `len` elements.
     pub(crate) fn in_memory(stream: &Stream, memory: Box<dyn Memory>, len: usize) -> Self {
         let (memory, stream) = (ManuallyDrop::new(memory), stream.clone());
         Self { memory, len, stream, element: PhantomData }
     }
 
-    /// Every four bytes are `word`.
+    /// A buffer in which every 32-bit word is `word`.
     pub(crate) fn filled(stream: &Stream, len: usize, word: u32) -> Result<Self> {
         let words = len.saturating_mul(size_of::<T>()).div_ceil(size_of::<u32>()).max(1);
         let memory = stream.device.0.allocate(words.saturating_mul(size_of::<u32>()))?;
-        // SAFETY: the allocation is that long.
+        // SAFETY: the allocation has room for `words` words.
         unsafe { stream.queue.fill(memory.address(), word, words) }?;
         Ok(Self::in_memory(stream, memory, len))
     }
@@ -56,7 +56,7 @@ impl<T: Pod> Buffer<T> {
         self.memory.address()
     }
 
-    /// The stream that it belongs to.
+    /// The stream that the buffer belongs to.
     pub fn stream(&self) -> &Stream {
         &self.stream
     }
@@ -77,14 +77,14 @@ impl<T: Pod> Buffer<T> {
         if found != expected {
             return Err(Error::Length { tensor: "values", found, expected });
         }
-        // SAFETY: the allocation is that long.
+        // SAFETY: the allocation has room for `self.len` elements, which `values` has too.
         unsafe { self.stream.queue.write(self.address(), bytemuck::cast_slice(values)) }
     }
 
     /// Copies the elements to the host.
     pub fn read(&self) -> Result<Vec<T>> {
         let mut values = bytemuck::zeroed_vec(self.len);
-        // SAFETY: the allocation is that long.
+        // SAFETY: the allocation has room for `self.len` elements, which `values` has too.
         unsafe { self.stream.queue.read(self.address(), bytemuck::cast_slice_mut(&mut values)) }?;
         Ok(values)
     }
@@ -92,9 +92,9 @@ impl<T: Pod> Buffer<T> {
 
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
-        // Queued work may still use the memory. If it cannot be waited for, as in a capture, leak.
+        // Queued work may still use the memory. If the wait fails, as in a capture, leak it.
         match self.stream.synchronize() {
-            // SAFETY: dropped only here.
+            // SAFETY: the memory is dropped only here.
             Ok(()) => unsafe { ManuallyDrop::drop(&mut self.memory) },
             Err(error) => tracing::warn!(%error, "could not wait for a buffer, so it is leaked"),
         }

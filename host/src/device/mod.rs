@@ -14,7 +14,7 @@ use crate::platform::cpu::Cpu;
 pub use crate::platform::{Backend, CpuOptions, RawStream};
 use crate::platform::{Platform, cuda};
 
-/// A CUDA context, or an emulated GPU. Clones refer to the same one.
+/// A CUDA context, or an emulated GPU. Clones refer to the same device.
 ///
 /// No function of this crate changes which context is current on the calling thread.
 #[derive(Clone)]
@@ -69,12 +69,12 @@ impl Device {
         Ok(Stream { queue: self.0.create_queue()?, device: self.clone(), _owner: None })
     }
 
-    /// A stream of another binding, for [`typed`](crate::typed) calls. Dropping it leaves the
-    /// stream alive.
+    /// Wraps a stream of another CUDA binding, for [`typed`](crate::typed) calls. Dropping the
+    /// result does not destroy the stream.
     ///
     /// # Safety
     /// `raw` must be a stream of this device that outlives the result, its clones and its buffers.
-    /// If it is CUDA's per-thread stream, all of those must stay on this thread.
+    /// If it is CUDA's per-thread stream, all of them must stay on this thread.
     pub unsafe fn borrow_stream(&self, raw: RawStream) -> Result<Stream> {
         // SAFETY: the caller's promise.
         let queue = unsafe { self.0.borrow_queue(raw) }?;

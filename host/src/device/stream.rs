@@ -16,7 +16,7 @@ use crate::platform::{GraphExec, Queue, RawStream, Timestamp};
 pub struct Stream {
     pub(crate) queue: Arc<dyn Queue>,
     pub(crate) device: Device,
-    /// What keeps another binding's stream alive. After `queue`, which uses it to the last.
+    /// Keeps another binding's stream alive. Declared after `queue`, so as to outlive it.
     pub(super) _owner: Option<Arc<dyn Send + Sync>>,
 }
 
@@ -44,7 +44,7 @@ impl Stream {
         Ok(Graph(replay?))
     }
 
-    /// Marks the moment at which the stream gets here.
+    /// Records an event, which is reached when the stream's earlier work has ended.
     pub fn record(&self) -> Result<Event> {
         Ok(Event(self.queue.record_event()?))
     }
@@ -84,7 +84,7 @@ impl Graph {
 pub struct Event(Box<dyn Timestamp>);
 
 impl Event {
-    /// The device's time since an earlier event. The stream must have been synchronised since.
+    /// The device's time since an earlier event. Synchronise the stream first.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         self.0.since(&*earlier.0)
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::Monitor;
 use crate::setup::Lifelines;
 
-/// A peer may have done its part just before it left, and a kernel's report of its wait be stale.
-/// Once the wait has grown by this much since, it is real.
+/// How much longer a wait must last after its peer has left. The peer may have done its part just
+/// before leaving, so the kernel's first report of the wait may be stale.
 const GRACE: Duration = Duration::from_millis(100);
 
 pub(super) struct Departures {

@@ -13,8 +13,8 @@ pub(crate) use watcher::Watcher;
 
 /// Why the kernels of a communicator gave up.
 ///
-/// What they had not finished is NaN. Every later call is refused, or writes NaN if it is in a
-/// graph or was queued already, until all ranks [`reset`](crate::Communicator::reset).
+/// Outputs that the kernels had not finished are NaN. Every later call is refused, or writes NaN if
+/// it is in a graph or was queued already, until all ranks [`reset`](crate::Communicator::reset).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
@@ -25,7 +25,7 @@ pub enum Fault {
     Timeout {
         /// The lowest rank that timed out.
         rank: usize,
-        /// The call that it was in.
+        /// The call that this rank was in.
         call: CallInfo,
         /// The ranks that did not take part.
         missing: Vec<usize>,
@@ -40,13 +40,13 @@ pub enum Fault {
     )]
     #[non_exhaustive]
     Mismatch {
-        /// One of the two.
+        /// One of the two ranks.
         rank: usize,
-        /// Its call.
+        /// The call of `rank`.
         call: CallInfo,
-        /// The other.
+        /// The other rank.
         peer: usize,
-        /// Its call.
+        /// The call of `peer`.
         peer_call: CallInfo,
     },
 
@@ -59,13 +59,13 @@ pub enum Fault {
     ExpertIndex {
         /// The lowest rank that found such an index.
         rank: usize,
-        /// The call that it was in.
+        /// The call that this rank was in.
         call: CallInfo,
         /// The token of one such index.
         token: usize,
-        /// Its place among the token's `top_k`.
+        /// The index's position among the token's `top_k`.
         slot: usize,
-        /// Its value.
+        /// The index's value.
         index: i32,
         /// The number of rows.
         rows: usize,
@@ -75,7 +75,7 @@ pub enum Fault {
     #[error("rank {rank} started {call} while another call of the communicator was running")]
     #[non_exhaustive]
     Overlap {
-        /// That rank.
+        /// The rank that ran both calls.
         rank: usize,
         /// The call that came second.
         call: CallInfo,
@@ -85,7 +85,7 @@ pub enum Fault {
     #[error("rank {rank} replayed {call} while its communicator was suspended")]
     #[non_exhaustive]
     Suspended {
-        /// That rank.
+        /// The rank that replayed the graph.
         rank: usize,
         /// The first call that ran.
         call: CallInfo,
@@ -95,7 +95,7 @@ pub enum Fault {
     #[error("rank {rank} was aborted")]
     #[non_exhaustive]
     Aborted {
-        /// That rank.
+        /// The rank that was aborted, reset or dropped.
         rank: usize,
     },
 }
@@ -106,9 +106,9 @@ pub enum Fault {
 pub struct FaultReport {
     /// The rank that reports. The fault may name another.
     pub rank: usize,
-    /// Why its calls gave up.
+    /// Why the rank's calls gave up.
     pub fault: Fault,
-    /// How many of its calls have ended in NaN since the last report.
+    /// How many of the rank's calls have ended in NaN since the last report.
     pub lost_calls: u64,
     /// False if the fault has been reported before, and only the lost calls are new.
     pub is_first: bool,
@@ -131,7 +131,7 @@ fn describe_missing(ranks: &[usize], departed: Option<usize>) -> String {
     }
 }
 
-/// The likely causes, if two calls differ only in their counts.
+/// The likely causes of a mismatch, if the calls differ only in `number` or `refusals`.
 fn explain_numbers(call: &CallInfo, other: &CallInfo) -> &'static str {
     let CallInfo { number, refusals, .. } = *call;
     match (CallInfo { number, refusals, ..*other }) == *call {

@@ -1,5 +1,5 @@
-//! Reports faults and long waits that nobody asks about. It never calls the driver, so it costs a
-//! call nothing.
+//! Reports faults and long waits even if the user never asks. The watcher never calls the driver,
+//! so it does not slow a call down.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::Result;
 use crate::setup::Lifelines;
 use crate::threads::{Ticker, spawn};
 
-/// A thread that watches one rank. Dropping it reports what is left.
+/// A thread that watches one rank. Dropping the watcher reports any losses not reported yet.
 pub(crate) struct Watcher {
     watch: Arc<Mutex<Watch>>,
     ticker: Option<Ticker>,
@@ -25,13 +25,13 @@ struct Watch {
     monitor: Monitor,
     late_ranks: LateRanks,
     departures: Departures,
-    /// The fault on the page, and the calls lost to it, as far as they have been reported.
+    /// The fault that has been reported, with the total of its lost calls that have been reported.
     reported: Option<FaultReport>,
     callbacks: Vec<Sender<FaultReport>>,
 }
 
 impl Watcher {
-    /// Starts once set-up's own calls have ended. `timeout` is the shortest that a call can have.
+    /// Call this once set-up's own calls have ended. `timeout` is any call's shortest.
     pub(crate) fn start(
         monitor: &Monitor,
         timeout: Duration,
@@ -48,8 +48,8 @@ impl Watcher {
         Ok(Self { watch, ticker })
     }
 
-    /// Gives the callback a thread of its own, which nothing waits for. So it may block, panic or
-    /// drop the communicator.
+    /// Gives the callback a thread of its own, which nothing waits for. So the callback may block,
+    /// panic or drop the communicator.
     pub(crate) fn add_callback(
         &self,
         mut callback: impl FnMut(&FaultReport) + Send + 'static,
@@ -68,8 +68,8 @@ impl Watcher {
         Ok(())
     }
 
-    /// Reports what is left, then ignores the page until the result is dropped. No kernel may be
-    /// running, and by then the page must have been reset.
+    /// Reports any new losses, then ignores the monitor's page of host memory until the result is
+    /// dropped. No kernel may be running now, and the page must be reset before that drop.
     pub(crate) fn pause(&self) -> Pause {
         let mut watch = self.watch.lock();
         watch.report_losses();
@@ -86,7 +86,7 @@ impl Drop for Watcher {
     }
 }
 
-/// While it lives, faults and waits are those of set-up's own calls.
+/// While a pause lives, faults and waits belong to set-up's own calls, and are not reported.
 #[must_use]
 pub(crate) struct Pause(Monitor);
 
@@ -101,7 +101,7 @@ impl Watch {
         if self.monitor.is_counting() {
             self.late_ranks.warn(&self.monitor);
             self.departures.end_vain_waits(&self.monitor);
-            // A graph that is replayed in a loop would otherwise flood the log.
+            // Report only a new fault, or a graph that is replayed in a loop would flood the log.
             if self.reported.is_none() {
                 self.report_losses();
             }

@@ -16,11 +16,11 @@ pub struct Flush {
 }
 
 impl Flush {
-    /// The most that one rank reads.
+    /// The most bytes that one rank reads.
     pub(crate) const MOST_BYTES: usize = 256 << 20;
     const MOST_BLOCK_THREADS: u32 = 512;
 
-    /// A flush for the streams of one of `all` ranks' devices. Those on one GPU share the reading.
+    /// A flush for `device`, given `all` the ranks' devices. Ranks on one GPU each read a share.
     pub fn new(device: &Device, all: &[Device]) -> Result<Self> {
         let identify = |device: &Device| device.0.sharing().identity();
         let all = all.iter().map(identify).collect::<Result<Vec<_>>>()?;
@@ -29,18 +29,18 @@ impl Flush {
 
     pub(crate) fn among(device: &Device, own: &Identity, all: &[Identity]) -> Result<Self> {
         let sharers = all.iter().filter(|other| other.shares_gpu_with(own)).count().max(1);
-        // The cache does not evict strictly by age, so its own size would not be enough.
+        // The cache does not evict strictly by age, so read more than it holds.
         let share = device.0.l2_bytes()? * 3 / 2 / sharers;
         let bytes = share.next_multiple_of(PACK_BYTES as usize).min(Self::MOST_BYTES);
         Ok(Self { kernel: load(device, "flush")?, bytes, sm_count: device.0.sm_count() })
     }
 
-    /// How much it reads.
+    /// The number of bytes that a flush reads.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Queues it. Like a GEMM, it neither starts early nor releases the next kernel early.
+    /// Queues the flush. Like a GEMM, it neither starts early nor releases the next kernel early.
     ///
     /// # Safety
     /// `stream` must be a live stream of the device, and [`bytes`](Self::bytes) of its memory must
@@ -66,8 +66,8 @@ mod tests {
     #[test]
     fn the_ranks_on_a_gpu_together_read_more_than_its_cache_holds() {
         let device = Device::cpu(CpuOptions::new());
-        let places = [1, 1, 1, 2].map(|gpu| Identity::of_this_process(Some([gpu; 16])).unwrap());
-        let bytes = |rank: usize| Flush::among(&device, &places[rank], &places).unwrap().bytes();
+        let ranks = [1, 1, 1, 2].map(|gpu| Identity::of_this_process(Some([gpu; 16])).unwrap());
+        let bytes = |rank: usize| Flush::among(&device, &ranks[rank], &ranks).unwrap().bytes();
         assert_eq!((device.0.l2_bytes().unwrap(), bytes(0), bytes(3)), (4096, 2048, 6144));
     }
 

@@ -87,7 +87,7 @@ impl Gate {
 impl Drop for Gate {
     fn drop(&mut self) {
         self.open();
-        // A device that fails here runs nothing any more.
+        // The kernel must end before the latch is freed. A failed device runs no kernels.
         let _ = self.device.0.synchronize();
     }
 }

@@ -19,7 +19,7 @@ pub use crate::platform::cpu::Defect;
 use crate::platform::{Entry, Kernel, LaunchShape};
 use crate::{Arch, Config, Device, DeviceAddress, Error, RawStream, Result, TransportKind};
 
-/// A job for each kernel that connecting would compile. They can run while other work has the GPU.
+/// A job for each kernel that connecting would compile. The jobs do not disturb work on the GPU.
 pub fn compile_jobs<'a>(
     config: &Config,
     device: &'a Device,
@@ -33,8 +33,8 @@ pub fn compile_jobs<'a>(
     entries.into_iter().map(|entry| move || device.0.compile(&entry)).collect()
 }
 
-/// Stands for the kernel before a collective. It uses programmatic dependent launch, releases the
-/// next kernel at once, and only then writes its output.
+/// A stand-in for the kernel before a collective. It uses programmatic dependent launch, releases
+/// the next kernel at once, and only then writes its output.
 pub struct Producer {
     kernel: Box<dyn Kernel>,
     sm_count: u32,

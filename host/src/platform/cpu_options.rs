@@ -3,7 +3,7 @@
 use super::cpu::Defect;
 use super::sharing::Interconnect;
 
-/// The make of an emulated GPU.
+/// The properties of an emulated GPU.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CpuOptions {

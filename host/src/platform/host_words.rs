@@ -11,7 +11,7 @@ use crate::{DeviceAddress, Result};
 pub(crate) struct HostWords {
     memory: Box<dyn Memory>,
     len: usize,
-    /// A monitor can outlive its communicator and its device.
+    /// Keeps the memory valid, since a monitor can outlive its communicator and its device.
     _context: Shared,
 }
 
@@ -41,11 +41,11 @@ impl HostWords {
         self.reset_except(None);
     }
 
-    /// The same, but for the word at this offset in bytes.
+    /// Puts the sentinel back in every word but the one at the byte offset `kept`.
     pub(crate) fn reset_except(&self, kept: Option<u32>) {
         for (offset, word) in (0..).step_by(size_of::<u32>()).zip(self.words()) {
             if Some(offset) != kept {
-                // Relaxed: the next launch publishes these to its kernel.
+                // Relaxed: the next launch orders these stores before its kernel's loads.
                 word.store(SENTINEL, Ordering::Relaxed);
             }
         }
@@ -53,7 +53,7 @@ impl HostWords {
 
     fn words(&self) -> &[AtomicU32] {
         let start = std::ptr::with_exposed_provenance(self.address() as usize);
-        // SAFETY: the allocation is that long and aligned, and every access to it is atomic.
+        // SAFETY: the allocation holds `len` aligned words, and every access to it is atomic.
         unsafe { std::slice::from_raw_parts(start, self.len) }
     }
 }

@@ -1,6 +1,6 @@
 //! Host memory that processes can share: `memfd` for allocations, `mmap` for addresses.
 //!
-//! It has no name, so only a holder of its descriptor can map it, it takes nothing from
+//! The memory has no name, so only a holder of its descriptor can map it. It takes nothing from
 //! `/dev/shm`, and the kernel frees it with its last descriptor and mapping.
 
 use std::ffi::c_void;
@@ -14,15 +14,15 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mun
 use super::sharing::{FabricHandle, Handle, Handles, Held, Memory};
 use crate::{Error, Result};
 
-/// A multiple of every page size.
+/// The unit of sizes and addresses, which is a multiple of every CPU's page size.
 pub(crate) const GRANULARITY: usize = 64 << 10;
 
-/// Hands over the memory of this module.
+/// Exports and imports the memory that [`allocate`] returns.
 pub(crate) struct Memfd;
 
 impl Handles for Memfd {
     fn export_descriptor(&self, memory: &Memory) -> Result<OwnedFd> {
-        // SAFETY: `hold` made it, and keeps the descriptor open for as long as it lives.
+        // SAFETY: `hold` made `memory`, which keeps the descriptor open for as long as it lives.
         let descriptor = unsafe { BorrowedFd::borrow_raw(memory.get().0 as RawFd) };
         descriptor.try_clone_to_owned().map_err(Error::system("duplicating a descriptor"))
     }
@@ -57,7 +57,7 @@ pub(super) fn hold(descriptor: OwnedFd) -> Memory {
     })
 }
 
-/// The start of a range of addresses with nothing behind them.
+/// Reserves a range of addresses with no memory behind them, and returns its start.
 pub(crate) fn reserve(bytes: usize) -> Result<Held<u64>> {
     // SAFETY: the kernel picks unused addresses.
     let address = unsafe { map_nothing(null_mut(), bytes, MapFlags::empty()) }?;
@@ -70,8 +70,8 @@ pub(crate) fn reserve(bytes: usize) -> Result<Held<u64>> {
 /// Lets this process read and write `memory` at `address`. The mapping keeps the memory alive.
 ///
 /// # Safety
-/// `memory` is this module's. The range must be unmapped, and within a reservation that outlives
-/// the result.
+/// `memory` must come from this module. The range must be unmapped, and within a reservation that
+/// outlives the result.
 pub(crate) unsafe fn map(memory: &Memory, address: u64, bytes: usize) -> Result<Held<()>> {
     let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
     // SAFETY: the caller has reserved the range, and `memory` keeps its descriptor open.

@@ -57,9 +57,9 @@ pub(crate) trait Platform: Send + Sync {
     fn sm_count(&self) -> u32;
     /// The SMs of the whole GPU, of which the device may be a part.
     fn gpu_sm_count(&self) -> u32;
-    /// The newest instructions that it has.
+    /// The GPU's generation, which decides the instructions that kernels may use.
     fn generation(&self) -> Generation;
-    /// Whether its SMs are set apart from those of other ranks on the same GPU.
+    /// Whether the device has SMs that no other rank on the same GPU uses.
     fn has_own_sms(&self) -> bool;
     /// The size of the whole GPU's L2 cache.
     fn l2_bytes(&self) -> Result<usize>;
@@ -75,7 +75,7 @@ pub(crate) trait Platform: Send + Sync {
     fn share_context(&self) -> Shared {
         Arc::new(())
     }
-    /// The ranks that run on its SMs.
+    /// The ranks that run on this device's SMs.
     fn tenancy(&self) -> &Arc<Tenancy>;
 
     fn create_queue(&self) -> Result<Arc<dyn Queue>>;
@@ -87,13 +87,13 @@ pub(crate) trait Platform: Send + Sync {
     /// Waits for the work on all of the device's streams.
     fn synchronize(&self) -> Result<()>;
 
-    /// The same for builds that embed the same device code.
+    /// A checksum of the embedded device code, by which ranks notice that their builds differ.
     fn kernels_checksum(&self) -> u32;
     /// Compiles a kernel for a later [`load`](Self::load), without disturbing running ones.
     fn compile(&self, _entry: &Entry) -> Result<()> {
         Ok(())
     }
-    /// Loads these kernels, completely, so that no launch has to.
+    /// Loads these kernels in full, so that no launch waits for a lazy load.
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>>;
 }
 
@@ -116,26 +116,26 @@ impl Memory for sharing::Held<DeviceAddress> {
     }
 }
 
-/// A stream of our own. Copies and fills wait for earlier work and return when they are done.
+/// A stream. Its copies and fills wait for earlier work, and return when they are done.
 pub(crate) trait Queue: Send + Sync {
     fn raw(&self) -> RawStream;
     fn synchronize(&self) -> Result<()>;
-    /// Waits for at most this long. Returns whether all work has ended.
+    /// Waits for at most `limit`. Returns whether all work has ended.
     fn synchronize_within(&self, limit: Duration) -> Result<bool>;
 
     /// # Safety
-    /// That many bytes of the device's memory lie at `to`.
+    /// `to` must point to `bytes.len()` bytes of the device's memory.
     unsafe fn write(&self, to: DeviceAddress, bytes: &[u8]) -> Result<()>;
     /// # Safety
-    /// That many bytes of the device's memory lie at `from`.
+    /// `from` must point to `bytes.len()` bytes of the device's memory.
     unsafe fn read(&self, from: DeviceAddress, bytes: &mut [u8]) -> Result<()>;
     /// # Safety
-    /// That many aligned words of the device's memory lie at `to`.
+    /// `to` must point to `words` aligned words of the device's memory.
     unsafe fn fill(&self, to: DeviceAddress, word: u32, words: usize) -> Result<()>;
     /// Queues the store of one word, and does not wait.
     ///
     /// # Safety
-    /// An aligned word of the device's memory lies at `to`, until the store has run.
+    /// `to` must point to an aligned word of the device's memory, until the store has run.
     unsafe fn store_later(&self, to: DeviceAddress, word: u32) -> Result<()>;
 
     fn begin_capture(&self) -> Result<()>;
@@ -143,7 +143,7 @@ pub(crate) trait Queue: Send + Sync {
     fn record_event(&self) -> Result<Box<dyn Timestamp>>;
 }
 
-/// Whatever must live as long as its last holder.
+/// A value of any type, held only to keep it alive.
 pub(crate) type Shared = Arc<dyn Send + Sync>;
 
 /// Who keeps a rank's calls from running at once.
@@ -157,9 +157,9 @@ pub(crate) enum Order {
 
 /// One rank's calls across streams and graphs.
 ///
-/// No one tells the library of a replay, so each graph gets an event after the rank's last call in it.
+/// The library is not told of a replay, so each graph records an event after the rank's last call.
 pub(crate) trait Timeline: Send {
-    /// Has `call` queue its work on `stream`. It is told whether that is being captured.
+    /// Runs `call`, which queues work on `stream`. Its argument is whether the stream is capturing.
     ///
     /// # Safety
     /// `stream` is a live stream of the device.
@@ -176,7 +176,7 @@ pub(crate) trait Timeline: Send {
 /// An instantiated graph.
 pub(crate) trait GraphExec: Send + Debug {
     /// # Safety
-    /// As for each of its launches.
+    /// The contract of each launch that the graph captured must still hold.
     unsafe fn launch(&self, stream: RawStream) -> Result<()>;
 }
 
@@ -225,7 +225,7 @@ impl<T: Copy + Send + Sync + 'static> Arguments for T {
     }
 }
 
-/// The earlier of two events, as the type of the later.
+/// Downcasts `earlier` to the event type `T`. Fails if it is from the other back end.
 fn same_kind<T: Timestamp>(earlier: &dyn Timestamp) -> Result<&T> {
     let reason = "the events are from different back ends";
     (earlier as &dyn Any).downcast_ref().ok_or(crate::Error::StreamMisuse { reason })

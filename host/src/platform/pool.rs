@@ -24,7 +24,7 @@ type Spares = Mutex<Vec<(Class, Box<dyn Memory>)>>;
 pub(crate) struct Pool(Arc<Spares>);
 
 impl Pool {
-    /// Memory with any contents, which returns to the platform's pool on drop.
+    /// Memory with unspecified contents, which returns to the platform's pool on drop.
     pub(crate) fn take(platform: &dyn Platform, class: Class) -> Result<Box<dyn Memory>> {
         let pool = &platform.pool().0;
         let spare = pool.lock().extract_if(.., |(spare, _)| *spare == class).next();

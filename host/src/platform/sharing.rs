@@ -18,7 +18,7 @@ pub(crate) trait Handles {
     /// The memory that a peer exported.
     fn import_descriptor(&self, descriptor: OwnedFd) -> Result<Memory>;
 
-    /// A name for memory that was made for [`HandleKind::Fabric`]. It does not keep it alive.
+    /// A name for memory that was made for [`HandleKind::Fabric`]. The name does not keep it alive.
     fn export_fabric(&self, memory: &Memory) -> Result<FabricHandle>;
 
     /// The memory that a peer exported, and still holds.
@@ -33,7 +33,7 @@ pub(crate) trait Sharing: Handles + Send + Sync {
     /// What lies between this rank's device and another one of its host.
     fn interconnect(&self, peer: &Identity) -> Result<Interconnect>;
 
-    /// Whether this host passes traffic between two GPUs well even through a CPU, as NCCL takes AMD's to.
+    /// Whether this host's CPU passes data between two GPUs quickly, as NCCL assumes of AMD's.
     fn bridges_two_peers_well(&self) -> bool {
         false
     }
@@ -44,7 +44,7 @@ pub(crate) trait Sharing: Handles + Send + Sync {
     /// Memory on this rank's device that can be exported as `kind`.
     fn allocate(&self, bytes: usize, kind: HandleKind) -> Result<Memory>;
 
-    /// The start of a range of addresses with nothing behind them.
+    /// Reserves a range of addresses with no memory behind them, and returns its start.
     fn reserve(&self, bytes: usize, granularity: usize) -> Result<Held<u64>>;
 
     /// Lets this rank read and write `memory` at `address`. The mapping keeps the memory alive.
@@ -192,12 +192,12 @@ impl<T: Copy> Held<T> {
         self.value
     }
 
-    /// Leaves it to whatever else ends its life.
+    /// Drops the handle without releasing the resource, which the driver frees later.
     pub(crate) fn abandon(mut self) {
         self.release = None;
     }
 
-    /// Gives it back now. A drop would only log a failure.
+    /// Releases the resource now, and returns a failure that a drop would only log.
     pub(crate) fn release(mut self) -> Result<()> {
         self.release.take().map_or(Ok(()), |release| release())
     }
@@ -220,17 +220,17 @@ impl<T> Drop for Held<T> {
 /// Where a rank runs.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Identity {
-    /// For messages only: the containers of one host go by different names.
+    /// Used only in error messages, since the containers of one host have different names.
     pub host_name: String,
-    /// The same for all processes under one running kernel.
+    /// Identifies the host: all processes under one running kernel have the same boot id.
     pub boot_id: String,
-    /// The process id tells forks apart, the random number containers and hosts.
+    /// The process id tells forks apart. The random number tells containers and hosts apart.
     pub process: (u32, u128),
-    /// The GPU's UUID. Every rank of the CPU back end is a device of its own.
+    /// The GPU's UUID. `None` on the CPU back end, where every rank is a device of its own.
     pub gpu: Option<[u8; 16]>,
     /// The GPU's PCI address, by which NVML finds it even if the driver hides it.
     pub pci_address: Option<String>,
-    /// Whether the GPU reports multicast, which needs an NVSwitch. Before Hopper none does.
+    /// Whether the GPU reports multicast, which needs an NVSwitch and Hopper or newer.
     pub has_multicast: bool,
     /// Whether the driver limits a kernel's time, as on a GPU that drives a display.
     pub has_watchdog: bool,
@@ -242,7 +242,7 @@ impl Identity {
         let candidate = random()?;
         Ok(Self {
             host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            // Where a sandbox hides it, descriptors are tried and fail by themselves across hosts.
+            // If a sandbox hides this, two hosts look alike and fail at passing descriptors.
             boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             process: (std::process::id(), *PROCESS.get_or_init(|| candidate)),
             gpu,
@@ -264,7 +264,7 @@ impl Identity {
 /// The `CUresult` of a driver that has too little memory or too few addresses left.
 pub(crate) const CUDA_ERROR_OUT_OF_MEMORY: i32 = 2;
 
-/// Whether an operation that the platform can do failed for lack of room.
+/// Whether an operation failed only for lack of memory or addresses.
 pub(crate) fn is_out_of_memory(error: &Error) -> bool {
     match error {
         Error::Driver { code, .. } => *code == CUDA_ERROR_OUT_OF_MEMORY,

@@ -1,10 +1,11 @@
-//! The ranks that share a context's SMs, and how they keep out of one another's way.
+//! The ranks that share a context's SMs, and how they avoid starving one another of SMs.
 //!
 //! A call either *waits in place* for its peers, holding its SMs, or is *admitted*: one warp waits
 //! until every rank has come and holds its context's lock. An admitted call only needs some free
 //! SMs to run to its end. So the calls that wait in place must together leave those free.
 //!
-//! A graph can replay a call at any time, so a rank's widest such call counts for as long as it lives.
+//! A graph can replay a call at any time, so the most SMs that a rank has ever waited on in place
+//! stay claimed for as long as the rank lives.
 
 use std::sync::Arc;
 
@@ -17,14 +18,15 @@ use crate::{DeviceAddress, Result};
 /// The ranks of one context.
 #[derive(Default)]
 pub(crate) struct Tenancy {
-    /// The word that admission takes. The first rank allocates it.
+    /// The context's lock, a device word that an admitted call holds. The first rank allocates it.
     lock: Mutex<Option<Box<dyn Memory>>>,
     claims: Mutex<Vec<Claim>>,
-    /// Where each rank's kernels read whether they have company. Launches do not wait for this lock.
+    /// For each rank, the device word that tells its kernels whether the context has other ranks.
+    /// The list has its own mutex, so that no launch waits while these words are written.
     crowding_flags: Mutex<Vec<DeviceAddress>>,
 }
 
-/// What one rank may hold while it waits.
+/// The SMs that one rank may hold while it waits in place.
 #[derive(Clone, Copy)]
 struct Claim {
     communicator: u128,
@@ -34,7 +36,7 @@ struct Claim {
     sms: u32,
 }
 
-/// One rank's place in a [`Tenancy`], which it leaves on drop.
+/// One rank's membership of a [`Tenancy`], which ends on drop.
 pub(crate) struct Tenant {
     tenancy: Arc<Tenancy>,
     communicator: u128,
@@ -46,7 +48,7 @@ pub(crate) struct Tenant {
 }
 
 impl Tenant {
-    /// `queue` is the rank's own, and is idle whenever the tenant is made, watches or leaves.
+    /// `queue` is the rank's own stream. It must be idle here, in `watch_for_company` and on drop.
     pub(crate) fn join(
         platform: &dyn Platform,
         queue: Arc<dyn Queue>,
@@ -64,15 +66,15 @@ impl Tenant {
         self.lock
     }
 
-    /// Whether another communicator, while it was alone, has made calls that may wait on more SMs
-    /// than company allows. This rank's calls must then leave it room.
+    /// Whether other communicators, while they were alone in the context, claimed more SMs than the
+    /// shared budget. This rank's calls must then leave SMs free for them.
     pub(crate) fn must_leave_room(&self) -> bool {
         let claims = self.tenancy.claims.lock();
         let others = claims.iter().filter(|claim| claim.communicator != self.communicator);
         others.map(|claim| claim.sms).sum::<u32>() > self.budget(&claims)
     }
 
-    /// Whether a call may wait in place on this many SMs. If so, they count from now on.
+    /// Whether a call may wait in place on this many SMs. If so, the rank claims them.
     pub(crate) fn claim(&self, sms: u32) -> bool {
         let mut claims = self.tenancy.claims.lock();
         let own = claims.iter().position(|claim| self.owns(claim)).expect("a tenant has a claim");
@@ -84,19 +86,19 @@ impl Tenant {
         is_granted
     }
 
-    /// Keeps the word at `flag` not zero exactly while the context has several ranks.
+    /// From now on, keeps the word at `flag` nonzero exactly while the context has several ranks.
     ///
     /// # Safety
-    /// It is a word of the device's memory, which outlives the tenant.
+    /// `flag` must point to a word of the device's memory that outlives the tenant.
     pub(crate) unsafe fn watch_for_company(&mut self, flag: DeviceAddress) -> Result<()> {
         let mut flags = self.tenancy.crowding_flags.lock();
         flags.push(*self.crowding_flag.insert(flag));
-        // With more ranks, the earlier flags are set already.
+        // The second rank sets the first one's flag too. Later ranks set only their own.
         let changed = if flags.len() <= 2 { &flags[..] } else { &[flag] };
         self.set_flags(changed, flags.len() > 1)
     }
 
-    /// The SMs that all the calls which wait in place may hold together, in company.
+    /// The SMs that calls waiting in place may hold in all, when communicators share the context.
     fn budget(&self, claims: &[Claim]) -> u32 {
         // The GPU starts one grid after another, so an admitted call of ranks that share the context
         // needs nearly all its SMs before the last rank's first block starts.
@@ -121,7 +123,7 @@ impl Drop for Tenant {
         let mut flags = self.tenancy.crowding_flags.lock();
         flags.retain(|&flag| flag != own);
         if flags.len() == 1 {
-            // A flag that stays set only forgoes the early release.
+            // A failure is harmless: a stale flag only delays the release of the next kernel.
             let _ = self.set_flags(&flags, false);
         }
     }

@@ -1,4 +1,4 @@
-//! Keeps the ranks of one process out of the all-gather until all of them have come to it.
+//! Keeps the ranks of one process out of the bootstrap's all-gather until all of them are ready.
 //!
 //! NCCL's all-gather waits in a kernel, and a driver call on another thread can wait for every
 //! kernel of the process. If that thread is a rank on its way to the same all-gather, neither goes
@@ -14,14 +14,15 @@ use crate::bootstrap::{BoxError, no_answer};
 use crate::deadline::Deadline;
 use crate::platform::sharing::random;
 
-/// How often each rank of this process has come to its barrier, by the rank's name.
+/// How many times each rank of this process has reached its barrier, by the rank's name.
 static ARRIVALS: Mutex<BTreeMap<u128, u64>> = Mutex::new(BTreeMap::new());
 static CHANGED: Condvar = Condvar::new();
 
-/// One rank's end. Ranks of other processes, and those that have left, are not waited for.
+/// One rank's barrier. It does not wait for ranks of other processes, or for ranks that have left.
 pub(super) struct ProcessBarrier {
+    /// A random number that identifies this rank within the process.
     pub name: u128,
-    /// In rank order. Empty until they have been exchanged.
+    /// Every rank's `name`, in rank order. Empty until the ranks have exchanged them.
     pub names: Vec<u128>,
 }
 

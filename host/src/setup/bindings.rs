@@ -17,7 +17,7 @@ use crate::platform::sharing::{Held, Memory};
 
 /// The bindings that were made through one handle of a multicast object.
 pub(super) struct Bindings {
-    /// Each with its memory, which the driver wants to outlive it.
+    /// Each binding with its memory, which the driver requires to outlive the binding.
     bound: Mutex<Vec<(Held<()>, Arc<Memory>)>>,
     devices: usize,
     all_stopped: AtomicBool,
@@ -47,9 +47,9 @@ impl Bindings {
         bindings
     }
 
-    /// Every rank has said that it stores through the object no more.
+    /// Records that no rank stores through the object any more, so unbinding is safe.
     pub(super) fn note_all_stopped(&self) {
-        // Relaxed: the count of the `Arc` orders it before the release.
+        // Relaxed: only the `Arc`'s last owner reads this, and the `Arc`'s count orders that read.
         self.all_stopped.store(true, Ordering::Relaxed);
     }
 

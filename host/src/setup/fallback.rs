@@ -1,6 +1,6 @@
 //! Tries peer access and host memory, the better first, on all ranks together.
 //!
-//! Each has kernels and a workspace of its own, so the caller takes part in every attempt.
+//! Each transport has its own kernels and workspace, so the caller takes part in every attempt.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub(crate) struct Attempt {
     pub(super) declined: Declined,
 }
 
-/// Calls `connect` for each kind that `policy` allows and nothing rules out, until it gives `Some`.
+/// Calls `connect` for each transport that is allowed and possible, until it returns `Some`.
 pub(crate) fn first_that_works<T>(
     sharing: Arc<dyn Sharing>,
     group: &mut Group,
@@ -59,8 +59,8 @@ pub(crate) fn first_that_works<T>(
             }
             return Ok(connected);
         }
-        // A full GPU says nothing about the link, and the user can mend it. Host memory would hide
-        // it, and leave the job slow.
+        // Do not fall back from a full GPU. The user can free memory, and host memory would hide
+        // the cause and leave the job slow.
         if attempt.declined.is_out_of_memory {
             break;
         }
@@ -68,8 +68,8 @@ pub(crate) fn first_that_works<T>(
     Err(attempt.declined.give_up())
 }
 
-/// Why peer access would be slow, if it works at all: it would cross a CPU's host bridge. Many of
-/// those pass it at a fraction of the link's rate, and some hang.
+/// Names a link that has peer access but crosses a CPU's host bridge. Many such bridges pass peer
+/// traffic at a fraction of the link's rate, and some hang.
 fn slowly_bridged(
     sharing: &dyn Sharing,
     group: &mut Group,
@@ -86,7 +86,7 @@ fn slowly_bridged(
 }
 
 impl Attempt {
-    /// The slowest link that a call's data would cross. One that is unknown counts as NVLink.
+    /// The slowest link that a call's data would cross. An unknown link counts as NVLink.
     pub(crate) fn link(&self) -> Link {
         let (first, others) = (&self.ranks[0], &self.ranks[1..]);
         let is_beside = |other: &Identity| other.shares_process_and_gpu_with(first);
@@ -100,7 +100,7 @@ impl Attempt {
         }
     }
 
-    /// What can be ruled out before any kernel is compiled.
+    /// Fails if this transport cannot work, as far as is known before any kernel is compiled.
     fn check(&self) -> Result<()> {
         match self.kind {
             TransportKind::Peer => self

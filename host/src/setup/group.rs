@@ -30,9 +30,9 @@ pub(crate) struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    /// Meets the other ranks. `timeout` bounds this and every later exchange.
+    /// Waits for the other ranks. `timeout` bounds this and every later exchange.
     ///
-    /// Make no driver call on the way here: only later exchanges have the [`ProcessBarrier`].
+    /// Make no driver call just before this: its own exchanges have no [`ProcessBarrier`] yet.
     pub(crate) fn new(bootstrap: &'a mut dyn Bootstrap, timeout: Duration) -> Result<Self> {
         Self::of_version(env!("CARGO_PKG_VERSION"), bootstrap, timeout)
     }
@@ -92,7 +92,7 @@ impl<'a> Group<'a> {
         })
     }
 
-    /// Where each rank runs.
+    /// Every rank's host, process and GPU. Fails unless all ranks use the same back end.
     pub(crate) fn identities(&mut self, sharing: &dyn Sharing) -> Result<Vec<Identity>> {
         let all = self.exchange("identifying its device", sharing.identity())?;
         let back_end = |rank: &Identity| if rank.gpu.is_some() { "CUDA" } else { "CPU" }.to_owned();

@@ -11,7 +11,7 @@ use super::mailbox::Mailbox;
 use crate::platform::sharing::{HandleKind, Handles, Held, Memory, random};
 use crate::{Error, Result};
 
-/// Takes the memory of the given peer.
+/// Receives a peer's rank and that peer's memory.
 pub(super) type Receive<'a> = &'a mut dyn FnMut(usize, Arc<Memory>) -> Result<()>;
 
 const EXPORTING: &str = "exporting memory";

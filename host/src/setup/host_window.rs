@@ -29,19 +29,19 @@ struct View {
     mapping: Held<()>,
     _addresses: Arc<Held<u64>>,
     bytes: usize,
-    /// Whether a drop should leave it for later, because unpinning waits for others' kernels.
+    /// Whether a drop should put off unpinning, which waits for other communicators' kernels.
     may_linger: bool,
 }
 
 /// The views of dropped communicators that are still pinned.
 static LINGERING: Mutex<Vec<View>> = Mutex::new(Vec::new());
-/// Once the lingering views are past this size, a thread unpins them all.
+/// Once the lingering views exceed this many bytes, a background thread unpins them all.
 const MOST_LINGERING_BYTES: usize = 512 << 20;
 
 /// The views of one process's ranks, which the last of them to let go releases.
 ///
-/// Unpinning waits for every kernel of the context. A rank that did so while a peer's kernel
-/// was waiting for it would sit out that peer's deadline.
+/// Unpinning waits for every kernel of the context. If a rank unpinned while a peer's kernel was
+/// waiting for that rank, both would hang until the peer's deadline.
 #[derive(Default)]
 struct Views(Mutex<Vec<View>>);
 
@@ -134,7 +134,7 @@ impl Placement for HostWindow {
         self.views.is_some()
     }
 
-    /// Stops at a failure, and drops the rest.
+    /// After the first failure the other views are dropped, which only logs their failures.
     fn release(&mut self) -> Result<()> {
         let Some(views) = self.views.take().and_then(Arc::into_inner) else { return Ok(()) };
         let release = |view: View| view.pinned.release().and(view.mapping.release());

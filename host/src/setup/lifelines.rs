@@ -1,4 +1,4 @@
-//! Telling that a peer has exited, or dropped its communicator.
+//! Detects that a peer has exited, or has dropped its communicator.
 //!
 //! Each rank listens on a socket for as long as its communicator lives. The kernel closes it however
 //! the process ends, and a peer that can reach it finds that out by connecting.
@@ -12,12 +12,12 @@ use crate::platform::sharing::random;
 
 pub(crate) struct Lifelines {
     own: Option<Listener>,
-    /// `None` for a rank out of reach, as on another host or in another network namespace.
+    /// Each rank's socket name. `None` if it is out of reach, on another host or network namespace.
     peers: Vec<Option<String>>,
 }
 
 impl Lifelines {
-    /// Another exchange must follow before any rank may leave.
+    /// Connects to each peer once. Another exchange must follow, or a peer could leave before that.
     pub(crate) fn exchange(group: &mut Group) -> Result<Self> {
         let name = random().map(|nonce| format!("lifeline/{nonce:032x}"));
         let own = name.as_ref().ok().and_then(|name| Listener::bind(name).ok());
@@ -31,7 +31,7 @@ impl Lifelines {
         refusal.is_some_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     }
 
-    /// Lets go of the peers' connections, which have told them all that they wanted to know.
+    /// Accepts and closes the peers' probes, so that the socket's queue does not fill.
     pub(crate) fn answer(&self) {
         while self.own.as_ref().is_some_and(|own| matches!(own.accept(), Ok(Some(_)))) {}
     }

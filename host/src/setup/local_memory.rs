@@ -6,9 +6,9 @@ use super::scratch::Scratch;
 use crate::Result;
 use crate::platform::sharing::{HandleKind, Held, Sharing};
 
-/// Unlike an ordinary allocation, it is freed without waiting for the context.
+/// Mapped device memory. Unlike an ordinary allocation, it is freed without waiting for kernels.
 pub(crate) struct LocalMemory {
-    /// `None` while suspended. It and the scratch come before the addresses, to be released first.
+    /// `None` while suspended. The mapping and the scratch must be dropped before the addresses.
     mapping: Option<Held<()>>,
     scratch: Scratch,
     addresses: Held<u64>,

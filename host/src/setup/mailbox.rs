@@ -19,7 +19,7 @@ use crate::{Error, Result};
 /// What goes with a descriptor: the mailbox's password and the sender's rank.
 type Header = [u128; 2];
 
-/// The receiving end.
+/// The socket that one rank listens on.
 pub(super) struct Mailbox {
     listener: Listener,
     address: Address,
@@ -30,7 +30,7 @@ pub(super) struct Mailbox {
 pub(super) struct Address {
     /// Part of the socket's name, which anyone on the host can list.
     number: u128,
-    /// Known only to the group.
+    /// Only the group's ranks know this, so no other process can post a descriptor.
     password: u128,
 }
 

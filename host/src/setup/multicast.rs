@@ -1,4 +1,5 @@
-//! The multicast object: created, shared, joined, bound and mapped, in the driver's order.
+//! Sets up the multicast object in the driver's order: create, share, join, bind,
+//! map.
 
 use std::sync::Arc;
 
@@ -43,8 +44,8 @@ impl Multicast {
     /// step is confirmed by all before anyone takes the next.
     ///
     /// # Safety
-    /// `address` must start an unmapped reservation of `members.stride` bytes. That and `members`
-    /// must outlive the result.
+    /// `address` must start an unmapped reservation of `members.stride` bytes. The reservation and
+    /// `members` must outlive the result.
     pub(super) unsafe fn attach(
         sharing: &dyn Sharing,
         group: &mut Group,
@@ -68,12 +69,12 @@ impl Multicast {
         Ok(Self { mapping, bindings: Bindings::join(object, devices, binding, own) })
     }
 
-    /// Every rank has said that it stores through the object no more.
+    /// Records that no rank stores through the object any more, so unbinding is safe.
     pub(super) fn note_all_stopped(&self) {
         self.bindings.note_all_stopped();
     }
 
-    /// Stops at a failure, and drops the rest.
+    /// Unmaps the object. The last rank of the process also releases the bindings.
     pub(super) fn release(self) -> Result<()> {
         self.mapping.release()?;
         Arc::into_inner(self.bindings).map_or(Ok(()), |mut bindings| bindings.release())

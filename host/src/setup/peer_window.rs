@@ -9,7 +9,7 @@ use crate::platform::sharing::{HandleKind, Held, Memory, Sharing, Window};
 use crate::{Arch, Error, Result};
 
 pub(super) struct PeerWindow {
-    /// `None` while suspended. Before the addresses, so that it is released first.
+    /// `None` while suspended. Declared before the addresses, so that it is released first.
     backing: Option<Backing>,
     sharing: Arc<dyn Sharing>,
     stride: usize,
@@ -17,7 +17,7 @@ pub(super) struct PeerWindow {
     multicast: Option<Held<u64>>,
 }
 
-/// What stands behind the addresses. The fields are in the order in which they must be released.
+/// The memory behind the addresses. The fields are in the order in which they must be released.
 struct Backing {
     multicast: Option<Multicast>,
     mappings: Vec<Held<()>>,
@@ -42,7 +42,7 @@ impl PeerWindow {
             let asked = multicast::granularity(&**sharing, group, ranks, bytes, arch);
             for_multicast = declined.note(Broadcast::Multicast, asked)?;
         }
-        // Both are powers of two, so the larger is a multiple of the smaller.
+        // Both granularities are powers of two, so the larger is a multiple of the smaller.
         let granularity = granularity.max(for_multicast.unwrap_or(1));
         let stride = round_up(bytes, granularity, world_size)?;
 
@@ -68,7 +68,7 @@ impl PeerWindow {
         let mut mappings = Vec::new();
         let mut map = |rank: usize, memory: Arc<Memory>| {
             let address = self.unicast.get() + (rank * stride) as u64;
-            // SAFETY: each rank's place in our reservation is mapped once, while no other
+            // SAFETY: each rank's range in our reservation is mapped once, while no other
             // `Backing` exists, and the backing is dropped first.
             mappings.push(unsafe { sharing.map(&memory, address, *stride) }?);
             Ok(())
@@ -94,7 +94,7 @@ impl PeerWindow {
         };
         let multicast = window.multicast.map(attach).transpose()?;
         let Err(error) = trial.test(window) else { return Ok(multicast) };
-        // Every rank has this error, so none has a kernel running unless it is wedged.
+        // Every rank gets this error after its self-test, so only a hung kernel still runs.
         if let (Error::Setup { .. }, Some(multicast)) = (&error, &multicast) {
             multicast.note_all_stopped();
         }
@@ -137,7 +137,7 @@ impl Placement for PeerWindow {
         self.backing.is_some()
     }
 
-    /// Stops at a failure, and drops the rest.
+    /// After the first failure the other parts are dropped, which only logs their failures.
     fn release(&mut self) -> Result<()> {
         let Some(backing) = self.backing.take() else { return Ok(()) };
         backing.multicast.map_or(Ok(()), Multicast::release)?;

@@ -5,33 +5,33 @@ use super::{Broadcast, Group, Policy};
 use crate::platform::sharing::{HandleKind, Identity, Window, is_out_of_memory};
 use crate::{Error, Result};
 
-/// The caller's part of set-up, run once for each transport that gets that far.
+/// A step of set-up that the caller supplies. It runs on each window that has been mapped.
 pub(crate) type Hook<'a> = &'a dyn Fn(Window) -> Result<()>;
 
-/// A range of addresses, which captured graphs have baked in, and the memory behind it, which
-/// comes and goes.
+/// A range of addresses that never changes, because captured graphs hold it, and the memory behind
+/// it, which suspending releases.
 pub(super) trait Placement: Send + Sync {
-    /// Tries each way that the policy allows, best first, until one passes the self-test on all
-    /// ranks. Nothing may be attached.
+    /// Tries each kind of handle and broadcast that the policy allows, best first, until one passes
+    /// the self-test on all ranks. No memory may be attached yet.
     fn attach(&mut self, trial: &mut Trial) -> Result<Option<Attached>>;
 
     fn is_attached(&self) -> bool;
 
-    /// Lets go of the memory, even if that fails, and keeps the addresses. It waits for no peer.
+    /// Gives up the memory, even on failure, and keeps the addresses. Waits for no peer.
     fn release(&mut self) -> Result<()>;
 
-    /// Every rank has said that its kernels are done with the memory.
+    /// Records that every rank's kernels are done with the memory.
     fn note_all_stopped(&self) {}
 }
 
-/// The way that worked.
+/// The window, and the kinds of handle and broadcast that passed the self-test.
 pub(super) struct Attached {
     pub window: Window,
     pub handles: HandleKind,
     pub broadcast: Broadcast,
 }
 
-/// What the ranks need to try some ways together.
+/// What [`Placement::attach`] needs to try its options on all ranks together.
 pub(super) struct Trial<'a, 'bootstrap> {
     pub group: &'a mut Group<'bootstrap>,
     pub ranks: &'a [Identity],
@@ -42,7 +42,7 @@ pub(super) struct Trial<'a, 'bootstrap> {
 }
 
 impl Trial<'_, '_> {
-    /// As [`Group::confirm`], for an allocation. Every rank also notes whether one had no room.
+    /// As [`Group::confirm`], for an allocation. Every rank also notes if any ran out of memory.
     pub(super) fn confirm_room<T>(&mut self, step: &'static str, mine: Result<T>) -> Result<T> {
         let had_room = self.confirm_not(is_out_of_memory, step, mine);
         self.declined.is_out_of_memory = had_room.is_err();
@@ -59,7 +59,7 @@ impl Trial<'_, '_> {
         self.group.confirm(step, ended?)
     }
 
-    /// Fails on every rank if one has failed in this particular way. Else returns this rank's result.
+    /// Fails on every rank if any has an error that `is_fatal`. Else returns `mine`.
     fn confirm_not<T>(
         &mut self,
         is_fatal: fn(&Error) -> bool,
@@ -86,7 +86,7 @@ fn is_timeout(error: &Error) -> bool {
     matches!(error, Error::System { cause, .. } if cause.kind() == std::io::ErrorKind::TimedOut)
 }
 
-/// Rounds a rank's share up, making sure that `world_size` of them can be addressed.
+/// Rounds one rank's bytes up to the granularity. Fails if all ranks' bytes together overflow.
 pub(super) fn round_up(bytes: usize, granularity: usize, world_size: usize) -> Result<usize> {
     let rounded = bytes.max(1).checked_next_multiple_of(granularity);
     rounded.filter(|rounded| rounded.checked_mul(world_size).is_some()).ok_or_else(|| {

@@ -1,15 +1,15 @@
-//! What stands behind a suspended rank's registered memory, for graphs that are replayed anyway.
+//! A stand-in for a suspended rank's registered memory, for graphs that are replayed anyway.
 //!
-//! Their kernels give up, but still read their inputs and write NaN to their outputs. An unmapped
-//! address would ruin the context, so one small allocation is mapped there over and over.
+//! Such a graph's kernels give up, but still read their inputs and write NaN to their outputs. An
+//! unmapped address would ruin the context, so one small allocation is mapped there over and over.
 
 use std::ops::Range;
 
 use crate::Result;
 use crate::platform::sharing::{HandleKind, Held, Sharing};
 
-/// A process has only so many. At a GPU's granularity of 2 MiB this covers the most that can be
-/// registered with one granule.
+/// A process can have only so many mappings. This many granules of 2 MiB, a GPU's granularity,
+/// cover the most memory that can be registered.
 const MAX_MAPPINGS: usize = 1025;
 
 /// Mappings that keep their memory alive.
@@ -17,10 +17,10 @@ const MAX_MAPPINGS: usize = 1025;
 pub(super) struct Scratch(Vec<Held<()>>);
 
 impl Scratch {
-    /// Covers these offsets from `base`, and the rest of the granules that they touch.
+    /// Maps scratch memory at these offsets from `base`, widened to whole granules.
     ///
     /// # Safety
-    /// Those granules must be unmapped, and within a reservation that outlives the result.
+    /// The granules must be unmapped, and within a reservation that outlives the result.
     pub(super) unsafe fn cover(
         sharing: &dyn Sharing,
         base: u64,
@@ -34,7 +34,7 @@ impl Scratch {
         let mut start = offsets.start / granule * granule;
         let granules = (offsets.end - start).div_ceil(granule);
         let end = start + granules * granule;
-        // An allocation is mapped whole, so what the pieces leave over takes single granules.
+        // An allocation can only be mapped whole, so single granules cover the remainder.
         for bytes in [granules.div_ceil(MAX_MAPPINGS) * granule, granule] {
             if start == end {
                 break;

@@ -12,10 +12,10 @@ use super::{Attempt, Group, Policy, Transport, TransportKind};
 use crate::platform::sharing::{Sharing, Window, random};
 use crate::{Arch, Error, Result};
 
-/// One rank's hold on the group's memory. Dropping it waits for no peer, and pulls nothing from
-/// under them: their mappings keep this rank's memory alive.
+/// One rank's mappings of the group's memory. Dropping them waits for no peer and harms none: the
+/// peers' own mappings keep this rank's memory alive.
 pub(crate) struct SharedMemory {
-    /// Empty unless suspended. Before `placement`, whose addresses it covers.
+    /// Empty unless suspended. Declared before `placement`, whose addresses must outlive it.
     scratch: Scratch,
     placement: Box<dyn Placement>,
     sharing: Arc<dyn Sharing>,
@@ -24,7 +24,7 @@ pub(crate) struct SharedMemory {
     world_size: usize,
     policy: Policy,
     transport: Transport,
-    /// Tells it from other communicators of the same ranks.
+    /// Tells this communicator from others of the same ranks.
     id: u128,
 }
 
@@ -32,8 +32,8 @@ impl SharedMemory {
     /// Gives every rank `bytes_per_rank` that all the others can write, for kernels of `arch`.
     ///
     /// `initialise` fills this rank's own memory and waits until that is done; no rank goes on
-    /// before all have. `self_test` then uses the window, in bounded time. If anything fails on
-    /// any rank, all move on to the next way that the attempt allows, and get `None` after the last.
+    /// before all have. `self_test` then uses the window, in bounded time. If anything fails on any
+    /// rank, all try the next kind of handle or broadcast, and get `None` after the last.
     pub(crate) fn establish(
         attempt: &mut Attempt,
         group: &mut Group,
@@ -82,7 +82,7 @@ impl SharedMemory {
         }))
     }
 
-    /// The same for life, suspended or not.
+    /// The window's addresses never change, even while the memory is suspended.
     pub(crate) fn window(&self) -> Window {
         self.window
     }
@@ -95,8 +95,8 @@ impl SharedMemory {
         !self.placement.is_attached()
     }
 
-    /// Fails on every rank unless all have the place in `group` that they had at first, and are
-    /// here for the same communicator.
+    /// Fails on every rank unless `group` gives each rank its original index and world size, and
+    /// all are acting on the same communicator.
     pub(crate) fn confirm_same_group(&self, group: &mut Group) -> Result<()> {
         let (Self { rank, world_size, .. }, found) = (self, (group.rank(), group.world_size()));
         let same = (found == (*rank, *world_size)).then_some(()).ok_or_else(|| {
@@ -111,20 +111,20 @@ impl SharedMemory {
     /// Releases the memory and the multicast object. No kernel of this rank may still use them.
     ///
     /// The offsets `in_use` of this rank's memory stay accessible, with meaningless contents. Only
-    /// a window on the GPUs can have any.
+    /// a window on the GPUs may have such offsets.
     pub(crate) fn suspend(&mut self, in_use: Range<usize>) -> Result<()> {
         self.scratch = Scratch::default();
         let released = self.placement.release();
         assert!(in_use.end as u64 <= self.window.stride);
         assert!(in_use.is_empty() || self.transport.kind == TransportKind::Peer);
         let own = self.window.of_rank(self.rank as u32);
-        // SAFETY: they lie in this rank's stride, which is whole granules and now unmapped. The
-        // scratch is dropped before the addresses, and before anything else is mapped there.
+        // SAFETY: the offsets lie in this rank's stride, which is whole granules and now unmapped.
+        // The scratch is dropped before the addresses, and before anything else is mapped there.
         let scratch = unsafe { Scratch::cover(&*self.sharing, own, in_use) };
         released.and(scratch.map(|scratch| self.scratch = scratch))
     }
 
-    /// Every rank has said that its kernels are done with this memory.
+    /// Records that every rank's kernels are done with this memory.
     pub(crate) fn note_all_stopped(&self) {
         self.placement.note_all_stopped();
     }

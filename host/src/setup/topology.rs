@@ -4,18 +4,19 @@ use super::Group;
 use crate::platform::sharing::{Identity, Interconnect, Sharing};
 use crate::{Error, Result};
 
-/// If the two ends of a link differ, the slower counts. One that does not know leaves it to the other.
+/// The kinds of link, slowest first. If a link's two ends disagree, the earlier kind counts, so
+/// `Unknown` gives way to any answer.
 const PRECEDENCE: [Interconnect; 8] = {
     use Interconnect::*;
     [NoPeerAccess, CpuLink, HostBridge, PcieBridges, Pcie, NvLink, SameGpu, Unknown]
 };
 
-/// Lower for a slower link.
+/// The link's index in [`PRECEDENCE`], which is lower for a slower link.
 fn precedence(link: Interconnect) -> usize {
     PRECEDENCE.iter().position(|&listed| listed == link).expect("all are listed")
 }
 
-/// A symmetric matrix, by rank.
+/// The link between each two ranks, as a symmetric matrix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Topology(Vec<Vec<Interconnect>>);
 
@@ -31,10 +32,10 @@ impl Topology {
             if rank == own || peer.shares_gpu_with(me) {
                 Interconnect::SameGpu
             } else if peer.boot_id != me.boot_id {
-                // Nothing else can join hosts.
+                // Only NVLink can map memory across hosts.
                 Interconnect::NvLink
             } else {
-                // The answer only guides set-up, which tries the link for real.
+                // An unknown link is no failure: the self-test tries the link anyway.
                 sharing.interconnect(peer).unwrap_or_else(|error| {
                     tracing::debug!(%error, peer = rank, "the driver does not tell a link");
                     Interconnect::Unknown
@@ -53,7 +54,7 @@ impl Topology {
         self.0.get(first)?.get(second).copied()
     }
 
-    /// The first pair of ranks whose link is known to be slower than this one, and that link.
+    /// The first pair of ranks whose link is known to be slower than `link`, and their link.
     pub(super) fn slower_than(&self, link: Interconnect) -> Option<(usize, usize, Interconnect)> {
         self.find(|other| precedence(other) < precedence(link))
     }

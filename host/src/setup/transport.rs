@@ -1,4 +1,4 @@
-//! The ways in which ranks can reach one another, and which of them are worth trying.
+//! The transports, handles and broadcasts by which ranks reach one another, and which to try.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
@@ -26,12 +26,12 @@ pub enum Broadcast {
 pub enum TransportKind {
     /// On the GPUs, which map one another's memory over NVLink or PCIe.
     Peer,
-    /// In pinned host memory, for GPUs that cannot. It has run only among ranks that share a GPU.
+    /// In pinned host memory, for GPUs without peer access. This has run only on one shared GPU.
     Host,
 }
 
 impl TransportKind {
-    /// As a way that was declined.
+    /// The transport's name in [`Transport::declined`].
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Peer => "peer access",
@@ -40,7 +40,7 @@ impl TransportKind {
     }
 }
 
-/// What set-up chose, and what it gave up on. The same on every rank.
+/// What set-up chose, and what it gave up on. Every rank has the same value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Transport {
@@ -50,14 +50,14 @@ pub struct Transport {
     pub handles: HandleKind,
     /// How kernels broadcast.
     pub broadcast: Broadcast,
-    /// Each preferred way that did not work, with the reason.
+    /// Each preferred option that did not work, with the reason.
     pub declined: Vec<String>,
     pub(super) topology: Topology,
 }
 
 impl Transport {
-    /// What lay between the GPUs of two ranks when they connected, whichever way their data takes.
-    /// `None` if there is no such rank.
+    /// The link between the GPUs of two ranks when they connected, even if their data goes through
+    /// host memory. `None` if there is no such rank.
     pub fn interconnect(&self, first: usize, second: usize) -> Option<Interconnect> {
         self.topology.between(first, second)
     }
@@ -73,14 +73,14 @@ pub(crate) struct Policy {
 }
 
 impl Policy {
-    /// Why its demands cannot all be met, on any machine.
+    /// Why no machine can meet all of these demands, if none can.
     pub(crate) fn conflict(self) -> Option<String> {
         let demand =
             self.needs_peer_access().filter(|_| self.transport == Some(TransportKind::Host));
         demand.map(|demand| format!("the transport through host memory has no {demand}"))
     }
 
-    /// The demand that host memory could not meet.
+    /// Names a demand that the transport through host memory cannot meet.
     fn needs_peer_access(self) -> Option<&'static str> {
         match self {
             Self { broadcast: Some(Broadcast::Multicast), .. } => Some("multicast"),
@@ -175,8 +175,8 @@ fn check_one_host(ranks: &[Identity], obstacle: &str) -> Result<()> {
 /// The CUDA programming guide's limit on the peers of a GPU that is on no NVSwitch.
 const MAX_PEERS_WITHOUT_SWITCH: usize = 8;
 
-/// Fails if a GPU would need more peers than it can have. Those over NVLink are not counted: so
-/// many need a switch, which a GPU without multicast shows in no other way.
+/// Fails if a GPU would need more peers than it can have. NVLink peers are not counted: more than
+/// eight of them imply a switch, even on a GPU that reports no multicast.
 pub(super) fn check_peer_count(ranks: &[Identity], topology: &Topology) -> Result<()> {
     for (rank, me) in ranks.iter().enumerate().filter(|(_, me)| !me.has_multicast) {
         let counts = |&peer: &usize| {
@@ -195,19 +195,19 @@ pub(super) fn check_peer_count(ranks: &[Identity], topology: &Topology) -> Resul
     Ok(())
 }
 
-/// The ways that the ranks have agreed do not work.
+/// The options that all ranks agree do not work.
 #[derive(Clone, Default)]
 pub(super) struct Declined {
     pub reasons: Vec<String>,
-    /// Whether a rank had no room for the last memory or addresses that it asked for.
+    /// Whether the last allocation or reservation ran out of memory on any rank.
     pub is_out_of_memory: bool,
     /// Whether a rank's self-test is still running. Nothing can then be tried or released.
     pub is_wedged: bool,
 }
 
 impl Declined {
-    /// Turns a failure that every rank knows of into `None`, so that all try the next way.
-    /// After any other failure the ranks are no longer in step, and set-up ends.
+    /// Turns a failure that every rank knows of into `None`, so that all try the next option. After
+    /// any other failure the ranks are no longer in step, and set-up ends.
     pub(super) fn note<T>(
         &mut self,
         option: impl Display,

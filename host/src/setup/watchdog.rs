@@ -1,6 +1,6 @@
 //! The driver's limit on a kernel's time, on a GPU that drives a display.
 //!
-//! It ends the whole context after about 5 to 7 s, so a kernel that waits must give up sooner.
+//! The watchdog ends the whole context after about 5 to 7 s, so kernels must give up sooner.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use crate::platform::sharing::Identity;
 
 const LONGEST_SAFE_WAIT: Duration = Duration::from_secs(2);
 
-/// The ranks whose GPUs have one.
+/// The ranks whose GPUs have a watchdog.
 pub(crate) struct Watchdogs(Vec<usize>);
 
 impl Watchdogs {
@@ -16,12 +16,12 @@ impl Watchdogs {
         Self((0..ranks.len()).filter(|&rank| ranks[rank].has_watchdog).collect())
     }
 
-    /// A wait that is safe on every rank.
+    /// Shortens `wait` so that it trips no rank's watchdog.
     pub(crate) fn cap(&self, wait: Duration) -> Duration {
         if self.0.is_empty() { wait } else { wait.min(LONGEST_SAFE_WAIT) }
     }
 
-    /// What to tell a rank whose calls may wait for this long.
+    /// A warning, if a wait of `timeout` would trip the watchdog of `rank`.
     pub(crate) fn warning(&self, rank: usize, timeout: Duration) -> Option<String> {
         (self.0.contains(&rank) && timeout > LONGEST_SAFE_WAIT).then(|| {
             format!(

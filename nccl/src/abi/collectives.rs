@@ -84,7 +84,7 @@ fn broadcast(count: usize, datatype: DataType, root: i32) -> impl Fn(usize) -> R
     }
 }
 
-/// `collective` is told the number of ranks.
+/// Checks a call, and runs it or adds it to the open group. `collective` gets the number of ranks.
 ///
 /// # Safety
 /// As for [`Launch::new`].

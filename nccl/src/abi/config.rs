@@ -9,14 +9,14 @@ use crate::settings;
 const MAGIC: u32 = 0xcafe_beef;
 const UNSET: i32 = i32::MIN;
 
-/// The start of the struct, which only ever grows. Its later fields tune NCCL's own insides.
+/// The start of `ncclConfig_t`, which only ever grows. Its later fields tune NCCL's internals.
 #[repr(C)]
 pub(super) struct NcclConfig {
     size: usize,
     magic: u32,
     version: u32,
     blocking: i32,
-    /// This one and those below came with NCCL 2.17.
+    /// This field and the later ones came with NCCL 2.17.
     cga_cluster_size: i32,
     min_ctas: i32,
     max_ctas: i32,
@@ -45,7 +45,7 @@ pub(super) unsafe fn apply(
         0 => Mode::NonBlocking,
         _ => return Err(Error::argument(format!("`blocking` is {blocking}; it must be 0 or 1"))),
     };
-    // SAFETY: its size says that it has the field.
+    // SAFETY: the struct's `size` says that it has the field.
     let config = match (size >= size_of::<NcclConfig>()).then(|| unsafe { (*nccl).max_ctas }) {
         None | Some(UNSET) => config,
         Some(blocks @ 1..) => config.max_sms(blocks as usize),

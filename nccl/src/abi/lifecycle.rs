@@ -159,7 +159,7 @@ fn world_size(name: &str, ranks: i32) -> Result<usize> {
     count.ok_or_else(|| Error::argument(format!("`{name}` is {ranks}; it must be 1 to {most}")))
 }
 
-/// Fails the open group too.
+/// Returns the error, and fails the open group with it too.
 fn refuse<T>(error: Error) -> Result<T> {
     group::submit(Err(error.clone())).and(Err(error))
 }

@@ -30,7 +30,7 @@ export! {
     }
 
     fn ncclMemFree(pointer: Pointer) {
-        // Freeing waits for the GPU, so it comes after the lock.
+        // Freeing waits for the GPU, so the memory is dropped only after the lock is released.
         let memory = ALLOCATIONS.lock().remove(&pointer.addr());
         if memory.is_none() && !pointer.is_null() {
             return Err(Error::argument(format!("{pointer:p} is no live result of ncclMemAlloc")));
@@ -48,7 +48,7 @@ export! {
         register(comm, buffer, window)
     }
 
-    // These succeed after a fault, because PyTorch calls them on its way to an abort.
+    // Deregistering succeeds after a fault, because PyTorch does it just before an abort.
     fn ncclCommDeregister(comm: Handle, _handle: Pointer) {
         comm.get().map(drop)
     }

@@ -1,6 +1,6 @@
-//! What allfuse lacks. It is exported all the same, or clients that name it would not load.
+//! The functions that allfuse lacks. Without these exports, some clients would not load.
 //!
-//! None reads its arguments, and in Linux's C ABIs the caller cleans those up, so none declares any.
+//! The stubs declare no arguments: they read none, and in Linux's C ABIs the caller cleans up.
 
 use super::guard;
 use crate::error::{Code, Error};
@@ -12,7 +12,7 @@ macro_rules! missing {
     )*)*};
 }
 
-/// For those that return no `ncclResult_t`.
+/// Exports stubs of functions that return no `ncclResult_t`.
 macro_rules! missing_without_code {
     ($($what:literal -> $result:ty = $value:expr => $($name:ident)*;)*) => {$($(
         export_twice!($name() -> $result {

@@ -1,8 +1,8 @@
 //! The functions of NCCL 2.32.7's `nccl.h`.
 //!
 //! # Safety
-//! Each demands what NCCL's does: a pointer is null or valid, and buffers and streams are of the
-//! communicator's device and live until the call has run.
+//! Each function demands what NCCL's does: a pointer is null or valid, and buffers and streams are
+//! of the communicator's device and live until the call has run.
 
 /// Exports a function under its name, and under NCCL's second name for profilers.
 macro_rules! export_twice {
@@ -55,7 +55,7 @@ fn guard(function: &str, body: impl FnOnce() -> Result<()>) -> Code {
     }
 }
 
-/// A pointer through which a function answers.
+/// An output argument, which may be null.
 #[repr(transparent)]
 struct Out<'a, T>(Option<&'a mut std::mem::MaybeUninit<T>>);
 
@@ -65,7 +65,7 @@ impl<'a, T> Out<'a, T> {
     }
 }
 
-/// A rank or a root as an index.
+/// Checks that the argument `name`, a rank or a root, is below the world size.
 fn index(name: &str, value: i32, world_size: usize) -> Result<usize> {
     usize::try_from(value).ok().filter(|&index| index < world_size).ok_or_else(|| {
         Error::argument(format!("`{name}` is {value}; it must be 0 to {}", world_size - 1))

@@ -1,4 +1,4 @@
-//! Queries. They still answer after a fault.
+//! NCCL's queries, which still answer after a fault.
 
 use std::ffi::{CStr, c_char};
 
@@ -7,7 +7,7 @@ use crate::error::Code;
 use crate::handles::Handle;
 use crate::log;
 
-/// The release whose header this follows, 2.32.7.
+/// The NCCL release whose header this library follows, 2.32.7.
 const VERSION: i32 = 23207;
 
 /// What each `ncclResult_t` means, by its value.

@@ -33,7 +33,7 @@ unsafe impl Sync for Gpu {}
 impl Gpu {
     /// The current context. Without one it is GPU 0, as in the CUDA runtime.
     pub(super) fn current() -> Result<Self> {
-        // cudarc would panic without a driver.
+        // Probe first, because cudarc would panic without a driver.
         CudaDriver::probe()?;
         let (raw, mut ordinal) = (current_context()?, 0);
         if raw.is_null() {

@@ -73,8 +73,8 @@ fn run(
 
 fn encode(datatype: ncclDataType_t, values: impl Iterator<Item = f32>) -> Vec<u8> {
     match datatype {
-        ncclFloat16 => values.flat_map(|it| f16::from_f32(it).to_ne_bytes()).collect(),
-        ncclBfloat16 => values.flat_map(|it| bf16::from_f32(it).to_ne_bytes()).collect(),
+        ncclFloat16 => values.flat_map(|value| f16::from_f32(value).to_ne_bytes()).collect(),
+        ncclBfloat16 => values.flat_map(|value| bf16::from_f32(value).to_ne_bytes()).collect(),
         _ => values.flat_map(f32::to_ne_bytes).collect(),
     }
 }
@@ -95,7 +95,7 @@ fn problem(datatype: ncclDataType_t, op: ncclRedOp_t, count: usize) -> (Vec<Vec<
     ((0..RANKS).map(input).collect(), encode(datatype, reduced))
 }
 
-/// The counts are a whole number of packs, and not.
+/// Some counts are a whole number of packs, and some are not.
 const REDUCTIONS: [(ncclDataType_t, usize, ncclRedOp_t, usize); 7] = [
     (ncclFloat16, 2, ncclSum, 24),
     (ncclBfloat16, 2, ncclSum, 72),
@@ -161,8 +161,9 @@ fn moves_take_any_type() {
             (&[ncclInt32, ncclUint32, ncclFloat32], 4),
             (&[ncclInt64, ncclUint64, ncclFloat64], 8),
         ];
-        let types =
-            types.into_iter().flat_map(|(types, size)| types.iter().map(move |&it| (it, size)));
+        let types = types
+            .into_iter()
+            .flat_map(|(types, size)| types.iter().map(move |&datatype| (datatype, size)));
         for (index, (datatype, size)) in types.enumerate() {
             let (count, is_in_place) = (5 + index, index % 2 == 1);
             // Rank 0's words are all ones, which the kernels also use as a mark.

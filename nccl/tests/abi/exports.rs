@@ -32,7 +32,9 @@ fn every_function_is_exported_under_nccls_soname() {
         assert!(std::ptr::fn_addr_eq(find("ncclSend".into()), ours));
 
         for prefix in ["nccl", "pnccl"] {
-            for name in [WORKING, MISSING_WITHOUT_CODE].into_iter().flat_map(|it| it.split(' ')) {
+            for name in
+                [WORKING, MISSING_WITHOUT_CODE].into_iter().flat_map(|names| names.split(' '))
+            {
                 find(format!("{prefix}{name}"));
             }
             for name in MISSING.split(' ') {

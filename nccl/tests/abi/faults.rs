@@ -17,11 +17,12 @@ fn a_missing_rank_is_printed_once_and_fails_every_later_call() {
         fails(comm.sum(&mut []), ncclRemoteError, "rank 1 is missing");
         let split = ncclCommSplit(comm.raw(), 0, 0, &mut null_mut(), null_mut());
         fails(split, ncclRemoteError, "rank 1 is missing");
-        assert_eq!(comm.place(), (0, 2));
+        assert_eq!(comm.rank_and_size(), (0, 2));
         ok(ncclCommDeregister(comm.raw(), null_mut()));
         ok(ncclCommDestroy(comm.raw()));
     });
-    let (warnings, faults): (Vec<_>, Vec<_>) = errors.lines().partition(|it| it.contains("WARN"));
+    let (warnings, faults): (Vec<_>, Vec<_>) =
+        errors.lines().partition(|line| line.contains("WARN"));
     assert!(faults.len() == 1 && faults[0].contains("rank 1 is missing"), "{errors}");
     assert!(warnings.iter().any(|warning| warning.contains("for rank 1")), "{errors}");
 }
@@ -52,7 +53,7 @@ fn ranks_that_disagree_are_told_at_once() {
     assert_eq!(errors.lines().count(), 2, "{errors}");
 }
 
-/// They would meet if a long sum went in pieces of 16 MiB.
+/// The two calls would wrongly match if a long sum went in pieces of 16 MiB.
 #[test]
 #[ignore = "slow on the emulator"]
 fn a_long_sum_does_not_meet_its_parts() {

@@ -27,7 +27,7 @@ fn ranks_may_be_threads() {
             let mut config = ncclConfig_t { maxCTAs: 1, ..config() };
             let comm =
                 Comm::made_by(|comm| ncclCommInitRankConfig(comm, 3, id, rank as i32, &mut config));
-            assert_eq!(comm.place(), (rank as i32, 3));
+            assert_eq!(comm.rank_and_size(), (rank as i32, 3));
             assert_sums(comm, rank as f32, 3.0);
             ok(ncclCommFinalize(comm.raw()));
             assert_eq!(comm.async_error(), ncclSuccess);
@@ -64,7 +64,7 @@ fn two_processes(launcher: &[&str]) {
                     Some(another_client(
                         launcher,
                         "ID",
-                        &id.internal.map(|it| it.to_string()).join(" "),
+                        &id.internal.map(|byte| byte.to_string()).join(" "),
                     )),
                 )
             }
@@ -72,7 +72,7 @@ fn two_processes(launcher: &[&str]) {
         let (mut comm, rank) = (null_mut(), i32::from(peer.is_none()));
         result::comm_init_rank(&mut comm, 2, id, rank).unwrap();
         let reversed = Comm::made_by(|child| ncclCommSplit(comm, 0, -rank, child, null_mut()));
-        assert_eq!(reversed.place(), (1 - rank, 2));
+        assert_eq!(reversed.rank_and_size(), (1 - rank, 2));
         assert_sums(reversed, 1.0 + rank as f32, 3.0);
         let mut all = [0_i64; 2];
         result::all_gather(
@@ -96,7 +96,8 @@ fn one_thread_sets_up_and_ends_several_ranks_in_groups() {
     in_a_client(&[], || unsafe {
         let (id, mut comms) = (unique_id(), Vec::new());
         ok(group(|| {
-            comms.extend((0..2).map(|rank| Comm::made_by(|it| ncclCommInitRank(it, 2, id, rank))));
+            comms
+                .extend((0..2).map(|rank| Comm::made_by(|out| ncclCommInitRank(out, 2, id, rank))));
             fails(ncclCommCount(comms[0].raw(), &mut 0), ncclInvalidUsage, "group has not ended");
         }));
         let mut values = [[1.0], [2.0]];
@@ -123,8 +124,8 @@ fn a_split_orders_each_colour_by_key_and_then_by_rank() {
         }));
         parents.into_iter().for_each(|parent| ok(ncclCommDestroy(parent)));
         assert!(children.remove(1).raw().is_null());
-        let places = Vec::from_iter(children.iter().map(|child| child.place()));
-        assert_eq!(places, [(1, 3), (0, 3), (0, 1), (2, 3)]);
+        let ranks = Vec::from_iter(children.iter().map(|child| child.rank_and_size()));
+        assert_eq!(ranks, [(1, 3), (0, 3), (0, 1), (2, 3)]);
         assert_eq!(answer(-1, |device| ncclCommCuDevice(children[3].raw(), device)), 4);
         let sums = [1.0 + 2.0 + 8.0, 11.0, 4.0, 11.0];
         on_threads(4, |index| assert_sums(children[index], (1 << index) as f32, sums[index]));
@@ -140,7 +141,7 @@ fn splits_of_one_parent_in_one_group_stay_apart() {
                 let (parent, mut children) = (parents[rank].raw(), Vec::new());
                 ok(group(|| {
                     children.extend([rank / 2, rank % 2].map(|color| {
-                        Comm::made_by(|it| ncclCommSplit(parent, color as i32, 0, it, null_mut()))
+                        Comm::made_by(|out| ncclCommSplit(parent, color as i32, 0, out, null_mut()))
                     }));
                 }));
                 assert_sums(children[0], (1 << rank) as f32, [3.0, 12.0][rank / 2]);
@@ -156,9 +157,10 @@ fn allocated_and_registered_memory_serves_calls() {
     in_a_client(&[], || unsafe {
         let comms = Comm::all(2);
         on_threads(2, |rank| {
-            let (comm, memory) = (comms[rank].raw(), answer(null_mut(), |it| ncclMemAlloc(it, 64)));
-            let handle = answer(null_mut(), |it| ncclCommRegister(comm, memory, 64, it));
-            let window = answer(null_mut(), |it| ncclCommWindowRegister(comm, memory, 64, it, 1));
+            let (comm, memory) =
+                (comms[rank].raw(), answer(null_mut(), |out| ncclMemAlloc(out, 64)));
+            let handle = answer(null_mut(), |out| ncclCommRegister(comm, memory, 64, out));
+            let window = answer(null_mut(), |out| ncclCommWindowRegister(comm, memory, 64, out, 1));
             assert!(!handle.is_null() && !window.is_null());
             let values = std::slice::from_raw_parts_mut(memory.cast(), 16);
             values.fill(1.5);
@@ -168,7 +170,7 @@ fn allocated_and_registered_memory_serves_calls() {
             ok(ncclCommWindowDeregister(comm, window));
             ok(ncclMemFree(memory));
         });
-        ok(ncclMemFree(answer(at(&mut [0]), |it| ncclMemAlloc(it, 0))));
+        ok(ncclMemFree(answer(at(&mut [0]), |out| ncclMemAlloc(out, 0))));
         fails(ncclMemFree(at(&mut [0])), ncclInvalidArgument, "no live result of ncclMemAlloc");
         fails(ncclMemAlloc(&mut null_mut(), usize::MAX), ncclSystemError, "allocating memory");
     });

@@ -22,8 +22,9 @@ fn set_up_split_and_finalize_go_on_in_the_background() {
         let parents = [first, begin(id, 1)];
         parents.iter().for_each(|parent| ok(parent.settle()));
 
-        let split =
-            |it: Comm| Comm::begun_by(|child| ncclCommSplit(it.raw(), 0, 0, child, null_mut()));
+        let split = |parent: Comm| {
+            Comm::begun_by(|child| ncclCommSplit(parent.raw(), 0, 0, child, null_mut()))
+        };
         let first = split(parents[0]);
         assert_eq!([parents[0], first].map(Comm::async_error), [ncclInProgress; 2]);
         let children = [first, split(parents[1])];

@@ -48,7 +48,7 @@ fn a_bad_call_is_refused_by_name_and_harms_only_ranks_that_differ() {
             refused(sum(data, null_mut(), 8), "`sum` is null");
         });
         refused(end, "ncclGroupEnd: the address of `sum` is null");
-        ok(group(|| comms.iter().zip(&mut values).for_each(|(comm, it)| ok(comm.sum(it)))));
+        ok(group(|| comms.iter().zip(&mut values).for_each(|(comm, mine)| ok(comm.sum(mine)))));
         assert_eq!(values, [[2.0; 8]; 2]);
     });
     assert!(errors.contains("allfuse: ncclReduce: allfuse has no ncclProd"), "{errors}");
@@ -61,7 +61,7 @@ fn a_null_or_ended_communicator_is_an_error() {
         ok(ncclCommFinalize(comm.raw()));
         fails(comm.sum(&mut [1.0]), ncclInvalidUsage, "has been finalized");
         ok(ncclCommDestroy(comm.raw()));
-        // It must not inherit the old handle.
+        // The new communicator must not inherit the old handle.
         Comm::all(1);
         for (comm, words) in [(comm, "has been destroyed"), (null, "is null")] {
             fails(comm.sum(&mut [1.0]), ncclInvalidArgument, words);

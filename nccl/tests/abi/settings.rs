@@ -38,7 +38,7 @@ fn nccls_variables_and_its_file_choose_the_transport() {
     ] {
         let variables = [variables, &[("NCCL_DEBUG", "INFO")]].concat();
         let errors = in_a_client(&variables, || drop(Comm::all(3)));
-        assert!(errors.lines().filter(|it| it.ends_with(transport)).count() == 3, "{errors}");
+        assert!(errors.lines().filter(|line| line.ends_with(transport)).count() == 3, "{errors}");
     }
 }
 

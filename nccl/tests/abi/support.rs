@@ -79,8 +79,8 @@ impl Comm {
         comms.into_iter().map(|comm| Self(comm.expose_provenance())).collect()
     }
 
-    /// Its rank, and the number of ranks.
-    pub fn place(self) -> (i32, i32) {
+    /// The communicator's rank, and the number of ranks.
+    pub fn rank_and_size(self) -> (i32, i32) {
         let rank = answer(-1, |rank| unsafe { ncclCommUserRank(self.raw(), rank) });
         (rank, answer(-1, |count| unsafe { ncclCommCount(self.raw(), count) }))
     }
@@ -104,7 +104,7 @@ impl Comm {
         Self(comm.expose_provenance())
     }
 
-    /// In place. In a group, `values` must stay where they are until its end.
+    /// Sums in place. In a group, `values` must stay where they are until its end.
     pub fn sum(self, values: &mut [f32]) -> ncclResult_t {
         let (at, count) = (at(values), values.len());
         unsafe { ncclAllReduce(at, at, count, ncclFloat32, ncclSum, self.raw(), STREAM) }

@@ -7,7 +7,7 @@ use xshell::{Shell, cmd};
 
 use super::{Cache, SHIM};
 
-/// It leaves the feature `current` off, so the shim uses only the first release's functions.
+/// The feature `current` stays off, so the shim uses only the first release's functions.
 const MANIFEST: &str = r#"
 [package]
 name = "allfuse-shim"

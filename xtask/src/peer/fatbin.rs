@@ -5,10 +5,10 @@ const MAGIC: [u8; 8] = [0x50, 0xED, 0x55, 0xBA, 1, 0, 16, 0];
 const HEADER_BYTES: usize = 16;
 const CUBIN: usize = 2;
 
-/// Zeroes all GPU code but sm_90's, so that the library compresses well. None if it is cut short.
+/// Zeroes all GPU code but sm_90's, so that the library compresses well. `None` if it is truncated.
 pub(super) fn keep_only_sm90(library: &mut [u8]) -> Option<()> {
     let mut end = 0;
-    while let Some(skipped) = library[end..].windows(MAGIC.len()).position(|at| at == MAGIC) {
+    while let Some(skipped) = library[end..].windows(MAGIC.len()).position(|bytes| bytes == MAGIC) {
         let mut entry = end + skipped + HEADER_BYTES;
         end = entry.checked_add(number(library, entry - 8, 8)?)?;
         while entry < end {
@@ -25,8 +25,8 @@ pub(super) fn keep_only_sm90(library: &mut [u8]) -> Option<()> {
     Some(())
 }
 
-fn number(library: &[u8], at: usize, bytes: usize) -> Option<usize> {
-    let digits = library.get(at..at + bytes)?.iter().rev();
+fn number(library: &[u8], offset: usize, bytes: usize) -> Option<usize> {
+    let digits = library.get(offset..offset + bytes)?.iter().rev();
     Some(digits.fold(0, |number, &byte| number << 8 | usize::from(byte)))
 }
 

@@ -24,7 +24,7 @@ const UNITS: [(&str, &str); 12] = [
     ("timer.cu", OWN),
     ("workload.cu", OWN),
 ];
-/// It has a folder of sources to itself, and the flags of its CMake build.
+/// llama.cpp has a folder of sources to itself, and the flags of its CMake build.
 const LLAMA: (&str, &str) = ("sides/llama.cu", "-std=c++17 -w -use_fast_math -extended-lambda");
 const NEEDS: &str = "could not build the harness, which needs CUDA 13's nvcc on PATH, and cuBLAS";
 

@@ -69,7 +69,7 @@ impl Cache {
         Ok(kept)
     }
 
-    /// Stands for an entry among another's inputs, wherever the cache is moved.
+    /// An entry's key, for use among another entry's inputs. It survives moving the cache.
     fn key_of<'a>(&self, entry: &'a Path) -> &'a Path {
         entry.strip_prefix(&self.0).unwrap_or(entry)
     }

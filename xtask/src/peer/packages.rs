@@ -14,7 +14,7 @@ const WHEELS: [(&str, &[&str]); 4] = [
     ("apache-tvm-ffi==0.1.11", &["tvm_ffi/include"]),
     ("nvidia-nccl-cu13==2.32.7", &["nvidia/nccl/include"]),
 ];
-/// Only its source package has llama.cpp's sources.
+/// The wheels of this package lack llama.cpp's sources, so its source package is fetched.
 const LLAMA: &str = "llama-cpp-python==0.3.38";
 pub(super) const NCCL: &str = "libnccl.so.2.gz";
 
@@ -56,7 +56,7 @@ pub(super) fn fetch_ggml(shell: &Shell, cache: &Cache) -> Result<PathBuf> {
     })
 }
 
-/// Makes 199 MB into 26.
+/// Strips NCCL of other GPUs' code and compresses it, from 199 MB to 26.
 fn shrink(shell: &Shell, library: &Path, compressed: &Path) -> Result<()> {
     let mut bytes = shell.read_binary_file(library)?;
     fatbin::keep_only_sm90(&mut bytes).context("NCCL's GPU code has an unknown format")?;

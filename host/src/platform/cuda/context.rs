@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 /// A GPU splits in multiples of this many SMs without giving up clusters of eight blocks.
 const SM_GRANULE: u32 = 8;
-/// The first driver that makes streams of green contexts.
+/// The first CUDA version whose driver creates streams in green contexts.
 const SPLITS_SINCE: i32 = 12050;
 
 /// A context on a GPU that can run the kernels.
@@ -49,7 +49,7 @@ impl Context {
     /// The context that is current on this thread.
     ///
     /// # Safety
-    /// That context must outlive the result.
+    /// The current context must outlive the result.
     pub(crate) unsafe fn current() -> Result<Arc<Self>> {
         let driver = Driver::get()?;
         // SAFETY: writes one handle.
@@ -83,7 +83,7 @@ impl Context {
         }
         let whole = self.sm_resource()?;
         let granules = whole.sm[0] / SM_GRANULE;
-        // SMs are grouped unevenly, so the largest share on paper may not be on offer.
+        // The hardware groups SMs unevenly, so try smaller shares until the driver grants one.
         for sms in (1..=granules / shares as u32).rev().map(|granules| granules * SM_GRANULE) {
             let mut parts = vec![CUdevResource::zeroed(); shares];
             let mut count = shares as u32;
@@ -118,7 +118,8 @@ impl Context {
         Ok(Arc::new(context))
     }
 
-    /// The context that this is a part of, or else itself. Only that may be current on several threads.
+    /// The primary context if this is a green one, or else this context. Unlike a green context,
+    /// the result may be current on several threads.
     pub(super) fn whole(self: &Arc<Self>) -> &Arc<Self> {
         match &self.ownership {
             Ownership::Green { primary, .. } => primary,
@@ -131,12 +132,12 @@ impl Context {
         matches!(self.ownership, Ownership::Green { .. })
     }
 
-    /// Whether this is the caller's, who may destroy it once the device is gone.
+    /// Whether the context is the caller's, who may destroy it once the device is gone.
     pub(super) fn is_borrowed(&self) -> bool {
         matches!(self.ownership, Ownership::Borrowed)
     }
 
-    /// No other context of the process has it, not even this GPU's primary one after a reset.
+    /// An id that is unique in the process. A primary context gets a new one when it is reset.
     pub(super) fn id(&self) -> Result<u64> {
         // SAFETY: the context is live.
         output(|id| unsafe { self.driver.cuCtxGetId(self.raw, id) })
@@ -188,7 +189,7 @@ impl Context {
         swap_mode().and(result)
     }
 
-    /// The same without the change of mode, for `work` that every capture allows.
+    /// As [`enter`](Self::enter), but keeps the capture mode. Every mode must allow `work`.
     pub(super) fn enter_to_launch<T>(&self, work: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         let driver = self.driver;
         // SAFETY: writes one handle.

@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use super::library::Library;
 use crate::{Error, Result};
 
-/// The ABI that we ask for, and the oldest driver that has every function below.
+/// The CUDA version whose signatures we ask for. It is the oldest that has every function below.
 const CUDA_VERSION: c_int = 12050;
 
 const CUDA_ERROR_DEINITIALIZED: c_int = 4;
@@ -71,7 +71,7 @@ pub(super) type CUmodule = *mut c_void;
 pub(super) type CUstream = *mut CUstream_st;
 pub(super) type CUuserObject = *mut c_void;
 
-// What handles point to, where a trait must tell them apart.
+// What handles point to, for the handles that need distinct types to implement traits.
 #[derive(Debug)]
 pub(super) enum CUevent_st {}
 pub(super) enum CUgraphEdgeData {}
@@ -306,8 +306,8 @@ pub(crate) fn version() -> Result<c_int> {
 }
 
 fn check_version(version: c_int) -> Result<(), String> {
-    /// It lacks only `cuGreenCtxStreamCreate`, which splits a GPU among ranks. It has the same
-    /// revision of every other function.
+    /// CUDA 12.4 lacks only `cuGreenCtxStreamCreate`, which ranks that share a GPU need. Every
+    /// other function has the same signature there.
     const OLDEST: c_int = 12040;
     let dotted = |version| format!("{}.{}", version / 1000, version % 1000 / 10);
     if version < OLDEST {

@@ -33,7 +33,7 @@ impl Gpu {
         Ok(Self { driver, raw })
     }
 
-    /// That GPU, if it can run the kernels.
+    /// The GPU with this ordinal. Fails if it cannot run the kernels.
     pub(crate) fn supported(ordinal: usize) -> Result<Self> {
         let gpu = Self::get(ordinal)?;
         let (major, minor) = gpu.compute_capability()?;

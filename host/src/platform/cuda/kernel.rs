@@ -40,7 +40,7 @@ impl Kernels {
 
 struct Function {
     raw: CUfunction,
-    /// Where it runs: the module's context, or a part of that.
+    /// The context that the kernel runs in: its module's, or a green part of that one.
     context: Arc<Context>,
     constants: Constants,
 }
@@ -66,9 +66,9 @@ impl Function {
     }
 }
 
-// SAFETY: as for its module.
+// SAFETY: the driver lets any thread use a function's handle.
 unsafe impl Send for Function {}
-// SAFETY: as for its module.
+// SAFETY: a function does not change once it is loaded, and the driver serialises its launches.
 unsafe impl Sync for Function {}
 
 impl Kernel for Function {

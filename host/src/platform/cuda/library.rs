@@ -12,7 +12,7 @@ use crate::{Error, Result};
 /// Declares `Library`. A symbol without a version suffix is the function's first revision.
 macro_rules! exported_functions {
     ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {
-        /// The few functions that are taken by their symbols. They give all the others.
+        /// The functions that are found by symbol. `cuGetProcAddress` finds all the others.
         #[derive(Debug)]
         pub(super) struct Library {
             $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
@@ -63,7 +63,7 @@ impl Library {
     pub(super) fn get() -> Result<&'static Self> {
         static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(|| {
             let library = open()?;
-            // SAFETY: it takes no pointer.
+            // SAFETY: `cuInit` takes no pointer.
             let code = unsafe { (library.cuInit)(0) };
             library.check("cuInit", code).map_err(|error| error.to_string())?;
             Ok(library)

@@ -1,4 +1,4 @@
-//! The driver's compiler. `cust`'s wrapper of it cannot return its log.
+//! The driver's PTX compiler, called directly because `cust`'s wrapper cannot return its log.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{null, null_mut, without_provenance_mut};

@@ -38,12 +38,12 @@ pub(crate) struct Cuda {
     gpu_sm_count: u32,
     generation: Generation,
     kept: &'static Kept,
-    /// The whole context's, unless this is a part of it with SMs of its own.
+    /// Shared with the context's other devices, unless this is a green context with SMs of its own.
     tenancy: Arc<Tenancy>,
 }
 
-/// What all the devices of a context and of its parts share. It goes only with the context, since
-/// the driver frees nothing without waiting for every running kernel.
+/// What all the devices of a context and of its green parts share. Only the context's end frees it,
+/// since the driver frees nothing without waiting for every running kernel.
 #[derive(Default)]
 struct Kept {
     kernels: kernel::Kernels,
@@ -71,7 +71,7 @@ impl Cuda {
         Self::new(unsafe { Context::current() }?)
     }
 
-    /// Deals the ranks to the GPUs in equal runs, and splits each GPU that gets several.
+    /// Gives each GPU an equal run of consecutive ranks, and splits a GPU that gets several.
     pub(crate) fn for_ranks(world_size: usize) -> Result<Vec<Self>> {
         let gpus = Gpu::count()?;
         if gpus == 0 {
@@ -148,7 +148,8 @@ impl Platform for Cuda {
     /// Allocates in the whole context, which outlives its parts. Only its end frees the memory.
     fn allocate_for_pool(&self, class: Class) -> Result<Box<dyn Memory>> {
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-        // SAFETY: each writes one address. With unified addressing the host's is the device's too.
+        // SAFETY: either call writes one address. With unified addressing a host pointer is valid
+        // on the device too.
         let address = self.context.whole().enter(|driver| unsafe {
             match class {
                 Class::Device(bytes) => output(|out| driver.cuMemAlloc(out, bytes)),
@@ -185,7 +186,7 @@ impl Platform for Cuda {
     }
 
     fn synchronize(&self) -> Result<()> {
-        // SAFETY: it has no arguments.
+        // SAFETY: the call has no arguments.
         self.context.enter(|driver| unsafe { driver.cuCtxSynchronize() })
     }
 

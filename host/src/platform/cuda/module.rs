@@ -1,4 +1,4 @@
-//! Machine code in a context, which is never unloaded. With the feature `cuda` it is `cust` that loads it.
+//! Machine code that is loaded into a context for good. With the feature `cuda`, `cust` loads it.
 
 use super::context::Context;
 use super::driver::*;

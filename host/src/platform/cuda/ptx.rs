@@ -19,7 +19,7 @@ macro_rules! embed {
     };
 }
 
-/// A build that can reach no driver is spared their megabytes.
+/// The PTX of each module. A build without a CUDA feature leaves these megabytes out.
 const MODULES: &[(&str, &str)] = match cfg!(any(feature = "cuda", feature = "cuda-dynamic")) {
     true => embed!["admission", "bf16", "f16", "f32", "harness"],
     false => &[],
@@ -31,14 +31,14 @@ pub(super) static CHECKSUM: LazyLock<u32> = LazyLock::new(|| {
     hasher.finalize()
 });
 
-/// Unlike its module loader, the driver's linker compiles on several threads at once.
+/// Compiles in parallel, which the driver's linker allows and its module loader does not.
 pub(super) fn compile_all(context: &Arc<Context>, entries: &[Entry]) -> Result<Vec<Arc<[u8]>>> {
     each_on_a_thread(entries, |entry| compile(context, entry))
 }
 
-/// One kernel's machine code. Ranks of a process that ask for the same wait for the first.
+/// One kernel's machine code. A process compiles it once, and other ranks wait for the result.
 pub(super) fn compile(context: &Arc<Context>, entry: &Entry) -> Result<Arc<[u8]>> {
-    /// Ranks load the same PTX on GPUs of different compute capabilities.
+    /// The key has the compute capability, since ranks may load the same PTX on different GPUs.
     type Key = (Entry, (i32, i32));
     type Cubin = Arc<Mutex<Option<Arc<[u8]>>>>;
     static COMPILED: LazyLock<Mutex<HashMap<Key, Cubin>>> = LazyLock::new(Mutex::default);

@@ -54,9 +54,8 @@ impl CudaSharing {
         let (handle, driver) = (self.context.query(create)?, self.context.driver);
         // SAFETY: releases the handle once. It belongs to no context, which matters: another rank
         // of this process may be the last to hold it, after our context is gone.
-        Ok(Held::new(Handle(handle), move || {
-            one_at_a_time(|| unsafe { driver.cuMemRelease(handle) })
-        }))
+        let release = move || unsafe { driver.cuMemRelease(handle) };
+        Ok(Held::new(Handle(handle), move || one_at_a_time(release)))
     }
 
     /// Runs `release` in this rank's context when the result is dropped.
@@ -154,10 +153,9 @@ impl Sharing for CudaSharing {
         let address = self.context.query(|driver, out| unsafe {
             driver.cuMemAddressReserve(out, bytes, granularity, 0, 0)
         })?;
-        // SAFETY: the same range, which outlives the mappings in it.
-        Ok(self.hold(address, move |driver| {
-            one_at_a_time(|| unsafe { driver.cuMemAddressFree(address, bytes) })
-        }))
+        // SAFETY: frees the range that was reserved, which outlives the mappings in it.
+        let free = move |driver: &Driver| unsafe { driver.cuMemAddressFree(address, bytes) };
+        Ok(self.hold(address, move |driver| one_at_a_time(|| free(driver))))
     }
 
     unsafe fn map(&self, memory: &Memory, address: u64, bytes: usize) -> Result<Held<()>> {
@@ -187,7 +185,7 @@ impl Sharing for CudaSharing {
         let on_device = whole.context.query(|driver, out| unsafe {
             driver.cuMemHostGetDevicePointer(out, address as *mut c_void, 0)
         })?;
-        // An address of the driver's choosing could differ after resuming, under a captured graph.
+        // Captured graphs hold the address, and one that the driver chose could change on resuming.
         if on_device != address {
             let reason = "the GPU cannot reach pinned memory at its host address".into();
             return Err(Error::Unavailable { reason });
@@ -266,8 +264,8 @@ fn multicast_properties(devices: usize, size: usize, kind: HandleKind) -> CUmult
     }
 }
 
-/// A granularity that suits every kind of handle that the driver has one for, so that the
-/// addresses can be fixed before the kind is.
+/// The coarsest granularity of any kind of handle that the driver supports, so that addresses can
+/// be reserved before the kind is chosen.
 fn coarsest(granularity: impl Fn(HandleKind) -> Result<usize>) -> Result<usize> {
     let exportable = [HandleKind::Fabric, HandleKind::Descriptor].map(&granularity);
     match (granularity(HandleKind::InProcess), exportable.into_iter().flatten().max()) {

@@ -90,8 +90,8 @@ impl Queue for Stream {
     }
 
     unsafe fn write(&self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
-        // Fails under capture, where the copy would outlive `bytes`. And a copy from pageable
-        // memory that waited inside the driver could hold up other threads' launches.
+        // Waiting first fails under capture, where the copy would outlive `bytes`. It also keeps
+        // the copy from waiting inside the driver, which could hold up other threads' launches.
         self.synchronize()?;
         // SAFETY: the caller's promise; `bytes` outlives the copy.
         self.with(|driver, stream| unsafe {
@@ -102,7 +102,7 @@ impl Queue for Stream {
 
     unsafe fn read(&self, from: DeviceAddress, bytes: &mut [u8]) -> Result<()> {
         self.synchronize()?;
-        // SAFETY: as in `write`.
+        // SAFETY: the caller's promise; `bytes` outlives the copy.
         self.with(|driver, stream| unsafe {
             driver.cuMemcpyDtoHAsync(bytes.as_mut_ptr().cast(), from, bytes.len(), stream)
         })?;
@@ -135,7 +135,7 @@ impl Queue for Stream {
             let graph = Owned::new(context, graph, Driver::cuGraphDestroy);
             let executable = output(|out| driver.cuGraphInstantiateWithFlags(out, graph.raw, 0))?;
             let executable = Owned::new(context, executable, Driver::cuGraphExecDestroy);
-            // The first launch would do this, while the peers' kernels are already waiting.
+            // Upload now, or the first launch would, while the peers' kernels are already waiting.
             driver.cuGraphUpload(executable.raw, stream)?;
             Ok(Box::new(executable) as _)
         })

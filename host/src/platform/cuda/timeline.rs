@@ -1,7 +1,7 @@
 //! A rank's calls across streams and graphs, by events.
 //!
-//! Launching a graph records each of its event nodes there and then, and binds each of its waits to
-//! the record before. So events can tell of replays and order them, as they do for eager work.
+//! When a graph is launched, the driver records each of its event nodes, and binds each of its
+//! waits to that event's latest record. So events can track and order replays too.
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
@@ -18,9 +18,9 @@ type Event = Arc<Owned<CUevent_st>>;
 
 pub(super) struct CudaTimeline {
     context: Arc<Context>,
-    /// With [`Order::OfIssue`]: every call waits for it and records it.
+    /// With [`Order::OfIssue`], the event that every call first waits for and then records.
     latest: Option<Event>,
-    /// The id of the last eager call's stream. Its handle could be reused.
+    /// The id of the last eager call's stream. Unlike a handle, an id is never reused.
     last_stream: Option<u64>,
     graphs: Vec<Graph>,
     needed_by_replays: Shared,
@@ -29,10 +29,10 @@ pub(super) struct CudaTimeline {
 /// A graph that holds calls of the rank. The nodes are of use only while it is being captured.
 struct Graph {
     capture: u64,
-    /// The graph and its executables hold this too.
+    /// The graph and its executables hold clones, so the count tells whether any is alive.
     held: Arc<Held>,
-    /// Records `held.event` after `last_call`. It is a side branch, so the next kernel keeps its
-    /// programmatic dependency on the call.
+    /// The node that records `held.event` after `last_call`. It is a side branch, so the next
+    /// kernel keeps its programmatic dependency on the call.
     record: CUgraphNode,
     last_call: Vec<CUgraphNode>,
     last_stream: CUstream,
@@ -46,8 +46,8 @@ struct Held {
 }
 
 impl Held {
-    /// A graph can outlive its context. The caller's own may be gone by now, and a primary one may
-    /// have been reset, so there the event is left to end with the context.
+    /// A graph can outlive its context: the caller's may be gone by now, and a primary one may have
+    /// been reset. In those cases `held` is leaked, and its event ends with the context.
     fn release(held: ManuallyDrop<Self>) {
         if !held.context.is_borrowed() && held.context.id().is_ok_and(|id| id == held.context_id) {
             drop(ManuallyDrop::into_inner(held));
@@ -94,7 +94,7 @@ impl CudaTimeline {
                 driver.cuStreamWaitEvent(stream, latest.raw, 0)?;
             }
             self.last_stream = Some(id);
-            // A call that fails may have queued one of its kernels.
+            // Record even after a failure, since the call may have queued one of its kernels.
             call().and(driver.cuEventRecord(latest.raw, stream))
         }
     }
@@ -165,7 +165,7 @@ impl CudaTimeline {
         Ok(self.graphs.len() - 1)
     }
 
-    /// The driver lets go of a graph's objects only once its last replay has ended.
+    /// This hides no running replay: the driver holds a graph's objects until its last has ended.
     fn forget_destroyed_graphs(&mut self) {
         self.graphs.retain(|graph| Arc::strong_count(&graph.held) > 1);
     }
@@ -200,7 +200,7 @@ impl Timeline for CudaTimeline {
 }
 
 impl Capture {
-    /// `None` also for a capture that has failed, in which the driver refuses every launch.
+    /// `None` if the stream is not capturing, or its capture has failed and refuses launches.
     ///
     /// # Safety
     /// `stream` is a live stream of the current context.
@@ -235,7 +235,7 @@ unsafe fn give_to_graph(driver: &Driver, graph: CUgraph, held: Arc<Held>) -> Res
     unsafe extern "C" fn release(held: *mut c_void) {
         // SAFETY: the driver calls this once, with the pointer below.
         let last = Arc::into_inner(unsafe { Arc::from_raw(held.cast::<Held>()) });
-        // No driver function may be called here. Without a thread it is leaked.
+        // This callback may not call the driver, so a thread does, or else `held` leaks.
         if let Some(held) = last.map(ManuallyDrop::new) {
             let _ = threads::spawn("release", move || Held::release(held));
         }

@@ -13,10 +13,10 @@ use super::gpu::Gpu;
 use crate::Result;
 use crate::platform::sharing::{Identity, Interconnect};
 
-/// Started on first use, which only GPUs without NVLink or hidden ones need.
+/// NVML is slow to start, so it starts only for a peer that is hidden or has no NVLink.
 static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| answer(Nvml::init()));
 
-/// From a context's GPU to another of its host.
+/// The link from a context's GPU to another GPU of its host.
 pub(super) fn interconnect(context: &Context, peer: &Identity) -> Result<Interconnect> {
     let by_driver = peer.gpu.map_or(Ok(Interconnect::Unknown), |uuid| ask_driver(context, uuid))?;
     let own = context.gpu.pci_address()?;
@@ -41,7 +41,7 @@ fn ask_driver(context: &Context, peer: [u8; 16]) -> Result<Interconnect> {
     Ok(if atomics == 0 { Interconnect::Pcie } else { Interconnect::NvLink })
 }
 
-/// By its UUID, because each process numbers the GPUs in its own way.
+/// Finds a GPU by its UUID, because each process numbers the GPUs differently.
 fn find_gpu(uuid: [u8; 16]) -> Result<Option<CUdevice>> {
     for ordinal in 0..Gpu::count()? {
         let gpu = Gpu::get(ordinal)?;
@@ -88,7 +88,7 @@ fn refine(by_driver: Interconnect, survey: impl FnOnce() -> Option<Survey>) -> I
     }
 }
 
-/// A link that stays unknown is still tried for real.
+/// Only logs NVML's failure, since the self-test tries even a link that stays unknown.
 fn answer<T>(query: Result<T, NvmlError>) -> Option<T> {
     query.inspect_err(|error| tracing::debug!(%error, "NVML does not tell a link")).ok()
 }
@@ -100,7 +100,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nvml_tells_the_link_to_a_hidden_gpu_and_the_way_through_pcie() {
+    fn nvml_tells_the_link_to_a_hidden_gpu_and_the_route_through_pcie() {
         let survey = |has_nvlink, has_peer_access, common_ancestor| {
             move || Some(Survey { has_nvlink, has_peer_access, common_ancestor })
         };

@@ -21,7 +21,7 @@ fn geforce(rank: usize) -> Spec {
     Spec { process, gpu, interconnect: Some(NoPeerAccess), ..Spec::default() }
 }
 
-/// What all ranks end on, and the links that they compiled kernels for on the way.
+/// The outcome that all ranks reach, and the links that they compiled kernels for.
 fn route(world_size: usize, spec: impl Fn(usize) -> Spec + Sync) -> (String, Vec<Link>) {
     unanimous(on_threads(world_size, |rank, member| {
         let rank = Rank::on(spec(rank));
@@ -105,7 +105,7 @@ fn a_full_gpu_is_an_error_but_a_driver_that_cannot_share_is_not() {
                 Spec { process, allocation_error: errors[rank], ..nvswitch(rank) }
             })
         };
-        // A lower rank's other failure must not hide it.
+        // A lower rank's other failure must not hide the lack of memory.
         for first in [None, not_supported] {
             let error = with([first, None, full]).unwrap_err();
             assert_says(&error, &["rank 2 failed while allocating memory", "(CUDA error 2)"]);
@@ -229,7 +229,10 @@ fn the_last_rank_of_a_process_unpins_for_all_whose_contexts_it_can_keep() {
     let (memories, machines): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
     let unpinned = |memory| {
         drop(memory);
-        machines.iter().filter(|it| it.take_log().contains(&"undo pin".to_owned())).count()
+        machines
+            .iter()
+            .filter(|machine| machine.take_log().contains(&"undo pin".to_owned()))
+            .count()
     };
     assert_eq!(Vec::from_iter(memories.into_iter().map(unpinned)), [0, 1, 0, 3]);
 }

@@ -8,7 +8,7 @@ mod threads;
 
 use std::fmt::Debug;
 
-/// What all ranks have, since they must all have the same.
+/// The value that all ranks have. Panics if they differ.
 #[track_caller]
 fn unanimous<T: PartialEq + Debug>(mut outcomes: Vec<T>) -> T {
     assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "{outcomes:#?}");

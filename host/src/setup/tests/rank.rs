@@ -25,7 +25,7 @@ pub(super) struct Rank {
     pub mark: u64,
     pub bytes: usize,
     pub arch: Arch,
-    /// Those that it would have compiled kernels for.
+    /// The links that the rank would have compiled kernels for.
     pub links: Mutex<Vec<Link>>,
 }
 

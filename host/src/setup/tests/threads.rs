@@ -240,7 +240,7 @@ fn a_dropped_rank_releases_in_order_and_leaves_its_peers_their_mappings() {
     let (memory, first) = ranks.remove(0);
     first.machine.take_log();
     drop(memory);
-    // It unbinds nothing, since its peer may still store through the multicast object.
+    // The rank unbinds nothing, since its peer may still store through the multicast object.
     let order =
         ["map multicast", "create multicast", "map", "map", "allocate", "reserve", "reserve"];
     assert_eq!(first.machine.take_log(), order.map(|step| format!("undo {step}")));
@@ -256,7 +256,10 @@ fn the_last_rank_of_a_process_unbinds_for_all() {
     let (memories, machines): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
     let unbound = |memory| {
         drop(memory);
-        machines.iter().filter(|it| it.take_log().contains(&"undo bind".to_owned())).count()
+        machines
+            .iter()
+            .filter(|machine| machine.take_log().contains(&"undo bind".to_owned()))
+            .count()
     };
     assert_eq!(Vec::from_iter(memories.into_iter().map(unbound)), [0, 0, 3]);
 }
@@ -269,7 +272,7 @@ fn more_than_eight_peers_need_a_switch() {
     outcome(9, PEER, pcie).unwrap();
     outcome(10, PEER, |rank| pcie(rank / 2)).unwrap();
     outcome(10, PEER, |rank| Spec { multicast: true, ..pcie(rank) }).unwrap();
-    // As A100s, which have no multicast even on a switch.
+    // These are like A100s, which have no multicast even on a switch.
     let saying = |link, rank| Spec { interconnect: Some(link), ..pcie(rank) };
     let chosen = outcome(16, AUTO, |rank| saying(Interconnect::NvLink, rank)).unwrap();
     assert!(chosen.starts_with("unicast over in-process handles | multicast:"), "{chosen}");
