@@ -60,7 +60,7 @@ fn host_memory_comes_before_peer_access_across_a_host_bridge() {
         assert!(
             !demanded.contains("host memory") && route(3, good_bridges).1 == [Link::HostMemory]
         );
-        let pair = |_| good_bridges(2);
+        let pair = |rank| Spec { interconnect: Some(link), ..good_bridges(rank) };
         assert_eq!(route(2, pair).1, [Link::Pcie]);
     }
 }
