@@ -8,7 +8,7 @@
 //! LD_LIBRARY_PATH=$PWD/lib LD_PRELOAD=libnccl.so.2 your-program
 //! ```
 //!
-//! It serves the GPUs of one host. All-reduce, reduce and reduce-scatter take f16, bf16 and f32, and
+//! Ranks must be on one host. All-reduce, reduce and reduce-scatter take f16, bf16 and f32, and
 //! all-gather and broadcast any type. A call gives up after `ALLFUSE_TIMEOUT` seconds, 600 by
 //! default. With `ALLFUSE_DEVICE=cpu` it runs on an emulated GPU. **On real hardware it has run only
 //! among ranks that share a GPU.**

@@ -12,7 +12,7 @@ use crate::settings;
 #[derive(Clone)]
 pub(crate) enum ClientDevice {
     Gpu(gpu::Gpu),
-    /// Its buffers are host memory. The number is kept only for `ncclCommCuDevice` to return.
+    /// The emulator's buffers are host memory. Its number is kept for `ncclCommCuDevice`.
     Emulator(i32),
 }
 
