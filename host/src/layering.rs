@@ -64,14 +64,12 @@ fn a_kernel_layer_uses_only_those_below_it() {
 }
 
 #[test]
-#[ignore = "`abi` still imports `hardware`"]
 fn abi_imports_nothing_from_the_rest_of_its_crate() {
     assert_kernels_lack(|Import { from, to, .. }| layer(from) == "abi" && layer(to) != "abi");
 }
 
 /// An algorithm states what it needs, so that a new one changes no code in the layers below.
 #[test]
-#[ignore = "some layers still ask"]
 fn no_code_below_collective_asks_which_path_it_is_on() {
     let layers = KERNEL_LAYERS.iter().filter(|&&layer| layer != "collective");
     let folders = layers.map(|layer| repository().join("kernels-gpu/src").join(layer));
