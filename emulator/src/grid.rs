@@ -1,7 +1,7 @@
 //! Global memory and the clock of the ordinary machine, which are the host's own.
 
 use std::array::from_fn;
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Instant;
@@ -18,18 +18,64 @@ pub struct Host {
     pub is_unreadable: Option<Box<dyn Fn(Address) -> bool>>,
 }
 
+/// Words of global memory, and the values that were read from them.
+#[derive(Default)]
+pub(crate) struct Readings(Vec<(Span, Pack)>);
+
+impl Readings {
+    pub(crate) fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// Whether there are readings, and reading again would give the same values.
+    ///
+    /// # Safety
+    /// The launch that made them must still be running.
+    pub(crate) unsafe fn are_unchanged(&self) -> bool {
+        // SAFETY: the launch has read these words. Relaxed: a warp that wakes reads them again.
+        let is_unchanged = |&(span, seen): &_| unsafe { load(span, Ordering::Relaxed) } == seen;
+        !self.0.is_empty() && self.0.iter().all(is_unchanged)
+    }
+}
+
+/// # Safety
+/// The span must be valid memory, to which every access is atomic while kernels run.
+#[inline(always)]
+unsafe fn words<'a>(span: Span) -> &'a [AtomicU32] {
+    span.check_alignment();
+    let start = std::ptr::with_exposed_provenance(span.address as usize);
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(start, span.words) }
+}
+
+/// # Safety
+/// As for [`words`].
+#[inline(always)]
+unsafe fn load(span: Span, order: Ordering) -> Pack {
+    // SAFETY: the caller's promise.
+    let words = unsafe { words(span) };
+    Pack(from_fn(|i| words.get(i).map_or(0, |word| word.load(order))))
+}
+
 /// What the threads of a launch share.
 pub(crate) struct Grid {
     host: Host,
     /// Whether any thread has got further in this pass over the warps.
     pub progress: Cell<bool>,
+    /// What the warp that is running has read with strong accesses.
+    pub readings: RefCell<Readings>,
     /// The result of [`Host::multicast_members`], which is the same throughout a launch.
     multicast: OnceCell<(Address, Vec<Address>)>,
 }
 
 impl Grid {
     pub(crate) fn new(host: Host) -> Self {
-        Self { host, progress: Cell::new(false), multicast: OnceCell::new() }
+        Self {
+            host,
+            progress: Cell::new(false),
+            readings: RefCell::default(),
+            multicast: OnceCell::new(),
+        }
     }
 
     fn store(&self, words: &[AtomicU32], pack: Pack) {
@@ -46,12 +92,8 @@ impl Grid {
     #[inline(always)]
     pub(crate) unsafe fn perform(&self, request: Request) -> Pack {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        let words = |span: Span| {
-            span.check_alignment();
-            let start = std::ptr::with_exposed_provenance::<AtomicU32>(span.address as usize);
-            // SAFETY: the caller's promise. While kernels run, every access to it is atomic.
-            unsafe { std::slice::from_raw_parts(start, span.words) }
-        };
+        // SAFETY: the caller's promise.
+        let words = |span| unsafe { words(span) };
         let double_word = |span: Span| {
             span.check_alignment();
             // SAFETY: as above, and every access to these 8 bytes is a 64-bit one.
@@ -68,10 +110,14 @@ impl Grid {
             Request::Load(from, _)
                 if self.host.is_unreadable.as_ref().is_some_and(|test| test(from.address)) => {}
             Request::Load(from, order) => {
-                let words = words(from);
-                let order =
+                let ordering =
                     if order == Order::Acquire { Ordering::Acquire } else { Ordering::Relaxed };
-                return Pack(from_fn(|i| words.get(i).map_or(0, |word| word.load(order))));
+                // SAFETY: the caller's promise.
+                let pack = unsafe { load(from, ordering) };
+                if order != Order::Weak {
+                    self.readings.borrow_mut().0.push((from, pack));
+                }
+                return pack;
             }
             Request::FetchAdd(at, addend) => {
                 return Pack([words(Span::word(at))[0].fetch_add(addend, Ordering::Relaxed); 4]);
@@ -79,6 +125,7 @@ impl Grid {
             Request::CompareAndSwap { at, expected, new } => {
                 let (word, order) = (&words(Span::word(at))[0], Ordering::Relaxed);
                 let (Ok(old) | Err(old)) = word.compare_exchange(expected, new, order, order);
+                self.readings.borrow_mut().0.push((Span::word(at), Pack([old, 0, 0, 0])));
                 return Pack([old; 4]);
             }
             Request::Clock => return time(START.elapsed().as_nanos() as u64),

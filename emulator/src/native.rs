@@ -1,18 +1,20 @@
 //! Runs a whole launch as quickly as it can, with its threads taking turns on one host thread.
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfuse_kernels::abi::WARP_SIZE;
 
 use crate::block::Machine;
-use crate::grid::{Grid, Host};
+use crate::grid::{Grid, Host, Readings};
 use crate::running::{Launch, Running, Thread};
 use crate::stacks::Stacks;
 
 /// The longest sleep while every thread waits for another rank, which may need this core.
 const LONGEST_BACKOFF: Duration = Duration::from_millis(2);
-const FIRST_BACKOFF: Duration = Duration::from_micros(10);
+const FIRST_BACKOFF: Duration = Duration::from_micros(50);
+/// How often a polling warp runs although nothing that it read has changed, to check its deadline.
+const DEADLINE_CHECK: Duration = Duration::from_millis(4);
 
 /// Runs a launch to its end on the calling thread, with every block resident. Fails if there is no
 /// memory for the stacks, or the threads deadlock.
@@ -27,34 +29,56 @@ pub unsafe fn run(launch: &Launch, host: Host, stacks: &Stacks) -> Result<(), St
     let clusters: Result<Vec<_>, _> = (0..launch.clusters).map(start).collect();
     let mut clusters = clusters.map_err(|error| format!("no memory for threads: {error}"))?;
 
-    let mut backoff = FIRST_BACKOFF;
+    let warps = launch.clusters * launch.cluster_size * launch.block_threads.div_ceil(WARP_SIZE);
+    let mut readings: Vec<_> = (0..warps).map(|_| Readings::default()).collect();
+    let (mut backoff, mut last_check) = (Duration::ZERO, Instant::now());
     while !clusters.iter().all(Running::has_ended) {
+        let checks_deadlines = last_check.elapsed() >= DEADLINE_CHECK;
+        if checks_deadlines {
+            last_check = Instant::now();
+        }
+        // A warp at a time, because its lanes mostly wait for one another.
+        let warps =
+            clusters.iter_mut().flat_map(|cluster| cluster.threads.chunks_mut(WARP_SIZE as usize));
         let mut polled = false;
-        for cluster in &mut clusters {
-            // A warp at a time, because its lanes mostly wait for one another.
-            for warp in cluster.threads.chunks_mut(WARP_SIZE as usize) {
-                polled |= run_warp(warp, &grid);
+        for (warp, readings) in warps.zip(&mut readings) {
+            // A poll that would read the same words would fail again, and costs far more than this.
+            // SAFETY: the launch is running.
+            let skips_poll =
+                !checks_deadlines && is_polling(warp) && unsafe { readings.are_unchanged() };
+            if !skips_poll {
+                readings.clear();
             }
+            std::mem::swap(readings, &mut grid.readings.borrow_mut());
+            run_warp(warp, &grid, skips_poll);
+            std::mem::swap(readings, &mut grid.readings.borrow_mut());
+            polled |= is_polling(warp);
         }
         if grid.progress.take() {
+            backoff = Duration::ZERO;
+        } else if !polled {
+            return Err("every thread waits at a barrier".into());
+        } else if backoff.is_zero() {
+            std::thread::yield_now();
             backoff = FIRST_BACKOFF;
-        } else if polled {
+        } else {
             std::thread::sleep(backoff);
             backoff = LONGEST_BACKOFF.min(2 * backoff);
-        } else {
-            return Err("every thread waits at a barrier".into());
         }
     }
     Ok(())
 }
 
-/// Runs a warp until none of its lanes gets further. Returns whether any is polling.
-fn run_warp(warp: &mut [Thread], grid: &Grid) -> bool {
-    let is_polling = |warp: &[Thread]| warp.iter().any(Thread::is_polling);
+fn is_polling(warp: &[Thread]) -> bool {
+    warp.iter().any(Thread::is_polling)
+}
+
+/// Runs a warp until none of its lanes gets further.
+fn run_warp(warp: &mut [Thread], grid: &Grid, skips_poll: bool) {
     let mut resume = |is_ready: fn(&Thread) -> bool| {
         warp.iter_mut().filter(|lane| is_ready(lane)).map(Thread::resume).count() > 0
     };
-    let was_polling = resume(Thread::is_polling);
+    let was_polling = !skips_poll && resume(Thread::is_polling);
     let mut went_on = was_polling;
     while resume(Thread::can_go_on) {
         went_on = true;
@@ -63,5 +87,4 @@ fn run_warp(warp: &mut [Thread], grid: &Grid) -> bool {
     if went_on && !(was_polling && is_polling(warp)) {
         grid.progress.set(true);
     }
-    is_polling(warp)
 }

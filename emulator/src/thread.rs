@@ -52,7 +52,6 @@ impl<'a> ThreadState<'a> {
         self.block.exited.update(|exited| exited + 1);
     }
 
-    #[inline(never)]
     fn suspend(&self, wait: Wait) {
         self.yielder.suspend(wait);
     }

@@ -10,9 +10,8 @@
 //!
 //! docs/reliability.md says what this shows, and what it does not.
 
-mod exhaustive;
-mod model;
 mod scenario;
-mod simulation;
 mod tests;
 mod workload;
+
+use allfuse_verifier::{exhaustive, model, simulation};

@@ -117,9 +117,9 @@ impl<'a> Scratch<'a> {
     /// Runs one test, and returns what it printed if it failed.
     fn failure(&self, test: &str, schedules: Option<u64>) -> Result<Option<String>> {
         let _inside = self.shell.push_dir(&self.root);
-        // A bug is found in less time than optimising would take.
+        // A bug is found in less time than optimising the emulated kernels would take.
         let options =
-            "--target-dir=.. --config=profile.test.package.allfuse.opt-level=0 --config=profile.test.package.allfuse-emulator.opt-level=0".split(' ');
+            ["--target-dir=..", "--config=profile.test.package.allfuse-emulator.opt-level=0"];
         let output = cmd!(self.shell, "cargo test {options...} -p allfuse --lib {test}")
             .envs([("ALLFUSE_JOBS", "1"), ("RUST_BACKTRACE", "0")])
             .envs(schedules.map(|count| ("ALLFUSE_SCHEDULES", count.to_string())))

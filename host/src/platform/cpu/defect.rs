@@ -12,14 +12,14 @@ use crate::DeviceAddress;
 pub enum Defect {
     /// Its stores reach its peers, but it reads zeros from their GPUs' memory.
     LosesPeerReads {
-        /// The least offset in a peer's memory that it cannot read.
+        /// Reads of a peer's memory fail from this offset on.
         from: usize,
     },
     /// A kernel whose peers' workspaces lie on their GPUs never ends.
     WedgesOnPeerAccess,
     /// Its driver fails when asked how many clusters of one size are resident.
     FailsOccupancyQuery {
-        /// That size.
+        /// The cluster size for which the query fails.
         cluster_size: u32,
     },
 }
@@ -31,7 +31,7 @@ pub(super) fn hang_if_wedged(launch: &Launch) {
     }
 }
 
-/// The workspaces of a collective that has peer access.
+/// The ranks' workspaces, if the launch is a collective and they lie in GPU memory.
 fn peers_of(Launch { program, args, .. }: &Launch) -> Option<Group> {
     // SAFETY: every kernel but the harness's takes these arguments.
     let group = || unsafe { &*args.as_ptr().cast::<Args>() }.group;

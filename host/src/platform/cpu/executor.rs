@@ -47,7 +47,7 @@ impl Launch {
         (self.shape.clusters * self.shape.cluster_size * self.shape.block_threads) as usize
     }
 
-    pub(crate) fn emulated(&self) -> allfuse_emulator::Launch {
+    fn emulated(&self) -> allfuse_emulator::Launch {
         let Program { entry, constants, .. } = self.program;
         let LaunchShape { clusters, cluster_size, block_threads, .. } = self.shape;
         let args = Arc::clone(&self.args);
@@ -61,6 +61,15 @@ impl Launch {
         // SAFETY: the caller of `Launch::new` answers for the arguments.
         unsafe { allfuse_emulator::run(&self.emulated(), host, stacks) }
             .map_err(|cause| format!("{self:?}: {cause}"))
+    }
+}
+
+#[cfg(test)]
+impl From<Launch> for allfuse_verifier::model::stepper::Kernel {
+    fn from(launch: Launch) -> Self {
+        let is_admission = &*launch.program.name == allfuse_kernels::collective::ADMISSION;
+        let cluster_sms = if is_admission { 0 } else { launch.shape.cluster_size };
+        Self { launch: launch.emulated(), pdl: launch.shape.pdl, cluster_sms }
     }
 }
 

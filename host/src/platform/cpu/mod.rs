@@ -66,7 +66,7 @@ impl Platform for Cpu {
         true
     }
 
-    /// It emulates no cache. This is enough for a flush to have something to read.
+    /// No cache is emulated. This size only gives the kernel that flushes the cache something to read.
     fn l2_bytes(&self) -> Result<usize> {
         Ok(4096)
     }
@@ -110,7 +110,7 @@ impl Platform for Cpu {
         self.streams.synchronize()
     }
 
-    /// The emulator embeds none.
+    /// The checksum is of the embedded PTX, which the emulator does not use.
     fn kernels_checksum(&self) -> u32 {
         0
     }

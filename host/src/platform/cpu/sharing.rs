@@ -18,11 +18,11 @@ use crate::{Error, Result};
 /// Shares memory between ranks of the CPU back end.
 pub(crate) struct CpuSharing {
     pub multicast: bool,
-    /// What it reports between itself and every peer.
+    /// The link that the device reports to every peer.
     pub interconnect: Interconnect,
 }
 
-/// Whether a window that starts here stands for host memory, and not for the GPUs'.
+/// Whether the window that starts at `address` emulates pinned host memory, and not GPU memory.
 pub(super) fn is_pinned(address: u64) -> bool {
     PINNED.lock().contains(&address)
 }
@@ -32,7 +32,7 @@ static PINNED: parking_lot::Mutex<BTreeSet<u64>> = parking_lot::Mutex::new(BTree
 /// The start of the emulated multicast mapping around an address, and where each member is mapped.
 ///
 /// The mapping itself stays inaccessible, so anything but a multicast store to it faults. Once a
-/// member has unbound its memory there is none, so that such a store fails too.
+/// member has unbound its memory the result is `None`, so that a multicast store fails too.
 pub(crate) fn multicast_members(address: u64) -> Option<(u64, Vec<u64>)> {
     let mappings = multicast_mappings();
     let (&start, (team, members)) = mappings.range(..=address).next_back()?;

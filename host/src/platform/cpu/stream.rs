@@ -22,9 +22,10 @@ pub(crate) enum Task {
     Stacks(StackMapping),
     Timestamp(Arc<OnceLock<Instant>>),
     Store(DeviceAddress, u32),
-    /// It becomes a `BeginCall` each time that it is queued to run.
+    /// The start of a call. It becomes a `BeginCall` whenever it is queued to run, so that each replay
+    /// of a graph gets a new number.
     QueueCall(Arc<Calls>),
-    /// With the number of the rank's calls that were queued before.
+    /// The number is how many of the rank's calls were queued before this one.
     BeginCall(Arc<Calls>, u64),
     EndCall(Arc<Calls>),
     /// Answers whether every kernel so far ran to its end.
@@ -35,7 +36,7 @@ pub(crate) enum Task {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Streams {
     members: Arc<Mutex<Vec<Member>>>,
-    /// What the first kernel to crash did.
+    /// Why the first kernel to crash did so.
     crash: Arc<OnceLock<String>>,
 }
 
@@ -58,7 +59,7 @@ impl Streams {
         let (captured, siblings) = (Mutex::new(None), self.clone());
         let stacks = Mutex::new(0);
         let stream = Arc::new(Stream { tasks: tasks.clone(), captured, siblings, stacks });
-        // Enough for set-up's self-test, in which a rank that could not launch would be waited for.
+        // Set-up's self-test must not fail for lack of stacks, or the peers would wait for this rank.
         stream.reserve_stacks(StackMapping::STACKS)?;
         self.members.lock().push(Member { stream: Arc::downgrade(&stream), tasks });
         Ok(stream)
@@ -94,13 +95,13 @@ pub(crate) struct Stream {
     tasks: Sender<Task>,
     captured: Mutex<Option<Vec<Task>>>,
     siblings: Streams,
-    /// How many the worker has been sent.
+    /// How many coroutine stacks the worker has been sent.
     stacks: Mutex<usize>,
 }
 
 impl Stream {
-    /// Makes room for a launch, so that a lack of memory refuses it. If the worker found out, nobody
-    /// would hear of it before the other ranks had waited out their deadline.
+    /// Maps a launch's stacks on the caller's thread, so that a lack of memory refuses the launch. A
+    /// failure on the worker would go unnoticed until the other ranks had reached their deadline.
     pub(super) fn reserve_stacks(&self, threads: usize) -> Result<()> {
         let mut stacks = self.stacks.lock();
         while *stacks < threads {
@@ -134,7 +135,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // Once it is gone, nothing could wait for its kernels before freeing their memory.
+        // Once the stream is gone, nobody could wait for its kernels before freeing their memory.
         let _ = drain(&self.tasks);
         self.siblings.members.lock().retain(|member| !member.is(self.raw()));
     }
@@ -216,7 +217,10 @@ impl Queue for Stream {
     unsafe fn fill(&self, to: DeviceAddress, word: u32, words: usize) -> Result<()> {
         self.synchronize()?;
         // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(pointer(to), words) }.fill(word);
+        let memory = unsafe { std::slice::from_raw_parts_mut(pointer(to), words) };
+        // Unlike `fill`, copying is quick even without optimisation.
+        let source = [word; 1024];
+        memory.chunks_mut(source.len()).for_each(|to| to.copy_from_slice(&source[..to.len()]));
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! A rank's calls across streams and graphs, by numbering them as they are queued.
+//! Tracks and orders a rank's calls across streams and graphs, by numbering them as they are queued.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ pub(super) struct CpuTimeline {
     calls: Arc<Calls>,
 }
 
-/// The calls that have been queued, and those that have ended. Every graph with one holds this.
+/// Counts a rank's calls that have been queued, and those that have ended. Every graph that has
+/// captured a call shares it.
 pub(crate) struct Calls {
     order: Order,
     queued_and_ended: Mutex<(u64, u64)>,
@@ -55,13 +56,13 @@ impl Timeline for CpuTimeline {
 }
 
 impl Calls {
-    /// Returns how many were queued before this one.
+    /// Counts a call as queued, and returns how many were queued before it.
     pub(super) fn queue(&self) -> u64 {
         let (queued, _) = &mut *self.queued_and_ended.lock();
         std::mem::replace(queued, *queued + 1)
     }
 
-    /// Waits until that many have ended, if the calls run in the order of issue.
+    /// Waits until the `earlier` calls have ended, if the calls run in the order of issue.
     pub(super) fn begin(&self, earlier: u64) {
         if self.order == Order::OfIssue {
             self.has_ended

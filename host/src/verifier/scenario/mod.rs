@@ -196,7 +196,8 @@ impl Scenario {
             self.injected
         {
             let rank = self.aborter();
-            simulation.abort_at(after_ns, rank, world.ranks[rank].communicator.monitor());
+            let monitor = world.ranks[rank].communicator.monitor();
+            simulation.abort_at(after_ns, rank, move || monitor.abort());
         }
         (simulation, staged)
     }

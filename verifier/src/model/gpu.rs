@@ -28,20 +28,20 @@ impl Stream {
     }
 }
 
-pub(crate) struct Gpu {
+pub struct Gpu {
     rank: u8,
     streams: [Stream; 2],
     /// How many more blocks can be resident.
     pub free_blocks: u32,
-    /// After so many more stores the GPU stops for good.
+    /// After this many more stores the GPU stops for good.
     pub stores_until_crash: u64,
-    /// After so many more stores it stalls for so long.
+    /// After this many more stores the GPU stalls for this long.
     pub freeze: Option<(u64, Duration)>,
     pub stalled_until: u64,
 }
 
 impl Gpu {
-    pub(crate) fn new(rank: usize, free_blocks: u32) -> Self {
+    pub fn new(rank: usize, free_blocks: u32) -> Self {
         let streams = Default::default();
         Self {
             rank: rank as u8,
@@ -53,7 +53,7 @@ impl Gpu {
         }
     }
 
-    pub(crate) fn queue(&mut self, stream: usize, kernels: Vec<Kernel>) {
+    pub fn queue(&mut self, stream: usize, kernels: Vec<Kernel>) {
         self.streams[stream].grids.extend(kernels.into_iter().map(|kernel| {
             let (clusters, size) = (kernel.launch.clusters, kernel.launch.cluster_size);
             Grid {
@@ -66,11 +66,11 @@ impl Gpu {
     }
 
     /// The launches of the first stream.
-    pub(crate) fn kernels(&self) -> impl Iterator<Item = &Kernel> {
+    pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
         self.streams[0].grids.iter().map(|grid| &grid.kernel)
     }
 
-    pub(crate) fn count_store(&mut self, now_ns: u64) {
+    pub fn count_store(&mut self, now_ns: u64) {
         self.stores_until_crash -= 1;
         self.freeze.iter_mut().for_each(|(stores, _)| *stores -= 1);
         if let Some((_, length)) = self.freeze.take_if(|(stores, _)| *stores == 0) {
@@ -78,16 +78,16 @@ impl Gpu {
         }
     }
 
-    pub(crate) fn is_dead(&self) -> bool {
+    pub fn is_dead(&self) -> bool {
         self.stores_until_crash == 0
     }
 
-    pub(crate) fn is_done(&self) -> bool {
+    pub fn is_done(&self) -> bool {
         self.is_dead() || self.streams.iter().all(|stream| stream.retired == stream.grids.len())
     }
 
-    /// Makes any one cluster resident that may start and fits.
-    pub(crate) fn start_any(&mut self, rng: &mut Rng) -> Option<(LaunchId, u32, &Kernel)> {
+    /// Starts a random cluster among those that may start and have room.
+    pub fn start_any(&mut self, rng: &mut Rng) -> Option<(LaunchId, u32, &Kernel)> {
         let mut eligible = Vec::new();
         for (stream, queue) in (0..).zip(&self.streams) {
             for (index, grid) in queue.grids.iter().enumerate().skip(queue.retired) {
@@ -104,18 +104,19 @@ impl Gpu {
         Some((launch, cluster, &grid.kernel))
     }
 
-    /// Whether this cluster of the launch at the same place on this GPU is resident, or has been.
-    pub(crate) fn has_started(&self, launch: LaunchId, cluster: u32) -> bool {
+    /// Whether this GPU has started the cluster. `launch` may be another rank's: only its stream
+    /// and its index count.
+    pub fn has_started(&self, launch: LaunchId, cluster: u32) -> bool {
         let grid = self.streams[usize::from(launch.stream)].grids.get(usize::from(launch.index));
         grid.is_some_and(|grid| !grid.unstarted.contains(&cluster))
     }
 
     /// Notes that a block lets the next launch start. Returns false if it had done so already.
-    pub(crate) fn release(&mut self, launch: LaunchId, block: u32) -> bool {
+    pub fn release(&mut self, launch: LaunchId, block: u32) -> bool {
         !std::mem::replace(&mut self.grid(launch).released[block as usize], true)
     }
 
-    pub(crate) fn finish(&mut self, launch: LaunchId, cluster: u32) {
+    pub fn finish(&mut self, launch: LaunchId, cluster: u32) {
         let size = self.grid(launch).kernel.launch.cluster_size;
         (cluster * size..(cluster + 1) * size).for_each(|block| _ = self.release(launch, block));
         self.grid(launch).unfinished -= 1;
@@ -123,7 +124,7 @@ impl Gpu {
     }
 
     /// Ends the oldest launch of a stream, if all its clusters have finished.
-    pub(crate) fn retire_any(&mut self) -> Option<LaunchId> {
+    pub fn retire_any(&mut self) -> Option<LaunchId> {
         (0..).zip(&mut self.streams).find_map(|(stream, queue)| {
             queue.grids.get(queue.retired).filter(|grid| grid.unfinished == 0)?;
             queue.retired += 1;
@@ -131,7 +132,7 @@ impl Gpu {
         })
     }
 
-    pub(crate) fn has_retired_all_before(&self, launch: LaunchId) -> bool {
+    pub fn has_retired_all_before(&self, launch: LaunchId) -> bool {
         self.streams[usize::from(launch.stream)].retired == usize::from(launch.index)
     }
 

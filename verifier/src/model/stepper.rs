@@ -1,41 +1,31 @@
 //! Single-stepped threads: each stops at every request, so that the driver decides the interleaving.
 
-use allfuse_emulator::{AsyncStore, Request, Stepped};
+use allfuse_emulator::{AsyncStore, Launch, Request, Stepped};
 use allfuse_kernels::abi::Pack;
-use allfuse_kernels::collective::ADMISSION;
 
 use super::memory::{Issuer, LaunchId};
-use crate::platform::cpu::executor::Launch;
 
 /// A launch whose threads are single-stepped.
 #[derive(Clone)]
-pub(crate) struct Kernel {
-    /// Its arguments are of the type that its entry point takes.
-    pub launch: allfuse_emulator::Launch,
-    /// Whether it may start as soon as the previous launch releases it.
+pub struct Kernel {
+    /// The arguments must be of the type that the entry point takes.
+    pub launch: Launch,
+    /// Whether the launch may start as soon as the previous launch releases it.
     pub pdl: bool,
     /// The SMs that each cluster takes. The admission kernel's one warp fits beside any block.
     pub cluster_sms: u32,
 }
 
-impl From<Launch> for Kernel {
-    fn from(launch: Launch) -> Self {
-        let shape = launch.shape;
-        let cluster_sms = if &*launch.program.name == ADMISSION { 0 } else { shape.cluster_size };
-        Self { launch: launch.emulated(), pdl: shape.pdl, cluster_sms }
-    }
-}
-
 /// The threads of one cluster, numbered through its blocks.
-pub(crate) struct SteppedCluster {
+pub struct SteppedCluster {
     threads: Stepped,
     requests: Vec<Option<Request>>,
     issuers: Vec<Issuer>,
 }
 
 impl SteppedCluster {
-    pub(crate) fn new(kernel: &Kernel, launch: LaunchId, cluster: u32) -> Self {
-        let allfuse_emulator::Launch { cluster_size, block_threads, .. } = kernel.launch;
+    pub fn new(kernel: &Kernel, launch: LaunchId, cluster: u32) -> Self {
+        let Launch { cluster_size, block_threads, .. } = kernel.launch;
         // SAFETY: the arguments are the kernel's own.
         let threads = unsafe { Stepped::new(&kernel.launch, cluster) };
         let issuer = |index| {
@@ -47,44 +37,44 @@ impl SteppedCluster {
         Self { threads, requests: vec![None; issuers.len()], issuers }
     }
 
-    pub(crate) fn thread_count(&self) -> usize {
+    pub fn thread_count(&self) -> usize {
         self.issuers.len()
     }
 
-    pub(crate) fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.threads.has_ended()
     }
 
     /// Whether the thread has a request, or can leave a barrier.
-    pub(crate) fn can_act(&self, thread: usize) -> bool {
+    pub fn can_act(&self, thread: usize) -> bool {
         self.requests[thread].is_some() || self.can_leave_barrier(thread)
     }
 
-    pub(crate) fn can_leave_barrier(&self, thread: usize) -> bool {
+    pub fn can_leave_barrier(&self, thread: usize) -> bool {
         self.threads.can_go_on(thread)
     }
 
     /// Runs a thread to its next request, unless it exits or a barrier holds it.
-    pub(crate) fn request(&mut self, thread: usize) -> Option<Request> {
+    pub fn request(&mut self, thread: usize) -> Option<Request> {
         if self.can_leave_barrier(thread) {
             self.resume(thread, Pack::ZERO);
         }
         self.requests[thread]
     }
 
-    /// Who makes the thread's request.
-    pub(crate) fn issuer(&self, thread: usize) -> Issuer {
+    /// The thread's identity and progress, by which the memory model orders its request.
+    pub fn issuer(&self, thread: usize) -> Issuer {
         self.issuers[thread]
     }
 
-    pub(crate) fn answer(&mut self, thread: usize, answer: Pack) {
+    pub fn answer(&mut self, thread: usize, answer: Pack) {
         if let Request::Fence = self.requests[thread].expect("a request") {
             self.issuers[thread].pass_fence();
         }
         self.resume(thread, answer);
     }
 
-    pub(crate) fn deliver(&self, store: AsyncStore) {
+    pub fn deliver(&self, store: AsyncStore) {
         self.threads.deliver(store);
     }
 

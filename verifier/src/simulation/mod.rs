@@ -1,6 +1,6 @@
 //! A discrete-event simulation of every rank's GPU, on one host thread, under one random schedule.
 
-pub(super) mod delays;
+pub mod delays;
 mod event_queue;
 mod resident;
 
@@ -14,10 +14,9 @@ use rustc_hash::FxHashMap;
 use self::delays::{Delays, Stall};
 use self::event_queue::EventQueue;
 use self::resident::{Resident, lanes_of};
-use crate::Monitor;
-use crate::verifier::model::address_map::{AddressMap, Location};
-use crate::verifier::model::gpu::Gpu;
-use crate::verifier::model::memory::{Issuer, Memory, Words, each_of};
+use crate::model::address_map::{AddressMap, Location};
+use crate::model::gpu::Gpu;
+use crate::model::memory::{Issuer, Memory, Words, each_of};
 
 /// A run that lasts this long counts as a hang.
 const HANG_LIMIT: Duration = Duration::from_secs(30);
@@ -46,7 +45,7 @@ enum Event {
     },
 }
 
-pub(super) struct Simulation {
+pub struct Simulation {
     pub gpus: Vec<Gpu>,
     pub memory: Memory,
     /// The bytes that have been stored to or loaded from another GPU. A multicast counts once.
@@ -55,15 +54,16 @@ pub(super) struct Simulation {
     pub has_released_ahead: bool,
     pub delays: Delays,
     events: EventQueue<Event>,
-    /// `None` once it has finished.
+    /// Every cluster that has started. One becomes `None` when it finishes.
     residents: Vec<Option<Resident>>,
     /// The residents and threads that sleep until a location changes.
     watchers: FxHashMap<Location, Vec<(usize, usize)>>,
-    aborter: Option<Monitor>,
+    /// What the host does at [`Event::Abort`].
+    aborter: Option<Box<dyn Fn()>>,
 }
 
 impl Simulation {
-    pub(super) fn new(gpus: Vec<Gpu>, address_map: AddressMap, rng: Rng) -> Self {
+    pub fn new(gpus: Vec<Gpu>, address_map: AddressMap, rng: Rng) -> Self {
         let (delays, memory, events) =
             (Delays::new(rng, gpus.len()), Memory::new(address_map), EventQueue::new());
         let (bytes_sent, has_released_ahead, residents, watchers, aborter) = Default::default();
@@ -80,13 +80,13 @@ impl Simulation {
         }
     }
 
-    pub(super) fn abort_at(&mut self, time_ns: u64, rank: usize, monitor: Monitor) {
-        self.aborter = Some(monitor);
+    pub fn abort_at(&mut self, time_ns: u64, rank: usize, abort: impl Fn() + 'static) {
+        self.aborter = Some(Box::new(abort));
         self.events.schedule(time_ns, Event::Abort { rank });
     }
 
     /// Runs every live GPU's launches to their end, and returns the virtual time that took.
-    pub(super) fn run(&mut self) -> Duration {
+    pub fn run(&mut self) -> Duration {
         (0..self.gpus.len()).for_each(|rank| self.later(rank, Event::Dispatch { rank }));
         let mut elapsed = Duration::ZERO;
         while !self.gpus.iter().all(Gpu::is_done) {
@@ -121,7 +121,7 @@ impl Simulation {
                 self.schedule_warps(resident);
             }
             Event::Abort { rank } => {
-                self.aborter.iter().for_each(Monitor::abort);
+                self.aborter.iter().for_each(|abort| abort());
                 self.wake_rank(rank);
             }
         }
@@ -185,20 +185,20 @@ impl Simulation {
             let issuer = cluster.threads.issuer(thread);
             let mut answer = self.memory.perform(issuer, request);
             match request {
-                // A deadline's check looks at the relay, which is no reason to poll again.
+                // The deadline's check reads the word that relays an abort. A change of that word
+                // must not wake the thread, since its poll would fail again.
                 _ if request.reads().is_some_and(|from| self.is_relay(issuer, from)) => {}
-                Request::Load(from, _) => {
+                _ if let Some(from) = request.reads()
+                    && !matches!(request, Request::FetchAdd(..)) =>
+                {
                     let (location, _) = self.memory.locate(issuer, from, false);
                     cluster.polled[thread].push((location, self.memory.peek(location)));
-                    if self.memory.address_map.home(location) != rank {
+                    let is_remote = self.memory.address_map.home(location) != rank;
+                    if is_remote && matches!(request, Request::Load(..)) {
                         self.bytes_sent += 4 * from.words as u64;
                     }
                 }
-                Request::CompareAndSwap { at, .. } => {
-                    let (location, _) = self.memory.locate(issuer, Span::word(at), false);
-                    cluster.polled[thread].push((location, self.memory.peek(location)));
-                }
-                // A long wait keeps telling its host so, which is no sign of progress.
+                // A long wait keeps reporting to the host. Those stores must not reset the backoff.
                 Request::Store(to, ..) if self.is_for_the_host(issuer, to) => {}
                 _ if request.writes() => {
                     cluster.polled[thread].clear();

@@ -9,12 +9,12 @@ mod automaton;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::automaton::{Automaton, Poll, StateId, Step};
-use crate::verifier::model::gpu::Gpu;
-use crate::verifier::model::memory::{LaunchId, Memory, each_of};
-use crate::verifier::model::stepper::Kernel;
+use crate::model::gpu::Gpu;
+use crate::model::memory::{LaunchId, Memory, each_of};
+use crate::model::stepper::Kernel;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Statistics {
+pub struct Statistics {
     pub states: usize,
     pub transitions: usize,
     /// The torn or incomplete readings that were offered to a poll, which it rejected.
@@ -31,7 +31,12 @@ struct State {
 }
 
 /// Calls `check` with the memory of every final state. Panics at a deadlock or a race between stores.
-pub(super) fn explore(gpus: &[Gpu], memory: Memory, check: impl Fn(&Memory)) -> Statistics {
+pub fn explore(gpus: &[Gpu], memory: Memory, check: impl Fn(&Memory)) -> Statistics {
+    search(gpus, memory, &check)
+}
+
+/// Not generic, so that it is compiled in this crate, with optimisation.
+fn search(gpus: &[Gpu], memory: Memory, check: &dyn Fn(&Memory)) -> Statistics {
     let launches = gpus.iter().map(|gpu| gpu.kernels().collect()).collect();
     let mut explorer = Explorer { launches, automata: FxHashMap::default() };
     let mut start = State { memory, positions: vec![(0, 0); gpus.len()] };
@@ -65,7 +70,7 @@ pub(super) fn explore(gpus: &[Gpu], memory: Memory, check: impl Fn(&Memory)) -> 
 }
 
 struct Explorer<'a> {
-    /// For each rank.
+    /// Each rank's launches, in order.
     launches: Vec<Vec<&'a Kernel>>,
     automata: FxHashMap<LaunchId, Automaton>,
 }
@@ -105,7 +110,8 @@ impl Explorer<'_> {
 }
 
 impl State {
-    /// `None` if one of the poll's reads acquires a store that a later one was to miss.
+    /// The state after a poll has read the step's answers. `None` if it cannot read them, because an
+    /// acquiring read forces a store to land that a later read was meant to miss.
     fn after(&self, rank: usize, poll: &Poll, step: &Step) -> Option<Self> {
         let mut next = self.clone();
         let memory = &mut next.memory;

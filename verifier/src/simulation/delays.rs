@@ -1,14 +1,14 @@
 //! The random delays, stalls and torn stores of a schedule. Each seed draws its own rate for each,
-//! so that no one kind always hides the others.
+//! so that no kind always hides the others.
 
 use fastrand::Rng;
 
-use crate::verifier::model::memory::PendingStore;
+use crate::model::memory::PendingStore;
 
 /// The longest single delay. Far below any deadline, so that only a real fault reaches one.
 const LONGEST_NS: u64 = 1 << 20;
 
-/// One chance in so many, or never.
+/// `Some(n)` is one chance in `n`, and `None` is never.
 #[derive(Clone, Copy)]
 struct Probability(Option<u32>);
 
@@ -22,19 +22,19 @@ impl Probability {
     }
 }
 
-/// What a stall holds up.
+/// Which threads a stall stops.
 #[derive(Clone, Copy)]
-pub(crate) enum Stall {
+pub enum Stall {
     Warp,
     Block,
     Rank,
 }
 
-pub(crate) struct Delays {
+pub struct Delays {
     pub rng: Rng,
     /// Each rank's usual time between two steps.
     step_ns: Vec<u64>,
-    /// The usual time in flight: to the own GPU, to a peer, by multicast.
+    /// A store's usual time in flight: to its own GPU, to a peer, and by multicast.
     latency_ns: [u64; 3],
     stalls: [Probability; 3],
     preemption: Probability,
@@ -44,7 +44,7 @@ pub(crate) struct Delays {
 }
 
 impl Delays {
-    pub(crate) fn new(mut rng: Rng, ranks: usize) -> Self {
+    pub fn new(mut rng: Rng, ranks: usize) -> Self {
         Self {
             step_ns: (0..ranks).map(|_| log_uniform(&mut rng, 1 << 11)).collect(),
             latency_ns: [(); 3].map(|()| log_uniform(&mut rng, 1 << 15)),
@@ -58,40 +58,40 @@ impl Delays {
     }
 
     /// From now on no store overtakes another.
-    pub(crate) fn land_stores_at_once(&mut self) {
+    pub fn land_stores_at_once(&mut self) {
         (self.latency_ns, self.straggling) = ([0; 3], Probability(None));
     }
 
-    pub(crate) fn step_delay(&mut self, rank: usize) -> u64 {
+    pub fn step_delay(&mut self, rank: usize) -> u64 {
         self.rng.u64(1..=self.step_ns[rank])
     }
 
     /// The length of a stall that begins now, or zero.
-    pub(crate) fn stall(&mut self, of: Stall) -> u64 {
+    pub fn stall(&mut self, of: Stall) -> u64 {
         let stalls = self.stalls[of as usize].occurs(&mut self.rng);
         if stalls { log_uniform(&mut self.rng, LONGEST_NS) } else { 0 }
     }
 
     /// Whether a lane falls behind its warp here.
-    pub(crate) fn preempts(&mut self) -> bool {
+    pub fn preempts(&mut self) -> bool {
         self.preemption.occurs(&mut self.rng)
     }
 
     /// Whether the words of a store land separately.
-    pub(crate) fn tears(&mut self) -> bool {
+    pub fn tears(&mut self) -> bool {
         self.tearing.occurs(&mut self.rng)
     }
 
     /// Whether a weak store stays in flight until the memory model forces it to land.
-    pub(crate) fn withholds(&mut self) -> bool {
+    pub fn withholds(&mut self) -> bool {
         self.withholding.occurs(&mut self.rng)
     }
 
-    pub(crate) fn latency(&mut self, store: &PendingStore, is_local: bool) -> u64 {
+    pub fn latency(&mut self, store: &PendingStore, is_local: bool) -> u64 {
         self.delay(self.latency_ns[if store.is_multicast { 2 } else { usize::from(!is_local) }])
     }
 
-    pub(crate) fn latency_in_cluster(&mut self) -> u64 {
+    pub fn latency_in_cluster(&mut self) -> u64 {
         self.delay(self.latency_ns[0])
     }
 
@@ -102,7 +102,7 @@ impl Delays {
 }
 
 /// From 1 to `most`, with every power of two equally likely as its magnitude.
-pub(crate) fn log_uniform(rng: &mut Rng, most: u64) -> u64 {
+pub fn log_uniform(rng: &mut Rng, most: u64) -> u64 {
     let magnitude = 1 << rng.u32(..most.ilog2());
     rng.u64(magnitude..=2 * magnitude)
 }

@@ -10,8 +10,8 @@ use allfuse_emulator::Request;
 use allfuse_kernels::abi::Pack;
 use rustc_hash::FxHashMap;
 
-use crate::verifier::model::memory::{ALL_WORDS, Issuer, LaunchId, Memory, each_of};
-use crate::verifier::model::stepper::{Kernel, SteppedCluster};
+use crate::model::memory::{ALL_WORDS, Issuer, LaunchId, Memory, each_of};
+use crate::model::stepper::{Kernel, SteppedCluster};
 
 pub(super) type StateId = usize;
 
@@ -31,7 +31,7 @@ pub(super) struct Step {
 
 /// A request, and the answer that it was given.
 type Effect = (Issuer, Request, Pack);
-/// Threads and their answers, in order.
+/// The polls that have succeeded so far, in order: each one's thread and the answers that it got.
 type Path = Vec<(usize, Vec<Pack>)>;
 /// What each read finds if none of its words in flight has landed, and if all have.
 type OldAndNew = Vec<[Pack; 2]>;
@@ -39,10 +39,11 @@ type OldAndNew = Vec<[Pack; 2]>;
 pub(super) struct Automaton {
     kernel: Kernel,
     launch: LaunchId,
-    /// As at the launch's start.
+    /// Memory as it was when the launch started.
     memory: Memory,
     start: Option<Step>,
-    /// A way to each state, and its polls. The block has ended if there are none.
+    /// For each state, a path that leads to it and the polls that wait in it. The block has ended if
+    /// no poll waits.
     states: Vec<(Path, Rc<[Poll]>)>,
     ids: FxHashMap<BTreeMap<usize, Vec<Pack>>, StateId>,
     steps: FxHashMap<(StateId, usize, OldAndNew), Rc<[Step]>>,
@@ -94,7 +95,7 @@ impl Automaton {
         Rc::clone(self.steps.entry(key).or_insert(steps.into()))
     }
 
-    /// The last step of a path.
+    /// Runs a path, and returns its last step. Records the state that it ends in, if that is new.
     fn learn(&mut self, path: Path) -> Step {
         let (threads, effects) = self.replay(&path);
         let answers = path.last().map_or(Vec::new(), |(_, answers)| answers.clone());
@@ -137,7 +138,8 @@ impl Automaton {
         (threads, effects)
     }
 
-    /// Running this far at once loses no behaviour: a store issued early can still land late.
+    /// Runs every thread to its next poll. Doing that at once loses no behaviour, because a store
+    /// that is issued early can still land late.
     fn run_to_polls(&self, threads: &mut SteppedCluster) -> Vec<Effect> {
         let (mut effects, mut has_moved) = (Vec::new(), true);
         while std::mem::take(&mut has_moved) {
@@ -149,7 +151,8 @@ impl Automaton {
                 {
                     let read = |span| self.memory.old_and_new(issuer, span)[0];
                     let answer = request.reads().map_or(Pack::ZERO, read);
-                    // Without a fence at GPU scope, stores stay in flight until the kernel's end.
+                    // Fences at GPU scope are left out, so stores stay in flight until the kernel
+                    // ends. That only adds behaviours.
                     if request.reads().is_some() || request.writes() || request == Request::Fence {
                         effects.push((issuer, request, answer));
                     }
@@ -171,8 +174,8 @@ impl Automaton {
     }
 }
 
-/// Gives the answers. If the thread spins, brings it back to the start of the poll, with a clock
-/// that stands still and no fault.
+/// Gives a poll its answers, and returns whether the thread spins. If so, it is run back to the start
+/// of the poll, seeing a clock that stands still and no alarm.
 fn is_rejected(threads: &mut SteppedCluster, poll: &Poll, answers: &[Pack]) -> bool {
     for (read, &answer) in poll.reads.iter().zip(answers) {
         assert_eq!(threads.request(poll.thread), Some(*read), "a poll always makes the same reads");

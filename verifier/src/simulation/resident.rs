@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use allfuse_kernels::abi::{Pack, WARP_SIZE};
 
-use crate::verifier::model::address_map::Location;
-use crate::verifier::model::memory::LaunchId;
-use crate::verifier::model::stepper::{Kernel, SteppedCluster};
+use crate::model::address_map::Location;
+use crate::model::memory::LaunchId;
+use crate::model::stepper::{Kernel, SteppedCluster};
 
 /// A polling thread wakes when something that it read changes, or after a backoff to check its
 /// deadline.
@@ -25,14 +25,14 @@ pub(super) struct Resident {
     /// What each thread has seen in its current poll.
     pub polled: Vec<Vec<(Location, Pack)>>,
     pub warps: Vec<Warp>,
-    /// For each block.
+    /// When each block's stall ends.
     stalled_until: Vec<u64>,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Warp {
     pub is_scheduled: bool,
-    /// The backoffs since it last stored anything.
+    /// How many backoffs have ended since the warp last stored anything. Each is longer than the last.
     pub backoffs: u32,
     pub backoff_ends_ns: Option<u64>,
 }

@@ -11,7 +11,7 @@ use allfuse_kernels::abi::{Address, PACK_BYTES, Pack};
 
 /// A pack of some region. Unlike an address it is the same on every rank and in every run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Location {
+pub struct Location {
     pub region: u32,
     pub pack: u32,
 }
@@ -31,19 +31,19 @@ struct Region {
 }
 
 #[derive(Default)]
-pub(crate) struct AddressMap {
+pub struct AddressMap {
     regions: Vec<Region>,
-    /// The region that starts at a rank's address.
+    /// For a rank and an address, the region that the rank has mapped there.
     views: BTreeMap<(usize, Address), u32>,
     /// Each rank's multicast address, and the regions behind it.
     multicast: BTreeMap<usize, (Address, Vec<u32>)>,
-    /// The ranks and addresses of the words that relay a host's wish to stop.
+    /// The ranks and addresses of the words that pass a host's abort on to its blocks.
     pub stop_relays: Vec<(usize, Address)>,
 }
 
 impl AddressMap {
     /// Adds a tensor that only `rank` can reach, far from every other.
-    pub(crate) fn add_tensor(&mut self, rank: usize, bytes: &[u8], is_writable: bool) -> Address {
+    pub fn add_tensor(&mut self, rank: usize, bytes: &[u8], is_writable: bool) -> Address {
         let contents = Contents::Owned(bytemuck::pod_collect_to_vec(bytes));
         let address = (self.regions.len() as u64 + 1) << 32;
         self.add(rank, address, bytes.len() as u64, is_writable, contents);
@@ -51,13 +51,13 @@ impl AddressMap {
     }
 
     /// Adds a tensor at an address of the caller's choice, and returns its region.
-    pub(crate) fn add_registered(&mut self, rank: usize, address: Address, bytes: usize) -> u32 {
+    pub fn add_registered(&mut self, rank: usize, address: Address, bytes: usize) -> u32 {
         let contents = Contents::Owned(vec![[0; 4]; bytes / PACK_BYTES as usize]);
         self.add(rank, address, bytes as u64, true, contents)
     }
 
-    /// Changes what a tensor starts with.
-    pub(crate) fn fill(&mut self, rank: usize, tensor: Address, bytes: &[u8]) {
+    /// Sets a tensor's initial contents.
+    pub fn fill(&mut self, rank: usize, tensor: Address, bytes: &[u8]) {
         match &mut self.regions[self.views[&(rank, tensor)] as usize].contents {
             Contents::Owned(packs) => {
                 bytemuck::cast_slice_mut(packs)[..bytes.len()].copy_from_slice(bytes);
@@ -69,23 +69,23 @@ impl AddressMap {
     /// Adds real memory of `rank`, and returns its region.
     ///
     /// # Safety
-    /// It must outlive the map, and be accessed only atomically meanwhile.
-    pub(crate) unsafe fn borrow(&mut self, rank: usize, address: Address, bytes: u64) -> u32 {
+    /// The memory must outlive the map, and be accessed only atomically meanwhile.
+    pub unsafe fn borrow(&mut self, rank: usize, address: Address, bytes: u64) -> u32 {
         self.add(rank, address, bytes, true, Contents::Borrowed(address))
     }
 
-    pub(crate) fn map(&mut self, rank: usize, address: Address, region: u32) {
+    pub fn map(&mut self, rank: usize, address: Address, region: u32) {
         self.views.insert((rank, address), region);
         let region = &mut self.regions[region as usize];
         region.is_shared |= region.home != rank;
     }
 
-    pub(crate) fn map_multicast(&mut self, rank: usize, address: Address, members: Vec<u32>) {
+    pub fn map_multicast(&mut self, rank: usize, address: Address, members: Vec<u32>) {
         self.multicast.insert(rank, (address, members));
     }
 
     /// The location in which an ordinary access starts. Panics if the rank may not make it.
-    pub(crate) fn locate(&self, rank: usize, span: Span, writes: bool) -> Location {
+    pub fn locate(&self, rank: usize, span: Span, writes: bool) -> Location {
         let Span { address, words } = span;
         let nearest = self.views.range((rank, 0)..=(rank, address)).next_back();
         let inside = nearest.and_then(|(&(_, start), &region)| self.within(region, start, span));
@@ -100,42 +100,42 @@ impl AddressMap {
     }
 
     /// The locations that a multicast store reaches: none, unless the address is a multicast one.
-    pub(crate) fn members(&self, rank: usize, address: Address) -> impl Iterator<Item = Location> {
+    pub fn members(&self, rank: usize, address: Address) -> impl Iterator<Item = Location> {
         self.multicast.get(&rank).into_iter().flat_map(move |(start, members)| {
             members.iter().filter_map(move |&at| self.within(at, *start, Span::pack(address)))
         })
     }
 
     /// The rank in whose memory the location lies.
-    pub(crate) fn home(&self, location: Location) -> usize {
+    pub fn home(&self, location: Location) -> usize {
         self.regions[location.region as usize].home
     }
 
     /// Whether other ranks can reach the location.
-    pub(crate) fn is_shared(&self, location: Location) -> bool {
+    pub fn is_shared(&self, location: Location) -> bool {
         self.regions[location.region as usize].is_shared
     }
 
-    pub(crate) fn is_stop_relay(&self, rank: usize, address: Address) -> bool {
+    pub fn is_stop_relay(&self, rank: usize, address: Address) -> bool {
         self.stop_relays.contains(&(rank, address))
     }
 
     /// Whether the location lies on a rank's page of host memory.
-    pub(crate) fn is_host_page(&self, location: Location) -> bool {
+    pub fn is_host_page(&self, location: Location) -> bool {
         let region = &self.regions[location.region as usize];
         matches!(region.contents, Contents::Borrowed(_))
             && region.bytes == u64::from(host_page::BYTES)
     }
 
     /// Whether the location is a workspace's alarm.
-    pub(crate) fn is_alarm(&self, location: Location) -> bool {
+    pub fn is_alarm(&self, location: Location) -> bool {
         let is_borrowed =
             matches!(self.regions[location.region as usize].contents, Contents::Borrowed(_));
         is_borrowed && self.is_shared(location) && location.pack == ALARM / PACK_BYTES
     }
 
     /// What the location holds until a kernel writes it.
-    pub(crate) fn initial(&self, location: Location) -> Pack {
+    pub fn initial(&self, location: Location) -> Pack {
         match &self.regions[location.region as usize].contents {
             Contents::Owned(packs) => Pack(packs[location.pack as usize]),
             Contents::Borrowed(start) => {

@@ -7,10 +7,10 @@
 //!   access does not wait for a multicast store, whose address is an alias;
 //! - when a release pattern that follows the store synchronises with an acquire pattern;
 //! - at the end of its kernel or a release at GPU scope, if it is a plain store to that GPU's memory;
-//! - at its own thread's next fence, if it raises an alarm. That stands in for the acquiring fence
-//!   that a reader of registered memory goes without.
+//! - at its own thread's next fence, if it raises an alarm. A reader of registered memory checks the
+//!   alarm without an acquiring fence, and this rule takes the place of that fence.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::BuildHasher;
 use std::rc::Rc;
 
 use allfuse_emulator::{Order, Passed, Request, Span};
@@ -20,24 +20,24 @@ use rustc_hash::FxHashMap;
 use super::address_map::{AddressMap, Location};
 
 /// A bit for each word of a location.
-pub(crate) type Words = u8;
-pub(crate) const ALL_WORDS: Words = 0b1111;
+pub type Words = u8;
+pub const ALL_WORDS: Words = 0b1111;
 
-pub(crate) fn each_of(words: Words) -> impl Iterator<Item = usize> {
+pub fn each_of(words: Words) -> impl Iterator<Item = usize> {
     (0..4).filter(move |word| words >> word & 1 != 0)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct LaunchId {
+pub struct LaunchId {
     pub rank: u8,
     pub stream: u8,
-    /// Its place on the stream.
+    /// The launch's index on its stream.
     pub index: u16,
 }
 
 /// The thread that makes an access, and how far into its program it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Issuer {
+pub struct Issuer {
     pub launch: LaunchId,
     pub block: u16,
     thread: u16,
@@ -47,16 +47,16 @@ pub(crate) struct Issuer {
 }
 
 impl Issuer {
-    pub(crate) fn new(launch: LaunchId, block: u32, thread: u32) -> Self {
+    pub fn new(launch: LaunchId, block: u32, thread: u32) -> Self {
         let (block, thread, passed) = (block as u16, thread as u16, Passed::default());
         Self { launch, block, thread, passed, fences: 0, passed_at_last_fence: passed }
     }
 
-    pub(crate) fn rank(self) -> usize {
+    pub fn rank(self) -> usize {
         self.launch.rank.into()
     }
 
-    pub(crate) fn pass_fence(&mut self) {
+    pub fn pass_fence(&mut self) {
         self.fences += 1;
         self.passed_at_last_fence = self.passed;
     }
@@ -66,7 +66,8 @@ impl Issuer {
         Some(Self { fences, passed: self.passed_at_last_fence, ..self })
     }
 
-    /// By program order, a barrier of their block or warp, or the order of launches on a stream.
+    /// Whether this access is ordered before `later`: by program order, by a barrier of their block
+    /// or warp, or by the order of launches on a stream.
     fn precedes(self, later: Self) -> bool {
         let (own, other) = (self.launch, later.launch);
         if own != other {
@@ -86,7 +87,7 @@ impl Issuer {
 
 /// The words of a store that have not landed.
 #[derive(Clone, Copy, Debug, Hash)]
-pub(crate) struct PendingStore {
+pub struct PendingStore {
     pub location: Location,
     pub words: Words,
     pub pack: Pack,
@@ -109,11 +110,11 @@ struct Landed {
 }
 
 #[derive(Clone)]
-pub(crate) struct Memory {
+pub struct Memory {
     pub address_map: Rc<AddressMap>,
     landed: FxHashMap<Location, Landed>,
     pending: FxHashMap<Location, Vec<PendingStore>>,
-    /// Threads, and the releases that their next fence acquires.
+    /// Pairs of a reader and a release that it has seen, which the reader's next fence acquires.
     observed: Vec<(Issuer, Issuer)>,
     /// The stores issued since the driver last emptied this.
     pub issued: Vec<PendingStore>,
@@ -124,7 +125,7 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub(crate) fn new(address_map: AddressMap) -> Self {
+    pub fn new(address_map: AddressMap) -> Self {
         let (landed, pending, observed, issued, changed) = Default::default();
         Self {
             address_map: Rc::new(address_map),
@@ -138,7 +139,7 @@ impl Memory {
     }
 
     /// Performs a request if it concerns memory, and returns its answer.
-    pub(crate) fn perform(&mut self, issuer: Issuer, request: Request) -> Pack {
+    pub fn perform(&mut self, issuer: Issuer, request: Request) -> Pack {
         match request {
             Request::Load(from, order) => return self.load(issuer, from, order),
             Request::FetchAdd(at, addend) => {
@@ -150,14 +151,8 @@ impl Memory {
             Request::Store(to, mut pack, order) => {
                 pack.0.rotate_right(first_word(to.address));
                 let (location, words) = self.locate(issuer, to, true);
-                self.issue(PendingStore {
-                    location,
-                    words,
-                    pack,
-                    issuer,
-                    order,
-                    is_multicast: false,
-                });
+                let is_multicast = false;
+                self.issue(PendingStore { location, words, pack, issuer, order, is_multicast });
             }
             Request::Multicast(to, pack) => {
                 Span::pack(to).check_alignment();
@@ -166,16 +161,9 @@ impl Memory {
                     !locations.is_empty(),
                     "a multicast store to {to:#x}, no multicast address"
                 );
-                let (words, order) = (ALL_WORDS, Order::Relaxed);
+                let (words, order, is_multicast) = (ALL_WORDS, Order::Relaxed, true);
                 for location in locations {
-                    self.issue(PendingStore {
-                        location,
-                        words,
-                        pack,
-                        issuer,
-                        order,
-                        is_multicast: true,
-                    });
+                    self.issue(PendingStore { location, words, pack, issuer, order, is_multicast });
                 }
             }
             Request::StoreByte(..) => panic!("the model has no stores of less than a word"),
@@ -194,28 +182,28 @@ impl Memory {
         Pack::ZERO
     }
 
-    pub(crate) fn locate(&self, issuer: Issuer, span: Span, writes: bool) -> (Location, Words) {
+    pub fn locate(&self, issuer: Issuer, span: Span, writes: bool) -> (Location, Words) {
         span.check_alignment();
         let words = (ALL_WORDS >> (4 - span.words)) << first_word(span.address);
         (self.address_map.locate(issuer.rank(), span, writes), words)
     }
 
-    /// What has landed.
-    pub(crate) fn peek(&self, location: Location) -> Pack {
+    /// The words that have landed at a location.
+    pub fn peek(&self, location: Location) -> Pack {
         self.landed
             .get(&location)
             .map_or_else(|| self.address_map.initial(location), |landed| landed.pack)
     }
 
     /// What has landed in a rank's tensor or host page.
-    pub(crate) fn read(&self, rank: usize, start: Address, bytes: usize) -> Vec<u32> {
+    pub fn read(&self, rank: usize, start: Address, bytes: usize) -> Vec<u32> {
         let word =
             |at| self.peek(self.address_map.locate(rank, Span::word(at), false)).0[first_word(at)];
         (start..start + bytes as u64).step_by(size_of::<u32>()).map(word).collect()
     }
 
-    /// Lands those of these words that are in flight in a store that `chooses` picks.
-    pub(crate) fn land(
+    /// Lands `words` of each store in flight to `location` for which `chooses` is true.
+    pub fn land(
         &mut self,
         location: Location,
         words: Words,
@@ -242,7 +230,7 @@ impl Memory {
     }
 
     /// What `reader` finds if as little as possible has landed, and if everything has.
-    pub(crate) fn old_and_new(&self, reader: Issuer, from: Span) -> [Pack; 2] {
+    pub fn old_and_new(&self, reader: Issuer, from: Span) -> [Pack; 2] {
         let (location, _) = self.locate(reader, from, false);
         let [mut old, mut new] = [self.peek(location); 2];
         for store in self.pending.get(&location).into_iter().flatten() {
@@ -256,15 +244,16 @@ impl Memory {
         [old, new].map(|pack| answer(from, pack))
     }
 
-    /// Ends a kernel.
-    pub(crate) fn retire(&mut self, launch: LaunchId) {
+    /// Ends a kernel, which lands its plain stores to its own GPU's memory.
+    pub fn retire(&mut self, launch: LaunchId) {
         self.land_local(|store| store.launch == launch);
         self.observed.retain(|(reader, _)| reader.launch != launch);
     }
 
-    /// The same for equal memories, whatever the order of the steps that led to them.
-    pub(crate) fn fingerprint(&self) -> u64 {
-        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+    /// A hash that is the same for equal memories, whatever the order of the steps that led to them.
+    pub fn fingerprint(&self) -> u64 {
+        // The hashes are added up, so they must mix well: a collision would skip a state.
+        let hasher = foldhash::quality::FixedState::default();
         let landed = self.landed.iter().map(|location| hasher.hash_one(location));
         let pending = self.pending.values().flatten().map(|store| hasher.hash_one(store));
         let observed = self.observed.iter().map(|pair| hasher.hash_one(pair));
@@ -285,10 +274,10 @@ impl Memory {
         let Some(&Landed { pack, releases }) = self.landed.get(&location) else {
             return answer(from, self.address_map.initial(location));
         };
-        let mut releases: Vec<_> = each_of(words).filter_map(|word| releases[word]).collect();
-        releases.dedup();
-        for release in releases {
+        let mut last = None;
+        for release in each_of(words).filter_map(|word| releases[word]) {
             match order {
+                _ if last.replace(release) == Some(release) => {}
                 Order::Acquire => self.acquire(release),
                 Order::Relaxed | Order::RelaxedU64 => self.observed.push((issuer, release)),
                 Order::Weak => {}
