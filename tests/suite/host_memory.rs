@@ -14,25 +14,6 @@ use crate::deployment::{config, exercise, together};
 use crate::faults::{fault_of, in_place, revive};
 use crate::rig::{Group, Job, Machine, Staged};
 
-/// As `everywhere!`, but host memory has no multicast.
-macro_rules! on_both_back_ends {
-    ($($name:ident),* $(,)?) => {$(
-        mod $name {
-            use crate::rig::Machine;
-
-            #[test]
-            fn cpu() {
-                super::$name(&Machine::cpu(false));
-            }
-
-            #[gpu_test::gpu_test]
-            fn gpu() {
-                super::$name(&Machine::gpu());
-            }
-        }
-    )*};
-}
-
 on_both_back_ends!(
     it_gives_the_bits_of_peer_access,
     impossible_demands_are_refused,
@@ -168,7 +149,7 @@ fn a_missing_rank_is_named_and_a_reset_revives(machine: &Machine) {
     revive(&mut group);
 }
 
-/// Three ranks, of which the second is odd.
+/// Three devices, of which only the second has the options `odd`.
 fn devices(odd: CpuOptions) -> [Device; 3] {
     [CpuOptions::new(), odd, CpuOptions::new()].map(Device::cpu)
 }

@@ -114,7 +114,7 @@ fn dropping_waits_for_no_peer(machine: &Machine) {
     exercise(&Group::connect(&devices, &config), 0);
 }
 
-/// The stream's drop is waiting for the call, which the communicator's must still end and wait for.
+/// The stream's drop is waiting for the call, which the communicator's drop must still end and wait for.
 #[test]
 fn a_communicator_waits_for_a_stream_that_is_being_dropped() {
     let mut group = Group::connect(&Machine::cpu(false).devices(2), &config());
@@ -142,7 +142,7 @@ fn gpu_ranks_run_in_the_callers_context() {
     });
 }
 
-/// The driver crashes if they unmap one allocation at once.
+/// The driver crashes if two ranks unmap one allocation at once.
 #[gpu_test::gpu_test]
 fn gpu_ranks_may_be_dropped_on_their_threads_at_once() {
     let machine = Machine::gpu();
@@ -177,7 +177,7 @@ fn gpu_memory_is_given_back() {
     assert_eq!(before.saturating_sub(free_gpu_bytes()), 0, "bytes lost in 200 rounds");
 }
 
-/// On the first GPU, which holds at least rank 0.
+/// The free memory of the first GPU, which holds at least rank 0.
 fn free_gpu_bytes() -> usize {
     type GetInfo = unsafe extern "C" fn(&mut usize, &mut usize) -> i32;
     in_a_context(|driver| {

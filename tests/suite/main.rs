@@ -30,6 +30,26 @@ macro_rules! everywhere {
     )*};
 }
 
+/// Declares `NAME::cpu` and `NAME::gpu`, for a test whose subject is the same with and without
+/// multicast: a refusal, or a kernel that never broadcasts.
+macro_rules! on_both_back_ends {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            use crate::rig::Machine;
+
+            #[test]
+            fn cpu() {
+                super::$name(&Machine::cpu(false));
+            }
+
+            #[gpu_test::gpu_test]
+            fn gpu() {
+                super::$name(&Machine::gpu());
+            }
+        }
+    )*};
+}
+
 /// Also declares `elsewhere::NAME::{cpu, gpu}_{sm_80, host_memory}`: with an older generation's code,
 /// and with the other transport.
 macro_rules! elsewhere {
@@ -66,6 +86,7 @@ mod generations;
 mod host_memory;
 mod lifecycle;
 mod lifetime;
+mod loader;
 mod numerics;
 mod ordering;
 mod plans;

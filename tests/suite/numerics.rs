@@ -119,7 +119,7 @@ fn a_row_that_is_not_finite_spoils_no_other(machine: &Machine) {
     });
 }
 
-/// In f32, where the least change in the order of the squares shows.
+/// The test uses f32, whose last bits show any change in the order in which the squares are added.
 fn a_row_has_the_same_bits_anywhere_in_any_batch(machine: &Machine) {
     let hidden = machine.size(260, 2056);
     let row_bytes = hidden * F32.bytes();

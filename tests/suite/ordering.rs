@@ -136,7 +136,7 @@ fn each_call_sees_the_residual_of_the_last(machine: &Machine) {
     });
 }
 
-/// Graphs of odd and even length leave the buffers' turn at every phase.
+/// The graphs have odd and even numbers of calls, so that replays start in each of the buffers.
 fn graphs_replay_on_new_inputs_between_eager_calls(machine: &Machine) {
     machine.with_group(2, |group| {
         let job = |call: usize, seed| group.job(Bf16, 1 + call % 2, 64, seed);

@@ -37,7 +37,7 @@ fn every_plan_has_the_same_bits(machine: &Machine) {
         let job = group.job(F32, tokens, hidden, 0);
         run_every_plan(group, &job);
         run_every_plan(group, &job.plain());
-        // These have other kernels for the 16-bit types, or none for f32.
+        // These paths have other kernels for the 16-bit types than for f32, or have none for f32.
         run_plans(group, &group.job(Bf16, tokens, 2 * hidden, 0), |plan| {
             ["posted", "flagged"].iter().any(|kind| path(plan).contains(kind))
         });

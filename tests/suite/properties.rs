@@ -31,7 +31,7 @@ fn check<S: Strategy>(cases: u32, values: S, test: impl Fn(S::Value)) {
     TestRunner::new(config).run(&values, test).unwrap_or_else(|failure| panic!("{failure}"));
 }
 
-/// One call, apart from the group that makes it.
+/// A description of one call, which any group can make.
 #[derive(Debug)]
 struct Sketch {
     format: Format,

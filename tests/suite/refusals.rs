@@ -7,13 +7,13 @@ use allfuse_reference::Format::Bf16;
 
 use crate::rig::{Group, Job, Machine, Role, Staged};
 
-everywhere!(
+everywhere!(bad_configurations_are_refused);
+on_both_back_ends!(
     bad_shapes_are_refused,
     bad_addresses_are_refused,
     bad_numbers_are_refused,
     a_plan_for_narrower_rows_is_refused,
-    what_was_not_configured_is_refused,
-    bad_configurations_are_refused,
+    what_was_not_configured_is_refused
 );
 
 const SHAPE: Shape = Shape::new(4, 64, DType::Bf16);

@@ -41,7 +41,7 @@ fn registered_inputs_have_the_same_bits(machine: &Machine) {
                 let in_place = Job { total: Place::OverInput, ..apart.clone() };
                 let plans =
                     group.plans(&apart).into_iter().filter(|p| p.strategy() == Strategy::Pull);
-                // Thinned out path by path, so that each keeps a plan.
+                // Only some plans are run, chosen within each path so that every path has one.
                 let paths = plans.chunk_by(|&plan| path(plan));
                 let plans =
                     paths.into_iter().flat_map(|(_, plans)| plans.step_by(machine.size(3, 1)));

@@ -96,7 +96,7 @@ fn the_workspace_is_at_most_64_mib(machine: &Machine) {
     });
 }
 
-/// Too much for the emulator.
+/// These tensors are too large for the emulator, so the test runs only on a GPU.
 mod rows_beyond_4_gib_are_reached {
     use super::*;
 

@@ -84,7 +84,7 @@ fn every_kind_of_stage_can_be_tuned(machine: &Machine) {
         Pattern::quantized(Quantization::Fp8PerGroup(128)),
         Pattern::all_reduce().bias(),
     ];
-    // A GPU takes a while to compile each.
+    // A GPU compiles kernels for each pattern, so it gets only one.
     let patterns = &patterns[..machine.size(patterns.len(), 1)];
     let config = Config::new(DType::Bf16).max_hidden(8192);
     let config = patterns.iter().fold(config, |config, &each| config.pattern(DType::Bf16, each));

@@ -10,7 +10,8 @@ use itertools::Itertools;
 
 use crate::rig::{Group, Machine, Rank};
 
-everywhere!(every_form_meets_the_contract, mistakes_are_named, foreign_tensors_and_streams_work);
+everywhere!(every_form_meets_the_contract, foreign_tensors_and_streams_work);
+on_both_back_ends!(mistakes_are_named);
 
 const TOKENS: usize = 3;
 const HIDDEN: usize = 40;

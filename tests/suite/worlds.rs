@@ -42,7 +42,7 @@ fn odd_worlds_work(machine: &Machine) {
     }
 }
 
-/// Racks of GPUs, which only the emulator has here.
+/// A world as large as a rack of GPUs, which only the emulator can provide.
 fn rack(world_size: usize) {
     for (multicast, demands) in [(true, Demands::MULTICAST), (false, Demands::NONE)] {
         let config = Config::new(DType::Bf16).max_hidden(1024);

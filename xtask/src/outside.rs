@@ -33,7 +33,7 @@ impl fmt::Display for Source {
 }
 
 impl Outside {
-    /// Makes the repository, and unpacks the packages of the library and its kernels.
+    /// Makes the repository, and unpacks the packages of the library, its kernels and its emulator.
     pub fn new(shell: &Shell) -> Result<Self> {
         let mut outside = Self { folder: shell.create_temp_dir()?, packages: Vec::new() };
         outside.snapshot(shell)?;

@@ -24,7 +24,7 @@ fn a_replay_after_the_drop_ends_in_nan(machine: &Machine) {
         sums[0].assert_is(2.0);
 
         let streams = Vec::from_iter(group.ranks.into_iter().map(|Rank { stream, .. }| stream));
-        // It would take over any memory that the first has given up too early.
+        // A second group would reuse any memory that the first has freed too early.
         let successor = machine.connect(2, config);
         for (rank, stream) in streams.iter().enumerate() {
             // SAFETY: the tensors outlive the replays.
@@ -38,7 +38,7 @@ fn a_replay_after_the_drop_ends_in_nan(machine: &Machine) {
     }
 }
 
-/// The deadline is so far that only the news of the departure can end the call.
+/// The deadline is so far away that only noticing that the peer has left can end the call.
 fn a_peer_that_has_left_is_reported_before_the_deadline(machine: &Machine) {
     let config = machine.configure(config()).timeout(Duration::from_secs(60));
     for tokens in [1, machine.size(40, 20_000)] {

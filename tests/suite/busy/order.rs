@@ -25,7 +25,7 @@ fn issue(rank: &Rank, sum: &Sum, graph: Option<&Graph>, stream: &Stream) {
     .unwrap();
 }
 
-/// Rank 0's first call is held up, so without the order its second would meet rank 1's first.
+/// Rank 0's first call is held up, so without the order its second would pair with rank 1's first.
 fn replays_and_eager_calls_on_any_stream_run_in_issue_order(machine: &Machine) {
     let group = machine.connect(2, config().issue_order());
     for are_replayed in [[false, false], [false, true], [true, false], [true, true]] {

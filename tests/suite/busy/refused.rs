@@ -13,7 +13,7 @@ everywhere!(
     a_replay_after_a_refusal_is_a_fault_in_issue_order,
 );
 
-/// Raw, typed, and by the caller's own checks.
+/// The ways to refuse a call: in the raw layer, in the typed one, and by the caller's own checks.
 const REFUSALS: [fn(&Rank); 4] = [
     |rank| assert!(rank.launch(&null_call()).is_err()),
     |rank| {
@@ -69,7 +69,7 @@ fn refusals_on_all_ranks_and_checks_are_harmless(machine: &Machine) {
     }
 }
 
-/// There a replay can meet any equal call, such as the one that was refused.
+/// With `issue_order` a replay can pair with any equal call, such as the one that was refused.
 fn a_replay_after_a_refusal_is_a_fault_in_issue_order(machine: &Machine) {
     let group = machine.connect(2, config().issue_order());
     let sums = sums(&group);

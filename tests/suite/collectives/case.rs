@@ -47,7 +47,7 @@ impl Case {
         plans
     }
 
-    /// Starts afresh at the same addresses.
+    /// Restores every tensor's first contents, at the same addresses.
     pub fn reload(&mut self) {
         self.ranks.iter_mut().for_each(|(part, buffer)| buffer.write(&part.memory.image).unwrap());
     }
@@ -59,7 +59,7 @@ impl Case {
         }
     }
 
-    /// Queues a kernel that lets the next one start, and later copies a twin's memory over this.
+    /// Queues a kernel that lets the next one start, and later copies `twin`'s memory over this case's.
     pub fn copy_late(&self, twin: &Self, rank: &Rank, delay: Duration) -> Result<()> {
         let [from, to] = [twin, self].map(|case| &case.ranks[rank.index].1);
         rank.copy_late(from.address(), to.address(), to.len(), delay)
@@ -74,7 +74,7 @@ impl Case {
         }
     }
 
-    /// Numbers must be NaN, and other bytes 0xFF.
+    /// Checks a rank's outputs after a fault: numbers must be NaN, and other bytes 0xFF.
     pub fn assert_spoiled(&self, rank: usize) {
         for (Output { name, want, .. }, found) in self.read(rank) {
             assert!(want.is_spoiled(&found), "{}: {name} is {found:02x?}", self.describe(rank));

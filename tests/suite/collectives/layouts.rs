@@ -16,7 +16,7 @@ everywhere!(
 );
 elsewhere!(every_plan_is_right, max_sms_caps_every_plan_and_blocks_take_many_rounds);
 
-/// The logits of two vocabularies and one number, none of which is a row that a norm could take.
+/// The lengths are two vocabularies' logits and a single number. A norm would refuse such rows.
 fn a_plain_sum_may_have_any_length(machine: &Machine) {
     let sums = [50_257, 131_072, 1].map(|width| Sketch::new(Kind::FlatAllReduce, 1, width));
     run_all(&machine.connect(2, config(DType::Bf16)), Mode::Eager, sums);
@@ -81,7 +81,7 @@ fn the_widest_rows_work(machine: &Machine) {
     run_all(&group, Mode::Eager, Kind::all().map(sketch));
 }
 
-/// Only the emulator has so many GPUs here. Most ranks have no share.
+/// Only the emulator can provide this many GPUs. Most ranks have no share.
 #[test]
 fn seventeen_ranks_work() {
     let ranks = 17;

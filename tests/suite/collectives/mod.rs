@@ -19,12 +19,12 @@ use crate::rig::{Group, Mode};
 
 const WORLDS: [usize; 5] = [1, 2, 3, 5, 8];
 
-/// Every collective, on one element type.
+/// Settings that enable every collective for one element type.
 fn config(dtype: DType) -> Config {
     Collective::ALL.iter().copied().fold(Config::new(dtype), Config::collective)
 }
 
-/// The same on all types.
+/// Settings that enable every collective for every element type.
 fn full_config() -> Config {
     DType::ALL.iter().copied().fold(config(DType::Bf16), Config::dtype)
 }

@@ -17,7 +17,7 @@ elsewhere!(every_operation_is_exact_on_special_values, the_sentinel_is_moved_unc
 
 const INFINITY: f32 = f32::INFINITY;
 const ZEROS: Values = Values::Among(&[0.0, -0.0, -0.0]);
-/// With a subnormal number of each type, and numbers whose sum overflows but whose mean need not.
+/// These include a subnormal number of each type, and numbers whose sum overflows but whose mean need not.
 const EXTREMES: Values = Values::Among(&[
     0.0,
     -0.0,
@@ -56,7 +56,7 @@ fn the_sentinel_is_moved_unchanged(machine: &Machine) {
     let all = iproduct!(Kind::MOVES, [false, true], [Values::Ones, EXTREMES]);
     run_all(&group, Mode::Eager, all.map(sketch));
 
-    // Often enough for every buffer to be used again.
+    // The calls repeat often enough for every buffer to be used again.
     for kind in Kind::MOVES {
         let sketch =
             Sketch { format: Format::F32, values: NEAR_SENTINEL, ..Sketch::new(kind, 3, 176) };
@@ -81,7 +81,7 @@ fn argmax_takes_the_first_nan_or_the_lowest_of_the_largest(machine: &Machine) {
     }
 }
 
-/// In f32, where another order of the sum would show.
+/// The test uses f32, whose last bits show any change in the order of a sum.
 fn a_split_norms_row_depends_on_no_batch_or_plan(machine: &Machine) {
     let group = machine.connect(3, config(DType::F32));
     let batch = Sketch::new(Kind::SplitNorm, machine.size(3, 200), machine.size(1036, 7172));

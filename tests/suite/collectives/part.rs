@@ -9,7 +9,7 @@ use allfuse_reference::{Expected, Mismatch, Outputs, Tensor};
 /// Fills guards and unwritten outputs. It is a huge number in every type, so reading it spoils a
 /// result, and it is not what a fault leaves.
 const FILLER: u8 = 0x7b;
-/// More than a warp's reach.
+/// More than the 32 packs that a warp accesses at once, so that an overrun lands in the guard.
 const GUARD_BYTES: usize = 33 * 16;
 
 /// What an output must hold.
@@ -39,7 +39,7 @@ impl Want {
         }
     }
 
-    /// Whether this is what a fault leaves.
+    /// Whether `found` is what a fault leaves in this output.
     pub fn is_spoiled(&self, found: &[u8]) -> bool {
         let format = match self {
             Self::Bytes(_) => return found.iter().all(|&byte| byte == 0xff),
@@ -73,7 +73,7 @@ impl Memory {
         self.overwrite(start, bytes)
     }
 
-    /// The same for one that holds nothing yet.
+    /// Adds a tensor that holds only filler.
     pub fn room(&mut self, bytes: usize, skew: usize) -> u64 {
         let start = self.image.len() + skew;
         self.image.resize((start + bytes).next_multiple_of(16) + GUARD_BYTES, FILLER);

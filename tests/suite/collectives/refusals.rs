@@ -7,7 +7,8 @@ use allfuse_reference::collectives::share;
 use super::{Case, Kind, Sketch, config, run};
 use crate::rig::Machine;
 
-everywhere!(bad_calls_are_refused_by_name, a_collective_must_be_configured, the_queries_agree);
+everywhere!(the_queries_agree);
+on_both_back_ends!(bad_calls_are_refused_by_name, a_collective_must_be_configured);
 
 /// Nothing is launched, so the addresses need only lie apart.
 const PLACES: [u64; 4] = [1 << 40, 2 << 40, 3 << 40, 4 << 40];
@@ -20,7 +21,7 @@ fn bad_calls_are_refused_by_name(machine: &Machine) {
     let flat = |count, input, output| Call::flat_all_reduce(count, Bf16, Op::Sum, input, output);
     let quantized = RmsNorm::quantized(b, Quantized::fp8_per_token(c, d));
     let overlap = "`input` and `output` overlap";
-    // As rank 1 sees them, whose share starts 256 bytes in.
+    // Rank 1 makes these calls. Its share starts 256 bytes into the whole tensor.
     for (call, words) in [
         (Call::broadcast(8, 2, a, b), "the root is 2, but there are 2 ranks"),
         (Call::reduce(8, Bf16, Op::Sum, usize::MAX, a, b), "but there are 2 ranks"),
@@ -79,7 +80,7 @@ fn a_collective_must_be_configured(machine: &Machine) {
         let error = Case::new(&group, sketch).launch(&group.ranks[0]).unwrap_err();
         let Error::UnsupportedCall { collective, reason, .. } = &error else { panic!("{error}") };
         assert!(*collective == kind.collective() && reason.contains("`Config::collective`"));
-        // It needs no other collective's kernels.
+        // A collective must work when it is the only one that is configured.
         run(&machine.connect(1, Config::new(Bf16).collective(kind.collective())), sketch);
     }
 }

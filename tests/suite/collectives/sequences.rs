@@ -66,7 +66,7 @@ fn any_sequence_of_collectives_is_right(machine: &Machine) {
     }
 }
 
-/// With an odd number of calls, so that each replay starts in the other buffer.
+/// The graph has an odd number of calls, so that each replay starts in the other buffer.
 fn a_graph_of_every_kind_can_be_replayed(machine: &Machine) {
     let group = machine.connect(3, config(DType::Bf16));
     let stage = |kind| Case::new(&group, Sketch { in_place: true, ..Sketch::new(kind, 4, 77) });

@@ -1,4 +1,4 @@
-//! A call of any collective apart from its group, and each rank's part in it.
+//! A *sketch* describes a call of any collective, for any group. This file has the sketches, and each rank's part in it.
 
 use allfuse::{Call, Collective, Op, Plan, RmsNorm, Shape};
 use allfuse_reference::collectives::{self as reference, SplitNorm, rows_of, share};
@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::part::{Memory, Part, Want};
 use crate::rig::{Group, Job, dtype};
 
-/// One for each constructor of a call.
+/// A variant for each constructor of `Call`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     FlatAllReduce,
@@ -65,7 +65,7 @@ pub struct Sketch {
     pub width: usize,
     pub op: Op,
     pub root: usize,
-    /// In NCCL's layout, where the call has one.
+    /// Whether input and output overlap as in NCCL's in-place form, if the collective has one.
     pub in_place: bool,
     /// Whether each tensor of each rank starts anywhere that its elements allow.
     pub skewed: bool,
@@ -165,7 +165,7 @@ impl Sketch {
         (0..ranks).map(part).collect()
     }
 
-    /// It must have the bits of the fused all-reduce, which is run here and held to the reference.
+    /// The outputs must have the bits of the fused all-reduce, which is run here and held to the reference.
     fn shared_norm(self, group: &Group, rng: &mut Rng) -> Vec<Part> {
         let (ranks, rows, hidden) = (group.size(), self.rows, self.hidden());
         let inputs: Vec<_> = (0..ranks).map(|_| self.tensor(rows * hidden, rng)).collect();

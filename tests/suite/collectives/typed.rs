@@ -13,9 +13,9 @@ use crate::rig::{Group, Job, Machine};
 everywhere!(
     every_typed_reduction_is_right,
     every_typed_movement_is_right,
-    every_typed_norm_is_right,
-    typed_mistakes_are_named,
+    every_typed_norm_is_right
 );
+on_both_back_ends!(typed_mistakes_are_named);
 
 /// Gives each rank its tensors, launches on all, and returns what the tensors hold then.
 fn run<T: Pod, const N: usize>(

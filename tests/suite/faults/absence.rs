@@ -59,7 +59,7 @@ fn a_missing_rank_is_named_and_the_queue_drains(machine: &Machine) {
     revive(&mut group);
 }
 
-/// Of a queue only the first call waits for the deadline, so here each path is the first.
+/// Only the first call of a queue waits for the deadline, so here each path takes its turn at being first.
 fn every_path_stops_at_its_deadline(machine: &Machine) {
     let mut group = connect(machine, 2, Duration::from_millis(20));
     for job in group.on_each_path(&in_place(group.job(Bf16, 3, 520, 0))) {
@@ -73,7 +73,7 @@ fn every_path_stops_at_its_deadline(machine: &Machine) {
     }
 }
 
-/// Late enough for the others to look at the clock, the alarm and the abort word many times.
+/// The rank is late enough for the others to look at the clock, the alarm and the abort word many times.
 fn a_slow_rank_succeeds(machine: &Machine) {
     machine.with_group(3, |group| {
         for (seed, (mode, strategy)) in iproduct!(Mode::ALL, STRATEGIES).enumerate() {

@@ -64,7 +64,7 @@ fn every_mismatch_names_both_sides(machine: &Machine) {
     }
 }
 
-/// The graphs differ in nothing but their call's number. No launch is there to return an error.
+/// The graphs differ in nothing but their call's number. A replay cannot return an error.
 fn graphs_out_of_step_fail_until_a_reset_revives_them(machine: &Machine) {
     let mut group = machine.connect(3, Config::new(DType::Bf16));
     let jobs = [0, 1].map(|seed| in_place(group.job(Bf16, 4, 520, seed)));
@@ -97,7 +97,7 @@ fn graphs_out_of_step_fail_until_a_reset_revives_them(machine: &Machine) {
     }
 }
 
-/// A rank's means to have two calls start at chosen moments.
+/// What a rank needs to start two calls at chosen moments.
 struct Racer {
     streams: [Stream; 2],
     gate: Gate,

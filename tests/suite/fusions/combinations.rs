@@ -12,7 +12,7 @@ everywhere!(random_combinations_are_right);
 
 fn random_combinations_are_right(machine: &Machine) {
     let mut rng = Rng::with_seed(0);
-    // A GPU takes a while to compile each.
+    // A GPU compiles kernels for each combination, so it gets fewer.
     let worlds: &[_] = machine.size(&[(1, 4), (2, 12), (3, 12), (5, 4), (8, 3)], &[(3, 1), (8, 1)]);
     for &(ranks, count) in worlds {
         let most = machine.size((6, 24 / ranks), (200, 300));
@@ -25,7 +25,7 @@ fn random_combinations_are_right(machine: &Machine) {
     }
 }
 
-/// It has up to this many tokens, and blocks of 64 in a row.
+/// A random case of at most `tokens` rows, each of at most `blocks` times 64 elements.
 fn draw(ranks: usize, (tokens, blocks): (usize, usize), rng: &mut Rng) -> Placed {
     let format = rng.choice(Format::ALL).unwrap();
     let base = random(format, ranks, rng.usize(1..=tokens), 64 * rng.usize(1..=blocks));

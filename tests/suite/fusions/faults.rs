@@ -82,7 +82,7 @@ fn only_the_count_of_valid_rows_excuses_an_index(machine: &Machine) {
     }
 }
 
-/// Its outputs hold numbers at first, so only the call can have left a NaN there.
+/// Stages a case whose outputs hold numbers at first, so only the call can have left a NaN there.
 fn stage_numbers(group: &Group, case: &impl Case) -> Tensors {
     Tensors::new(group, &case.laid_out(Layout { stale: FILLER, ..case.layout() }))
 }

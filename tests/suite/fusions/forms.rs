@@ -49,7 +49,7 @@ fn rows_may_span_a_cluster(machine: &Machine) {
     }
 }
 
-/// There few rows take several rounds.
+/// A group with so few SMs that a few rows take several rounds.
 fn on_few_sms(machine: &Machine, models: &[Placed]) -> Group {
     let narrow = config(models).max_hidden(models[0].fusion.problem.hidden);
     machine.connect(2, narrow.max_sms(machine.size(2, 32)))

@@ -22,14 +22,14 @@ pub struct Layout {
 pub enum Place {
     Apart,
     Over,
-    /// Each row right after its own, which needs strides.
+    /// Each output row lies in the gap after its input row, which needs strides.
     Between,
 }
 
 impl Layout {
     pub const CONTIGUOUS: Self =
         Self { gaps: None, place: Place::Apart, registered: false, stale: Quantizer::UNWRITTEN };
-    /// No two strides are alike.
+    /// Every tensor has a different stride, so that a mix-up shows.
     pub const STRIDED: Self = Self { gaps: Some([3, 1, 7, 2, 40, 5]), ..Self::CONTIGUOUS };
 }
 

@@ -29,7 +29,7 @@ use self::tensors::{Results, Tensors};
 use self::with::With;
 use crate::rig::{Group, Machine, Mode, STRATEGIES, dtype, path};
 
-/// Some of each pattern. The groups divide any multiple of 64.
+/// Quantisers of every pattern. Their groups divide any multiple of 64.
 const QUANTIZERS: [Quantizer; 9] = [
     Quantizer::Static(0.011),
     Quantizer::PerToken,
@@ -89,7 +89,7 @@ fn run(group: &Group, case: &impl Case) -> Results {
     tensors.verify()
 }
 
-/// The same, then in a graph in each strategy, which must all give those bytes.
+/// Runs a case, and then runs it in a graph with each strategy. All must give the same bytes.
 fn run_every_strategy(group: &Group, case: &impl Case) {
     let automatic = run(group, case);
     let sets = STRATEGIES.map(|strategy| (Tensors::new(group, case), strategy));
@@ -102,12 +102,12 @@ fn run_every_strategy(group: &Group, case: &impl Case) {
     }
 }
 
-/// The same for each plan.
+/// Runs a case with each of its plans. All must give the same bytes.
 fn run_every_plan(group: &Group, case: &impl Case) {
     run_plans(group, case, plans(group, case));
 }
 
-/// The same for some.
+/// Runs a case with each of these plans. All must give the same bytes.
 fn run_plans(group: &Group, case: &impl Case, plans: Vec<Plan>) -> Results {
     assert!(!plans.is_empty(), "no such plan for {}", pattern(case));
     let automatic = run(group, case);

@@ -5,7 +5,7 @@ use allfuse_reference::Quantizer::{Columns, Int8, Mxfp4, Mxfp4Swizzled, Mxfp8Swi
 
 use super::{Case, Placed, With, random};
 
-/// Each form and each element type is in several. `hidden` is a multiple of 32.
+/// Each form and each element type occurs in several of these models. `hidden` is a multiple of 32.
 pub fn models(ranks: usize, tokens: usize, hidden: usize) -> Vec<Placed> {
     let base = |format| random(format, ranks, tokens, hidden);
     let f32_stream = base(Bf16).f32_weights().f32_residual();

@@ -229,7 +229,7 @@ fn scales_without_a_floor_are_exact_at_both_ends_of_the_range(machine: &Machine)
     for &format in machine.size(&[Bf16, F32][..], &[Bf16]) {
         let beside = |end: f32| [end, end.next_up(), 1.01 * end];
         for largest in ends.into_iter().flat_map(beside) {
-            // They lie near INT8's ties.
+            // The group's other values lie near INT8's ties.
             let others = (1..32).map(|_| (rng.i32(-127..127) as f32 + 0.5) / 127.0 * largest);
             let row = Tensor::from_values(format, others.chain([-largest]));
             fusions.extend([Mxfp8, Mxfp4, Int8].map(|by| normed_is(row.clone(), by)));

@@ -15,7 +15,7 @@ use super::models::models;
 use super::{Case, Tensors, With, config, connect, random, run};
 use crate::rig::{Group, Machine};
 
-everywhere!(
+on_both_back_ends!(
     impossible_stages_are_refused,
     impossible_forms_are_refused,
     bad_tensors_are_refused,

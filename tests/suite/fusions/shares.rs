@@ -12,13 +12,13 @@ use super::{Case, Place, QUANTIZERS, Tensors, With, config, random, run};
 use crate::faults::fault_of;
 use crate::rig::{Group, Machine, Mode};
 
-everywhere!(
+everywhere!(a_split_norm_takes_its_forms);
+on_both_back_ends!(
     a_sharded_norm_takes_every_stage,
     the_rows_of_a_band_keep_their_own_scales,
     a_scattered_norm_takes_a_bias,
     both_take_every_form,
-    a_split_norm_takes_its_forms,
-    a_bad_expert_index_stops_a_sharded_norm,
+    a_bad_expert_index_stops_a_sharded_norm
 );
 elsewhere!(
     a_sharded_norm_takes_every_stage,
@@ -87,7 +87,7 @@ fn a_sharded_norm_takes_every_stage(machine: &Machine) {
     fusions.iter().for_each(|fusion| assert_bits_of_fused(&group, fusion, Collective::ShardedNorm));
 }
 
-/// So few blocks take several rows in each of several rounds, and some bands reach past the last row.
+/// There are so few blocks that each takes several rows in several rounds, and some bands reach past the last row.
 fn the_rows_of_a_band_keep_their_own_scales(machine: &Machine) {
     let base = random(Bf16, 3, machine.size(7, 301), 1056);
     let fusions =
@@ -148,7 +148,7 @@ fn a_split_norm_takes_its_forms(machine: &Machine) {
     }
 }
 
-/// Whether the token is in the share of the rank with the index, or in the other's.
+/// The token may be in the share of the rank that has the bad index, or in the other rank's.
 fn a_bad_expert_index_stops_a_sharded_norm(machine: &Machine) {
     let (tokens, top_k, hidden) = (4, 2, 64);
     for bad_token in [0, tokens - 1] {

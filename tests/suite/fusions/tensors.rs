@@ -31,7 +31,7 @@ pub struct Tensors {
 /// Where a tensor lies, in bytes. One that can have no stride is a single row.
 #[derive(Clone, Copy)]
 struct View {
-    /// The tensor whose buffer it is in.
+    /// The name of the tensor in whose buffer this one lies.
     home: &'static str,
     start: usize,
     rows: usize,
@@ -119,7 +119,7 @@ impl Tensors {
         self.call_by(rank, moved, Call::fused)
     }
 
-    /// The same, with another constructor for a call that has a norm.
+    /// As `call_with`, but a call that has a norm is made by another constructor.
     pub fn call_by(
         &self,
         rank: usize,
@@ -201,7 +201,7 @@ impl Tensors {
         format!("{ranks} ranks, {shape}, {pattern}, {:?}, {layout:?}", fusion.quantizer)
     }
 
-    /// Only those of tensors that have gaps.
+    /// The strides of the tensors that have gaps. The others keep their defaults.
     fn strides(&self, rank: usize) -> Strides {
         let problem = &self.case.fusion.problem;
         let (element, sum) = (problem.format().bytes(), problem.total_format().bytes());
@@ -287,7 +287,7 @@ impl Tensors {
             .collect()
     }
 
-    /// The same for each tensor, without its gaps.
+    /// What each of a rank's tensors holds before the call, without its gaps.
     fn contents(&self, rank: usize) -> ByName<Vec<u8>> {
         let Fusion { problem, experts, bias, quantizer } = &self.case.fusion;
         let (norm, experts) = (problem.norm.as_ref(), experts.get(rank));

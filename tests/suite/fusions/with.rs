@@ -15,13 +15,13 @@ pub trait With {
     fn gate(self) -> Self;
     fn each(self, change: impl Fn(&mut Experts)) -> Self;
     fn plain(self) -> Self;
-    /// With Gemma's weight bias.
+    /// Adds a norm before the residual, with Gemma's weight bias.
     fn pre_norm(self) -> Self;
     fn multiplier(self) -> Self;
     fn layer_norm(self) -> Self;
     fn layer_norm_with_bias(self) -> Self;
     fn round_before_weight(self) -> Self;
-    /// It comes before the forms that have weights of their own.
+    /// Call this before adding the forms that have weights of their own.
     fn f32_weights(self) -> Self;
     fn f32_residual(self) -> Self;
     fn norm(self, change: impl FnOnce(&mut Norm)) -> Self;

@@ -51,7 +51,7 @@ fn only_the_first_call_to_run_has_the_long_deadline(machine: &Machine) {
     for (mode, step) in iproduct!(Mode::ALL, steps) {
         let mut group = Group::connect(&devices, &patient_at_first());
         let staged = stage(&group, 0);
-        // The first to be launched is never run.
+        // The first call to be launched is only captured, and never runs.
         let graphs = [(); 2].map(|()| group.capture(|rank| staged.launch(rank)));
         step(&mut group);
         come_late(&group, &staged, |rank| {

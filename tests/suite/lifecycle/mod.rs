@@ -25,7 +25,7 @@ fn connect(machine: &Machine, world_size: usize, config: Config) -> Group {
     Group::connect(&machine.devices(world_size), &machine.configure(config))
 }
 
-/// A small call, whose outputs only it can turn into NaN.
+/// A small call whose outputs start as numbers, so that a NaN there shows that the call gave up.
 fn stage(group: &Group, seed: usize) -> Staged {
     Staged::new(group, &in_place(group.job(Bf16, 3, 520, seed)))
 }

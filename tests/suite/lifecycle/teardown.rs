@@ -48,7 +48,8 @@ fn no_step_waits_for_another_communicators_call(machine: &Machine) {
     calls.iter().chain([&waiting]).for_each(|staged| drop(staged.verify()));
 }
 
-/// No call has been launched on their stream, so only the allocation tells of them.
+/// No call has been launched on the kernels' stream, so the communicator knows of that stream only
+/// from the allocation.
 fn suspending_waits_for_kernels_that_may_use_registered_memory(machine: &Machine) {
     let mut group = Group::connect(&machine.devices(1), &config().registered_bytes(1 << 20));
     let _buffer = group.ranks[0].allocate(256).unwrap();

@@ -21,7 +21,7 @@ impl Demands {
     /// What multicast needs.
     pub const MULTICAST: Self = Self { arch: Some(Arch::Sm90), ..Self::PEER_ACCESS };
 
-    /// Leaves the rest to `ALLFUSE_TEST_ARCH` and `ALLFUSE_TEST_TRANSPORT`.
+    /// Takes what is not demanded from `ALLFUSE_TEST_ARCH` and `ALLFUSE_TEST_TRANSPORT`.
     pub(super) fn or_from_environment(self) -> Self {
         let transports = [TransportKind::Peer, TransportKind::Host];
         Self {

@@ -83,12 +83,12 @@ impl Group {
         self.ranks.len()
     }
 
-    /// Any rank's, for the questions that all answer alike.
+    /// Rank 0's communicator, for the queries that every rank answers alike.
     pub fn communicator(&self) -> &Communicator {
         &self.ranks[0].communicator
     }
 
-    /// Those that its plans can have. Through host memory both pull, and none is called so.
+    /// The strategies that this group's plans can have. No plan through host memory is called `Pull`.
     pub fn strategies(&self) -> Vec<Strategy> {
         let is_host = self.communicator().transport().kind == TransportKind::Host;
         STRATEGIES.into_iter().filter(|&it| !(is_host && it == Strategy::Pull)).collect()
@@ -117,7 +117,7 @@ impl Group {
         self.run_all(Mode::Eager, std::slice::from_ref(job)).remove(0)
     }
 
-    /// The same for jobs launched back to back.
+    /// Launches jobs back to back, and holds every rank's outputs to the contract.
     pub fn run_all(&self, mode: Mode, jobs: &[Job]) -> Vec<Outputs> {
         let staged: Vec<_> = jobs.iter().map(|job| Staged::new(self, job)).collect();
         self.perform(mode, staged.len(), |rank, step| staged[step].launch(rank));

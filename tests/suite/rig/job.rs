@@ -25,7 +25,7 @@ pub struct Job {
     pub plan: Option<Plan>,
     pub pdl: bool,
     pub release: Release,
-    /// The sum or the residual.
+    /// Where the sum goes, or the new residual in a fused call.
     pub total: Place,
     pub normed: Place,
     /// Whether tensors lie between guard bytes, or fill their allocations for a memory checker.
@@ -96,7 +96,7 @@ impl Job {
     }
 }
 
-/// Everything but the values.
+/// Prints everything but the tensors' values.
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { problem, strategy, plan, pdl, release, total, normed, straggler, .. } = self;

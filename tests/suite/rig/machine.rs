@@ -20,11 +20,11 @@ pub struct Machine {
     demands_multicast: bool,
     demands: Demands,
     groups: Groups,
-    /// Last, so that the groups go within it.
+    /// The last field, so that the groups are dropped while the test still has its turn on the GPU.
     _turn: Option<Turn>,
 }
 
-/// By their world sizes.
+/// The groups that are kept for later tests, by world size.
 type Groups = Arc<Mutex<BTreeMap<usize, Group>>>;
 
 impl Machine {
@@ -47,7 +47,8 @@ impl Machine {
     pub fn gpu() -> Self {
         let queues = "CUDA_DEVICE_MAX_CONNECTIONS";
         assert!(env::var_os(queues).is_some(), "ranks that share a GPU need {queues}=32");
-        // Or the context would end with each test's devices, and take seconds to start again.
+        // One device is kept for good. Otherwise the context would end with each test's devices, and
+        // take seconds to start again.
         static KEPT: OnceLock<(Device, Groups)> = OnceLock::new();
         let (_, groups) = KEPT.get_or_init(|| (Device::cuda(0).unwrap(), Groups::default()));
         Self { groups: Arc::clone(groups), _turn: Some(Turn), ..Self::new(None) }

@@ -10,7 +10,7 @@ use super::{Group, Job, Place, aside};
 
 /// A NaN in every type. It fills guards and unwritten outputs, so reading one spoils the result.
 const POISON: u8 = 0xff;
-/// More than a warp's reach. It also leaves tensors aligned to 16 bytes and no more.
+/// More than the 32 packs that a warp accesses at once. This size also leaves tensors aligned to 16 bytes and no more.
 const GUARD_BYTES: usize = 33 * 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,7 +44,7 @@ impl Staged {
         staged
     }
 
-    /// Starts afresh at the same addresses, with other values of the same shape.
+    /// Fills the tensors again, at the same addresses, with other values of the same shape.
     pub fn reload(&mut self, problem: Problem) {
         self.job.problem = problem;
         for rank in 0..self.ranks.len() {
