@@ -15,14 +15,18 @@ use self::bugs::{
 };
 use crate::hostile::SCHEDULES;
 
-const RACE: &str = "verifier::tests::schedules::a_registered_input";
-const STAGING: &str = "verifier::tests::schedules::a_staging_buffer";
-const REPLAY: &str = "verifier::tests::schedules::an_inbox_is_emptied";
-const CROSSING: &str = "verifier::tests::schedules::an_inbox_keeps";
-const BAND: &str = "verifier::tests::schedules::the_maxima_of_a_band";
-const GATHER: &str = "verifier::tests::schedules::the_low_bits";
-const RELEASE: &str = "verifier::tests::schedules::a_late_release";
-const NEIGHBOURS: &str = "verifier::tests::neighbours::two_communicators";
+/// Each list of bugs, and the test that must catch them.
+const LISTS: &[(&[Patch], &str)] = &[
+    (BUGS, SCHEDULES),
+    (RARE_BUGS, "verifier::tests::schedules::a_registered_input"),
+    (STAGING_BUGS, "verifier::tests::schedules::a_staging_buffer"),
+    (REPLAY_BUGS, "verifier::tests::schedules::an_inbox_is_emptied"),
+    (CROSSING_BUGS, "verifier::tests::schedules::an_inbox_keeps"),
+    (BAND_BUGS, "verifier::tests::schedules::the_maxima_of_a_band"),
+    (GATHER_BUGS, "verifier::tests::schedules::the_low_bits"),
+    (RELEASE_BUGS, "verifier::tests::schedules::a_late_release"),
+    (ADMISSION_BUGS, "verifier::tests::neighbours::two_communicators"),
+];
 const EXHAUSTIVE: &str = "verifier::tests::exhaustive::two_ranks";
 
 /// Plant known bugs in a copy of the kernels, and demand that the hostile schedules catch each.
@@ -31,15 +35,19 @@ pub struct Args {
     /// The bugs to plant [default: all].
     #[arg(value_parser = PossibleValuesParser::new(bugs_and_tests().map(|(bug, _)| bug.name)))]
     bugs: Vec<String>,
+    /// Plant only this many, chosen by the commit's hash, and skip the runs without a bug, which
+    /// `cargo test` makes too.
+    #[arg(long, value_name = "COUNT", conflicts_with = "bugs")]
+    sample: Option<usize>,
 }
 
 impl Args {
     pub fn run(self, shell: &Shell) -> Result<()> {
+        let chosen = self.choose(shell)?;
         let scratch = Scratch::copy(shell)?;
-        let is_chosen = |bug: &Patch| self.bugs.is_empty() || self.bugs.contains(&bug.name.into());
         let failed_seed = Regex::new(r"seed (\d+) fails")?;
         let mut last_seed = 0;
-        for (bug, test) in bugs_and_tests().filter(|(bug, _)| is_chosen(bug)) {
+        for (bug, test) in chosen {
             let source = shell.read_file(bug.file)?;
             scratch.write(bug.file, bug.apply(&source)?)?;
             let Some(failure) = scratch.failure(test, None)? else {
@@ -52,16 +60,17 @@ impl Args {
                 last_seed = last_seed.max(seed);
             }
             println!("{}\n  seed {seed}: {}", bug.name, complaint(&failure));
-            if !BEYOND_THE_EXHAUSTIVE_CHECK.contains(&bug.name) {
+            if self.sample.is_none() && !BEYOND_THE_EXHAUSTIVE_CHECK.contains(&bug.name) {
                 let exhaustive = scratch.failure(EXHAUSTIVE, None)?;
                 println!("  exhaustive: {}", exhaustive.as_deref().map_or("not caught", complaint));
             }
             scratch.write(bug.file, source)?;
         }
-        for test in [
-            SCHEDULES, RACE, STAGING, REPLAY, CROSSING, BAND, GATHER, RELEASE, NEIGHBOURS,
-            EXHAUSTIVE,
-        ] {
+        if self.sample.is_some() {
+            println!("Every bug of the sample was caught.");
+            return Ok(());
+        }
+        for test in LISTS.iter().map(|&(_, test)| test).chain([EXHAUSTIVE]) {
             if let Some(failure) = scratch.failure(test, Some(last_seed + 1))? {
                 bail!("the checks fail even without a bug:\n{failure}");
             }
@@ -69,22 +78,26 @@ impl Args {
         println!("Every bug was caught, and the same checks pass without one.");
         Ok(())
     }
+
+    /// The bugs to plant, and their tests. Fails if any bug, chosen or not, no longer fits the source.
+    fn choose(&self, shell: &Shell) -> Result<Vec<(&'static Patch, &'static str)>> {
+        let mut bugs: Vec<_> = bugs_and_tests().collect();
+        for (bug, _) in &bugs {
+            bug.apply(&shell.read_file(bug.file)?)?;
+        }
+        if let Some(count) = self.sample {
+            let commit = cmd!(shell, "git rev-parse HEAD").quiet().read()?;
+            let first = usize::from_str_radix(&commit[..8], 16)? % bugs.len();
+            bugs.rotate_left(first);
+            bugs.truncate(count);
+        }
+        bugs.retain(|(bug, _)| self.bugs.is_empty() || self.bugs.contains(&bug.name.into()));
+        Ok(bugs)
+    }
 }
 
-/// Each bug, and the test that must catch it.
 fn bugs_and_tests() -> impl Iterator<Item = (&'static Patch, &'static str)> {
-    let lists = [
-        (BUGS, SCHEDULES),
-        (RARE_BUGS, RACE),
-        (STAGING_BUGS, STAGING),
-        (REPLAY_BUGS, REPLAY),
-        (CROSSING_BUGS, CROSSING),
-        (BAND_BUGS, BAND),
-        (GATHER_BUGS, GATHER),
-        (RELEASE_BUGS, RELEASE),
-        (ADMISSION_BUGS, NEIGHBOURS),
-    ];
-    lists.into_iter().flat_map(|(bugs, test)| bugs.iter().map(move |bug| (bug, test)))
+    LISTS.iter().flat_map(|&(bugs, test)| bugs.iter().map(move |bug| (bug, test)))
 }
 
 /// The first line of the first panic.
@@ -92,6 +105,7 @@ fn complaint(failure: &str) -> &str {
     failure.lines().skip_while(|line| !line.contains("panicked at")).nth(1).unwrap_or(failure)
 }
 
+/// A copy of the working tree, in which bugs are planted.
 struct Scratch<'a> {
     shell: &'a Shell,
     root: PathBuf,
