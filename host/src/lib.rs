@@ -115,5 +115,11 @@ pub mod fixture {
     pub use allfuse_kernels::abi::stages::Stages;
 
     pub use crate::call::{Experts, Layout, Number, Operand, Recipe};
+    pub use crate::collective::{Definition, Flow, Part};
     pub use crate::shape::{Extent, RankInfo};
+
+    /// What a collective takes, and who holds its tensors.
+    pub fn definition(collective: crate::Collective) -> &'static Definition {
+        collective.definition()
+    }
 }

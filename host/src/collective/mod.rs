@@ -17,7 +17,7 @@ mod split_norm;
 use allfuse_kernels::abi::spans::Operation;
 use strum::{Display, VariantArray};
 
-pub(crate) use self::definition::{Definition, Flow, Part};
+pub use self::definition::{Definition, Flow, Part};
 
 /// A kind of [`Call`](crate::Call). All but the first have kernels that load only on request: see
 /// [`Config::collective`](crate::Config::collective).
