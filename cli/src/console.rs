@@ -1,22 +1,15 @@
 //! Printing that does not panic when nobody is listening.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish};
 
 /// The reader of standard output has gone, as `head` does once it has enough.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
 pub struct Closed;
-
-impl Display for Closed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("standard output was closed")
-    }
-}
-
-impl std::error::Error for Closed {}
 
 /// Prints a line of results.
 pub fn say(line: impl Display) -> Result<()> {

@@ -5,12 +5,12 @@ use std::env;
 use allfuse::Bootstrap;
 use anyhow::{Result, ensure};
 
-/// Where launchers put the number of processes.
+/// The variables in which launchers put the number of processes.
 const SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
 
 /// Whether a launcher started this process: Open MPI's, or one that speaks PMI or PMIx.
 ///
-/// A build without MPI is indifferent to a launcher that started only one process.
+/// A build without MPI ignores a launcher that started only one process.
 pub fn is_launched() -> bool {
     if cfg!(feature = "mpi") {
         SIZES.into_iter().chain(["PMIX_RANK"]).any(|variable| env::var_os(variable).is_some())
@@ -19,7 +19,8 @@ pub fn is_launched() -> bool {
     }
 }
 
-/// For a command that holds all its ranks itself. Several of it would fight over GPUs and files.
+/// Refuses a launcher for a command that holds all its ranks itself. Several copies of such a command
+/// would fight over GPUs and files.
 pub fn refuse(command: &str) -> Result<()> {
     ensure!(!has_siblings(), "`{command}` starts its own ranks: run it once, without mpirun");
     Ok(())
@@ -29,9 +30,13 @@ fn has_siblings() -> bool {
     SIZES.into_iter().filter_map(env::var_os).any(|size| size != "1")
 }
 
-/// Gives `work` the job's bootstrap and this rank's number on its host. A failure ends the job.
+/// Gives `work` the job's bootstrap and this rank's number on its host. A failure ends the job, and
+/// so does a `--ranks` that differs from the job's size.
 #[cfg(feature = "mpi")]
-pub fn run(work: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>) -> Result<()> {
+pub fn run(
+    ranks: Option<usize>,
+    work: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>,
+) -> Result<()> {
     use anyhow::Context;
     use mpi::traits::Communicator;
 
@@ -40,7 +45,13 @@ pub fn run(work: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>) -> Result
         mpi::initialize_with_threading(mpi::Threading::Funneled).context("cannot start MPI")?;
     let world = universe.world();
     let local_rank = world.split_shared(world.rank()).rank() as usize;
-    if let Err(error) = work(&mut allfuse::bootstrap::from_mpi(&world), local_rank) {
+    let outcome = match (ranks, world.size() as usize) {
+        (Some(ranks), size) if ranks != size => {
+            Err(anyhow::anyhow!("--ranks is {ranks}, but mpirun started {size}"))
+        }
+        _ => work(&mut allfuse::bootstrap::from_mpi(&world), local_rank),
+    };
+    if let Err(error) = outcome {
         crate::console::note(format_args!(
             "error: in the process of rank {}: {error:#}",
             world.rank()
@@ -53,6 +64,9 @@ pub fn run(work: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>) -> Result
 
 /// Refuses, since each process would pass on its own and prove nothing about the job.
 #[cfg(not(feature = "mpi"))]
-pub fn run(_work: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>) -> Result<()> {
+pub fn run(
+    _: Option<usize>,
+    _: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>,
+) -> Result<()> {
     anyhow::bail!("an MPI launcher started this program, but it was built without `--features mpi`")
 }

@@ -102,11 +102,12 @@ impl BroadcastChoice {
 pub const CACHES: &[Cache] = &[Cache::Hot, Cache::Cold];
 
 /// Parses one of `values` by the name that it displays.
-pub fn one_of<T>(values: &'static [T]) -> impl TypedValueParser<Value = T>
+pub fn one_of<T>(values: &[T]) -> impl TypedValueParser<Value = T> + use<T>
 where
-    T: Copy + Display + Send + Sync,
+    T: Copy + Display + Send + Sync + 'static,
 {
-    PossibleValuesParser::new(values.iter().map(T::to_string)).map(|name| {
+    let values = values.to_vec();
+    PossibleValuesParser::new(values.iter().map(T::to_string)).map(move |name| {
         *values.iter().find(|value| value.to_string() == name).expect("clap checked the name")
     })
 }

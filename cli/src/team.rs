@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::thread;
 
 use allfuse::{
-    Arch, Backend, Bootstrap, Call, Communicator, Config, CpuOptions, CudaDriver, Device, Shape,
+    Arch, Backend, Bootstrap, Buffer, Communicator, Config, CpuOptions, CudaDriver, Device, Graph,
     Stream,
 };
 use anyhow::{Context, Result};
@@ -15,7 +15,7 @@ use crate::options::DeviceChoice;
 const NO_GPU: &str = "cannot use the GPU (`--device cpu` runs on an emulated one)";
 
 pub struct Rank {
-    // First, so that it goes before the stream and the device that it works on.
+    // Fields drop in order, and the communicator must go before its stream and its device.
     pub communicator: Communicator,
     pub stream: Stream,
     pub device: Device,
@@ -28,6 +28,17 @@ impl Rank {
 
     pub fn index(&self) -> usize {
         self.communicator.rank()
+    }
+
+    /// Moves a buffer to this rank's registered memory, where peers can pull from it.
+    ///
+    /// # Safety
+    /// The buffer must be dropped before the communicator.
+    pub unsafe fn register(&self, buffer: &mut Buffer<u8>) -> allfuse::Result<()> {
+        let bytes = buffer.read()?;
+        // SAFETY: the caller's promise. The program suspends no communicator that has tensors.
+        *buffer = unsafe { self.communicator.allocate(&self.stream, bytes.len()) }?;
+        buffer.write(&bytes)
     }
 }
 
@@ -81,24 +92,23 @@ impl Team {
         Ok(outcome?)
     }
 
-    /// Says why this shape cannot be used, if it cannot. Planning looks at no tensor.
-    pub fn check_shape(&self, shape: Shape) -> Result<()> {
-        Ok(self.communicator().plan(&Call::all_reduce(shape, 0, 0)).map(drop)?)
-    }
-
-    /// Queues each rank's share of some calls, and [finishes](Self::finish). If one cannot be queued
-    /// all ranks are aborted, since the others would wait for it until their deadline.
-    pub fn run<T>(
-        &self,
-        shares: impl IntoIterator<Item = T>,
-        queue: impl FnMut(T) -> allfuse::Result<()>,
-    ) -> Result<()> {
-        shares.into_iter().try_for_each(queue).inspect_err(|_| self.abort())?;
+    /// Has `queue` launch some calls on each rank, given its index in the team, and then
+    /// [finishes](Self::finish). If a launch fails, all ranks are aborted, since the others would
+    /// wait for it until their deadline.
+    pub fn run(&self, mut queue: impl FnMut(usize, &Rank) -> allfuse::Result<()>) -> Result<()> {
+        let abort = |_: &_| self.ranks.iter().for_each(|rank| rank.communicator.monitor().abort());
+        let mut ranks = self.ranks.iter().enumerate();
+        ranks.try_for_each(|(index, rank)| queue(index, rank)).inspect_err(abort)?;
         self.finish()
     }
 
-    fn abort(&self) {
-        self.ranks.iter().for_each(|rank| rank.communicator.monitor().abort());
+    /// Captures what `queue` launches on each rank, as a graph for each.
+    pub fn capture(
+        &self,
+        queue: impl Fn(usize, &Rank) -> allfuse::Result<()>,
+    ) -> Result<Vec<Graph>> {
+        let ranks = self.ranks.iter().enumerate();
+        ranks.map(|(index, rank)| Ok(rank.stream.capture(|| queue(index, rank))?)).collect()
     }
 
     /// Waits for everything launched, and reports a call that gave up.
@@ -126,18 +136,18 @@ impl Display for Team {
     }
 }
 
-/// Does each rank's share of some host work on a thread of its own.
+/// Does some host work for each item, such as a rank, on a thread of its own.
 pub fn in_parallel<T: Send, R: Send>(
-    shares: impl IntoIterator<Item = T>,
+    items: impl IntoIterator<Item = T>,
     work: impl Fn(T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     thread::scope(|scope| {
-        let spawn = |share| thread::Builder::new().spawn_scoped(scope, || work(share));
-        let threads: Result<Vec<_>, _> = shares.into_iter().map(spawn).collect();
+        let spawn = |item| thread::Builder::new().spawn_scoped(scope, || work(item));
+        let threads: Result<Vec<_>, _> = items.into_iter().map(spawn).collect();
         threads
             .context("cannot start a thread")?
             .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|p| resume_unwind(p)))
+            .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
             .collect()
     })
 }

@@ -6,21 +6,19 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use allfuse::{Backend, Cache, Collective, Communicator, Config, Shape, TuneOptions, Tuning};
-use allfuse_reference::{Format, Problem};
+use allfuse_reference::Format;
 use anyhow::{Context, Result, ensure};
-use fastrand::Rng;
 
 use crate::console::say;
 use crate::destination::Destination;
 use crate::mpi;
 use crate::options::{self, CACHES, Demands, DeviceChoice, one_of, up_to};
-use crate::patterns::{Numbers, Pattern, pattern_of};
-use crate::staged::dtype;
+use crate::task::{Kind, Pattern, Task, check_flag, dtype};
 use crate::team::Team;
 
-/// Room for a hundred thousand entries.
+/// The largest tuning file that is read, which has room for a hundred thousand entries.
 const MAX_FILE_BYTES: u64 = 64 << 20;
-/// Room for two of the largest inputs that tuning times.
+/// The registered memory for two of the largest inputs that tuning times.
 const REGISTERED_BYTES: usize = 65 << 20;
 
 /// Time the plans for your shapes on this machine, and save the fastest.
@@ -77,15 +75,9 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let has = |collective| self.collective.contains(&collective);
-        ensure!(
-            self.vocabulary.is_none() || has(Collective::Argmax),
-            "--vocabulary is for --collective argmax"
-        );
-        ensure!(
-            !self.registered || has(Collective::AllReduce),
-            "--registered is for --collective all-reduce"
-        );
+        let collectives = &self.collective;
+        check_flag("--vocabulary", self.vocabulary.is_some(), collectives, Kind::picks_column)?;
+        check_flag("--registered", self.registered, collectives, Kind::is_all_reduce)?;
         let (config, options) = self.settings();
         if let Some(ranks) = self.ranks.filter(|_| !mpi::is_launched()) {
             let out = Destination::new(&self.out, &[])?;
@@ -96,10 +88,7 @@ impl Args {
             let tuning = team.collectively(|ranks| Communicator::tune_all(ranks, &options))?;
             return save(&tuning, summary(&team, &options, &tuning, start)?, &out);
         }
-        mpi::run(|bootstrap, local_rank| {
-            let size = bootstrap.world_size();
-            let ranks = self.ranks.unwrap_or(size);
-            ensure!(ranks == size, "--ranks is {ranks}, but mpirun started {size}");
+        mpi::run(self.ranks, |bootstrap, local_rank| {
             let out =
                 (bootstrap.rank() == 0).then(|| Destination::new(&self.out, &[])).transpose()?;
             out.iter().try_for_each(|_| say(self.device))?;
@@ -136,18 +125,17 @@ impl Args {
     }
 }
 
-/// Has these patterns loaded and tuned.
+/// Makes set-up load the kernels of these patterns, and tuning time them.
 pub fn with_patterns(
     mut config: Config,
     mut options: TuneOptions,
     format: Format,
     patterns: &[Pattern],
 ) -> (Config, TuneOptions) {
-    for pattern in patterns {
-        let mut example = Problem::random(format, 1, 0, Numbers::DEFAULT.group_size, 0).into();
-        pattern.apply(&mut example, Numbers::DEFAULT, &mut Rng::with_seed(0));
-        config = config.pattern(dtype(format), pattern_of(&example));
-        options = options.pattern(dtype(format), pattern_of(&example));
+    for &pattern in patterns {
+        let pattern = Task::example(format, &[pattern]).pattern();
+        config = config.pattern(dtype(format), pattern);
+        options = options.pattern(dtype(format), pattern);
     }
     (config, options)
 }

@@ -102,6 +102,7 @@ pub fn argmax(rows: usize, shards: &[Tensor]) -> (Vec<u32>, Tensor) {
 /// The right outputs of an RMSNorm whose columns are spread evenly over the ranks.
 #[derive(Clone, Debug)]
 pub struct SplitNorm {
+    whole: Expected,
     ranks: Vec<Expected>,
 }
 
@@ -111,15 +112,21 @@ impl SplitNorm {
         assert!(norm.residual.is_none(), "a split norm has no residual");
         let hidden = norm.weight.len();
         let width = hidden / inputs.len();
-        let whole = join(inputs[0].len() / width, inputs);
-        let problem = Problem { hidden, inputs: vec![whole], norm: Some(norm.clone()) };
-        let normed = problem.solve().normed.expect("the problem has a norm");
+        let joined = join(inputs[0].len() / width, inputs);
+        let problem = Problem { hidden, inputs: vec![joined], norm: Some(norm.clone()) };
+        let whole = problem.solve();
+        let normed = whole.normed.as_ref().expect("the problem has a norm");
         let of_rank = |(rank, input): (usize, &Tensor)| {
             let own = normed.chunks(width).skip(rank).step_by(inputs.len()).flatten();
             let (format, normed) = (input.format(), Some(own.copied().collect()));
             Expected { hidden: width, format, total: input.clone(), normed, pre_norm: None }
         };
-        Self { ranks: inputs.iter().enumerate().map(of_rank).collect() }
+        Self { ranks: inputs.iter().enumerate().map(of_rank).collect(), whole }
+    }
+
+    /// The right outputs with all ranks' columns side by side.
+    pub fn whole(&self) -> &Expected {
+        &self.whole
     }
 
     /// What `rank` must get. Its `total` is that rank's input.

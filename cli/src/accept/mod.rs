@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use allfuse::{Backend, Bootstrap, Broadcast, Config, HandleKind, TransportKind};
 use allfuse_reference::Format;
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 
 use self::machine::Machine;
@@ -22,7 +22,7 @@ use crate::job::Job;
 use crate::mpi;
 use crate::options::{self, DeviceChoice, Generation, Timeout, TransportChoice, one_of};
 use crate::processes::Processes;
-use crate::staged::dtype;
+use crate::task::dtype;
 use crate::team::Team;
 
 /// Prove this machine: check and time every path on every transport, and write a report.
@@ -55,7 +55,7 @@ pub struct Args {
     device: DeviceChoice,
 }
 
-/// What a machine can do without.
+/// A feature that a machine may lack and still pass, unless `--require` names it.
 #[derive(Clone, Copy, ValueEnum)]
 enum Feature {
     /// Needs an NVSwitch
@@ -72,25 +72,27 @@ enum Ranks {
     Processes,
 }
 
-/// A transport, and what it joins.
+/// One setting to try: a transport, and whether it joins threads or processes.
 #[derive(Clone, Copy)]
-struct Way {
+struct Route {
     ranks: Ranks,
     kind: TransportKind,
     handles: HandleKind,
     broadcast: Broadcast,
 }
 
-impl Way {
+impl Route {
     fn all(ranks: Ranks) -> impl Iterator<Item = Self> {
         let direct = (ranks == Ranks::Threads).then_some(HandleKind::InProcess);
         let local = direct.into_iter().chain([HandleKind::Descriptor]);
-        let way = move |kind, handles, broadcast| Self { ranks, kind, handles, broadcast };
+        let route = move |kind, handles, broadcast| Self { ranks, kind, handles, broadcast };
         let peer = local.clone().chain([HandleKind::Fabric]).flat_map(move |handles| {
             [Broadcast::Unicast, Broadcast::Multicast]
-                .map(|broadcast| way(TransportKind::Peer, handles, broadcast))
+                .map(|broadcast| route(TransportKind::Peer, handles, broadcast))
         });
-        peer.chain(local.map(move |handles| way(TransportKind::Host, handles, Broadcast::Unicast)))
+        peer.chain(
+            local.map(move |handles| route(TransportKind::Host, handles, Broadcast::Unicast)),
+        )
     }
 
     fn has(self, feature: Feature) -> bool {
@@ -105,40 +107,45 @@ impl Way {
 impl Args {
     pub fn run(self) -> Result<()> {
         if mpi::is_launched() {
-            return mpi::run(|bootstrap, local_rank| self.as_one_rank(bootstrap, local_rank));
+            return mpi::run(self.ranks, |bootstrap, local_rank| {
+                self.as_one_rank(bootstrap, local_rank)
+            });
         }
         let (out, start) = (Destination::new(&self.out, &[])?, Instant::now());
-        // SAFETY: as in `apart`.
+        // SAFETY: no thread has been started and no device opened.
         unsafe { self.device.choose_apart(self.deadline.timeout) }?;
         say(self.device)?;
         let machine = self.apart(1, |_, _| Ok(Machine::survey(self.device.backend())))?;
         let ranks = self.ranks.unwrap_or(machine.gpus.clamp(2, Config::MAX_WORLD_SIZE));
         say(format_args!("ranks: {ranks}"))?;
         let mut trials = Vec::new();
-        for way in [Ranks::Threads, Ranks::Processes].into_iter().flat_map(|it| self.ways(it)) {
-            let take_turns = way.ranks == Ranks::Processes && ranks > machine.gpus;
+        for route in
+            [Ranks::Threads, Ranks::Processes].into_iter().flat_map(|ranks| self.routes(ranks))
+        {
+            let take_turns = route.ranks == Ranks::Processes && ranks > machine.gpus;
             let method = self.method(take_turns);
-            let findings = match way.ranks {
+            let findings = match route.ranks {
                 Ranks::Threads => self.apart(1, |_, _| {
-                    let team = Team::connect(self.device, ranks, &self.config(way));
+                    let team = Team::connect(self.device, ranks, &self.config(route));
                     Ok(method.exercise(team, &mut Job::alone()))
                 }),
                 Ranks::Processes => self.apart(ranks, |bootstrap, rank| {
-                    Ok(self.exercise_one_rank(way, method, bootstrap, rank))
+                    Ok(self.exercise_one_rank(route, method, bootstrap, rank))
                 }),
             };
-            let trial = Trial::new(way, findings.unwrap_or_else(Findings::failed));
+            let trial = Trial::new(route, findings.unwrap_or_else(Findings::failed));
             say(&trial)?;
             trials.push(trial);
         }
         self.conclude(Report::new(self.dtype, ranks, machine, trials, &self.require, start), &out)
     }
 
-    fn ways(&self, ranks: Ranks) -> impl Iterator<Item = Way> {
-        Way::all(ranks).filter(|way| self.transport.kind().is_none_or(|kind| kind == way.kind))
+    fn routes(&self, ranks: Ranks) -> impl Iterator<Item = Route> {
+        Route::all(ranks)
+            .filter(|route| self.transport.kind().is_none_or(|kind| kind == route.kind))
     }
 
-    /// Does `work` in new processes, and returns the first's result. This one keeps away from the
+    /// Does `work` in new processes, and returns the first's result. The parent never starts the
     /// driver, so that it can fork, and so that a transport which ruins a context ruins no other.
     fn apart<T: serde::Serialize + serde::de::DeserializeOwned>(
         &self,
@@ -151,15 +158,14 @@ impl Args {
     }
 
     fn as_one_rank(&self, bootstrap: &mut dyn Bootstrap, local_rank: usize) -> Result<()> {
-        let (size, speaks, start) = (bootstrap.world_size(), bootstrap.rank() == 0, Instant::now());
-        let ranks = self.ranks.unwrap_or(size);
-        ensure!(ranks == size, "--ranks is {ranks}, but mpirun started {size}");
+        let (ranks, speaks, start) =
+            (bootstrap.world_size(), bootstrap.rank() == 0, Instant::now());
         let out = speaks.then(|| Destination::new(&self.out, &[])).transpose()?;
         speaks.then(|| say(format_args!("{}\nranks: {ranks}", self.device))).transpose()?;
         let mut trials = Vec::new();
-        for way in self.ways(Ranks::Processes) {
-            let findings = self.exercise_one_rank(way, self.method(false), bootstrap, local_rank);
-            let trial = Trial::new(way, findings);
+        for route in self.routes(Ranks::Processes) {
+            let findings = self.exercise_one_rank(route, self.method(false), bootstrap, local_rank);
+            let trial = Trial::new(route, findings);
             speaks.then(|| say(&trial)).transpose()?;
             trials.push(trial);
         }
@@ -170,16 +176,16 @@ impl Args {
 
     fn exercise_one_rank(
         &self,
-        way: Way,
+        route: Route,
         method: Method,
         bootstrap: &mut dyn Bootstrap,
         local_rank: usize,
     ) -> Findings {
-        let team = Team::join(self.device, local_rank, &self.config(way), bootstrap);
+        let team = Team::join(self.device, local_rank, &self.config(route), bootstrap);
         method.exercise(team, &mut Job::of(bootstrap, self.deadline.timeout))
     }
 
-    /// Processes that take turns on a GPU need milliseconds a call.
+    /// Processes that take turns on a GPU need milliseconds a call, so their graphs are short.
     fn method(&self, take_turns: bool) -> Method {
         match self.device.backend() {
             Backend::Cpu => Method::emulated(self.dtype),
@@ -188,10 +194,10 @@ impl Args {
         }
     }
 
-    fn config(&self, way: Way) -> Config {
+    fn config(&self, route: Route) -> Config {
         let config = self.method(false).allow(Config::new(dtype(self.dtype)));
-        let config = self.generation.apply(config).transport(way.kind);
-        config.handles(way.handles).broadcast(way.broadcast).timeout(self.deadline.timeout)
+        let config = self.generation.apply(config).transport(route.kind);
+        config.handles(route.handles).broadcast(route.broadcast).timeout(self.deadline.timeout)
     }
 
     fn conclude(&self, report: Report, out: &Destination) -> Result<()> {

@@ -9,7 +9,7 @@ use anyhow::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
-use super::{Feature, Ranks, Way};
+use super::{Feature, Ranks, Route};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -27,7 +27,7 @@ pub struct Report {
 #[derive(Serialize)]
 pub struct Trial {
     #[serde(skip)]
-    way: Way,
+    route: Route,
     ranks_are: &'static str,
     transport: String,
     handles: String,
@@ -73,14 +73,15 @@ impl Findings {
 }
 
 impl Trial {
-    pub(super) fn new(way: Way, findings: Findings) -> Self {
-        let (handles, broadcast) = (way.handles.to_string(), way.broadcast.to_string());
-        let ranks_are = if way.ranks == Ranks::Threads { "threads" } else { "processes" };
-        Self { way, ranks_are, transport: way.kind.to_string(), handles, broadcast, findings }
+    pub(super) fn new(route: Route, findings: Findings) -> Self {
+        let (handles, broadcast) = (route.handles.to_string(), route.broadcast.to_string());
+        let ranks_are = if route.ranks == Ranks::Threads { "threads" } else { "processes" };
+        Self { route, ranks_are, transport: route.kind.to_string(), handles, broadcast, findings }
     }
 
     fn name(&self) -> String {
-        let by = if self.way.kind == TransportKind::Host { "host memory" } else { &self.broadcast };
+        let by =
+            if self.route.kind == TransportKind::Host { "host memory" } else { &self.broadcast };
         format!("{}, {by} over {}", self.ranks_are, self.handles)
     }
 
@@ -139,14 +140,14 @@ impl Report {
 fn failures(trials: &[Trial], required: &[Feature]) -> Vec<String> {
     let failed = trials.iter().filter(|trial| trial.is(Verdict::Failed));
     let mut failures: Vec<_> = failed.map(|trial| format!("{} failed", trial.name())).collect();
-    for trials in trials.chunk_by(|one, next| one.way.ranks == next.way.ranks) {
+    for trials in trials.chunk_by(|one, next| one.route.ranks == next.route.ranks) {
         let ranks = trials[0].ranks_are;
         let available = || trials.iter().filter(|trial| !trial.is(Verdict::Unavailable));
         if available().next().is_none() {
             failures.push(format!("{ranks} have no transport"));
         }
         for &feature in required {
-            if !available().any(|trial| trial.way.has(feature)) {
+            if !available().any(|trial| trial.route.has(feature)) {
                 let name = match feature {
                     Feature::Multicast => "multicast",
                     Feature::Fabric => "fabric handles",

@@ -7,11 +7,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::report::{Findings, PathResult, Verdict};
-use super::workload::{Case, Workload};
+use super::workload::{Case, INPUTS, Workload};
 use crate::job::{Job, same_bits};
 use crate::team::Team;
 
-/// How much is run.
+/// The calls that are made on each transport.
 #[derive(Clone, Copy)]
 pub struct Method {
     format: Format,
@@ -22,24 +22,25 @@ pub struct Method {
 }
 
 impl Method {
-    /// A decode call, and one that has more rows than a GPU has SMs.
+    /// On a GPU there is a decode call, and one that has more rows than the GPU has SMs.
     pub fn on_gpu(format: Format, calls: usize) -> Self {
         Self { format, tokens: &[1, 160], hidden: 4096, calls }
     }
 
-    /// The narrowest rows that every kernel can spread over a cluster.
+    /// The emulator gets the narrowest rows that every kernel can spread over a cluster.
     pub fn emulated(format: Format) -> Self {
         Self { format, tokens: &[2], hidden: 129 * format.per_pack(), calls: 2 }
     }
 
     pub fn allow(self, config: Config) -> Config {
         let longest = self.tokens.iter().copied().fold(0, usize::max);
-        // Twice over, for the rounding to pages.
-        let registered = 2 * Workload::INPUTS * longest * self.hidden * self.format.bytes();
+        // The inputs get twice their size, since each is rounded up to pages.
+        let registered = 2 * INPUTS * longest * self.hidden * self.format.bytes();
         config.max_hidden(self.hidden).registered_bytes(registered)
     }
 
-    /// Takes the outcome of set-up. Every process of the job finds the same.
+    /// Runs every path on the team, or reports why its set-up failed. All processes of the job return
+    /// the same findings.
     pub fn exercise(self, team: Result<Team>, job: &mut Job) -> Findings {
         let mut team = match team {
             Ok(team) => team,
@@ -71,7 +72,7 @@ impl Method {
         })
     }
 
-    /// Goes on after wrong outputs, but not after a fault or an error of the driver.
+    /// Adds a result for each kind of plan. Wrong outputs do not stop it, but a fault or a driver's error does.
     fn try_plans(
         self,
         case: Case,
@@ -79,8 +80,9 @@ impl Method {
         job: &mut Job,
         paths: &mut Vec<PathResult>,
     ) -> Result<()> {
+        let tasks = case.tasks(team.communicator().world_size())?;
         // SAFETY: the team outlives this function.
-        let workload = unsafe { Workload::new(team, case) };
+        let workload = unsafe { Workload::new(team, &tasks, case.registered) };
         together(job, workload.as_ref().map(drop)).with_context(|| case.to_string())?;
         let mut workload = workload?;
         let plans = one_of_each_kind(team, &workload)?;
@@ -103,11 +105,12 @@ impl Method {
     }
 }
 
-/// A transport that was set up and then failed its self-test is there, and wrong.
+/// False for a transport that was set up and then failed its self-test: that one exists, and is wrong.
 fn is_unavailable(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Unavailable { reason, .. }) if !reason.contains("self-test"))
 }
 
+/// Each rank's device and host.
 fn locate(team: &Team, job: &mut Job) -> Result<Vec<String>> {
     let names = rustix::system::uname();
     let host = names.nodename().to_string_lossy();
@@ -115,7 +118,7 @@ fn locate(team: &Team, job: &mut Job) -> Result<Vec<String>> {
     Ok(job.gather(&mine.collect::<Vec<_>>())?.concat())
 }
 
-/// Every process's value, or the first one's error.
+/// Gathers every process's value. If some failed, all return the first of their errors.
 fn together<T: Serialize + DeserializeOwned>(
     job: &mut Job,
     mine: Result<T, &anyhow::Error>,

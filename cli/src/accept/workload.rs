@@ -3,12 +3,16 @@
 use std::fmt::{self, Display};
 use std::hash::{DefaultHasher, Hasher};
 
-use allfuse::{Call, Plan};
-use allfuse_reference::{Expected, Format, Fusion, Outputs, Problem};
-use anyhow::{Context, Result, ensure};
+use allfuse::{Call, Collective, Plan};
+use allfuse_reference::Format;
+use anyhow::Result;
+use fastrand::Rng;
 
-use crate::staged::Staged;
+use crate::task::{Judge, Staged, Task};
 use crate::team::{Rank, Team, in_parallel};
+
+/// Two inputs are for direct launches and two for a graph, so that neither hides the other's mistake.
+pub const INPUTS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -19,6 +23,21 @@ pub struct Case {
     pub registered: bool,
 }
 
+impl Case {
+    /// The call on each of the inputs.
+    pub fn tasks(self, ranks: usize) -> Result<Vec<Task>> {
+        in_parallel(0..INPUTS as u64, |seed| {
+            let (kind, rng) = (Collective::AllReduce.into(), &mut Rng::with_seed(seed));
+            let mut task =
+                Task::random(kind, self.format, self.tokens, vec![self.hidden; ranks], rng);
+            if self.fused {
+                task.add_norm(rng);
+            }
+            Ok(task)
+        })
+    }
+}
+
 impl Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { format, tokens, hidden, fused, registered } = *self;
@@ -27,78 +46,53 @@ impl Display for Case {
     }
 }
 
-pub struct Workload {
-    samples: Vec<Sample>,
-    rng: fastrand::Rng,
+pub struct Workload<'a> {
+    samples: Vec<Sample<'a>>,
+    rng: Rng,
 }
 
-/// One input, with its outputs.
-struct Sample {
-    /// For each rank of the team.
+/// One input, staged on each rank of the team.
+struct Sample<'a> {
     staged: Vec<Staged>,
-    expected: Expected,
-    /// The first outputs that were right, and their digest. No plan may change a bit of them.
-    right: Option<(Outputs, u64)>,
+    /// The judge keeps the first right outputs, so no later plan may change a bit of them.
+    judge: Judge<'a>,
 }
 
-impl Workload {
-    /// Two for direct launches and two for a graph, so that neither can hide the other's mistake.
-    pub const INPUTS: usize = 4;
-
+impl<'a> Workload<'a> {
     /// # Safety
-    /// This must be dropped before the team.
-    pub unsafe fn new(team: &Team, case: Case) -> Result<Self> {
-        let ranks = team.communicator().world_size();
-        let problems = in_parallel(0..Self::INPUTS as u64, |seed| {
-            let problem = Problem::random(case.format, ranks, case.tokens, case.hidden, seed);
-            let fusion = Fusion::from(if case.fused { problem } else { problem.plain() });
-            Ok((fusion.solve(), fusion))
-        })?;
-        let sample = |(expected, fusion)| {
-            let stage = |rank| {
-                let mut staged = Staged::new(rank, &fusion)?;
-                if case.registered {
-                    // SAFETY: the caller's promise.
-                    unsafe { staged.register_input(rank) }?;
-                }
-                Ok(staged)
-            };
-            let staged = team.ranks.iter().map(stage).collect::<Result<_>>()?;
-            Ok(Sample { staged, expected, right: None })
+    /// The workload must be dropped before the team.
+    pub unsafe fn new(team: &Team, tasks: &'a [Task], is_registered: bool) -> Result<Self> {
+        let sample = |(task, judge)| {
+            // SAFETY: the caller's promise.
+            Ok(Sample { staged: unsafe { Staged::on_team(team, task, is_registered) }?, judge })
         };
-        let samples = problems.into_iter().map(sample).collect::<Result<_>>()?;
-        Ok(Self { samples, rng: fastrand::Rng::with_seed(0) })
+        let samples = tasks.iter().zip(in_parallel(tasks, Judge::new)?).map(sample);
+        Ok(Self { samples: samples.collect::<Result<_>>()?, rng: Rng::with_seed(0) })
     }
 
-    /// Any of its calls, on the team's first rank.
+    /// One of the calls, to plan with.
     pub fn call(&self) -> Call {
         self.samples[0].staged[0].call()
     }
 
     /// Launches two calls, which bring the ranks into step, then replays a graph of `calls`.
-    /// Returns the microseconds that one of those took on the team's slowest rank.
+    /// Returns the microseconds that a replayed call took on the team's slowest rank.
     pub fn run(&mut self, team: &Team, plan: Plan, calls: usize) -> Result<f64> {
         // In a fixed order, what an earlier plan left in the workspace could pass for this one's.
         self.rng.shuffle(&mut self.samples);
         self.samples.iter_mut().flat_map(|sample| &mut sample.staged).try_for_each(Staged::wipe)?;
-        let (direct, replayed) = self.samples.split_at(Self::INPUTS / 2);
-        let launch = |place: usize, rank: &Rank, samples: &[Sample], count| {
-            samples.iter().cycle().take(count).try_for_each(|sample| {
-                let call = sample.staged[place].call().plan(plan);
-                // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
-                unsafe { rank.communicator.launch(&call, rank.stream.raw()) }
-            })
+        let (direct, replayed) = self.samples.split_at(INPUTS / 2);
+        let launch = |index: usize, rank: &Rank, samples: &[Sample], count| {
+            let mut samples = samples.iter().cycle().take(count);
+            samples.try_for_each(|sample| sample.staged[index].launch(rank, |call| call.plan(plan)))
         };
-        let capture = |(place, rank): (usize, &Rank)| {
-            rank.stream.capture(|| launch(place, rank, replayed, calls))
-        };
-        let graphs = team.ranks.iter().enumerate().map(capture).collect::<Result<Vec<_>, _>>()?;
+        let graphs = team.capture(|index, rank| launch(index, rank, replayed, calls))?;
         let mut spans = Vec::new();
-        team.run(team.ranks.iter().enumerate(), |(place, rank)| {
-            launch(place, rank, direct, direct.len())?;
+        team.run(|index, rank| {
+            launch(index, rank, direct, direct.len())?;
             let start = rank.stream.record()?;
-            // SAFETY: as for the launches that it captured.
-            unsafe { graphs[place].launch(&rank.stream) }?;
+            // SAFETY: the captured calls' tensors outlive this wait for them.
+            unsafe { graphs[index].launch(&rank.stream) }?;
             spans.push((start, rank.stream.record()?));
             Ok(())
         })?;
@@ -109,23 +103,10 @@ impl Workload {
 
     /// Holds the last run's outputs to the reference, and returns a digest of them.
     pub fn judge(&mut self, team: &Team) -> Result<u64> {
-        let mut all = DefaultHasher::new();
-        for Sample { staged, expected, right } in &mut self.samples {
-            for (rank, staged) in team.ranks.iter().map(Rank::index).zip(staged) {
-                let outputs = staged.read()?;
-                if right.as_ref().is_none_or(|(right, _)| *right != outputs) {
-                    expected.check(&outputs).with_context(|| format!("rank {rank}"))?;
-                    ensure!(
-                        right.is_none(),
-                        "rank {rank}'s bits differ from another rank's or plan's"
-                    );
-                    let mut digest = DefaultHasher::new();
-                    outputs.tensors().for_each(|tensor| digest.write(tensor.bytes()));
-                    *right = Some((outputs, digest.finish()));
-                }
-            }
-            right.iter().for_each(|&(_, digest)| all.write_u64(digest));
+        let mut digest = DefaultHasher::new();
+        for Sample { staged, judge } in &mut self.samples {
+            digest.write_u64(judge.check_team(team, staged)?);
         }
-        Ok(all.finish())
+        Ok(digest.finish())
     }
 }

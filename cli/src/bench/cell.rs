@@ -1,61 +1,59 @@
 //! The cells of the grid: which collective takes which of the patterns.
 
-use allfuse::{Collective, Op, Shape};
+use allfuse::Shape;
+use allfuse::fixture::{Flow, Operand, Part, Stages};
+use allfuse_reference::collectives::share;
 use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
+use fastrand::Rng;
 
 use super::flags::Args;
-use crate::collectives::{Kind, fits_rows, takes_norm, takes_plain};
-use crate::patterns::Pattern;
+use crate::task::{Kind, Pattern, Task};
 
 #[derive(Clone, Copy)]
 pub struct Cell {
     pub kind: Kind,
-    /// Of the gathered or unscattered tensor.
+    /// The shape of the gathered or unscattered tensor.
     pub shape: Shape,
     pub pattern: Pattern,
 }
 
 impl Cell {
-    pub fn is_all_reduce(self) -> bool {
-        self.kind.collective == Collective::AllReduce
-    }
-
-    /// Whether it is bound by `Config::max_hidden`.
+    /// Whether the call works on rows of whole packs, which `Config::max_hidden` bounds.
     pub fn has_rows(self) -> bool {
-        self.is_all_reduce() || self.pattern != Pattern::Plain
+        self.kind.is_all_reduce() || self.pattern != Pattern::Plain
     }
 
     /// Bus bandwidth over algorithm bandwidth, as in nccl-tests.
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let from_peers = (ranks - 1) as f64 / ranks as f64;
-        match self.kind.collective {
-            Collective::AllReduce | Collective::FlatAllReduce | Collective::ShardedNorm => {
-                2.0 * from_peers
-            }
-            Collective::Broadcast | Collective::Reduce => 1.0,
+        match (self.kind.flow(), self.kind.part(Operand::Output)) {
+            _ if self.kind.root.is_some() => 1.0,
+            // The data is scattered, and the sums are gathered again.
+            (Flow::Whole | Flow::Scattered, Part::Whole) => 2.0 * from_peers,
             _ => from_peers,
         }
     }
 }
 
 impl Args {
-    /// Refuses a flag that no cell would follow.
+    /// Lists the cells, and refuses a flag that none would follow.
     pub(super) fn cells(&self) -> Result<Vec<Cell>> {
         self.options.check(&self.collective)?;
         let mut calls = Vec::new();
         for &collective in &self.collective {
-            let patterns = self.pattern.iter().filter(|&&it| self.takes(collective, it));
-            let before = calls.len();
-            calls.extend(patterns.map(|&pattern| (self.options.kind(collective), pattern)));
-            let kind = self.options.kind(collective);
+            let (kind, before) = (self.options.kind(collective), calls.len());
+            let pairs = self.pattern.iter().map(|&pattern| (kind, pattern));
+            calls.extend(pairs.filter(|&(kind, pattern)| is_timed_with(kind, pattern)));
             ensure!(calls.len() > before, "--collective {kind} is timed with none of --pattern");
         }
-        for pattern in
-            self.pattern.iter().filter(|it| !matches!(it, Pattern::Fused | Pattern::Plain))
-        {
+        for pattern in &self.pattern {
+            let is_default = matches!(pattern, Pattern::Fused | Pattern::Plain);
             let is_timed = calls.iter().any(|(_, timed)| timed == pattern);
-            ensure!(is_timed, "--pattern {pattern} is timed only with all-reduce and --op sum");
+            ensure!(
+                is_timed || is_default,
+                "--pattern {pattern} is timed only with all-reduce and --op sum"
+            );
         }
         let mut cells = Vec::new();
         for shape in self.shapes()? {
@@ -66,35 +64,64 @@ impl Args {
         Ok(cells)
     }
 
-    fn takes(&self, collective: Collective, pattern: Pattern) -> bool {
-        let has_norm = takes_norm(collective) && self.options.allows_norm(collective);
-        match pattern {
-            Pattern::Plain => takes_plain(collective),
-            Pattern::Fused => has_norm,
-            _ => has_norm && collective == Collective::AllReduce,
-        }
-    }
-
-    /// Makes an all-reduce flat if that of rows cannot do it.
+    /// Makes an all-reduce flat where it must be, and refuses a cell that cannot be timed.
     fn checked(&self, mut cell: Cell) -> Result<Cell> {
         let (hidden, most) = (cell.shape.hidden, Shape::MAX_HIDDEN);
-        let is_released = cell.kind.op == Op::Sum && fits_rows(self.dtype, hidden);
-        if cell.is_all_reduce() && cell.pattern == Pattern::Plain && !is_released {
-            cell.kind.collective = Collective::FlatAllReduce;
+        if cell.pattern == Pattern::Plain {
+            cell.kind = cell.kind.flat_if_needed(self.dtype, hidden);
         }
         if cell.has_rows() && hidden > most {
             let message = format!("--hidden has {hidden}, but a norm takes at most {most}\n");
             clap::Error::raw(ErrorKind::ValueValidation, message).exit();
         }
-        let source =
-            [("--producer", self.source.producer), ("--registered", self.source.registered)];
-        for (flag, is_given) in source {
-            let collective = cell.kind.collective;
+        let (source, Kind { collective, .. }) = (self.source, cell.kind);
+        for (flag, is_given) in
+            [("--producer", source.producer), ("--registered", source.registered)]
+        {
             ensure!(
-                cell.is_all_reduce() || !is_given,
+                cell.kind.is_all_reduce() || !is_given,
                 "{flag} is for all-reduce, not {collective}"
             );
         }
         Ok(cell)
+    }
+
+    /// The first `rows` of a cell on random values, and the tokens that its whole call has.
+    pub(super) fn task(
+        &self,
+        cell: Cell,
+        ranks: usize,
+        rows: usize,
+        seed: u64,
+    ) -> Result<(Task, usize)> {
+        let Cell { kind, pattern, shape: Shape { tokens, hidden, .. } } = cell;
+        let is_split = matches!(kind.flow(), Flow::Gathered | Flow::Summarized);
+        ensure!(
+            hidden % ranks == 0 || !is_split || kind.picks_column(),
+            "{} gives each rank as many columns, but {ranks} ranks do not divide --hidden {hidden}",
+            kind.collective
+        );
+        // A plain reduce-scatter is split flat, as in NCCL, so each element is a token.
+        let is_flat = pattern == Pattern::Plain && kind.flow() == Flow::Scattered;
+        let (tokens_per_row, columns) = if is_flat { (hidden, 1) } else { (1, hidden) };
+        let unit = if kind.moves_bytes() { self.dtype.bytes() } else { 1 };
+        let width =
+            |rank| unit * if is_split { share(columns, ranks, rank).len() } else { columns };
+        let (widths, rng) = ((0..ranks).map(width).collect(), &mut Rng::with_seed(seed));
+        let mut task = Task::random(kind, self.dtype, rows * tokens_per_row, widths, rng);
+        if pattern != Pattern::Plain {
+            task.add_norm(rng);
+            task.follow(pattern, self.numbers(), &mut Rng::with_seed(!seed));
+        }
+        Ok((task, tokens * tokens_per_row))
+    }
+}
+
+fn is_timed_with(kind: Kind, pattern: Pattern) -> bool {
+    let has_norm = kind.takes(Stages::NORM) && kind.allows_stages();
+    match pattern {
+        Pattern::Plain => kind.takes(Stages::NONE),
+        Pattern::Fused => has_norm,
+        _ => has_norm && kind.is_all_reduce(),
     }
 }

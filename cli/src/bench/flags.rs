@@ -9,12 +9,10 @@ use clap::ValueEnum;
 
 use super::bytes;
 use super::workload::Source;
-use crate::collectives;
 use crate::options::{self, CACHES, Demands, DeviceChoice, STRATEGIES, one_of, up_to};
-use crate::patterns::{Numbers, Pattern};
-use crate::staged::dtype;
+use crate::task::{self, Numbers, Pattern, dtype};
 
-/// Each rank holds up to nine tensors, and the host a few more for each.
+/// Bounds memory: each rank holds up to nine tensors of this size, and the host a few more for each.
 const MAX_TENSOR_BYTES: usize = 1 << 30;
 const MAX_TOP_K: usize = 1024;
 
@@ -42,7 +40,7 @@ pub struct Args {
     #[arg(value_parser = one_of(Collective::ALL))]
     pub(super) collective: Vec<Collective>,
     #[command(flatten)]
-    pub(super) options: collectives::Flags,
+    pub(super) options: task::Flags,
     /// What a call computes. With a quantiser it writes no `normed`
     #[arg(long, value_enum, value_delimiter = ',', default_value = "fused,plain")]
     pub(super) pattern: Vec<Pattern>,
@@ -86,7 +84,8 @@ pub struct Args {
     pub(super) device: DeviceChoice,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub(super) enum Pdl {
     /// Each kernel starts after the one before it
     Off,

@@ -1,7 +1,6 @@
 //! `allfuse bench`: times calls over a grid of shapes.
 
 mod cell;
-mod collective;
 mod flags;
 mod report;
 mod timing;
@@ -10,21 +9,17 @@ mod workload;
 use std::time::{Duration, Instant};
 
 use allfuse::{Call, Communicator, Config, Plan, Shape, Strategy, TuneOptions};
-use allfuse_reference::{Fusion, Problem};
 use anyhow::{Context, Result};
-use fastrand::Rng;
+use itertools::Itertools;
 
 use self::cell::Cell;
-use self::collective::CollectiveWorkload;
 pub use self::flags::Args;
 use self::flags::Pdl;
 use self::report::{Report, Row};
 use self::timing::{Method, Rig};
-use self::workload::{Coverage, DISTINCT_ROWS, Timed, Workload};
-use crate::collectives::LEAST_HIDDEN;
-use crate::patterns::Pattern;
-use crate::staged::{Staged, dtype};
-use crate::team::{Rank, Team};
+use self::workload::{Coverage, DISTINCT_ROWS, Workload};
+use crate::task::{LEAST_HIDDEN, Staged, dtype};
+use crate::team::Team;
 use crate::{mpi, tune};
 
 /// No call on a GPU takes nearly this long, so a rank that waits longer has lost its peers.
@@ -48,11 +43,9 @@ impl Args {
         let (config, options) = self.settings(&cells);
         for &ranks in world_sizes {
             let mut team = self.name_tuning(Team::connect(self.device, ranks, &config))?;
-            let mut all_reduces = cells.iter().filter(|cell| cell.is_all_reduce());
-            all_reduces.try_for_each(|cell| team.check_shape(cell.shape))?;
-            report.remark(&team)?;
             let untuned = cells.iter().map(|&cell| self.plan_of(&team, cell));
             let untuned = untuned.collect::<Result<Vec<_>>>()?;
+            report.remark(&team)?;
             if let Some(tuning) = &tuning {
                 let load = |ranks: &mut _| Communicator::load_tuning_all(ranks, tuning);
                 self.name_tuning(team.collectively(load))?;
@@ -72,7 +65,7 @@ impl Args {
         report.finish()
     }
 
-    /// For a step that follows the tuning's file, if there is one.
+    /// Names the tuning's file, if there is one, in the error of a step that follows it.
     fn name_tuning<T>(&self, step: Result<T>) -> Result<T> {
         let Some(path) = &self.tuning else { return step };
         step.with_context(|| format!("cannot follow {}", path.display()))
@@ -82,7 +75,7 @@ impl Args {
         let shapes: Vec<_> = cells.iter().map(|cell| cell.shape).collect();
         let most = |size: fn(Shape) -> usize| shapes.iter().copied().map(size).fold(0, usize::max);
         let widest = most(|shape| shape.hidden);
-        // Two inputs, and a little for rounding each to pages.
+        // Registered memory holds two inputs, each rounded up to pages.
         let registered =
             if self.source.registered { 2 * most(bytes) / 128 * 129 + 1024 } else { 0 };
         let rows = cells.iter().filter(|cell| cell.has_rows()).map(|cell| cell.shape.hidden);
@@ -100,47 +93,23 @@ impl Args {
 
     /// The automatic plan of a cell, before its tensors exist.
     fn plan_of(&self, team: &Team, cell: Cell) -> Result<Plan> {
-        if !cell.is_all_reduce() {
-            return collective::plan_of(team, cell, self.dtype);
-        }
-        let Cell { shape, pattern, .. } = cell;
-        let Rank { communicator, stream, .. } = &team.ranks[0];
-        let mut example =
-            Staged::new(&team.ranks[0], &self.fusion(pattern, 1, 1, shape.hidden, 0))?;
-        example.shape = shape;
+        let (rank, (task, tokens)) = (&team.ranks[0], self.task(cell, team.ranks.len(), 1, 0)?);
+        let mut example = Staged::new(rank, &task)?;
+        example.recipe = task.recipe(0, tokens, task.experts.first());
         if self.source.registered {
-            // SAFETY: it is dropped before the communicator.
-            example.input = unsafe { communicator.allocate(stream, bytes(shape)) }?;
+            // SAFETY: the example is dropped before the communicator.
+            *example.input() =
+                unsafe { rank.communicator.allocate(&rank.stream, bytes(cell.shape)) }?;
         }
-        Ok(communicator.plan(&example.call())?)
-    }
-
-    fn fusion(
-        &self,
-        pattern: Pattern,
-        ranks: usize,
-        rows: usize,
-        hidden: usize,
-        seed: u64,
-    ) -> Fusion {
-        let mut fusion = Problem::random(self.dtype, ranks, rows, hidden, seed).into();
-        pattern.apply(&mut fusion, self.numbers(), &mut Rng::with_seed(!seed));
-        fusion
-    }
-
-    fn workload<'a>(&self, rig: &'a Rig, cell: Cell) -> Result<Box<dyn Timed + 'a>> {
-        if !cell.is_all_reduce() {
-            return Ok(Box::new(CollectiveWorkload::new(rig, cell, self.dtype)?));
-        }
-        let Cell { shape, pattern, .. } = cell;
-        let (ranks, rows) = (rig.stations.len(), shape.tokens.min(DISTINCT_ROWS));
-        let fusions = [0, 1].map(|seed| self.fusion(pattern, ranks, rows, shape.hidden, seed));
-        Ok(Box::new(Workload::new(rig, fusions, shape, self.source)?))
+        Ok(rank.communicator.plan(&example.call())?)
     }
 
     fn time_cell(&self, rig: &Rig, cell: Cell, untuned: Plan, report: &mut Report) -> Result<()> {
         let communicator = rig.team.communicator();
-        let mut workload = self.workload(rig, cell)?;
+        let (ranks, rows) = (rig.stations.len(), cell.shape.tokens.min(DISTINCT_ROWS));
+        let [first, second] = [0, 1].map(|seed| self.task(cell, ranks, rows, seed));
+        let ((first, tokens), (second, _)) = (first?, second?);
+        let mut workload = Workload::new(rig, &[first, second], tokens, self.source)?;
         let method =
             if self.on_cpu() { Method::EMULATED } else { Method::on_gpu(cell.shape.tokens) };
         let method = rig.discount_flushes(method)?;
@@ -156,7 +125,7 @@ impl Args {
                     false => (Coverage::Tail, HOPELESS * best),
                 };
                 let configure = |call| pdl.apply(call).plan(plan);
-                let graphs = workload.capture(method.calls, &configure, coverage);
+                let graphs = workload.capture(method.calls, configure, coverage);
                 let time = graphs.and_then(|graphs| rig.time(&graphs, method, give_up));
                 let time = time.with_context(|| plan.to_string())?;
                 let (auto, untuned) = (plan == automatic, plan == untuned);
@@ -173,28 +142,17 @@ impl Args {
         Ok(())
     }
 
-    /// The plans to time, each with whether the planner chose it. Those come first.
+    /// The plans to time, each with whether the planner chose it. The chosen plans come first.
     fn plans(&self, team: &Team, call: Call, untuned: Plan) -> Result<Vec<(Plan, bool)>> {
-        let mut plans: Vec<(Plan, bool)> = Vec::new();
-        let mut add = |plan, chosen| {
-            if plans.iter().all(|(known, _)| *known != plan) {
-                plans.push((plan, chosen));
-            }
-        };
-        for &strategy in &self.strategy {
-            add(team.communicator().plan(&call.strategy(strategy))?, true);
-        }
-        if self.untuned {
-            add(untuned, true);
-        }
-        if self.all_plans {
-            for plan in team.communicator().plans(&call)? {
-                if self.strategy.iter().any(|&s| s == Strategy::Auto || s == plan.strategy()) {
-                    add(plan, false);
-                }
-            }
-        }
-        Ok(plans)
+        let choose = |&strategy| team.communicator().plan(&call.strategy(strategy));
+        let mut chosen: Vec<_> = self.strategy.iter().map(choose).try_collect()?;
+        chosen.extend(self.untuned.then_some(untuned));
+        let mut others =
+            if self.all_plans { team.communicator().plans(&call)? } else { Vec::new() };
+        let is_asked = |strategy| self.strategy.contains(&strategy);
+        others.retain(|plan| is_asked(Strategy::Auto) || is_asked(plan.strategy()));
+        let plans = chosen.iter().chain(&others).unique();
+        Ok(plans.map(|plan| (*plan, chosen.contains(plan))).collect())
     }
 }
 

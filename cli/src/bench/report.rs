@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use allfuse::{Collective, Communicator, Plan};
 use anyhow::{Error, Result, ensure};
-use clap::ValueEnum;
 use indicatif::ProgressBar;
+use itertools::Itertools;
 
 use super::cell::Cell;
 use super::flags::{Args, Pdl};
@@ -24,13 +24,13 @@ pub struct Row<'a> {
     pub plan: Plan,
     /// Whether this is the plan of a call that leaves the choice to the library.
     pub auto: bool,
-    /// Whether it would be that without tuning.
+    /// Whether the library would choose this plan without tuning.
     pub untuned: bool,
     pub time: Time,
 }
 
 impl Row<'_> {
-    /// Names and values. Bandwidths are in GB/s, as nccl-tests defines them.
+    /// Each column's name and value. Bandwidths are in GB/s, as nccl-tests defines them.
     fn columns(&self, args: &Args) -> [(&'static str, String); 30] {
         let (source, numbers) = (args.source, args.numbers());
         let given =
@@ -46,9 +46,9 @@ impl Row<'_> {
             ("ranks", ranks.to_string()),
             ("hidden", shape.hidden.to_string()),
             ("tokens", shape.tokens.to_string()),
-            ("pattern", name(pattern)),
+            ("pattern", pattern.to_string()),
             ("strategy", plan.strategy().to_string()),
-            ("pdl", name(pdl)),
+            ("pdl", pdl.to_string()),
             ("us", format!("{:.3}", time.micros)),
             ("algbw_GBps", format!("{algbw:.3}")),
             ("busbw_GBps", format!("{busbw:.3}")),
@@ -75,10 +75,6 @@ impl Row<'_> {
             ("max_sms", args.demands.max_sms.map(|sms| sms.to_string()).unwrap_or_default()),
         ]
     }
-}
-
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
 pub struct Report<'a> {
@@ -108,18 +104,19 @@ impl<'a> Report<'a> {
         let columns = row.columns(self.args);
         let shown = if all_plans || untuned { PLAN_COLUMNS } else { MAIN_COLUMNS };
         let is_mixed = self.args.collective != [Collective::AllReduce];
-        let is_shown = |place, name| csv || place < shown || is_mixed && name == "collective";
-        let columns = columns.iter().enumerate().filter(|(place, it)| is_shown(*place, it.0));
+        let is_shown = |index, name| csv || index < shown || is_mixed && name == "collective";
+        let columns =
+            columns.iter().enumerate().filter(|&(index, (name, _))| is_shown(index, *name));
         let columns: Vec<_> = columns.map(|(_, column)| column).collect();
         let longest =
-            self.args.pattern.iter().map(|&pattern| name(pattern).len()).fold(0, usize::max);
+            self.args.pattern.iter().map(|&pattern| pattern.to_string().len()).fold(0, usize::max);
         let print = |header| {
-            let cells = columns.iter().map(|(name, value)| {
+            let mut cells = columns.iter().map(|(name, value)| {
                 let least = if *name == "pattern" { longest.max(MIN_WIDTH) } else { MIN_WIDTH };
                 let width = if csv { 0 } else { name.len().max(least) };
                 format!("{:>width$}", if header { name } else { value.as_str() })
             });
-            self.bar.suspend(|| say(cells.collect::<Vec<_>>().join(if csv { "," } else { " " })))
+            self.bar.suspend(|| say(cells.join(if csv { "," } else { " " })))
         };
         if self.needs_header {
             print(true)?;
@@ -133,7 +130,7 @@ impl<'a> Report<'a> {
     pub fn add_wrong(&mut self, row: &Row, error: &Error) {
         let Row { communicator, cell: Cell { kind, shape, pattern }, pdl, plan, .. } = *row;
         let ranks = communicator.world_size();
-        let case = format!("{ranks} ranks, {kind}, {pattern} {shape}, {plan}, PDL {}", name(pdl));
+        let case = format!("{ranks} ranks, {kind}, {pattern} {shape}, {plan}, PDL {pdl}");
         self.bar.suspend(|| note(format_args!("error: {case}: {error:#}")));
         self.wrong += 1;
     }

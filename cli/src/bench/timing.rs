@@ -3,19 +3,20 @@
 use std::time::Duration;
 
 use allfuse::harness::{Flush, Gate, Producer};
-use allfuse::{Buffer, Cache, DeviceAddress, Graph};
+use allfuse::{Buffer, Cache, Graph};
 use anyhow::Result;
 
+use crate::task::tile;
 use crate::team::{Rank, Team, in_parallel};
 
 /// How much is run for one figure.
 #[derive(Clone, Copy)]
 pub struct Method {
-    /// Calls in a graph.
+    /// The number of calls in a graph.
     pub calls: usize,
     warm_ups: usize,
     replays: usize,
-    /// Microseconds of each call's time that are the flush's.
+    /// The microseconds of one flush, which are taken off each call's time.
     flush_micros: f64,
 }
 
@@ -23,10 +24,10 @@ pub struct Method {
 const LEAST_MICROS: f64 = 0.001;
 
 impl Method {
-    /// Just enough to exercise the method.
+    /// The emulator runs just enough to exercise the method.
     pub const EMULATED: Self = Self { calls: 2, warm_ups: 1, replays: 3, flush_micros: 0.0 };
 
-    /// The method that the peers are timed by too.
+    /// The method of the published figures, by which the other libraries are timed too.
     pub fn on_gpu(tokens: usize) -> Self {
         let calls = match tokens {
             ..=64 => 120,
@@ -41,7 +42,7 @@ impl Method {
 pub struct Time {
     /// Microseconds a call.
     pub micros: f64,
-    /// How many replays that is the median of. With none, it is the best warm-up.
+    /// How many replays `micros` is the median of. With none, it is the best warm-up.
     pub replays: usize,
 }
 
@@ -50,7 +51,7 @@ pub struct Station<'a> {
     pub rank: &'a Rank,
     producer: Producer,
     gate: Gate,
-    /// With a cold cache, the flush and what it reads.
+    /// With a cold cache, the kernel that flushes it and the memory which that kernel reads.
     flush: Option<(Flush, Buffer<u8>)>,
 }
 
@@ -58,49 +59,65 @@ impl Station<'_> {
     /// Queues this rank's part of a flush, if the cache is to be cold.
     pub fn flush(&self) -> allfuse::Result<()> {
         let Some((flush, memory)) = &self.flush else { return Ok(()) };
-        // SAFETY: the buffer is that long, and dropping it waits for the stream.
+        // SAFETY: the buffer has the size that the flush asked for, and dropping it waits for the stream.
         unsafe { flush.launch(memory.address(), self.rank.stream.raw()) }
     }
 
-    /// Queues a copy.
-    ///
-    /// # Safety
-    /// The ranges lie apart, in buffers of the rank's stream.
-    pub unsafe fn copy(
-        &self,
-        from: DeviceAddress,
-        to: DeviceAddress,
-        bytes: usize,
-    ) -> allfuse::Result<()> {
-        // SAFETY: the caller's promise. Dropping a buffer waits for its stream.
-        unsafe { self.producer.copy(from, to, bytes, Duration::ZERO, self.rank.stream.raw()) }
+    /// Whether the producer kernel can copy this many bytes, or from this offset.
+    pub fn can_copy(bytes: usize) -> bool {
+        bytes.is_multiple_of(16)
     }
 
-    /// A buffer of `len` bytes that repeats `block`. Only that crosses the bus.
+    /// Queues copies of `block` until they fill `buffer` from the offset `start` to its end.
+    pub fn fill(
+        &self,
+        buffer: &Buffer<u8>,
+        start: usize,
+        block: &Buffer<u8>,
+    ) -> allfuse::Result<()> {
+        (start..buffer.len()).step_by(block.len()).try_for_each(|offset| {
+            let (to, bytes) =
+                (buffer.address() + offset as u64, block.len().min(buffer.len() - offset));
+            // SAFETY: both buffers are that long, and dropping them waits for the stream.
+            unsafe {
+                self.producer.copy(
+                    block.address(),
+                    to,
+                    bytes,
+                    Duration::ZERO,
+                    self.rank.stream.raw(),
+                )
+            }
+        })
+    }
+
+    /// A buffer of `len` bytes that repeats `block`. Where it can, only the block crosses the bus.
     pub fn repeat(&self, block: &[u8], len: usize) -> Result<Buffer<u8>> {
-        let block = self.rank.stream.upload(block)?;
-        if block.len() == len {
-            return Ok(block);
+        let stream = &self.rank.stream;
+        if len <= block.len() || ![len, block.len()].into_iter().all(Self::can_copy) {
+            return Ok(stream.upload(&tile(block, len))?);
         }
-        let buffer = self.rank.stream.zeros(len)?;
-        for offset in (0..len).step_by(block.len()) {
-            let bytes = block.len().min(len - offset);
-            // SAFETY: both are that long.
-            unsafe { self.copy(block.address(), buffer.address() + offset as u64, bytes) }?;
-        }
+        let buffer = stream.zeros(len)?;
+        self.fill(&buffer, 0, &stream.upload(block)?)?;
         Ok(buffer)
     }
 
-    /// A copy in the rank's registered memory.
-    pub fn register(&self, buffer: &Buffer<u8>) -> Result<Buffer<u8>> {
-        // SAFETY: a workload borrows the team, so its buffers go before the communicator.
-        let copy = unsafe { self.rank.communicator.allocate(&self.rank.stream, buffer.len()) }?;
-        // SAFETY: both are that long.
-        unsafe { self.copy(buffer.address(), copy.address(), buffer.len()) }?;
-        Ok(copy)
+    /// Reads a buffer from the offset `start` to its end. Only those bytes cross the bus.
+    pub fn read(&self, buffer: &Buffer<u8>, start: usize) -> allfuse::Result<Vec<u8>> {
+        if start == 0 {
+            return buffer.read();
+        }
+        let (stream, from) = (&self.rank.stream, buffer.address() + start as u64);
+        let tail = stream.zeros(buffer.len() - start)?;
+        // SAFETY: both buffers are that long, and dropping them waits for the stream.
+        unsafe {
+            self.producer.copy(from, tail.address(), tail.len(), Duration::ZERO, stream.raw())
+        }?;
+        tail.read()
     }
 }
 
+/// A station for each rank of a team.
 pub struct Rig<'a> {
     pub team: &'a Team,
     pub stations: Vec<Station<'a>>,

@@ -1,41 +1,26 @@
 //! The tensors of one cell of the grid, the graphs over them, and the check of their outputs.
 //!
-//! Long inputs repeat a block of random rows. The reference then solves one block, and every
-//! block of every rank's outputs must have the bits that passed it.
+//! Long inputs repeat a block of random rows. A call on that block alone is held to the reference.
+//! A row's bits depend on that row alone, so the timed calls must repeat that call's outputs.
 
-use allfuse::{Buffer, Call, DeviceAddress, Graph, Shape};
-use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Tensor};
-use anyhow::{Result, ensure};
+use allfuse::fixture::Operand;
+use allfuse::{Buffer, Call, Graph, Strategy};
+use anyhow::{Result, anyhow, ensure};
 
 use super::timing::{Rig, Station};
-use crate::staged::{Staged, StagedQuantizer, UNWRITTEN};
+use crate::task::{Holds, Judge, Spread, Staged, Task, UNWRITTEN, Written, rotate, run_once, tile};
 use crate::team::in_parallel;
 
-/// The rows in a block. It is prime, so that no lane meets the same row twice running.
+/// The rows in a block. The number is prime, so that no thread gets the same row twice running.
 pub const DISTINCT_ROWS: usize = 67;
+/// The size of the buffer that is copied over an output to wipe it.
+const WIPE_BYTES: usize = 1 << 20;
 
-/// Sets the options of each timed call.
-pub type Configure<'a> = dyn Fn(Call) -> Call + Sync + 'a;
-
-/// Every rank's tensors for one cell.
-pub trait Timed {
-    /// One of the calls, to plan with.
-    fn call(&self) -> Call;
-    /// Wipes the outputs that will be checked, and captures each rank's graph.
-    fn capture(
-        &mut self,
-        calls: usize,
-        configure: &Configure,
-        coverage: Coverage,
-    ) -> Result<Vec<Graph>>;
-    fn verify(&mut self, coverage: Coverage) -> Result<()>;
-}
-
-/// Which blocks of the outputs are checked.
-#[derive(Clone, Copy)]
+/// How much of each output is checked.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Coverage {
     Whole,
-    /// The last rows, written after every slot of the workspace has been reused.
+    /// The last two blocks, which are written after every slot of the workspace has been reused.
     Tail,
 }
 
@@ -51,187 +36,194 @@ pub struct Source {
 }
 
 pub struct Workload<'a> {
-    /// Calls alternate between two, so that data left over from the last call is wrong.
-    fusions: [Fusion; 2],
-    shares: Vec<Share<'a>>,
-    verified: Vec<Outputs>,
-    /// What a quantiser must make of all the blocks.
-    quantized: Vec<QuantizedBytes>,
+    ranks: Vec<RankTensors<'a>>,
+    /// Why the call on a block alone was wrong, if it was. No timed call then counts as right.
+    mismatch: Option<String>,
 }
 
-/// One rank's tensors.
-struct Share<'a> {
+struct RankTensors<'a> {
     station: &'a Station<'a>,
-    sets: [Staged; 2],
-    /// The input as the producer kernel writes it.
+    /// Calls alternate between two sets, so that data left over from the last call is wrong.
+    sets: Vec<(Staged, Vec<Repeating>)>,
+    /// With `--producer`, the input that the producer kernel writes and the calls read.
     produced: Option<Buffer<u8>>,
-    /// One block each, of the widest output.
     unwritten: Buffer<u8>,
-    window: Buffer<u8>,
+}
+
+/// The right bytes of a long output. The output has equal parts, each of which repeats its block.
+struct Repeating {
+    operand: Operand,
+    blocks: Vec<Vec<u8>>,
 }
 
 impl<'a> Workload<'a> {
-    pub fn new(rig: &'a Rig, fusions: [Fusion; 2], shape: Shape, source: Source) -> Result<Self> {
-        let (problem, rows) = (&fusions[0].problem, fusions[0].problem.tokens());
-        let block = vec![UNWRITTEN; rows * shape.hidden * problem.total_format().bytes()];
-        let shares = in_parallel(&rig.stations, |station| {
-            let stream = &station.rank.stream;
-            let repeat = |block: &[u8]| station.repeat(block, block.len() / rows * shape.tokens);
-            let stage = |fusion| Staged::repeated(station.rank, fusion, shape.tokens, repeat);
-            let mut sets = [stage(&fusions[0])?, stage(&fusions[1])?];
+    /// Repeats the rows of each task until there are `tokens` of them.
+    pub fn new(rig: &'a Rig, tasks: &[Task; 2], tokens: usize, source: Source) -> Result<Self> {
+        let (mut blocks, mut mismatch) = (Vec::new(), None);
+        for task in tasks {
+            let (_, written) = run_once(rig.team, task, Strategy::Auto, false)?;
+            let mut judge = Judge::new(task)?;
+            let mut ranks = written.iter().cloned().enumerate();
+            let wrong = ranks.try_for_each(|(rank, own)| judge.check_alike(rank, own)).err();
+            mismatch = mismatch.or(wrong.map(|error| format!("{error:#}")));
+            let quantized = quantized(task, &written[0], tokens);
+            blocks.push((task, written, quantized));
+        }
+        let ranks = in_parallel(&rig.stations, |station| {
+            let (rank, mut sets) = (station.rank, Vec::new());
+            for (task, written, quantized) in &blocks {
+                let repeat = |block: &[u8], len| station.repeat(block, len);
+                let mut staged = Staged::repeated(rank, task, tokens, repeat)?;
+                let right = right_outputs(task, written, quantized, &staged, rank.index());
+                staged.tensors.retain(|&operand, (layout, _)| {
+                    !layout.is_output() || right.iter().any(|right| right.operand == operand)
+                });
+                sets.push((staged, right));
+            }
+            let input_bytes = sets[0].0.input().len();
             let mut produced =
-                source.producer.then(|| stream.zeros(sets[0].input.len())).transpose()?;
-            if source.registered {
-                let inputs = match &mut produced {
-                    Some(produced) => vec![produced],
-                    None => sets.iter_mut().map(|set| &mut set.input).collect(),
-                };
-                for input in inputs {
-                    *input = station.register(input)?;
-                }
+                source.producer.then(|| rank.stream.zeros(input_bytes)).transpose()?;
+            let inputs = match &mut produced {
+                Some(produced) => vec![produced],
+                None => sets.iter_mut().map(|(staged, _)| staged.input()).collect(),
+            };
+            for input in inputs.into_iter().filter(|_| source.registered) {
+                // SAFETY: the workload borrows the team, so its buffers go before the communicator.
+                unsafe { rank.register(input) }?;
             }
-            let (unwritten, window) = (stream.upload(&block)?, stream.upload(&block)?);
-            Ok(Share { station, sets, produced, unwritten, window })
+            let unwritten = rank.stream.upload(&vec![UNWRITTEN; WIPE_BYTES])?;
+            Ok(RankTensors { station, sets, produced, unwritten })
         })?;
-        let mut workload = Self { fusions, shares, verified: Vec::new(), quantized: Vec::new() };
-        if workload.fusions[0].quantizer.is_some() {
-            workload.derive_quantized(rig)?;
-        }
-        Ok(workload)
+        Ok(Self { ranks, mismatch })
     }
 
-    /// Quantising is judged by `normed`, which the timed calls do not write. So these calls do.
-    fn derive_quantized(&mut self, rig: &Rig) -> Result<()> {
-        rig.team.run(&self.shares, |share| {
-            share.sets.iter().try_for_each(|set| share.launch(set, |call| call))
-        })?;
-        self.verify(Coverage::Whole)?;
-        let Shape { tokens, hidden, dtype, .. } = self.shares[0].sets[0].shape;
-        for (fusion, outputs) in self.fusions.iter().zip(&self.verified) {
-            if let (Some(quantizer), Some(block)) = (fusion.quantizer, &outputs.normed) {
-                let rows =
-                    block.bytes().iter().copied().cycle().take(tokens * hidden * dtype.bytes());
-                let normed = Tensor::from_bytes(block.format(), rows.collect());
-                self.quantized.push(quantizer.apply(&normed, hidden));
-            }
-        }
-        self.shares.iter_mut().flat_map(|share| &mut share.sets).for_each(Staged::drop_normed);
-        Ok(())
-    }
-}
-
-impl Timed for Workload<'_> {
-    fn call(&self) -> Call {
-        let Share { sets: [set, _], produced, .. } = &self.shares[0];
-        set.call_reading(produced.as_ref().unwrap_or(&set.input).address())
+    /// One of the calls, to plan with.
+    pub fn call(&self) -> Call {
+        self.ranks[0].call(&self.ranks[0].sets[0].0)
     }
 
-    fn capture(
+    /// Wipes the outputs that will be checked, and captures each rank's graph. `configure` sets the
+    /// options of each call.
+    pub fn capture(
         &mut self,
         calls: usize,
-        configure: &Configure,
+        configure: impl Fn(Call) -> Call + Sync,
         coverage: Coverage,
     ) -> Result<Vec<Graph>> {
-        in_parallel(&mut self.shares, |share| {
-            share.wipe(coverage)?;
-            let mut sets = share.sets.iter().cycle().take(calls);
-            let step = |set| share.station.flush().and_then(|()| share.launch(set, configure));
-            let launches = || sets.try_for_each(step);
-            Ok(share.station.rank.stream.capture(launches)?)
+        in_parallel(&mut self.ranks, |own| {
+            own.wipe(coverage)?;
+            let mut sets = own.sets.iter().cycle().take(calls);
+            let launches = || sets.try_for_each(|(staged, _)| own.launch(staged, &configure));
+            Ok(own.station.rank.stream.capture(launches)?)
         })
     }
 
-    fn verify(&mut self, coverage: Coverage) -> Result<()> {
-        if self.verified.is_empty() {
-            let share = &self.shares[0];
-            let judge = |(set, fusion): (&Staged, &Fusion)| {
-                let outputs = share.read_block(set, 0)?;
-                fusion.solve().check(&outputs)?;
-                Ok(outputs)
-            };
-            self.verified =
-                share.sets.iter().zip(&self.fusions).map(judge).collect::<Result<_>>()?;
-        }
-        let compare = |share: &Share| {
-            share.compare(&self.verified, coverage)?;
-            for (set, right) in share.sets.iter().zip(&self.quantized) {
-                let rank = share.station.rank.index();
-                ensure!(set.read_quantized()? == *right, "rank {rank} has wrong quantised bytes");
-            }
-            Ok(())
-        };
-        in_parallel(&self.shares, compare).map(drop)
+    pub fn verify(&self, coverage: Coverage) -> Result<()> {
+        self.mismatch.clone().map_or(Ok(()), |mismatch| Err(anyhow!(mismatch)))?;
+        in_parallel(&self.ranks, |own| own.verify(coverage)).map(drop)
     }
 }
 
-impl Share<'_> {
-    fn launch(&self, set: &Staged, configure: impl Fn(Call) -> Call) -> allfuse::Result<()> {
-        let input = self.produced.as_ref().unwrap_or(&set.input);
-        if self.produced.is_some() {
-            self.copy(set.input.address(), input.address(), input.len())?;
-        }
-        let (rank, call) = (self.station.rank, configure(set.call_reading(input.address())));
+impl RankTensors<'_> {
+    fn call(&self, staged: &Staged) -> Call {
+        staged.call_reading(self.produced.as_ref().map(Buffer::address))
+    }
+
+    /// Queues what is timed: any flush, any producer, and the call.
+    fn launch(&self, staged: &Staged, configure: impl Fn(Call) -> Call) -> allfuse::Result<()> {
+        let (rank, (_, input)) = (self.station.rank, &staged.tensors[&Operand::Input]);
+        self.station.flush()?;
+        self.produced.iter().try_for_each(|produced| self.station.fill(produced, 0, input))?;
         // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
-        unsafe { rank.communicator.launch(&call, rank.stream.raw()) }
+        unsafe { rank.communicator.launch(&configure(self.call(staged)), rank.stream.raw()) }
     }
 
-    /// The first rows of the blocks to check.
-    fn blocks(&self, coverage: Coverage) -> impl Iterator<Item = usize> {
-        let count = match coverage {
-            Coverage::Whole => usize::MAX,
-            Coverage::Tail => 2,
-        };
-        (0..self.sets[0].shape.tokens).step_by(DISTINCT_ROWS).rev().take(count)
-    }
-
-    /// The address and the length of a block of an output. The last block may be short.
-    fn block(&self, output: &Buffer<u8>, first_row: usize) -> (DeviceAddress, usize) {
-        let tokens = self.sets[0].shape.tokens;
-        let (rows, row_bytes) = (DISTINCT_ROWS.min(tokens - first_row), output.len() / tokens);
-        (output.address() + (first_row * row_bytes) as u64, rows * row_bytes)
-    }
-
-    fn wipe(&mut self, coverage: Coverage) -> Result<()> {
-        self.sets
-            .iter_mut()
-            .flat_map(|set| &mut set.quantizer)
-            .try_for_each(StagedQuantizer::wipe)?;
-        for output in self.sets.iter().flat_map(Staged::outputs) {
-            for (block, len) in self.blocks(coverage).map(|first| self.block(output, first)) {
-                self.copy(self.unwritten.address(), block, len)?;
+    fn wipe(&mut self, coverage: Coverage) -> allfuse::Result<()> {
+        for (staged, outputs) in &mut self.sets {
+            for right in outputs {
+                let (_, buffer) = staged.tensors.get_mut(&right.operand).expect("a staged output");
+                match right.first_checked(buffer.len(), coverage) {
+                    0 if !Station::can_copy(buffer.len()) => {
+                        buffer.write(&tile(&[UNWRITTEN], buffer.len()))?
+                    }
+                    start => self.station.fill(buffer, start, &self.unwritten)?,
+                }
             }
         }
         Ok(())
     }
 
-    fn compare(&self, verified: &[Outputs], coverage: Coverage) -> Result<()> {
-        for (set, verified) in self.sets.iter().zip(verified) {
-            for first_row in self.blocks(coverage) {
-                let found = self.read_block(set, first_row)?;
-                let mut pairs = found.tensors().zip(verified.tensors());
+    fn verify(&self, coverage: Coverage) -> Result<()> {
+        for (staged, outputs) in &self.sets {
+            for right in outputs {
+                let (layout, buffer) = &staged.tensors[&right.operand];
+                let start = right.first_checked(buffer.len(), coverage);
+                let (rank, found) = (self.station.rank.index(), self.station.read(buffer, start)?);
                 ensure!(
-                    pairs.all(|(found, verified)| verified.bytes().starts_with(found.bytes())),
-                    "rank {} has wrong bits in the block of rows from {first_row}",
-                    self.station.rank.index(),
+                    right.matches(&found, start),
+                    "rank {rank} has wrong bits in {}",
+                    layout.name
                 );
             }
         }
         Ok(())
     }
+}
 
-    fn read_block(&self, set: &Staged, first_row: usize) -> Result<Outputs> {
-        set.read_with(|output| {
-            let (block, len) = self.block(output, first_row);
-            self.copy(block, self.window.address(), len)?;
-            let mut bytes = self.window.read()?;
-            bytes.truncate(len);
-            Ok(bytes)
+impl Repeating {
+    /// The offset from which an output of `len` bytes is checked.
+    fn first_checked(&self, len: usize, coverage: Coverage) -> usize {
+        let start = len.saturating_sub(2 * self.blocks[0].len());
+        let has_tail =
+            coverage == Coverage::Tail && [start, len].into_iter().all(Station::can_copy);
+        if has_tail { start } else { 0 }
+    }
+
+    /// Whether `found` is the output from the offset `start` to its end.
+    fn matches(&self, found: &[u8], start: usize) -> bool {
+        let part_bytes = (start + found.len()) / self.blocks.len();
+        self.blocks.iter().enumerate().all(|(index, block)| {
+            let [first, end] =
+                [index, index + 1].map(|index| (index * part_bytes).saturating_sub(start));
+            let mut block = block.clone();
+            rotate(&mut block, start.saturating_sub(index * part_bytes));
+            found[first..end].chunks(block.len().max(1)).all(|chunk| block.starts_with(chunk))
         })
     }
+}
 
-    /// Copies between this share's buffers.
-    fn copy(&self, from: DeviceAddress, to: DeviceAddress, bytes: usize) -> allfuse::Result<()> {
-        // SAFETY: every caller stays within two different buffers.
-        unsafe { self.station.copy(from, to, bytes) }
-    }
+/// What the task's quantiser must write for `tokens` rows. Its scales do not simply repeat, so the
+/// reference quantises the repeated `normed`.
+fn quantized(task: &Task, written: &Written, tokens: usize) -> Option<Written> {
+    let (quantizer, hidden) = (task.quantizer?, task.widths[0]);
+    let normed = tile(&written[Operand::Output], tokens * hidden * task.format.bytes());
+    let bytes = quantizer.apply(&task.tensor(&normed), hidden);
+    Some(Written::from_iter([(Operand::Quantized, bytes.values), (Operand::Scales, bytes.scales)]))
+}
+
+/// What a rank's timed calls must write, given what all ranks have `written` for the block alone.
+/// With a quantiser they write no `normed`.
+fn right_outputs(
+    task: &Task,
+    written: &[Written],
+    quantized: &Option<Written>,
+    staged: &Staged,
+    rank: usize,
+) -> Vec<Repeating> {
+    let right = task.outputs().into_iter().filter_map(|output| {
+        let (operand, own) = (output.operand, &written[rank][output.operand]);
+        let blocks = match (output.holds, quantized, output.spread) {
+            (Holds::Elements, Some(_), _) => return None,
+            (Holds::Quantized(_) | Holds::Scales(_), Some(all), _) => vec![all[operand].to_vec()],
+            (.., Spread::Copied | Spread::Columns | Spread::Root) => vec![own.to_vec()],
+            (.., Spread::Stacked) => own.chunks(own.len() / task.ranks()).map(Vec::from).collect(),
+            (.., Spread::Shares) => {
+                let mut block = task.whole(output, written, rank);
+                rotate(&mut block, staged.tensors[&operand].0.offset as usize);
+                vec![block]
+            }
+        };
+        Some(Repeating { operand, blocks })
+    });
+    right.collect()
 }

@@ -1,78 +1,176 @@
-//! What the random calls of every collective have in common.
+//! A random call of any collective.
 
 use std::fmt::{self, Display};
-use std::hash::Hasher;
 
-use allfuse::{Call, Release};
+use allfuse::fixture::Stages;
+use allfuse::{Call, Collective, Config, Op, Plan, Release, Strategy};
 use allfuse_reference::Format;
 use anyhow::Result;
 use fastrand::Rng;
 
+use crate::options::STRATEGIES;
+use crate::task::{Along, Flags, Kind, MIXES, Numbers, Pattern, Staged, Task, dtype};
 use crate::team::Team;
+
+/// The type whose fused all-reduces may have strides.
+const STRIDED: Format = Format::Bf16;
+/// A row with stages is a multiple of this many elements: one MX group, or two of NVFP4's.
+const GROUP: usize = 32;
+/// An argmax gives a row a whole block, however short the row is. That costs about this many packs.
+const BLOCK_PACKS: usize = 512;
 
 /// The largest call that may be drawn.
 #[derive(Clone, Copy)]
 pub struct Bounds {
     pub ranks: usize,
-    /// Of 16 bytes, in a rank's input.
+    /// The most 16-byte packs in a rank's input.
     pub packs: usize,
-    /// For a norm, or an all-reduce of rows.
+    /// The most elements in a row of a norm, or of an all-reduce of rows.
     pub hidden: usize,
 }
 
-impl Bounds {
-    /// The packs in a row.
-    pub fn any_row(self, format: Format, rng: &mut Rng) -> usize {
-        any_magnitude(self.packs.min(self.hidden / format.per_pack()), rng)
-    }
+/// Makes set-up load the kernels for every combination of stages that may be drawn.
+pub fn allow_stages(config: Config) -> Config {
+    let config = config.pattern(dtype(STRIDED), allfuse::Pattern::fused().strides());
+    MIXES.iter().fold(config, |config, &(format, mix)| Task::example(format, mix).allow(config))
 }
 
-pub trait Case: Display {
-    /// Puts the tensors of the team's ranks in device memory.
-    fn stage<'a>(&'a self, team: &'a Team) -> Result<Trial<'a>>;
-}
-
-pub struct Trial<'a> {
-    /// One for each of the team's ranks.
-    pub calls: Vec<Call>,
-    /// Owns the tensors.
-    pub judge: Box<Judge<'a>>,
-}
-
-/// Checks the outputs, and adds to a digest those that every rank must have alike.
-type Judge<'a> = dyn Fn(&mut dyn Hasher) -> Result<()> + 'a;
-
-/// How a call overlaps its neighbours.
-#[derive(Clone, Copy)]
-pub struct Launch {
+pub struct Case {
+    pub task: Task,
+    is_registered: bool,
+    strategy: Strategy,
+    /// The index of a plan to force, modulo the number of plans that the call has.
+    plan_index: Option<usize>,
     release: Release,
     pdl: bool,
 }
 
-impl Launch {
-    pub fn draw(rng: &mut Rng) -> Self {
-        let release = if rng.bool() { Release::Early } else { Release::Late };
-        Self { release, pdl: rng.u8(..4) != 0 }
+impl Case {
+    /// Draws call number `number`, and the options that `flags` leaves open. Every third all-reduce
+    /// takes the next mix of stages, so that a short check covers them all.
+    pub fn draw(
+        number: usize,
+        collective: Collective,
+        flags: Flags,
+        bounds: Bounds,
+        rng: &mut Rng,
+    ) -> Self {
+        let kind = flags.kind(collective);
+        let may_have_norm = kind.takes(Stages::NORM) && kind.allows_stages();
+        let task = if kind.is_all_reduce() {
+            let mix = (number % 3 == 2).then(|| MIXES[number / 3 % MIXES.len()]);
+            let mut task = with_rows(kind, mix, bounds, rng);
+            task.norm.take_if(|_| mix.is_none() && rng.u8(..4) == 0);
+            let may_have_gaps = task.format == STRIDED && mix.is_none() && task.norm.is_some();
+            task.gap = (may_have_gaps && rng.bool()).then(|| rng.usize(..4) * STRIDED.per_pack());
+            task
+        } else if !kind.takes(Stages::NONE) || may_have_norm && rng.bool() {
+            let mut mixes = MIXES.to_vec();
+            mixes.retain(|&(format, mix)| kind.takes(Task::example(format, mix).stages()));
+            with_rows(kind, rng.choice(mixes).filter(|_| rng.bool()), bounds, rng)
+        } else {
+            let drawn = Flags {
+                op: flags.op.or(Some(any(Op::ALL, rng))),
+                root: flags.root.or(Some(rng.usize(..bounds.ranks))),
+                along: flags.along.or(Some(any(&[Along::Ranks, Along::Columns], rng))),
+            };
+            flat(drawn.kind(collective), bounds, rng)
+        };
+        // Only the all-reduce of rows has every strategy, so the others force a plan instead.
+        let (strategy, plan_index) = match kind.is_all_reduce() {
+            true => (any(STRATEGIES, rng), None),
+            false => (Strategy::Auto, rng.bool().then(|| rng.usize(..1000))),
+        };
+        let is_registered = number % 2 == 1 && task.can_be_registered();
+        let (release, pdl) = (any(&[Release::Early, Release::Late], rng), rng.u8(..4) != 0);
+        Self { task, is_registered, strategy, plan_index, release, pdl }
     }
 
-    pub fn apply(self, call: Call) -> Call {
-        call.pdl(self.pdl).release(self.release)
+    /// Puts the tensors of the team's ranks in device memory, and finds the plan to force, if any.
+    ///
+    /// # Safety
+    /// The result must be dropped before the team.
+    pub unsafe fn stage(&self, team: &Team) -> Result<(Vec<Staged>, Option<Plan>)> {
+        // SAFETY: the caller's promise.
+        let staged = unsafe { Staged::on_team(team, &self.task, self.is_registered) }?;
+        let Some(index) = self.plan_index else { return Ok((staged, None)) };
+        let plans = team.communicator().plans(&staged[0].call())?;
+        Ok((staged, plans.get(index % plans.len().max(1)).copied()))
+    }
+
+    /// Sets the drawn options, and the plan that [`Self::stage`] found.
+    pub fn configure(&self, call: Call, plan: Option<Plan>) -> Call {
+        let call = call.strategy(self.strategy).pdl(self.pdl).release(self.release);
+        plan.map_or(call, |plan| call.plan(plan))
     }
 }
 
-impl Display for Launch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PDL {}, release {:?}", if self.pdl { "on" } else { "off" }, self.release)
+/// A task without a norm, on rows of any width.
+fn flat(kind: Kind, Bounds { ranks, packs, .. }: Bounds, rng: &mut Rng) -> Task {
+    let format = any(&Format::ALL, rng);
+    let per_pack = if kind.moves_bytes() { 16 } else { format.per_pack() };
+    let width = any_magnitude(packs * per_pack, rng);
+    let width = if rng.bool() { width } else { width.next_multiple_of(per_pack) };
+    let (mut most_tokens, mut widths) = (packs / width.div_ceil(per_pack), vec![width; ranks]);
+    if kind.picks_column() {
+        widths[1..].fill_with(|| rng.usize(..=width));
+        rng.shuffle(&mut widths);
+        most_tokens = most_tokens.min(packs.div_ceil(BLOCK_PACKS));
     }
+    Task::random(kind, format, any_tokens(most_tokens, rng), widths, rng)
+}
+
+/// A task with a norm and the stages of `mix`, with random numbers.
+fn with_rows(kind: Kind, mix: Option<(Format, &[Pattern])>, bounds: Bounds, rng: &mut Rng) -> Task {
+    let (format, patterns) = mix.unwrap_or_else(|| (any(&Format::ALL, rng), &[]));
+    let per_pack = format.per_pack();
+    let packs = any_magnitude(bounds.packs.min(bounds.hidden / per_pack), rng);
+    let hidden = (packs * per_pack).next_multiple_of(if mix.is_some() { GROUP } else { 1 });
+    let has_experts = patterns.iter().any(|pattern| pattern.has_experts());
+    let top_k = if has_experts { rng.usize(1..=10) } else { 1 };
+    let tokens = any_tokens(bounds.packs * per_pack / hidden, rng).div_ceil(top_k);
+    let mut task = Task::random(kind, format, tokens, vec![hidden; bounds.ranks], rng);
+    task.add_norm(rng);
+
+    let group_sizes = (0..=hidden).step_by(per_pack).filter(|&size| hidden.is_multiple_of(size));
+    let (group_size, scale) =
+        (any(&Vec::from_iter(group_sizes), rng), (12.0 * rng.f32() - 8.0).exp2());
+    let (power_of_two, amax_bound) = (rng.bool(), rng.bool().then_some(scale));
+    let numbers = Numbers { scale, group_size, power_of_two, amax_bound, top_k };
+    patterns.iter().for_each(|&pattern| task.follow(pattern, numbers, rng));
+    if let Some(norm) = &mut task.norm {
+        norm.residual.take_if(|_| !patterns.contains(&Pattern::F32Residual) && rng.u8(..4) == 0);
+        norm.forms.bias.take_if(|_| rng.bool());
+        norm.eps = if rng.bool() { 1e-6 } else { norm.eps };
+        norm.weight_bias = rng.bool().into();
+    }
+    task
+}
+
+impl Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { task, strategy, release, .. } = self;
+        write!(f, "{task}, {}, ", task.pattern())?;
+        match self.plan_index {
+            Some(_) => write!(f, "a forced plan, ")?,
+            None => write!(f, "{strategy}, ")?,
+        }
+        f.write_str(if self.is_registered { "registered, " } else { "" })?;
+        write!(f, "PDL {}, release {release:?}", if self.pdl { "on" } else { "off" })
+    }
+}
+
+fn any<T: Copy>(choices: &[T], rng: &mut Rng) -> T {
+    choices[rng.usize(..choices.len())]
 }
 
 /// A number from 1 to `most`, as likely to have few digits as many.
-pub fn any_magnitude(most: usize, rng: &mut Rng) -> usize {
+fn any_magnitude(most: usize, rng: &mut Rng) -> usize {
     let bound = most >> rng.u32(..=most.ilog2());
     rng.usize(1..=bound)
 }
 
-/// Now and then none.
-pub fn any_tokens(most: usize, rng: &mut Rng) -> usize {
+/// A number of tokens up to `most`, and now and then zero.
+fn any_tokens(most: usize, rng: &mut Rng) -> usize {
     if rng.u8(..16) == 0 { 0 } else { any_magnitude(most.max(1), rng) }
 }

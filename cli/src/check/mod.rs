@@ -1,38 +1,37 @@
 //! `allfuse check`: varied calls against the reference.
 
-mod all_reduce;
 mod case;
-mod collective;
 
 use std::hash::{DefaultHasher, Hasher};
 use std::time::Instant;
 
+use allfuse::fixture::Stages;
 use allfuse::{Backend, Bootstrap, Collective, Config, DType};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use indicatif::ProgressBar;
 
-use self::all_reduce::{AllReduceCase, allow_staged};
-use self::case::{Bounds, Case};
-use self::collective::CollectiveCase;
+use self::case::{Bounds, Case, allow_stages};
 use crate::console::{progress, say};
 use crate::job::{Job, same_bits};
+use crate::mpi;
 use crate::options::{self, Demands, DeviceChoice, Timeout, one_of};
 use crate::processes::Processes;
+use crate::task::{self, Judge, Kind};
 use crate::team::{Rank, Team};
-use crate::{collectives, mpi};
 
-/// Calls launched back to back, so that a fast rank can run ahead of a slow one.
+/// How many calls are launched back to back, so that a fast rank can run ahead of a slow one.
 const BATCH: usize = 8;
 const MAX_HIDDEN: usize = 16_384;
-/// The SMs that such a row needs, and a row that one SM holds at any number of ranks.
+/// The SMs that a row of `MAX_HIDDEN` elements needs.
 const SMS_FOR_A_ROW: usize = 8;
+/// A hidden size that one SM can hold at any number of ranks.
 const HIDDEN_FOR_AN_SM: usize = 128;
 /// The most 16-byte packs in a call on a GPU.
 const GPU_PACKS: usize = 1 << 17;
-/// Room for the rounding of tiny inputs to pages.
+/// Registered inputs are rounded up to pages, so even tiny ones need this much.
 const LEAST_REGISTERED_BYTES: usize = 64 << 10;
-/// The emulator's time grows with packs times ranks squared, so that product is what is bounded.
+/// The most packs times ranks squared in an emulated call, whose time grows with that product.
 const CPU_WORK: usize = 1 << 16;
 
 /// Run varied calls against a reference. Exits with 0 only if every result is right.
@@ -52,7 +51,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = one_of(Collective::ALL))]
     collective: Option<Collective>,
     #[command(flatten)]
-    options: collectives::Flags,
+    options: task::Flags,
     #[command(flatten)]
     deadline: Timeout,
     /// Picks the calls and their values
@@ -77,11 +76,9 @@ impl Args {
             ))
         };
         let Some(world_size) = self.ranks.filter(|_| !mpi::is_launched()) else {
-            return mpi::run(|bootstrap, local_rank| {
+            return mpi::run(self.ranks, |bootstrap, local_rank| {
                 let (world_size, speaks) = (bootstrap.world_size(), bootstrap.rank() == 0);
                 ensure!(!self.processes, "--processes is not for mpirun, which starts them itself");
-                let ranks = self.ranks.unwrap_or(world_size);
-                ensure!(ranks == world_size, "--ranks is {ranks}, but mpirun started {world_size}");
                 self.options.check_root(world_size)?;
                 speaks.then(|| say(self.device)).transpose()?;
                 self.check_one_rank(bootstrap, local_rank)?;
@@ -107,7 +104,7 @@ impl Args {
         passed()
     }
 
-    /// Succeeds only if the other ranks' processes do, with the same bits.
+    /// Checks this process's rank. Fails too if another process fails, or gets other bits.
     fn check_one_rank(&self, bootstrap: &mut dyn Bootstrap, local_rank: usize) -> Result<()> {
         let config = self.config(bootstrap.world_size());
         let mut team = Team::join(self.device, local_rank, &config, bootstrap)?;
@@ -119,11 +116,13 @@ impl Args {
         same_bits(&job.gather(&digest)?)
     }
 
-    /// Those that are drawn. The all-reduce of rows can only sum.
+    /// The collectives to draw. An all-reduce with another operation than the sum must be flat.
     fn collectives(&self) -> Vec<Collective> {
         match self.collective {
             None => Collective::ALL.into(),
-            Some(Collective::AllReduce) if !self.options.allows_norm(Collective::AllReduce) => {
+            Some(Collective::AllReduce)
+                if !self.options.kind(Collective::AllReduce).allows_stages() =>
+            {
                 vec![Collective::FlatAllReduce]
             }
             Some(collective) => vec![collective],
@@ -131,7 +130,7 @@ impl Args {
     }
 
     /// In a mix, every third call takes the next of the other collectives.
-    fn draw(&self, number: usize, world_size: usize, rng: &mut Rng) -> Box<dyn Case> {
+    fn draw(&self, number: usize, world_size: usize, rng: &mut Rng) -> Case {
         let (packs, hidden) = (self.most_packs(world_size), self.max_hidden());
         let bounds = Bounds { ranks: world_size, packs, hidden };
         let collective = match &self.collectives()[..] {
@@ -140,10 +139,7 @@ impl Args {
             }
             all => all[0],
         };
-        match collective {
-            Collective::AllReduce => Box::new(AllReduceCase::draw(number, bounds, rng)),
-            _ => Box::new(CollectiveCase::draw(collective, self.options, bounds, rng)),
-        }
+        Case::draw(number, collective, self.options, bounds, rng)
     }
 
     fn max_hidden(&self) -> usize {
@@ -161,12 +157,13 @@ impl Args {
     }
 
     fn config(&self, world_size: usize) -> Config {
-        // Twice what the registered half of a batch can need.
+        // Half the calls of a batch are registered, so this is twice what they can need.
         let registered_bytes = BATCH * self.most_packs(world_size) * 16;
         let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
         let collectives = self.collectives();
-        let has_stages = collectives.iter().copied().any(collectives::takes_norm);
-        let config = if has_stages { allow_staged(config) } else { config };
+        let has_stages =
+            collectives.iter().any(|&collective| Kind::from(collective).takes(Stages::NORM));
+        let config = if has_stages { allow_stages(config) } else { config };
         let config = collectives.into_iter().fold(config, Config::collective);
         self.demands
             .apply(config)
@@ -198,31 +195,29 @@ impl Args {
 
 /// Launches the cases on every rank, directly or as a graph, then judges all the outputs.
 /// Returns a digest of them. The first case is call number `first`.
-fn check_batch(team: &Team, first: usize, cases: &[Box<dyn Case>], as_graph: bool) -> Result<u64> {
-    let trials = cases.iter().map(|case| case.stage(team)).collect::<Result<Vec<_>>>()?;
-    let launch = |(place, rank): (usize, &Rank)| {
-        trials.iter().try_for_each(|trial| {
-            // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
-            unsafe { rank.communicator.launch(&trial.calls[place], rank.stream.raw()) }
+fn check_batch(team: &Team, first: usize, cases: &[Case], as_graph: bool) -> Result<u64> {
+    // SAFETY: the team outlives this function.
+    let staged =
+        cases.iter().map(|case| unsafe { case.stage(team) }).collect::<Result<Vec<_>>>()?;
+    let launch = |index: usize, rank: &Rank| {
+        cases.iter().zip(&staged).try_for_each(|(case, (staged, plan))| {
+            staged[index].launch(rank, |call| case.configure(call, *plan))
         })
     };
-    let ranks = team.ranks.iter().enumerate();
     if as_graph {
-        let graphs = ranks.map(|(place, rank)| rank.stream.capture(|| launch((place, rank))));
-        let graphs = graphs.collect::<Result<Vec<_>, _>>()?;
-        team.run(team.ranks.iter().zip(&graphs), |(rank, graph)| {
-            // SAFETY: as for the launches that it captured.
-            unsafe { graph.launch(&rank.stream) }
-        })?;
+        let graphs = team.capture(launch)?;
+        // SAFETY: the captured calls' tensors outlive this wait for them.
+        team.run(|index, rank| unsafe { graphs[index].launch(&rank.stream) })?;
     } else {
-        team.run(ranks, launch)?;
+        team.run(launch)?;
     }
 
     let mut digest = DefaultHasher::new();
-    for (number, (case, trial)) in (first..).zip(cases.iter().zip(&trials)) {
-        let place =
-            || format!("call {number}: {case}{}", if as_graph { ", in a graph" } else { "" });
-        (trial.judge)(&mut digest).with_context(place)?;
+    for ((number, case), (staged, _)) in (first..).zip(cases).zip(&staged) {
+        let mut judge = Judge::new(&case.task)?;
+        let launched = if as_graph { ", in a graph" } else { "" };
+        let verdict = judge.check_team(team, staged);
+        digest.write_u64(verdict.with_context(|| format!("call {number}: {case}{launched}"))?);
     }
     Ok(digest.finish())
 }

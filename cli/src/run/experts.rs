@@ -1,15 +1,17 @@
 //! The tensors of `run --experts`.
 
-use allfuse::Collective;
+use allfuse::Collective::AllReduce;
 use allfuse_reference::Experts;
 use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use super::names::Names;
-use super::names::Role::{self, *};
+use super::roles::Names;
+use super::roles::Role::{self, *};
 use super::rows::{Rows, squeezed, tensor};
 use super::source::Source;
+use crate::task::either;
 
 const OPTIONAL: [Role; 4] = [ExpertWeights, ValidRows, SharedExpert, SharedGate];
 
@@ -22,13 +24,13 @@ pub fn take<'a>(source: &mut Source<'a>, names: &'a Names) -> Result<()> {
     })
 }
 
-/// The number of ranks in a file, and the rows that their experts make. If the file has all ranks,
-/// each tensor is `stacked`.
+/// Checks a file's experts. Returns the number of ranks in the file, and the rows that their experts
+/// make. `stacked` says that the file has all ranks, along each tensor's first dimension.
 pub fn check(source: &Source, stacked: bool) -> Result<(usize, Rows)> {
     let (ranks, rows) = source.check(ExpertRows, |info| {
         let (ranks, rows) = match stacked {
-            true => Rows::stacked(info, Collective::AllReduce)?,
-            false => (1, Rows::of_one_rank(info, Collective::AllReduce)?),
+            true => Rows::stacked(info, AllReduce.into())?,
+            false => (1, Rows::of_one_rank(info, AllReduce.into())?),
         };
         rows.check_packs(info).map(|()| (ranks, rows))
     })?;
@@ -60,10 +62,10 @@ pub fn check(source: &Source, stacked: bool) -> Result<(usize, Rows)> {
     Ok((ranks, Rows { leading, ..rows }))
 }
 
-/// Another rank's file, which must make the same `rows` in the same way. Returns their width.
+/// Checks that another rank's experts make the same `rows` with the same stages. Returns their width.
 pub fn check_like(source: &Source, first: &Source, rows: &Rows) -> Result<usize> {
     let (path, first_path) = (source.path.display(), first.path.display());
-    let describe = |it: &Rows| format!("{} [{}, {}]", it.dtype, it.tokens(), it.hidden);
+    let describe = |rows: &Rows| format!("{} [{}, {}]", rows.dtype, rows.tokens(), rows.hidden);
     let (found, wanted) = (describe(&check(source, false)?.1), describe(rows));
     ensure!(found == wanted, "{path}: its experts make {found}, but rank 0's make {wanted}");
     for role in [ValidRows, SharedGate] {
@@ -74,13 +76,15 @@ pub fn check_like(source: &Source, first: &Source, rows: &Rows) -> Result<usize>
 }
 
 fn check_type(TensorInfo { dtype, .. }: &TensorInfo, wanted: &[Dtype]) -> Result<()> {
-    let mut names = Vec::from_iter(wanted.iter().map(Dtype::to_string));
-    names.dedup();
-    ensure!(wanted.contains(dtype), "has type {dtype}; it must be {}", names.join(" or "));
+    ensure!(
+        wanted.contains(dtype),
+        "has type {dtype}; it must be {}",
+        either(wanted.iter().dedup())
+    );
     Ok(())
 }
 
-/// `own` gives the rank's part of each tensor. They have been checked.
+/// One rank's experts. `own` gives that rank's part of each tensor, which has passed [`check`].
 pub fn of_rank<'a>(own: impl Fn(Role) -> Option<(Dtype, &'a [u8])>, tokens: usize) -> Experts {
     let floats = |role| own(role).map(|(dtype, bytes)| tensor(dtype, bytes));
     let integers = |role| {

@@ -1,20 +1,18 @@
-//! The flags that quantise `normed`, and the tensors that result.
+//! The flags that quantise `normed`.
 
-use allfuse_reference::QuantizedBytes;
-use allfuse_reference::Quantizer::{self, *};
+use allfuse_reference::Quantizer;
 use anyhow::{Result, ensure};
-use safetensors::Dtype;
+use clap::ValueEnum;
+use clap::builder::TypedValueParser;
 
-use super::output::Part;
-use crate::collectives::Written;
 use crate::options::{one_of, up_to};
-use crate::patterns::{Numbers, Pattern};
+use crate::task::{Numbers, Pattern};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Flags {
     /// Also quantise `normed`, into `quantized` and `scales`
-    #[arg(long, value_parser = one_of(Pattern::QUANTIZERS))]
+    #[arg(long, value_parser = quantizers())]
     quant: Option<Pattern>,
     /// The scale of fp8-static, or the global scale of nvfp4 [default: 1]
     #[arg(long, value_name = "S", allow_hyphen_values = true, value_parser = scale)]
@@ -30,6 +28,12 @@ pub struct Flags {
     amax_bound: Option<f32>,
 }
 
+fn quantizers() -> impl TypedValueParser<Value = Pattern> {
+    let mut patterns = Pattern::value_variants().to_vec();
+    patterns.retain(|pattern| pattern.quantizer(Numbers::DEFAULT).is_some());
+    one_of(&patterns)
+}
+
 fn scale(text: &str) -> Result<f32> {
     let scale: f32 = text.parse()?;
     ensure!(scale.is_normal() && scale > 0.0, "it must be positive, from 1.2e-38 to 3.4e38");
@@ -37,7 +41,7 @@ fn scale(text: &str) -> Result<f32> {
 }
 
 impl Flags {
-    /// Refuses a number that the quantiser would not use.
+    /// The quantiser that the flags ask for. Refuses a number that it would not use.
     pub fn quantizer(&self) -> Result<Option<Quantizer>> {
         let numbers = Numbers {
             scale: self.scale.unwrap_or(Numbers::DEFAULT.scale),
@@ -63,37 +67,4 @@ impl Flags {
         );
         Ok(quantizer)
     }
-}
-
-/// Empty without a quantiser.
-pub fn bytes(written: &Written) -> QuantizedBytes {
-    let [values, scales] = [2, 3].map(|index| written.get(index).cloned().unwrap_or_default());
-    QuantizedBytes { values, scales }
-}
-
-pub fn parts(quantizer: Quantizer, tokens: usize, hidden: usize, written: &Written) -> [Part; 2] {
-    let QuantizedBytes { values, mut scales } = bytes(written);
-    let by_group = vec![tokens, hidden / quantizer.group_size(hidden)];
-    let flat = |size| vec![scales.len() / size];
-    let (fp8, fp4) = ((Dtype::F8_E4M3, hidden), (Dtype::U8, hidden / 2));
-    let ((value_type, row), dtype, shape) = match quantizer {
-        Static(scale) => {
-            scales = scale.to_le_bytes().into();
-            (fp8, Dtype::F32, vec![1])
-        }
-        PerToken | Bounded(_) => (fp8, Dtype::F32, vec![tokens]),
-        PerGroup(_) | PowersOfTwo(_) => (fp8, Dtype::F32, by_group),
-        Columns(_) | PowerOfTwoColumns(_) => (fp8, Dtype::F32, flat(4)),
-        Packed(_) | Mxfp8Swizzled => (fp8, Dtype::U8, flat(1)),
-        Nvfp4(_) => (fp4, Dtype::F8_E4M3, by_group),
-        Swizzled(_) | Swizzled8x4(_) => (fp4, Dtype::F8_E4M3, flat(1)),
-        Mxfp8 => (fp8, Dtype::U8, by_group),
-        Mxfp4 => (fp4, Dtype::U8, by_group),
-        Mxfp4Swizzled => (fp4, Dtype::U8, flat(1)),
-        Int8 => ((Dtype::I8, hidden), Dtype::F32, vec![tokens]),
-    };
-    [
-        Part { name: "quantized", dtype: value_type, shape: vec![tokens, row], bytes: values },
-        Part { name: "scales", dtype, shape, bytes: scales },
-    ]
 }

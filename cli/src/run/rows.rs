@@ -1,12 +1,12 @@
 //! The type and shape of one rank's input, which the other tensors must fit.
 
-use allfuse::{Collective, Config, Shape};
+use allfuse::{Config, Shape};
 use allfuse_reference::{Format, Tensor};
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use crate::collectives::{fits_rows, is_moved};
+use crate::task::{Kind, either, file_type, fits_rows};
 
 pub struct Rows {
     pub dtype: Dtype,
@@ -16,8 +16,8 @@ pub struct Rows {
 }
 
 impl Rows {
-    /// Of an input that holds every rank's, with the number of ranks.
-    pub fn stacked(input: &TensorInfo, collective: Collective) -> Result<(usize, Self)> {
+    /// The number of ranks in an input that holds them all, and the rows of each.
+    pub fn stacked(input: &TensorInfo, kind: Kind) -> Result<(usize, Self)> {
         let (shape, most) = (&input.shape, Config::MAX_WORLD_SIZE);
         ensure!(
             shape.len() >= 3,
@@ -28,20 +28,21 @@ impl Rows {
             (1..=most).contains(&shape[0]),
             "has shape {shape:?}; the number of ranks must be 1 to {most}"
         );
-        let mut rows = Self::of_one_rank(input, collective)?;
+        let mut rows = Self::of_one_rank(input, kind)?;
         rows.leading.remove(0);
         Ok((shape[0], rows))
     }
 
-    pub fn of_one_rank(input: &TensorInfo, collective: Collective) -> Result<Self> {
+    pub fn of_one_rank(input: &TensorInfo, kind: Kind) -> Result<Self> {
         let &TensorInfo { dtype, ref shape, .. } = input;
         ensure!(
-            is_moved(collective) || format_of(dtype).is_some(),
-            "has type {dtype}; it must be F16, BF16 or F32"
+            kind.moves_bytes() || format_of(dtype).is_some(),
+            "has type {dtype}; it must be {}",
+            either(Format::ALL.into_iter().map(file_type))
         );
-        let (least, most) = (usize::from(collective != Collective::Argmax), u32::MAX as usize);
+        let (least, most) = (usize::from(!kind.picks_column()), u32::MAX as usize);
         let Some((&hidden, leading)) =
-            shape.split_last().filter(|it| (least..=most).contains(it.0))
+            shape.split_last().filter(|&(width, _)| (least..=most).contains(width))
         else {
             bail!("has shape {shape:?}; the width must be {least} to {most}");
         };
@@ -56,6 +57,7 @@ impl Rows {
         count(&self.leading)
     }
 
+    /// One rank's input as zeros, which stands in for experts. A file can claim any number of tokens.
     pub fn zeros(&self) -> Result<Vec<u8>> {
         let (mut zeros, bytes) =
             (Vec::new(), count(&[self.tokens(), self.hidden, self.dtype.bitsize() / 8]));
@@ -66,7 +68,7 @@ impl Rows {
         Ok(zeros)
     }
 
-    /// The input that these are the rows of must suit a norm, a bias or experts.
+    /// Checks that these rows, which are those of the given input, suit a norm, a bias or experts.
     pub fn check_packs(&self, TensorInfo { shape, .. }: &TensorInfo) -> Result<()> {
         let (step, most) = (128 / self.dtype.bitsize(), Shape::MAX_HIDDEN);
         ensure!(
@@ -77,18 +79,18 @@ impl Rows {
         Ok(())
     }
 
-    /// Another rank's logits, which may have any width. Returns that.
-    pub fn check_shard(&self, tensor: &TensorInfo) -> Result<usize> {
-        let Self { hidden, .. } = Self::of_one_rank(tensor, Collective::Argmax)?;
+    /// Checks another rank's logits, which may have any width, and returns their width.
+    pub fn check_shard(&self, tensor: &TensorInfo, kind: Kind) -> Result<usize> {
+        let Self { hidden, .. } = Self::of_one_rank(tensor, kind)?;
         Self { hidden, leading: self.leading.clone(), ..*self }.check_same(tensor).map(|()| hidden)
     }
 
-    /// Another rank's input.
+    /// Checks another rank's input.
     pub fn check_same(&self, tensor: &TensorInfo) -> Result<()> {
         self.check_type(tensor).and(self.check_shape(tensor))
     }
 
-    /// Either side may have its tokens in one dimension.
+    /// Checks for the shape of one rank's input. Either tensor may have its tokens in one dimension.
     pub fn check_shape(&self, tensor: &TensorInfo) -> Result<()> {
         let (mine, mut found) = (squeezed(&self.leading), squeezed(&tensor.shape));
         found.extend(tensor.shape.last().filter(|&&width| width == 1 && self.hidden == 1));
@@ -101,7 +103,7 @@ impl Rows {
         Ok(())
     }
 
-    /// A split norm has the weights of `ranks` end to end.
+    /// Checks for one row. A split norm has the rows of `ranks` end to end.
     pub fn check_row(&self, tensor: &TensorInfo, ranks: usize) -> Result<()> {
         let (found, wanted) = (&tensor.shape, [ranks * self.hidden]);
         let size = if ranks == 1 { "hidden" } else { "ranks * width" };
@@ -109,7 +111,7 @@ impl Rows {
         Ok(())
     }
 
-    /// For what may also be f32.
+    /// Checks the type of a tensor that may also be f32.
     pub fn check_wide_type(&self, tensor: &TensorInfo) -> Result<()> {
         let (found, wanted) = (tensor.dtype, self.dtype);
         let fits = found == wanted || found == Dtype::F32;
@@ -124,6 +126,7 @@ impl Rows {
     }
 }
 
+/// The shape without its dimensions of 1.
 pub fn squeezed(shape: &[usize]) -> Vec<usize> {
     shape.iter().copied().filter(|&size| size != 1).collect()
 }
@@ -136,15 +139,7 @@ pub fn format_of(dtype: Dtype) -> Option<Format> {
     Format::ALL.into_iter().find(|&format| file_type(format) == dtype)
 }
 
-/// Its type has been checked.
+/// The type must have been checked to be one of the reference's formats.
 pub fn tensor(dtype: Dtype, bytes: &[u8]) -> Tensor {
     Tensor::from_bytes(format_of(dtype).expect("a type of floats"), bytes.to_vec())
-}
-
-pub fn file_type(format: Format) -> Dtype {
-    match format {
-        Format::F16 => Dtype::F16,
-        Format::Bf16 => Dtype::BF16,
-        Format::F32 => Dtype::F32,
-    }
 }

@@ -8,7 +8,8 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
 use super::dump::Dump;
-use super::names::{Names, Role, list, quote};
+use super::names::{list, quote};
+use super::roles::{Names, Role};
 
 /// The type and the bytes of each tensor that was taken.
 pub type Taken = BTreeMap<Role, (Dtype, Vec<u8>)>;
@@ -25,6 +26,7 @@ impl<'a> Source<'a> {
         Ok(Self { path, dump, used: Vec::new() })
     }
 
+    /// Takes the tensor for a role that cannot be left out.
     pub fn require(&mut self, role: Role, names: &'a Names) -> Result<()> {
         let name = names.require(role, &self.dump.names());
         self.used.push((role, name.with_context(|| self.path.display().to_string())?));
@@ -47,13 +49,13 @@ impl<'a> Source<'a> {
         self.dump.info(name).expect("a name from the header")
     }
 
-    /// Puts the file and the tensor before an error of `check`. The role must have been taken.
+    /// Runs `check` on the tensor of a role that was taken, and names the file and the tensor in its error.
     pub fn check<T>(&self, role: Role, check: impl FnOnce(&TensorInfo) -> Result<T>) -> Result<T> {
         let (path, name) = (self.path.display(), self.name(role).expect("a role that was taken"));
         check(self.info(name)).map_err(|error| anyhow!("{path}: tensor {} {error}", quote(name)))
     }
 
-    /// The same for a role that may not have been.
+    /// As [`Self::check`], but passes if no tensor plays the role.
     pub fn check_any(
         &self,
         role: Role,
@@ -76,10 +78,11 @@ impl<'a> Source<'a> {
         names
     }
 
+    /// Says which tensors are read, and which ignored.
     pub fn account(&self) -> String {
         let describe = |&(role, name): &(Role, &str)| {
             let tensor = format!("{} {:?}", quote(name), self.info(name).shape);
-            if Role::NAMED.contains(&role) { format!("{tensor} as the {role}") } else { tensor }
+            if role.has_flag() { format!("{tensor} as the {role}") } else { tensor }
         };
         let used: Vec<_> = self.used.iter().map(describe).collect();
         let (path, ignored) = (self.path.display(), list(&self.ignored()));

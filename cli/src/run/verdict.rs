@@ -1,28 +1,116 @@
 //! Holds the ranks' results to the reference, and says how near they came.
 
-use allfuse_reference::{Accuracy, Fusion, Outputs, Problem, QuantizedBytes, Tensor};
+use allfuse_reference::{Accuracy, Expected, Fusion, Problem, Tensor};
 use anyhow::{Result, ensure};
 
 use crate::console::{note, say};
+use crate::task::{Holds, Judge, Task, Written};
 
-/// Below this the squares that matter are subnormal in f32.
+/// Below this mean square, the squares that matter are subnormal in f32.
 const LEAST_MEAN_SQUARE: f64 = 1e-30;
 
-/// What there is to say of results that keep every promise.
+/// What there is to say of results that keep the contract.
 #[derive(Default)]
 pub struct Verdict {
     findings: Vec<String>,
-    /// Of what is as it must be, but hardly what the user wants.
+    /// Results that are right but hardly what the user wants, such as NaNs.
     warnings: Vec<String>,
 }
 
 impl Verdict {
-    /// `is_copied` says that every rank has all of the tensor.
-    pub fn find(&mut self, finding: String, is_copied: bool) {
-        self.findings.push(finding + if is_copied { ", the same on every rank" } else { "" });
+    /// Judges what every rank has `written`, and fails if that breaks the contract.
+    pub fn of(task: &Task, written: &[Written]) -> Result<Self> {
+        let (judge, mut verdict) = (Judge::new(task)?, Self::default());
+        if let Some(expected) = judge.expected() {
+            verdict.judge_rows(task, expected, written)?;
+            return Ok(verdict);
+        }
+        written.iter().enumerate().try_for_each(|(rank, own)| judge.check(rank, own))?;
+        for output in task.outputs() {
+            verdict.find(task, output.name, "exact, max error 0");
+            if matches!(output.holds, Holds::Elements) && task.kind.op.is_some() {
+                let whole = task.tensor(&task.whole(output, written, 0));
+                verdict.warn_of_non_finite(output.name, &whole, task.widths[0]);
+            }
+        }
+        Ok(verdict)
     }
 
-    pub fn warn_of_non_finite(&mut self, name: &str, tensor: &Tensor, hidden: usize) {
+    pub fn report(&self) -> Result<()> {
+        self.findings.iter().try_for_each(say)?;
+        self.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        Ok(())
+    }
+
+    /// Judges the outputs as those of one fused all-reduce. A dump can have rows whose squares do not
+    /// fit in f32. The contract promises no norm of those, so a mismatch is then only a warning.
+    fn judge_rows(&mut self, task: &Task, expected: &Expected, written: &[Written]) -> Result<()> {
+        let of_rank = |rank| {
+            let outputs = task.outputs().into_iter();
+            task.as_fused(
+                &outputs
+                    .map(|output| (output.operand, task.whole(output, written, rank)))
+                    .collect(),
+            )
+        };
+        let (fusion, (first, first_bytes)) = (task.fusion(), of_rank(0));
+        let problem = &fusion.problem;
+        let before_the_add = || expected.needs_total().then(|| first_sum_beyond_f32(&fusion))?;
+        if let Some(Err(mismatch)) = first.total.as_ref().map(|total| expected.check_total(total)) {
+            before_the_add().ok_or(mismatch)?;
+        }
+        let is_centred = problem.norm.as_ref().is_some_and(|norm| norm.forms.is_layer_norm);
+        let in_either =
+            || before_the_add().or(first_row_beyond_f32(problem, &expected.total, is_centred));
+        let excused =
+            expected.check(&first).err().map(|mismatch| in_either().ok_or(mismatch)).transpose()?;
+        fusion.check_quantized(&first, &first_bytes)?;
+        for rank in 1..task.ranks() {
+            let (outputs, bytes) = of_rank(rank);
+            let is_same = outputs.same_bits(&first) && bytes == first_bytes;
+            ensure!(is_same, "rank {rank}'s results differ from rank 0's");
+        }
+
+        if let Some(total) = &first.total {
+            let finding = match (expected.needs_total(), excused) {
+                (false, _) => "exact, max error 0",
+                (true, None) => "exact for a norm before the add that is within its tolerance",
+                (true, Some(_)) => "not judged",
+            };
+            self.find(task, expected.total_name(), finding);
+            self.warn_of_non_finite(expected.total_name(), total, problem.hidden);
+        }
+        if let Some(normed) = &first.normed {
+            let Accuracy { ulps, absolute } = expected.accuracy(&first);
+            let ulps = if ulps < 1e6 { format!("{ulps:.3}") } else { format!("{ulps:.3e}") };
+            self.find(
+                task,
+                "normed",
+                &format!("max error {ulps} ulp ({absolute:.3e}) against float64"),
+            );
+            self.warn_of_non_finite("normed", normed, problem.hidden);
+        }
+        if task.quantizer.is_some() {
+            self.find(task, "quantized, scales", "exact for that normed");
+        }
+        let ulps = task.format.tolerance();
+        self.warnings.extend(excused.map(|token| {
+            format!("the squares of token {token} do not fit in f32, so normed is not held to its {ulps} ulp")
+        }));
+        Ok(())
+    }
+
+    /// Adds a finding about the outputs with these `names`.
+    fn find(&mut self, task: &Task, names: &str, finding: &str) {
+        let is_copied = task
+            .outputs()
+            .iter()
+            .any(|output| names.starts_with(output.name) && output.is_copied());
+        let copies = if is_copied { ", the same on every rank" } else { "" };
+        self.findings.push(format!("{names}: {finding}{copies}"));
+    }
+
+    fn warn_of_non_finite(&mut self, name: &str, tensor: &Tensor, hidden: usize) {
         let mut odd = tensor.values().enumerate().filter(|(_, value)| !value.is_finite());
         if let Some((first, _)) = odd.next() {
             let (count, all, token) = (1 + odd.count(), tensor.len(), first / hidden);
@@ -31,67 +119,9 @@ impl Verdict {
             ));
         }
     }
-
-    pub fn report(&self) -> Result<()> {
-        self.findings.iter().try_for_each(say)?;
-        self.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
-        Ok(())
-    }
 }
 
-/// Fails if a promise is broken. Every rank has all of the tensors named in `copied`.
-pub fn judge(
-    fusion: &Fusion,
-    results: &[(Outputs, QuantizedBytes)],
-    copied: &[&str],
-) -> Result<Verdict> {
-    let (problem, expected, (first, first_bytes)) = (&fusion.problem, fusion.solve(), &results[0]);
-    // A norm may be off where no promise was made, and so may what follows it.
-    let before_the_add = || expected.needs_total().then(|| first_sum_beyond_f32(fusion))?;
-    if let Some(Err(mismatch)) = first.total.as_ref().map(|total| expected.check_total(total)) {
-        before_the_add().ok_or(mismatch)?;
-    }
-    let is_centred = problem.norm.as_ref().is_some_and(|norm| norm.forms.is_layer_norm);
-    let in_either =
-        || before_the_add().or(first_row_beyond_f32(problem, &expected.total, is_centred));
-    let excused =
-        expected.check(first).err().map(|mismatch| in_either().ok_or(mismatch)).transpose()?;
-    fusion.check_quantized(first, first_bytes)?;
-    for (rank, (outputs, bytes)) in results.iter().enumerate() {
-        let is_same = outputs.same_bits(first) && bytes == first_bytes;
-        ensure!(is_same, "rank {rank}'s results differ from rank 0's");
-    }
-
-    let mut verdict = Verdict::default();
-    if let Some(total) = &first.total {
-        let name = expected.total_name();
-        let finding = match (expected.needs_total(), excused) {
-            (false, _) => "exact, max error 0",
-            (true, None) => "exact for a norm before the add that is within its tolerance",
-            (true, Some(_)) => "not judged",
-        };
-        verdict.find(format!("{name}: {finding}"), copied.contains(&name));
-        verdict.warn_of_non_finite(name, total, problem.hidden);
-    }
-    if let Some(normed) = &first.normed {
-        let Accuracy { ulps, absolute } = expected.accuracy(first);
-        let ulps = if ulps < 1e6 { format!("{ulps:.3}") } else { format!("{ulps:.3e}") };
-        let finding = format!("normed: max error {ulps} ulp ({absolute:.3e}) against float64");
-        verdict.find(finding, copied.contains(&"normed"));
-        verdict.warn_of_non_finite("normed", normed, problem.hidden);
-    }
-    if fusion.quantizer.is_some() {
-        verdict.find("quantized, scales: exact for that normed".into(), true);
-    }
-    verdict.warnings.extend(excused.map(|token| {
-        let ulps = problem.format().tolerance();
-        format!(
-            "the squares of token {token} do not fit in f32, so normed is not held to its {ulps} ulp"
-        )
-    }));
-    Ok(verdict)
-}
-
+/// The first row of the sum that a norm before the add cannot be right for.
 fn first_sum_beyond_f32(fusion: &Fusion) -> Option<usize> {
     let sum = Fusion { problem: fusion.problem.clone().plain(), ..fusion.clone() }.solve().total;
     first_row_beyond_f32(&fusion.problem, &sum, false)
@@ -101,7 +131,7 @@ fn first_sum_beyond_f32(fusion: &Fusion) -> Option<usize> {
 fn first_row_beyond_f32(problem: &Problem, rows: &Tensor, is_centred: bool) -> Option<usize> {
     let (eps, hidden) = (f64::from(problem.norm.as_ref()?.eps), problem.hidden);
     (0..problem.tokens()).find(|token| {
-        let row = (0..hidden).map(|at| f64::from(rows.value(token * hidden + at)));
+        let row = (0..hidden).map(|column| f64::from(rows.value(token * hidden + column)));
         let centre = if is_centred { row.clone().sum::<f64>() / hidden as f64 } else { 0.0 };
         let squares: f64 = row.clone().map(|value| (value - centre).powi(2)).sum();
         let largest = row.map(f64::abs).sum::<f64>().max(squares + eps);

@@ -1,0 +1,235 @@
+//! Which of a file's tensors plays which role in the call, and the flags that set the norm's form.
+
+use allfuse::fixture::{Operand, Part, Stages};
+use allfuse_reference::{Format, Forms, Norm, Tensor};
+use anyhow::{Result, bail, ensure};
+use safetensors::tensor::TensorInfo;
+
+use super::names::{list, quote};
+use super::rows::Rows;
+use crate::task::{Kind, Task};
+
+/// A role's name is its flag, if it has one, and the default name of its tensor.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Role {
+    Input,
+    Residual,
+    Weight,
+    Bias,
+    #[strum(serialize = "pre-weight")]
+    PreWeight,
+    #[strum(serialize = "norm-bias")]
+    NormBias,
+    ExpertRows,
+    ExpertIndices,
+    ExpertWeights,
+    ValidRows,
+    SharedExpert,
+    SharedGate,
+}
+
+/// The tensors that all ranks have in common: each one's role, its operand, and the stage that it needs.
+const COMMON: [(Role, Operand, Stages); 5] = [
+    (Role::Residual, Operand::ResidualIn, Stages::NORM),
+    (Role::Weight, Operand::Weight, Stages::NORM),
+    (Role::Bias, Operand::Bias, Stages::BIAS),
+    (Role::PreWeight, Operand::PreWeight, Stages::PRE_NORM),
+    (Role::NormBias, Operand::NormBias, Stages::LAYER_NORM),
+];
+
+impl Role {
+    /// Whether a flag can name the role's tensor. The experts' tensors have fixed names.
+    pub fn has_flag(self) -> bool {
+        self == Self::Input || COMMON.iter().any(|&(role, ..)| role == self)
+    }
+
+    /// Whether a tensor plays the role only if a flag says so.
+    fn is_on_request(self) -> bool {
+        COMMON.iter().any(|&(role, _, stage)| role == self && stage != Stages::NORM)
+    }
+
+    /// Checks the type and shape of a common tensor. A norm's rows are `split` over that many ranks.
+    pub fn check(self, tensor: &TensorInfo, rows: &Rows, split: usize) -> Result<()> {
+        match self {
+            Self::Residual => rows.check_wide_type(tensor).and(rows.check_shape(tensor)),
+            Self::Bias => rows.check_type(tensor).and(rows.check_row(tensor, 1)),
+            _ => rows.check_wide_type(tensor).and(rows.check_row(tensor, split)),
+        }
+    }
+
+    /// Whether a tensor of this name may have been meant for the role.
+    pub fn resembles(self, name: &str) -> bool {
+        let synonyms: &[&str] = match self {
+            Self::Input => &["x", "hidden"],
+            Self::Residual => &["res", "resid", "skip", "shortcut"],
+            Self::Weight => &["w", "gamma", "gain", "scale"],
+            _ => &[],
+        };
+        let (name, own): (_, &str) = (name.to_lowercase(), self.into());
+        let is_near =
+            |word| synonyms.contains(&word) || strsim::osa_distance(word, own) <= own.len() / 4;
+        name.contains(own) || name.split(|letter: char| !letter.is_alphabetic()).any(is_near)
+    }
+
+    /// Says how to choose among the `unread` tensors that resemble the role, if any does.
+    pub fn suggest(self, unread: &[String]) -> Option<String> {
+        let near: Vec<_> = unread.iter().filter(|name| self.resembles(name)).cloned().collect();
+        (!near.is_empty()).then(|| format!("to use {}, name it with --{self}", list(&near)))
+    }
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Names {
+    /// The name of each rank's input [default: input]
+    #[arg(long, value_name = "NAME")]
+    input: Option<String>,
+    /// The name of the tensor that is added to the sum [default: residual, if there is one]
+    #[arg(long, value_name = "NAME")]
+    residual: Option<String>,
+    /// The name of the norm's weight [default: weight, if there is one]
+    #[arg(long, value_name = "NAME")]
+    weight: Option<String>,
+    /// Add this tensor [hidden] to the sum, once
+    #[arg(long, value_name = "TENSOR")]
+    bias: Option<String>,
+    /// Normalise the sum with this weight [hidden] before the residual is added, as Gemma 2 does
+    #[arg(long, value_name = "TENSOR")]
+    pre_weight: Option<String>,
+    /// Add this tensor [hidden] at the end of --norm layer
+    #[arg(long, value_name = "TENSOR")]
+    norm_bias: Option<String>,
+    /// In place of `input` read `expert_rows` [ranks, rows, hidden], `expert_indices`
+    /// [ranks, tokens, top_k], and any of `expert_weights`, `valid_rows`, `shared_expert` and
+    /// `shared_gate`
+    #[arg(long, conflicts_with = "input")]
+    pub experts: bool,
+}
+
+impl Names {
+    /// The name that a flag gives to the role's tensor.
+    fn given(&self, role: Role) -> Option<&str> {
+        match role {
+            Role::Input => self.input.as_deref(),
+            Role::Residual => self.residual.as_deref(),
+            Role::Weight => self.weight.as_deref(),
+            Role::Bias => self.bias.as_deref(),
+            Role::PreWeight => self.pre_weight.as_deref(),
+            Role::NormBias => self.norm_bias.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// The roles of the common tensors that a collective takes. Refuses a flag that names another.
+    pub fn common_roles(&self, kind: Kind) -> Result<Vec<Role>> {
+        let mut roles = Vec::new();
+        for (role, operand, stage) in COMMON {
+            let is_taken = kind.takes(stage | Stages::NORM) && kind.part(operand) != Part::Refused;
+            ensure!(
+                is_taken || self.given(role).is_none(),
+                "--collective {} takes no --{role}",
+                kind.collective
+            );
+            roles.extend(is_taken.then_some(role));
+        }
+        Ok(roles)
+    }
+
+    /// The tensor among `names` for a role that cannot be left out.
+    pub fn require(&self, role: Role, names: &[String]) -> Result<&str> {
+        let name = self.given(role).unwrap_or(role.into());
+        if names.iter().any(|known| known == name) {
+            return Ok(name);
+        }
+        let has_experts = names.iter().any(|name| *name == Role::ExpertRows.to_string());
+        let advice = match role {
+            Role::Input if has_experts => "to use the experts' rows, pass --experts".into(),
+            _ if !role.has_flag() => "--experts needs it".into(),
+            _ => role.suggest(names).unwrap_or(format!("name one with --{role}")),
+        };
+        bail!("tensor {} is missing; the file has {}; {advice}", quote(name), list(names))
+    }
+
+    /// The tensor among `names` for an optional role. One that a flag names must exist.
+    pub fn find(&self, role: Role, names: &[String]) -> Result<Option<&str>> {
+        if self.given(role).is_some() {
+            return self.require(role, names).map(Some);
+        }
+        let is_taken = COMMON
+            .iter()
+            .map(|&(other, ..)| other)
+            .chain([Role::Input])
+            .any(|other| self.given(other) == Some(role.into()));
+        let is_there = names.iter().any(|name| *name == role.to_string());
+        Ok((is_there && !is_taken && !role.is_on_request()).then_some(role.into()))
+    }
+}
+
+/// Gives a task the `common` tensors of the first file. If one of the norm's rows is f32, all are
+/// widened, which changes no value.
+pub fn add_common(task: &mut Task, common: impl Fn(Role) -> Option<Tensor>) {
+    let mut rows = [Role::Weight, Role::PreWeight, Role::NormBias].map(&common);
+    if rows.iter().flatten().any(|row| row.format() == Format::F32) {
+        rows.iter_mut().flatten().for_each(|row| *row = row.to(Format::F32));
+    }
+    let [weight, pre_weight, bias] = rows;
+    let (residual, forms) =
+        (common(Role::Residual), Forms { pre_weight, bias, ..Forms::default() });
+    task.norm = weight.map(|weight| Norm { residual, forms, ..Norm::new(weight) });
+    task.bias = common(Role::Bias);
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum NormKind {
+    /// RMSNorm
+    Rms,
+    /// LayerNorm, with the population variance
+    Layer,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct NormFlags {
+    /// The norm that follows the add [default: rms]
+    #[arg(long, value_enum)]
+    norm: Option<NormKind>,
+    /// Added to the mean square, or to the variance [default: 1e-5]
+    #[arg(long, value_name = "E", allow_hyphen_values = true)]
+    eps: Option<f32>,
+    /// Added to each weight: 1 for Gemma [default: 0]
+    #[arg(long, value_name = "B", allow_hyphen_values = true)]
+    weight_bias: Option<f32>,
+    /// Multiply the sum by this before the residual is added, as Granite does
+    #[arg(long, value_name = "M", allow_hyphen_values = true)]
+    multiplier: Option<f32>,
+    /// Round before the weight too, as the Llama norm of Transformers does
+    #[arg(long)]
+    round_before_weight: bool,
+}
+
+impl NormFlags {
+    pub fn apply(&self, Norm { eps, weight_bias, forms, .. }: &mut Norm) -> Result<()> {
+        *eps = self.eps.unwrap_or(*eps);
+        *weight_bias = self.weight_bias.unwrap_or(*weight_bias);
+        forms.multiplier = self.multiplier;
+        forms.is_layer_norm = self.norm == Some(NormKind::Layer);
+        forms.rounds_before_weight = self.round_before_weight;
+        ensure!(forms.is_layer_norm || forms.bias.is_none(), "--norm-bias is for --norm layer");
+        let rounds_a_layer_norm = forms.is_layer_norm && forms.rounds_before_weight;
+        ensure!(!rounds_a_layer_norm, "--round-before-weight is for --norm rms");
+        Ok(())
+    }
+
+    /// The first of these flags that was given, to name where there is no norm.
+    pub fn any_given(&self) -> Option<&'static str> {
+        let flags = [
+            ("--norm", self.norm.is_some()),
+            ("--eps", self.eps.is_some()),
+            ("--weight-bias", self.weight_bias.is_some()),
+            ("--multiplier", self.multiplier.is_some()),
+            ("--round-before-weight", self.round_before_weight),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+}

@@ -1,0 +1,159 @@
+//! Holds a task's outputs to the reference. This is the one file that must know every collective.
+
+use std::hash::{DefaultHasher, Hasher};
+
+use allfuse::fixture::{Operand, Part};
+use allfuse::{Collective, Op};
+use allfuse_reference::collectives::{
+    self as reference, SplitNorm, check_bytes, check_exact, rows_of, share,
+};
+use allfuse_reference::{Expected, Outputs, Tensor};
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Along, Staged, Task, UNWRITTEN, Written};
+use crate::team::Team;
+
+pub struct Judge<'a> {
+    task: &'a Task,
+    answer: Answer,
+    /// The first outputs that were right, which later ones must match.
+    first: Option<Written>,
+    /// A hash of those of the first outputs that every rank must have alike.
+    digest: u64,
+}
+
+/// What the reference makes of a task.
+enum Answer {
+    Fused(Expected),
+    Split(SplitNorm),
+    Moved(Vec<u8>),
+    Reduced(Tensor),
+    /// The bytes of each row's column, and the elements there.
+    Picked(Vec<u8>, Tensor),
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(task: &'a Task) -> Result<Self> {
+        use Collective::*;
+        let Task { kind, tokens, inputs, .. } = task;
+        let answer = match (kind.collective, &task.norm) {
+            (AllReduce, _) | (ReduceScatter | ShardedNorm, Some(_)) => {
+                Answer::Fused(task.fusion().solve())
+            }
+            (Collective::SplitNorm, Some(norm)) => {
+                Answer::Split(reference::SplitNorm::solve(&task.tensors(), norm))
+            }
+            (FlatAllReduce | Reduce | ReduceScatter, None) => {
+                let op = operation(kind.op.unwrap_or_default())?;
+                Answer::Reduced(reference::reduce(op, &task.tensors()))
+            }
+            (AllGather, None) => Answer::Moved(match kind.along.unwrap_or_default() {
+                Along::Ranks => reference::gather(inputs),
+                Along::Columns => reference::gather_columns(*tokens, inputs),
+            }),
+            (Broadcast, None) => Answer::Moved(inputs[kind.root.unwrap_or(0)].clone()),
+            (Argmax, None) => {
+                let (columns, values) = reference::argmax(*tokens, &task.tensors());
+                Answer::Picked(columns.into_iter().flat_map(u32::to_le_bytes).collect(), values)
+            }
+            (other, _) => bail!("the program has no reference for {other}"),
+        };
+        Ok(Self { task, answer, first: None, digest: 0 })
+    }
+
+    /// The right results of [`Task::fusion`], if the task has rows.
+    pub fn expected(&self) -> Option<&Expected> {
+        match &self.answer {
+            Answer::Fused(expected) => Some(expected),
+            Answer::Split(split) => Some(split.whole()),
+            Answer::Moved(_) | Answer::Reduced(_) | Answer::Picked(..) => None,
+        }
+    }
+
+    /// Reads and checks the outputs of a team's ranks. Returns a digest to compare between processes.
+    pub fn check_team(&mut self, team: &Team, staged: &[Staged]) -> Result<u64> {
+        for (rank, staged) in team.ranks.iter().zip(staged) {
+            self.check_alike(rank.index(), staged.read()?)?;
+        }
+        Ok(self.digest)
+    }
+
+    /// Checks a rank's outputs. Those that all ranks get must also have the bits of the first that
+    /// passed, which the reference alone does not demand of a norm.
+    pub fn check_alike(&mut self, rank: usize, written: Written) -> Result<()> {
+        let (copied, own): (Vec<_>, Vec<_>) =
+            self.task.outputs().into_iter().partition(|output| output.is_copied());
+        let is_alike = self.first.as_ref().map(|first| {
+            copied.iter().all(|output| first[output.operand] == written[output.operand])
+        });
+        // Comparing bits is much faster than the reference, and enough if there is nothing else.
+        if is_alike != Some(true) || !own.is_empty() {
+            self.check(rank, &written)?;
+        }
+        ensure!(is_alike != Some(false), "rank {rank}'s bits differ from another rank's or plan's");
+        if self.first.is_none() {
+            let mut hasher = DefaultHasher::new();
+            copied.iter().for_each(|output| hasher.write(&written[output.operand]));
+            (self.digest, self.first) = (hasher.finish(), Some(written));
+        }
+        Ok(())
+    }
+
+    /// Checks a rank's outputs against the reference alone.
+    pub fn check(&self, rank: usize, written: &Written) -> Result<()> {
+        self.compare(rank, written).with_context(|| format!("rank {rank}"))
+    }
+
+    fn compare(&self, rank: usize, written: &Written) -> Result<()> {
+        let (task, found) = (self.task, &written[Operand::Output]);
+        let (name, part) = (task.outputs()[0].name, task.kind.part(Operand::Output));
+        let own_rows = share(task.tokens, task.ranks(), rank);
+        match &self.answer {
+            _ if part == Part::OnRoot && Some(rank) != task.kind.root => {
+                let is_untouched = found.iter().all(|&byte| byte == UNWRITTEN);
+                ensure!(is_untouched, "its output was written, but it is not the root");
+            }
+            Answer::Moved(bytes) => check_bytes(name, found, bytes)?,
+            Answer::Reduced(whole) => {
+                let rows = if part == Part::Share { own_rows } else { 0..task.tokens };
+                check_exact(name, &task.tensor(found), &rows_of(whole, task.widths[0], rows))?;
+            }
+            Answer::Split(split) => split.check(rank, &task.tensor(found))?,
+            Answer::Picked(columns, values) => {
+                check_bytes("the bytes of index", &written[Operand::Columns], columns)?;
+                check_exact("value", &task.tensor(found), values)?;
+            }
+            Answer::Fused(whole) => {
+                let (outputs, quantized) = task.as_fused(written);
+                if task.kind.part(Operand::ResidualOut) != Part::Share {
+                    whole.check(&outputs)?;
+                } else if part == Part::Share {
+                    whole.of_rows(own_rows).check(&outputs)?;
+                } else {
+                    let normed =
+                        Some(rows_of(&task.tensor(found), task.widths[0], own_rows.clone()));
+                    whole.of_rows(own_rows).check(&Outputs { normed, ..outputs })?;
+                    // After a norm before the add, only the rank with a row's residual can judge
+                    // that row. `check_alike` then shows that the other ranks have its bits.
+                    if !whole.needs_total() {
+                        whole.check(&Outputs { total: None, ..outputs })?;
+                    }
+                }
+                if let Some(quantizer) = task.quantizer {
+                    quantizer.check(&task.tensor(found), task.widths[0], &quantized)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn operation(op: Op) -> Result<reference::Op> {
+    Ok(match op {
+        Op::Sum => reference::Op::Sum,
+        Op::Mean => reference::Op::Mean,
+        Op::Max => reference::Op::Max,
+        Op::Min => reference::Op::Min,
+        other => bail!("the program has no reference for --op {other}"),
+    })
+}

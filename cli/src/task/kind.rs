@@ -1,0 +1,169 @@
+//! A collective with its options, and the flags that set them.
+//!
+//! What a collective takes follows from the library's definition of it, so no list of collectives
+//! is kept here.
+
+use std::fmt::{self, Display};
+
+use allfuse::fixture::{Flow, Operand, Part, Stages, definition};
+use allfuse::{Collective, Op, Shape};
+use allfuse_reference::Format;
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use itertools::Itertools;
+
+use crate::options::one_of;
+
+/// How an all-gather joins the ranks' inputs.
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Along {
+    /// One after another
+    #[default]
+    Ranks,
+    /// Side by side in each row
+    Columns,
+}
+
+#[derive(Clone, Copy, Default, clap::Args)]
+#[group(skip)]
+pub struct Flags {
+    /// How a reduction without a norm combines the ranks' values [default: sum; in `check`, any]
+    #[arg(long, value_parser = one_of(Op::ALL))]
+    pub op: Option<Op>,
+    /// The rank that sends a broadcast, or gets a reduce [default: 0; in `check`, any]
+    #[arg(long, value_name = "R")]
+    pub root: Option<usize>,
+    /// How an all-gather joins the inputs [default: ranks; in `check`, either]
+    #[arg(long, value_enum)]
+    pub along: Option<Along>,
+}
+
+impl Flags {
+    /// Refuses a flag that none of these collectives would use.
+    pub fn check(self, collectives: &[Collective]) -> Result<()> {
+        check_flag("--op", self.op.is_some(), collectives, |kind| kind.op.is_some())?;
+        check_flag("--root", self.root.is_some(), collectives, |kind| kind.root.is_some())?;
+        check_flag("--along", self.along.is_some(), collectives, |kind| kind.along.is_some())
+    }
+
+    pub fn check_root(self, ranks: usize) -> Result<()> {
+        let root = self.root.unwrap_or(0);
+        ensure!(root < ranks, "--root is {root}, but the ranks are 0 to {}", ranks - 1);
+        Ok(())
+    }
+
+    /// The collective with each option that it has, as given or by default.
+    pub fn kind(self, collective: Collective) -> Kind {
+        let traits = definition(collective);
+        let reduces = !traits.moves_bytes && traits.flow != Flow::Summarized;
+        Kind {
+            collective,
+            op: (reduces && traits.without_norm.is_some()).then(|| self.op.unwrap_or_default()),
+            root: traits.has_root.then(|| self.root.unwrap_or(0)),
+            along: (traits.flow == Flow::Gathered).then(|| self.along.unwrap_or_default()),
+        }
+    }
+}
+
+/// Refuses a flag that was given if none of `collectives` uses it, and names those that do.
+pub fn check_flag(
+    flag: &str,
+    is_given: bool,
+    collectives: &[Collective],
+    uses_flag: impl Fn(Kind) -> bool,
+) -> Result<()> {
+    let uses_flag = |collective: &&Collective| uses_flag(Kind::from(**collective));
+    let is_used = collectives.iter().any(|collective| uses_flag(&collective));
+    let users = either(Collective::ALL.iter().filter(uses_flag));
+    ensure!(is_used || !is_given, "{flag} is for --collective {users}");
+    Ok(())
+}
+
+/// Lists alternatives for a message: "a, b or c".
+pub fn either(choices: impl Iterator<Item = impl Display>) -> String {
+    let list = choices.format(", ").to_string();
+    list.rsplit_once(", ").map_or(list.clone(), |(others, last)| format!("{others} or {last}"))
+}
+
+/// A collective and its options. An option that the collective lacks is `None`.
+#[derive(Clone, Copy)]
+pub struct Kind {
+    pub collective: Collective,
+    pub op: Option<Op>,
+    pub root: Option<usize>,
+    pub along: Option<Along>,
+}
+
+impl From<Collective> for Kind {
+    fn from(collective: Collective) -> Self {
+        Flags::default().kind(collective)
+    }
+}
+
+impl Kind {
+    /// Each option's name, and its value if the collective has it.
+    pub fn options(self) -> [(&'static str, Option<String>); 3] {
+        [
+            ("op", self.op.map(|op| op.to_string())),
+            ("root", self.root.map(|root| root.to_string())),
+            ("along", self.along.map(|along| along.to_string())),
+        ]
+    }
+
+    /// Whether this is the all-reduce of rows, which alone reads registered memory.
+    pub fn is_all_reduce(self) -> bool {
+        self.collective == Collective::AllReduce
+    }
+
+    /// False if `--op` asks for another operation than the sum, which a norm or a bias needs.
+    pub fn allows_stages(self) -> bool {
+        self.op.is_none_or(|op| op == Op::Sum)
+    }
+
+    /// Whether the collective has these stages. Without `NORM` they are those of a plain call.
+    pub fn takes(self, stages: Stages) -> bool {
+        definition(self.collective).allowed(stages).is_some_and(|all| all.contains(stages))
+    }
+
+    /// Whether the collective takes bytes of any type, which it only moves.
+    pub fn moves_bytes(self) -> bool {
+        definition(self.collective).moves_bytes
+    }
+
+    pub fn flow(self) -> Flow {
+        definition(self.collective).flow
+    }
+
+    /// The part of an operand that each rank holds.
+    pub fn part(self, operand: Operand) -> Part {
+        (definition(self.collective).part)(operand)
+    }
+
+    /// Whether the result is one element of each row, as in an argmax. The ranks may then have any
+    /// number of columns each, even none.
+    pub fn picks_column(self) -> bool {
+        self.part(Operand::Output) == Part::OnePerRow
+    }
+
+    /// Turns a plain all-reduce into a flat one where the all-reduce of rows cannot do it.
+    pub fn flat_if_needed(self, format: Format, width: usize) -> Self {
+        match self.is_all_reduce() && !(self.allows_stages() && fits_rows(format, width)) {
+            true => Self { collective: Collective::FlatAllReduce, ..self },
+            false => self,
+        }
+    }
+}
+
+impl Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.collective)?;
+        let mut given = self.options().into_iter().filter_map(|(name, value)| Some((name, value?)));
+        given.try_for_each(|(name, value)| write!(f, " --{name} {value}"))
+    }
+}
+
+/// Whether a norm, or the all-reduce of rows, can take this width.
+pub fn fits_rows(format: Format, width: usize) -> bool {
+    (1..=Shape::MAX_HIDDEN).contains(&width) && width.is_multiple_of(format.per_pack())
+}

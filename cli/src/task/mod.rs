@@ -1,0 +1,161 @@
+//! One call of any collective, as every command makes it.
+//!
+//! A [`Task`] holds all ranks' inputs on the host. [`Staged`] puts one rank's part of it in device
+//! memory and makes the call, and a [`Judge`] holds what was [`Written`] to the reference.
+
+mod judge;
+mod kind;
+mod outputs;
+mod staged;
+mod stages;
+
+use std::fmt::{self, Display};
+
+use allfuse::fixture::{Flow, Operand, Part};
+use allfuse::{Config, DType};
+use allfuse_reference::collectives::gather_columns;
+use allfuse_reference::{Experts, Format, Fusion, Norm, Problem, Quantizer, Tensor};
+use fastrand::Rng;
+use safetensors::Dtype;
+
+pub use self::judge::Judge;
+pub use self::kind::{Along, Flags, Kind, check_flag, either, fits_rows};
+pub use self::outputs::{Holds, Output, Spread, UNWRITTEN, Written};
+pub use self::staged::{Staged, rotate, run_once, tile};
+pub use self::stages::{MIXES, Numbers, Pattern};
+
+/// The `max_hidden` of a communicator whose calls have no rows. Any `--max-sms` can hold it.
+pub const LEAST_HIDDEN: usize = 8;
+
+/// Every rank's inputs to one call.
+pub struct Task {
+    pub kind: Kind,
+    /// The type of the inputs. A collective that only moves bytes ignores it.
+    pub format: Format,
+    pub tokens: usize,
+    /// The elements in a row of each rank, or the bytes if they are only moved.
+    pub widths: Vec<usize>,
+    /// Each rank's rows. With experts they give only the shape.
+    pub inputs: Vec<Vec<u8>>,
+    /// Each rank's experts, or none.
+    pub experts: Vec<Experts>,
+    pub bias: Option<Tensor>,
+    /// A split norm has every rank's weights, end to end.
+    pub norm: Option<Norm>,
+    pub quantizer: Option<Quantizer>,
+    /// The elements between two rows, if the call has strides.
+    pub gap: Option<usize>,
+}
+
+impl Task {
+    /// A task without stages, on random inputs.
+    pub fn random(
+        kind: Kind,
+        format: Format,
+        tokens: usize,
+        widths: Vec<usize>,
+        rng: &mut Rng,
+    ) -> Self {
+        let input = |&width: &usize| match kind.moves_bytes() {
+            // Half the bytes are 0xFF, so that words of all ones, the sentinel, are common.
+            true => (0..tokens * width).map(|_| rng.u16(..512).min(255) as u8).collect(),
+            false => Tensor::random(format, tokens * width, rng).bytes().to_vec(),
+        };
+        let inputs = widths.iter().map(input).collect();
+        let (experts, bias, norm, quantizer, gap) = Default::default();
+        Self { kind, format, tokens, widths, inputs, experts, bias, norm, quantizer, gap }
+    }
+
+    /// Adds a norm with random weights, and a residual if the collective takes one.
+    pub fn add_norm(&mut self, rng: &mut Rng) {
+        let (width, mut random) = (self.widths[0], |len| Tensor::random(self.format, len, rng));
+        let has_residual = self.kind.part(Operand::ResidualIn) != Part::Refused;
+        let residual = has_residual.then(|| random(self.tokens * width));
+        let weight = random(if self.splits_columns() { self.ranks() * width } else { width });
+        self.norm = Some(Norm { residual, ..Norm::new(weight) });
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// Whether each rank has some of the columns, and not an addend of them all.
+    pub fn splits_columns(&self) -> bool {
+        self.kind.flow() == Flow::Summarized
+    }
+
+    /// Whether the call works on rows of whole packs, which `Config::max_hidden` bounds.
+    pub fn has_rows(&self) -> bool {
+        self.kind.is_all_reduce() || self.norm.is_some()
+    }
+
+    /// Whether peers could read the input in registered memory. They read no experts' rows or gaps.
+    pub fn can_be_registered(&self) -> bool {
+        self.kind.is_all_reduce() && self.experts.is_empty() && self.gap.is_none()
+    }
+
+    /// Reads bytes as elements of the inputs' type.
+    pub fn tensor(&self, bytes: &[u8]) -> Tensor {
+        Tensor::from_bytes(self.format, bytes.to_vec())
+    }
+
+    pub fn tensors(&self) -> Vec<Tensor> {
+        self.inputs.iter().map(|input| self.tensor(input)).collect()
+    }
+
+    /// The all-reduce of rows that has the same results as this task, which must have rows. Split
+    /// columns are joined into the input of one rank.
+    pub fn fusion(&self) -> Fusion {
+        let (hidden, inputs) = match self.splits_columns() {
+            true => {
+                let joined = self.tensor(&gather_columns(self.tokens, &self.inputs));
+                (self.widths.iter().sum(), vec![joined])
+            }
+            false => (self.widths[0], self.tensors()),
+        };
+        let problem = Problem { hidden, inputs, norm: self.norm.clone() };
+        let (experts, bias) = (self.experts.clone(), self.bias.clone());
+        Fusion { problem, experts, bias, quantizer: self.quantizer }
+    }
+
+    /// Makes set-up load the kernels that this task needs.
+    pub fn allow(&self, config: Config) -> Config {
+        config.collective(self.kind.collective).pattern(dtype(self.format), self.pattern())
+    }
+}
+
+impl Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, format, tokens, widths, .. } = self;
+        let (collective, width) = (kind.collective, widths[0]);
+        if kind.is_all_reduce() {
+            write!(f, "{format} [{tokens}, {width}]")
+        } else if kind.moves_bytes() {
+            write!(f, "{kind}, {tokens} rows of {width} bytes")
+        } else if kind.picks_column() {
+            write!(f, "{kind}, {format}, {tokens} rows of widths {widths:?}")
+        } else if self.norm.is_some() && kind.op.is_some() {
+            write!(f, "{collective} with a norm, {format} [{tokens}, {width}]")
+        } else {
+            write!(f, "{kind}, {format} [{tokens}, {width}]")
+        }
+    }
+}
+
+/// The library's name for one of the reference's formats.
+pub fn dtype(format: Format) -> DType {
+    match format {
+        Format::F16 => DType::F16,
+        Format::Bf16 => DType::Bf16,
+        Format::F32 => DType::F32,
+    }
+}
+
+/// The name that a safetensors file has for one of the reference's formats.
+pub fn file_type(format: Format) -> Dtype {
+    match format {
+        Format::F16 => Dtype::F16,
+        Format::Bf16 => Dtype::BF16,
+        Format::F32 => Dtype::F32,
+    }
+}

@@ -1,0 +1,168 @@
+//! One rank's part of a task, in device memory.
+
+use std::collections::BTreeMap;
+
+use allfuse::fixture::{Layout, Operand, Part, RankInfo, Recipe};
+use allfuse::{Buffer, Call, DeviceAddress, Plan, Strategy};
+use anyhow::{Context, Result, ensure};
+
+use super::{Task, UNWRITTEN, Written};
+use crate::team::{Rank, Team};
+
+/// Fills the gaps between strided rows. A call that writes a gap changes this byte, and one that
+/// reads a gap gets a wrong number.
+const GAP: u8 = 0x45;
+/// The size of the block that is repeated to fill a long output.
+const FILL_BYTES: usize = 1 << 20;
+
+/// A buffer for each operand of one rank's call.
+pub struct Staged {
+    pub recipe: Recipe,
+    pub tensors: BTreeMap<Operand, (Layout, Buffer<u8>)>,
+}
+
+impl Staged {
+    pub fn new(rank: &Rank, task: &Task) -> Result<Self> {
+        let upload = |block: &[u8], len| match block.len() == len {
+            true => Ok(rank.stream.upload(block)?),
+            false => Ok(rank.stream.upload(&tile(block, len))?),
+        };
+        Self::repeated(rank, task, task.tokens, upload)
+    }
+
+    /// Stages the task on each rank of a team, with the inputs in registered memory if asked.
+    ///
+    /// # Safety
+    /// The result must be dropped before the team.
+    pub unsafe fn on_team(team: &Team, task: &Task, is_registered: bool) -> Result<Vec<Self>> {
+        let stage = |rank| {
+            let mut staged = Self::new(rank, task)?;
+            if is_registered {
+                // SAFETY: the caller's promise.
+                unsafe { rank.register(staged.input()) }?;
+            }
+            Ok(staged)
+        };
+        team.ranks.iter().map(stage).collect()
+    }
+
+    /// Repeats the task's rows until there are `tokens` of them. `upload` makes a buffer of the given
+    /// size that repeats the given bytes.
+    pub fn repeated(
+        rank: &Rank,
+        task: &Task,
+        tokens: usize,
+        upload: impl Fn(&[u8], usize) -> Result<Buffer<u8>>,
+    ) -> Result<Self> {
+        let (index, width) = (rank.index(), task.widths[rank.index()]);
+        let experts = task.experts.get(index).map(|own| own.repeated(task.tokens, width, tokens));
+        let recipe = task.recipe(index, tokens, experts.as_ref());
+        let (outputs, mut tensors) = (task.outputs(), BTreeMap::new());
+        for &operand in Operand::ALL {
+            let contents = task.contents(operand, index, experts.as_ref());
+            if contents.is_none() && outputs.iter().all(|output| output.operand != operand) {
+                continue;
+            }
+            // Every rank gets the root's tensors too, to show that the call leaves them alone.
+            let part = task.kind.part(operand);
+            let owner = if part == Part::OnRoot { recipe.root } else { index };
+            let layout = recipe.layout(operand, RankInfo { rank: owner, world_size: task.ranks() });
+            let layout = layout.with_context(|| format!("{} takes no {operand:?}", task.kind))?;
+            let len = (layout.rows * layout.row_bytes) as usize;
+            let mut block = contents.unwrap_or_else(|| vec![UNWRITTEN; len.min(FILL_BYTES)].into());
+            if part == Part::Share {
+                rotate(block.to_mut(), layout.offset as usize);
+            }
+            let buffer = match layout.stride == layout.row_bytes {
+                true => upload(&block, len)?,
+                false => rank.stream.upload(&insert_gaps(&tile(&block, len), layout))?,
+            };
+            tensors.insert(operand, (layout, buffer));
+        }
+        Ok(Self { recipe, tensors })
+    }
+
+    /// The rank's addend, or its experts' rows.
+    pub fn input(&mut self) -> &mut Buffer<u8> {
+        &mut self.tensors.get_mut(&Operand::Input).expect("every call has an input").1
+    }
+
+    /// The call on these tensors, which must outlive it.
+    pub fn call(&self) -> Call {
+        self.call_reading(None)
+    }
+
+    /// The call on these tensors, or with `input` in place of their own.
+    pub fn call_reading(&self, input: Option<DeviceAddress>) -> Call {
+        self.recipe.call(|operand| {
+            let own = self.tensors.get(&operand).map(|(_, buffer)| buffer.address());
+            input.filter(|_| operand == Operand::Input).or(own)
+        })
+    }
+
+    /// Queues the call on the rank that staged it, with the options that `configure` sets.
+    pub fn launch(&self, rank: &Rank, configure: impl Fn(Call) -> Call) -> allfuse::Result<()> {
+        // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
+        unsafe { rank.communicator.launch(&configure(self.call()), rank.stream.raw()) }
+    }
+
+    /// Makes the outputs look unwritten again. They must have no gaps.
+    pub fn wipe(&mut self) -> allfuse::Result<()> {
+        let mut outputs = self.tensors.values_mut().filter(|(layout, _)| layout.is_output());
+        outputs.try_for_each(|(_, buffer)| buffer.write(&vec![UNWRITTEN; buffer.len()]))
+    }
+
+    /// Reads the outputs, and fails if the call wrote between their rows.
+    pub fn read(&self) -> Result<Written> {
+        let outputs = self.tensors.iter().filter(|(_, (layout, _))| layout.is_output());
+        outputs
+            .map(|(&operand, (layout, buffer))| {
+                Ok((operand, remove_gaps(buffer.read()?, *layout)?))
+            })
+            .collect()
+    }
+}
+
+/// Makes a task's call on every rank of a team, and returns its plan and the ranks' outputs.
+pub fn run_once(
+    team: &Team,
+    task: &Task,
+    strategy: Strategy,
+    is_registered: bool,
+) -> Result<(Plan, Vec<Written>)> {
+    // SAFETY: the team outlives this function.
+    let staged = unsafe { Staged::on_team(team, task, is_registered) }?;
+    let plan = team.communicator().plan(&staged[0].call().strategy(strategy))?;
+    team.run(|index, rank| staged[index].launch(rank, |call| call.strategy(strategy)))?;
+    Ok((plan, staged.iter().map(Staged::read).collect::<Result<_>>()?))
+}
+
+/// `len` bytes that repeat `block`.
+pub fn tile(block: &[u8], len: usize) -> Vec<u8> {
+    let mut bytes = block.repeat(len.div_ceil(block.len().max(1)));
+    bytes.truncate(len);
+    bytes
+}
+
+/// Turns the block that a tensor repeats into the block that it repeats from `offset` on.
+pub fn rotate(block: &mut [u8], offset: usize) {
+    block.rotate_left(offset.checked_rem(block.len()).unwrap_or(0));
+}
+
+fn insert_gaps(bytes: &[u8], layout: Layout) -> Vec<u8> {
+    let gap = vec![GAP; (layout.stride - layout.row_bytes) as usize];
+    Vec::from_iter(bytes.chunks(layout.row_bytes as usize).flat_map(|row| [row, &gap])).concat()
+}
+
+fn remove_gaps(bytes: Vec<u8>, layout: Layout) -> Result<Vec<u8>> {
+    if layout.stride == layout.row_bytes {
+        return Ok(bytes);
+    }
+    let mut rows = Vec::new();
+    for (token, padded) in bytes.chunks(layout.stride as usize).enumerate() {
+        let (row, gap) = padded.split_at(layout.row_bytes as usize);
+        ensure!(gap.iter().all(|&byte| byte == GAP), "the gap after row {token} was written");
+        rows.extend(row);
+    }
+    Ok(rows)
+}
