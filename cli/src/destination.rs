@@ -12,7 +12,7 @@ use tempfile::{Builder, NamedTempFile};
 
 use crate::signals::Postponed;
 
-/// How much is written between two looks for a signal.
+/// How many bytes are written between two checks for a signal.
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// A path that an output may replace.
@@ -34,7 +34,7 @@ impl Destination {
                 ensure!(!same_file::is_same_file(path, input)?, "it is the input file");
             }
             ensure!(!existing.permissions().readonly(), "it is read-only");
-            // A link stays, and the file that it names is replaced.
+            // A symbolic link stays, and the file that it names is replaced.
             destination.0 = path.canonicalize()?;
         }
         if destination.unnamed_draft().is_err() {
@@ -49,13 +49,13 @@ impl Destination {
         Ok(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })
     }
 
-    /// A private file stays private. A new one is as open as the umask allows.
+    /// The draft gets the old file's permissions, so that a private file stays private.
     fn permissions(&self) -> Permissions {
         fs::metadata(&self.0).map_or(Permissions::from_mode(0o666), |old| old.permissions())
     }
 
-    /// A file without a name, of which nothing stays however the program ends, and the path by
-    /// which to link it. Some file systems, NFS among them, have none.
+    /// Opens a file without a name, of which nothing stays however the program ends. Also returns the
+    /// path by which to link it. Some file systems, NFS among them, have no such files.
     fn unnamed_draft(&self) -> Result<(File, PathBuf)> {
         let mut options = File::options();
         options.write(true).custom_flags(libc::O_TMPFILE).mode(self.permissions().mode());
@@ -65,7 +65,7 @@ impl Destination {
         Ok((draft, path))
     }
 
-    /// A file beside the destination that vanishes when dropped, which a signal must wait for.
+    /// Opens a file beside the destination that is deleted when dropped. Signals must wait until then.
     fn named_draft(&self, _: &Postponed) -> Result<NamedTempFile> {
         let draft = Builder::new().permissions(self.permissions()).tempfile_in(self.folder()?);
         draft.context("no file can be made in its folder")

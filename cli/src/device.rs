@@ -13,7 +13,6 @@ use crate::processes::Processes;
 /// Why `auto` is not the GPU, if it is not.
 static OBSTACLE: OnceLock<Option<String>> = OnceLock::new();
 
-/// Where the kernels run.
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 pub enum DeviceChoice {
     /// The GPU where there is one, otherwise the CPU. With the `cuda` feature, always the GPU
@@ -31,7 +30,7 @@ impl DeviceChoice {
         self.chosen().0
     }
 
-    /// Looks for the GPU in another process, since this one could not fork once it had.
+    /// Looks for the GPU in a child process, since a process that has started the driver cannot fork.
     ///
     /// # Safety
     /// As for [`Processes::start`].
@@ -57,7 +56,7 @@ impl DeviceChoice {
     }
 }
 
-/// The back end, and why.
+/// Names the back end, and why it was chosen.
 impl Display for DeviceChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (backend, reason) = self.chosen();
@@ -65,7 +64,8 @@ impl Display for DeviceChoice {
     }
 }
 
-/// A GPU that is there but fails is no obstacle: that must be an error, not a slow success.
+/// Why no GPU can be used. One that is there but fails is no obstacle: the command must then fail, and
+/// not succeed slowly on the emulator.
 fn obstacle() -> Option<String> {
     match CudaDriver::probe().and_then(|driver| driver.check_gpu(0)) {
         Err(error @ Error::UnsupportedDevice { .. }) => Some(error.to_string()),

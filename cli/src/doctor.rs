@@ -8,10 +8,12 @@ use allfuse::{
     TransportKind,
 };
 use anyhow::Result;
+use itertools::Itertools;
 
 use crate::console::say;
 use crate::topology;
 
+// What to do about each failure.
 const BUILD: &str =
     "build with the default feature `cuda-dynamic`; until then only `--device cpu` works";
 const DRIVER: &str = "install an NVIDIA driver for CUDA 12.4 or newer (R550), check that \
@@ -44,10 +46,8 @@ impl Args {
         let with = |built| if built { "with" } else { "without" };
         let has_cuda = cfg!(any(feature = "cuda", feature = "cuda-dynamic"));
         let (cuda, mpi) = (with(has_cuda), with(cfg!(feature = "mpi")));
-        say(format_args!(
-            "allfuse {}, built {cuda} cuda and {mpi} mpi",
-            env!("CARGO_PKG_VERSION")
-        ))?;
+        let version = env!("CARGO_PKG_VERSION");
+        say(format_args!("allfuse {version}, built {cuda} cuda and {mpi} mpi"))?;
 
         let driver = CudaDriver::probe();
         let summary =
@@ -89,7 +89,7 @@ fn usable_gpus(count: usize) -> Result<Vec<(usize, Device)>> {
     Ok(usable)
 }
 
-/// Every transport knows the topology, so any that works will do.
+/// Prints the topology. Every transport knows it, so any that works will do.
 fn links(gpus: &[(usize, Device)]) -> Result<()> {
     if gpus.len() == 1 {
         return line("topology", "--", "there is one GPU");
@@ -110,11 +110,9 @@ fn peer_access(gpus: &[(usize, Device)]) -> Result<()> {
     let together = all_reduce(&devices(gpus), unicast());
     report("peer access", together.as_ref(), PEERS)?;
     if together.is_err() && gpus.len() > 2 {
-        for (index, (first, one)) in gpus.iter().enumerate() {
-            for (second, other) in &gpus[index + 1..] {
-                let works = all_reduce(&[one.clone(), other.clone()], unicast()).is_ok();
-                line(&format!("  GPUs {first} and {second}"), if works { "ok" } else { "no" }, "")?;
-            }
+        for ((first, one), (second, other)) in gpus.iter().tuple_combinations() {
+            let works = all_reduce(&[one.clone(), other.clone()], unicast()).is_ok();
+            line(&format!("  GPUs {first} and {second}"), if works { "ok" } else { "no" }, "")?;
         }
     }
     Ok(())
@@ -122,7 +120,7 @@ fn peer_access(gpus: &[(usize, Device)]) -> Result<()> {
 
 fn transports(gpus: &[(usize, Device)]) -> Result<()> {
     let all = devices(gpus);
-    // It takes two ranks to hand memory over, so a lone GPU is split if it can be.
+    // Handing memory over takes two ranks, so a lone GPU is split if it can be.
     let halves = (all.len() == 1).then(|| Device::for_ranks(Backend::Cuda, 2).ok()).flatten();
     let ranks = halves.as_ref().unwrap_or(&all);
     report("host memory", all_reduce(ranks, config().transport(TransportKind::Host)), HOST)?;
@@ -141,7 +139,7 @@ fn config() -> Config {
     Config::new(DType::Bf16).max_hidden(1024).setup_timeout(Duration::from_secs(20))
 }
 
-/// Set-up ends with an all-reduce whose result it checks.
+/// Tries an all-reduce on these devices. Connecting is enough, since set-up ends with a checked one.
 fn all_reduce(devices: &[Device], config: Config) -> allfuse::Result<Ran> {
     let ranks = Communicator::connect_all(&config, devices)?;
     Ok(Ran { ranks: ranks.len(), transport: ranks[0].transport().clone() })

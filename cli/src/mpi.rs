@@ -1,9 +1,11 @@
 //! Being one rank of a job that `mpirun` started.
 
 use std::env;
+use std::time::Duration;
 
-use allfuse::Bootstrap;
 use anyhow::{Result, ensure};
+
+use crate::job::Job;
 
 /// The variables in which launchers put the number of processes.
 const SIZES: [&str; 2] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"];
@@ -30,32 +32,29 @@ fn has_siblings() -> bool {
     SIZES.into_iter().filter_map(env::var_os).any(|size| size != "1")
 }
 
-/// Gives `work` the job's bootstrap and this rank's number on its host. A failure ends the job, and
-/// so does a `--ranks` that differs from the job's size.
+/// Does `work` as one rank of the launcher's job, whose calls have this timeout. A failure ends the
+/// job, and so does a `--ranks` that differs from its size.
 #[cfg(feature = "mpi")]
 pub fn run(
     ranks: Option<usize>,
-    work: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>,
+    timeout: Duration,
+    work: impl FnOnce(&mut Job) -> Result<()>,
 ) -> Result<()> {
-    use anyhow::Context;
+    use anyhow::{Context, anyhow};
     use mpi::traits::Communicator;
 
     // The back ends have threads of their own, which never call MPI.
     let (universe, _) =
         mpi::initialize_with_threading(mpi::Threading::Funneled).context("cannot start MPI")?;
     let world = universe.world();
-    let local_rank = world.split_shared(world.rank()).rank() as usize;
-    let outcome = match (ranks, world.size() as usize) {
-        (Some(ranks), size) if ranks != size => {
-            Err(anyhow::anyhow!("--ranks is {ranks}, but mpirun started {size}"))
-        }
-        _ => work(&mut allfuse::bootstrap::from_mpi(&world), local_rank),
+    let (rank, size) = (world.rank(), world.size() as usize);
+    let local_rank = world.split_shared(rank).rank() as usize;
+    let outcome = match ranks.filter(|&ranks| ranks != size) {
+        Some(ranks) => Err(anyhow!("--ranks is {ranks}, but mpirun started {size}")),
+        None => work(&mut Job::of(&mut allfuse::bootstrap::from_mpi(&world), local_rank, timeout)),
     };
     if let Err(error) = outcome {
-        crate::console::note(format_args!(
-            "error: in the process of rank {}: {error:#}",
-            world.rank()
-        ));
+        crate::console::note(format_args!("error: in the process of rank {rank}: {error:#}"));
         // Finalising would wait for the other ranks, which may be waiting for this one.
         world.abort(1);
     }
@@ -64,9 +63,6 @@ pub fn run(
 
 /// Refuses, since each process would pass on its own and prove nothing about the job.
 #[cfg(not(feature = "mpi"))]
-pub fn run(
-    _: Option<usize>,
-    _: impl FnOnce(&mut dyn Bootstrap, usize) -> Result<()>,
-) -> Result<()> {
+pub fn run(_: Option<usize>, _: Duration, _: impl FnOnce(&mut Job) -> Result<()>) -> Result<()> {
     anyhow::bail!("an MPI launcher started this program, but it was built without `--features mpi`")
 }

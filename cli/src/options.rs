@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
-pub use crate::device::DeviceChoice;
+use crate::device::DeviceChoice;
 
 #[derive(clap::Args)]
 pub struct Timeout {
@@ -17,7 +17,7 @@ pub struct Timeout {
     pub timeout: Duration,
 }
 
-/// What set-up would otherwise choose for itself.
+/// The flags for what set-up would otherwise choose for itself.
 #[derive(clap::Args)]
 pub struct Demands {
     /// How a kernel sends the same data to all ranks. It never changes the results
@@ -31,6 +31,9 @@ pub struct Demands {
     /// The most SMs that a call may occupy. It never changes the results [default: all]
     #[arg(long, value_name = "N", value_parser = up_to(u32::MAX as usize))]
     pub max_sms: Option<usize>,
+    /// Where the kernels run
+    #[arg(long, value_enum, default_value_t)]
+    pub device: DeviceChoice,
 }
 
 impl Demands {
@@ -55,7 +58,6 @@ impl Generation {
     }
 }
 
-/// Where the shared workspace lies.
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub enum TransportChoice {
     /// Whichever works
@@ -77,7 +79,6 @@ impl TransportChoice {
     }
 }
 
-/// How a kernel sends the same data to all ranks.
 #[derive(Clone, Copy, Default, ValueEnum)]
 enum BroadcastChoice {
     /// Leave it to the library

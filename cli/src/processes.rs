@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use allfuse::bootstrap::{Bootstrap, Rendezvous};
 use anyhow::{Context, Result, anyhow, ensure};
+use itertools::Itertools;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{
     Pid, Signal, WaitOptions, getpid, getppid, kill_process, set_parent_process_death_signal,
@@ -33,7 +34,7 @@ pub struct Processes<T> {
 }
 
 impl<T: Serialize + DeserializeOwned> Processes<T> {
-    /// Starts `work` in each, with its bootstrap and its rank.
+    /// Starts `work` in each process, with its bootstrap and its rank.
     ///
     /// # Safety
     /// This process must have only one thread, and must not have started the CUDA driver.
@@ -42,11 +43,12 @@ impl<T: Serialize + DeserializeOwned> Processes<T> {
         work: impl Fn(&mut dyn Bootstrap, usize) -> Result<T>,
     ) -> Result<Self> {
         // A parent that ignores this signal would have the kernel discard our children's exits.
-        // SAFETY: installs no handler.
+        // SAFETY: the default action runs none of our code.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
         let name = format!("allfuse-{}-{}", std::process::id(), fastrand::u64(..));
         let start = |rank| {
-            // Kept until the process exits, so that its report is there before its peers miss it.
+            // The rendezvous stays open until the process exits, so that a failed rank has written
+            // its report before its peers notice that it has gone.
             let join = || Rendezvous::join(&name, rank, world_size).map(ManuallyDrop::new);
             // SAFETY: the caller's promise.
             unsafe { Child::fork(rank, || work(&mut *join()?, rank)) }
@@ -75,12 +77,11 @@ impl<T: Serialize + DeserializeOwned> Processes<T> {
 
 impl<T> Display for Processes<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let pids: Vec<_> = self.children.iter().map(|child| child.pid.to_string()).collect();
-        write!(f, "processes, by rank: {}", pids.join(" "))
+        write!(f, "processes, by rank: {}", self.children.iter().map(|child| child.pid).join(" "))
     }
 }
 
-/// A rank that was killed or stopped is the cause of whatever the others report.
+/// The error of a failed job. A rank that was killed or stopped is the cause of whatever the others report.
 fn blame(children: &[Child]) -> anyhow::Error {
     let mut reports = BTreeMap::new();
     for child in children {
@@ -102,24 +103,23 @@ fn blame(children: &[Child]) -> anyhow::Error {
         };
         reports.entry(report).or_insert(rank);
     }
-    let reports =
-        reports.iter().map(|(report, rank)| format!("in the process of rank {rank}: {report}"));
-    anyhow!(reports.collect::<Vec<_>>().join("\n"))
+    let line = |(report, rank)| format!("in the process of rank {rank}: {report}");
+    anyhow!(reports.iter().map(line).join("\n"))
 }
 
-/// A rank's process. Dropping it kills it.
+/// A rank's process, which is killed when this is dropped.
 struct Child {
     rank: usize,
     pid: Pid,
     state: State,
-    /// Where it leaves its result, or its error.
+    /// The file in which the child leaves its result, or its error.
     report: File,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Running,
-    /// For how long. Counted in polls, so that stopping the whole job with Ctrl-Z does no harm.
+    /// Stopped for this long. The time is counted in polls, so that Ctrl-Z on the whole job adds none.
     Stopped(Duration),
     Exited(u8),
     Killed(i32),

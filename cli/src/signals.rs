@@ -7,11 +7,11 @@ use libc::{c_int, sighandler_t};
 const ENDING: [c_int; 5] =
     [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGXFSZ];
 
-// Every access to these is relaxed: they guard no other data.
+// Every access to these two is relaxed, since they guard no other data.
 static POSTPONED: AtomicI32 = AtomicI32::new(0);
 static WAS_PAUSED: AtomicBool = AtomicBool::new(false);
 
-/// While this lives, a signal that would end the program waits. It ends it at the drop.
+/// While this guard lives, a signal that would end the program waits. Dropping the guard raises it.
 ///
 /// Blocking the signals would not do: any other thread could take them.
 pub struct Postponed([sighandler_t; ENDING.len()]);
@@ -24,7 +24,7 @@ impl Postponed {
         Self(ENDING.map(|signal| {
             let before = handle(signal, postpone);
             if before == libc::SIG_IGN {
-                // SAFETY: installs no handler.
+                // SAFETY: ignoring a signal runs no code.
                 unsafe { libc::signal(signal, before) };
             }
             before
@@ -39,11 +39,11 @@ impl Postponed {
 impl Drop for Postponed {
     fn drop(&mut self) {
         for (signal, before) in ENDING.into_iter().zip(self.0) {
-            // SAFETY: puts back what was there.
+            // SAFETY: this restores the handler that the signal had before.
             unsafe { libc::signal(signal, before) };
         }
         if let signal @ 1.. = POSTPONED.swap(0, Ordering::Relaxed) {
-            // SAFETY: it has no precondition.
+            // SAFETY: `raise` has no precondition.
             unsafe { libc::raise(signal) };
         }
     }
@@ -63,7 +63,7 @@ pub fn take_pause() -> bool {
     WAS_PAUSED.swap(false, Ordering::Relaxed)
 }
 
-/// Returns what was there before.
+/// Installs a handler, and returns the one that it replaces.
 fn handle(signal: c_int, handler: extern "C" fn(c_int)) -> sighandler_t {
     // SAFETY: this module's handlers only touch an atomic.
     unsafe { libc::signal(signal, handler as sighandler_t) }

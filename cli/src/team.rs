@@ -4,28 +4,16 @@ use std::fmt::{self, Display};
 use std::panic::resume_unwind;
 use std::thread;
 
-use allfuse::{
-    Arch, Backend, Bootstrap, Buffer, Communicator, Config, CpuOptions, CudaDriver, Device, Graph,
-    Stream,
-};
+use allfuse::{Arch, Buffer, Communicator, Graph, Stream};
 use anyhow::{Context, Result};
 
-use crate::options::DeviceChoice;
-
-const NO_GPU: &str = "cannot use the GPU (`--device cpu` runs on an emulated one)";
-
 pub struct Rank {
-    // Fields drop in order, and the communicator must go before its stream and its device.
+    // Fields drop in order, and the communicator must go before its stream.
     pub communicator: Communicator,
     pub stream: Stream,
-    pub device: Device,
 }
 
 impl Rank {
-    pub fn new(communicator: Communicator, device: Device) -> Result<Self> {
-        Ok(Self { communicator, stream: device.stream()?, device })
-    }
-
     pub fn index(&self) -> usize {
         self.communicator.rank()
     }
@@ -48,48 +36,17 @@ pub struct Team {
 }
 
 impl Team {
-    /// Every rank of a new communicator.
-    pub fn connect(choice: DeviceChoice, world_size: usize, config: &Config) -> Result<Self> {
-        let devices = Device::for_ranks(choice.backend(), world_size).context(NO_GPU)?;
-        let ranks = Communicator::connect_all(config, &devices)?.into_iter().zip(devices);
-        let ranks = ranks.map(|(communicator, device)| Rank::new(communicator, device));
-        Ok(Self { ranks: ranks.collect::<Result<_>>()? })
-    }
-
-    /// One rank of a new communicator. The ranks of a host take its GPUs in turn.
-    pub fn join(
-        choice: DeviceChoice,
-        local_rank: usize,
-        config: &Config,
-        bootstrap: &mut dyn Bootstrap,
-    ) -> Result<Self> {
-        let device = match choice.backend() {
-            Backend::Cpu => Device::cpu(CpuOptions::new()),
-            _ => CudaDriver::probe()
-                .and_then(|driver| Device::cuda(local_rank % driver.gpus.max(1)))
-                .context(NO_GPU)?,
+    /// Gives each communicator a stream.
+    pub fn of(communicators: Vec<Communicator>) -> Result<Self> {
+        let rank = |communicator: Communicator| {
+            Ok(Rank { stream: communicator.device().stream()?, communicator })
         };
-        let communicator = Communicator::connect(config, &device, bootstrap)?;
-        Ok(Self { ranks: vec![Rank::new(communicator, device)?] })
+        Ok(Self { ranks: communicators.into_iter().map(rank).collect::<Result<_>>()? })
     }
 
     /// Any rank's communicator, for the questions that all answer alike.
     pub fn communicator(&self) -> &Communicator {
         &self.ranks[0].communicator
-    }
-
-    /// Lends all the communicators to a step that needs them side by side.
-    pub fn collectively<T>(
-        &mut self,
-        step: impl FnOnce(&mut [Communicator]) -> allfuse::Result<T>,
-    ) -> Result<T> {
-        let parts =
-            self.ranks.drain(..).map(|rank| (rank.communicator, (rank.stream, rank.device)));
-        let (mut communicators, rest): (Vec<_>, Vec<_>) = parts.unzip();
-        let outcome = step(&mut communicators);
-        let rank = |(communicator, (stream, device))| Rank { communicator, stream, device };
-        self.ranks.extend(communicators.into_iter().zip(rest).map(rank));
-        Ok(outcome?)
     }
 
     /// Has `queue` launch some calls on each rank, given its index in the team, and then
@@ -125,7 +82,7 @@ impl Display for Team {
             f,
             "ranks: {}, each on {}; {}; {:.1} MiB of workspace a rank",
             communicator.world_size(),
-            self.ranks[0].device,
+            communicator.device(),
             communicator.transport(),
             communicator.workspace_bytes() as f64 / f64::from(1 << 20),
         )?;

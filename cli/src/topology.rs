@@ -1,23 +1,18 @@
 //! The links between GPUs, in words.
 
-use allfuse::{Interconnect, Transport};
+use allfuse::Transport;
+use itertools::Itertools;
 
 /// Each kind of link with its pairs of GPUs. Rank `r` is on the GPU numbered `ordinals[r]`.
 pub fn describe(transport: &Transport, ordinals: &[usize]) -> String {
-    let mut kinds: Vec<(Interconnect, Vec<String>)> = Vec::new();
-    for (first, one) in ordinals.iter().enumerate() {
-        for (second, other) in ordinals.iter().enumerate().skip(first + 1) {
-            let kind = transport.interconnect(first, second).expect("both are ranks");
-            let pair = format!("{one}-{other}");
-            match kinds.iter_mut().find(|(known, _)| *known == kind) {
-                Some((_, pairs)) => pairs.push(pair),
-                None => kinds.push((kind, vec![pair])),
-            }
-        }
-    }
-    if let [(kind, _)] = kinds[..] {
+    let pairs = || (0..ordinals.len()).tuple_combinations();
+    let link = |(one, other)| transport.interconnect(one, other).expect("both are ranks");
+    if let Ok(kind) = pairs().map(link).all_equal_value() {
         return format!("{kind}: every pair");
     }
-    let list = |(kind, pairs): &(_, Vec<_>)| format!("{kind}: {}", pairs.join(" "));
-    kinds.iter().map(list).collect::<Vec<_>>().join("; ")
+    let name = |(one, other): (usize, usize)| format!("{}-{}", ordinals[one], ordinals[other]);
+    let list = |kind| {
+        format!("{kind}: {}", pairs().filter(|&pair| link(pair) == kind).map(name).join(" "))
+    };
+    pairs().map(link).unique().map(list).join("; ")
 }

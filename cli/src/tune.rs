@@ -5,14 +5,14 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use allfuse::{Backend, Cache, Collective, Communicator, Config, Shape, TuneOptions, Tuning};
+use allfuse::{Backend, Cache, Collective, Config, Shape, TuneOptions, Tuning};
 use allfuse_reference::Format;
 use anyhow::{Context, Result, ensure};
 
-use crate::console::say;
 use crate::destination::Destination;
+use crate::job::Job;
 use crate::mpi;
-use crate::options::{self, CACHES, Demands, DeviceChoice, one_of, up_to};
+use crate::options::{self, CACHES, Demands, one_of, up_to};
 use crate::task::{Kind, Pattern, Task, check_flag, dtype};
 use crate::team::Team;
 
@@ -68,9 +68,6 @@ pub struct Args {
     cache: Cache,
     #[command(flatten)]
     demands: Demands,
-    /// Where the kernels run
-    #[arg(long, value_enum, default_value_t)]
-    device: DeviceChoice,
 }
 
 impl Args {
@@ -78,84 +75,66 @@ impl Args {
         let collectives = &self.collective;
         check_flag("--vocabulary", self.vocabulary.is_some(), collectives, Kind::picks_column)?;
         check_flag("--registered", self.registered, collectives, Kind::is_all_reduce)?;
-        let (config, options) = self.settings();
-        if let Some(ranks) = self.ranks.filter(|_| !mpi::is_launched()) {
-            let out = Destination::new(&self.out, &[])?;
-            say(self.device)?;
-            let mut team = Team::connect(self.device, ranks, &config)?;
-            say(&team)?;
-            let start = Instant::now();
-            let tuning = team.collectively(|ranks| Communicator::tune_all(ranks, &options))?;
-            return save(&tuning, summary(&team, &options, &tuning, start)?, &out);
+        match self.ranks.filter(|_| !mpi::is_launched()) {
+            Some(ranks) => self.tune(&mut Job::alone(ranks)),
+            // Tuning exchanges nothing through the job, so needs no timeout of its own.
+            None => mpi::run(self.ranks, Duration::ZERO, |job| self.tune(job)),
         }
-        mpi::run(self.ranks, |bootstrap, local_rank| {
-            let out =
-                (bootstrap.rank() == 0).then(|| Destination::new(&self.out, &[])).transpose()?;
-            out.iter().try_for_each(|_| say(self.device))?;
-            let mut team = Team::join(self.device, local_rank, &config, bootstrap)?;
-            let start = Instant::now();
-            let tuning = team.ranks[0].communicator.tune(&options, bootstrap)?;
-            let Some(out) = out else { return Ok(()) };
-            say(&team)?;
-            save(&tuning, summary(&team, &options, &tuning, start)?, &out)
-        })
+    }
+
+    fn tune(&self, job: &mut Job) -> Result<()> {
+        let (config, options) = self.settings();
+        let out = job.speaks().then(|| Destination::new(&self.out, &[])).transpose()?;
+        job.say(self.demands.device)?;
+        let mut team = job.connect(self.demands.device, &config)?;
+        job.say(&team)?;
+        let (tuning, summary) = measure(job, &mut team, &options)?;
+        out.iter().try_for_each(|out| out.write(tuning.to_string().as_bytes()))?;
+        job.say(summary)
     }
 
     fn settings(&self) -> (Config, TuneOptions) {
-        let on_cpu = self.device.backend() == Backend::Cpu;
-        let powers = TuneOptions::new(
-            self.hidden[0],
-            self.max_tokens.unwrap_or(if on_cpu { 4 } else { 2048 }),
-        );
-        let options = self.tokens.iter().cloned().fold(powers, TuneOptions::tokens);
+        let on_cpu = self.demands.device.backend() == Backend::Cpu;
+        let max_tokens = self.max_tokens.unwrap_or(if on_cpu { 4 } else { 2048 });
+        let options = TuneOptions::new(self.hidden[0], max_tokens).cache(self.cache);
+        let options = self.tokens.iter().cloned().fold(options, TuneOptions::tokens);
         let options = self.hidden.iter().copied().fold(options, TuneOptions::hidden);
-        let options = options.budget(self.budget.unwrap_or(TuneOptions::DEFAULT_BUDGET));
+        let options = self.budget.into_iter().fold(options, TuneOptions::budget);
         let options = self.vocabulary.into_iter().fold(options, TuneOptions::vocabulary);
-        let options = self.collective.iter().copied().fold(options, TuneOptions::collective);
         let config = Config::new(dtype(self.dtype))
             .max_hidden(self.hidden.iter().copied().fold(1, usize::max))
             .registered_bytes(if self.registered { REGISTERED_BYTES } else { 0 });
-        let config = self.collective.iter().copied().fold(config, Config::collective);
-        with_patterns(
-            self.demands.apply(config),
-            options.cache(self.cache),
-            self.dtype,
-            &self.pattern,
-        )
+        let settings = (self.demands.apply(config), options);
+        with_calls(settings, self.dtype, &self.collective, &self.pattern)
     }
 }
 
-/// Makes set-up load the kernels of these patterns, and tuning time them.
-pub fn with_patterns(
-    mut config: Config,
-    mut options: TuneOptions,
+/// Makes set-up load the kernels of these collectives and patterns, and tuning time them.
+pub fn with_calls(
+    (mut config, mut options): (Config, TuneOptions),
     format: Format,
+    collectives: &[Collective],
     patterns: &[Pattern],
 ) -> (Config, TuneOptions) {
+    for &collective in collectives {
+        (config, options) = (config.collective(collective), options.collective(collective));
+    }
     for &pattern in patterns {
-        let pattern = Task::example(format, &[pattern]).pattern();
-        config = config.pattern(dtype(format), pattern);
-        options = options.pattern(dtype(format), pattern);
+        let (dtype, pattern) = (dtype(format), Task::example(format, &[pattern]).pattern());
+        (config, options) = (config.pattern(dtype, pattern), options.pattern(dtype, pattern));
     }
     (config, options)
 }
 
-pub fn summary(
-    team: &Team,
-    options: &TuneOptions,
-    tuning: &Tuning,
-    start: Instant,
-) -> Result<String> {
+/// Tunes a team's communicators. Also returns a line that says how much was tuned.
+pub fn measure(job: &mut Job, team: &mut Team, options: &TuneOptions) -> Result<(Tuning, String)> {
+    let start = Instant::now();
+    let tuning = job.collectively(team, |rank, bootstrap| rank.tune(options, bootstrap))?;
     let line = format!("tuned {} shapes in {:.2} s", tuning.len(), start.elapsed().as_secs_f64());
     Ok(match options.shape_count(team.communicator())? - tuning.len() {
-        0 => line,
-        left => format!("{line}; the budget ran out, and the longest {left} are untuned"),
+        0 => (tuning, line),
+        left => (tuning, format!("{line}; the budget ran out, and the longest {left} are untuned")),
     })
-}
-
-fn save(tuning: &Tuning, summary: String, out: &Destination) -> Result<()> {
-    out.write(tuning.to_string().as_bytes())?;
-    say(summary)
 }
 
 pub fn read(path: &Path) -> Result<Tuning> {

@@ -31,7 +31,7 @@ struct Nvidia {
 }
 
 impl Machine {
-    /// What cannot be found out is replaced by the reason.
+    /// Never fails: where a fact cannot be found out, the report has the reason instead.
     pub fn survey(backend: Backend) -> Self {
         let names = rustix::system::uname();
         let system = [names.sysname(), names.release(), names.machine()];
@@ -59,13 +59,13 @@ impl Nvidia {
     }
 }
 
-/// The lines that it prints.
+/// The lines that `nvidia-smi` prints with these arguments.
 fn nvidia_smi(arguments: &[&str]) -> Vec<String> {
     let text = match Command::new("nvidia-smi").args(arguments).output() {
         Ok(output) => String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
         Err(error) => format!("cannot run nvidia-smi: {error}"),
     };
-    // It underlines its headings even into a pipe.
+    // `nvidia-smi` underlines its headings even when it prints to a pipe.
     let text = text.replace("\x1b[4m", "").replace("\x1b[0m", "");
     text.lines().filter(|line| !line.trim().is_empty()).map(String::from).collect()
 }

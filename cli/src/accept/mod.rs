@@ -12,18 +12,18 @@ use allfuse::{Backend, Bootstrap, Broadcast, Config, HandleKind, TransportKind};
 use allfuse_reference::Format;
 use anyhow::Result;
 use clap::ValueEnum;
+use itertools::iproduct;
 
 use self::machine::Machine;
 use self::report::{Findings, Report, Trial};
 use self::trial::Method;
 use crate::console::say;
 use crate::destination::Destination;
+use crate::device::DeviceChoice;
 use crate::job::Job;
 use crate::mpi;
-use crate::options::{self, DeviceChoice, Generation, Timeout, TransportChoice, one_of};
+use crate::options::{self, Generation, Timeout, TransportChoice, one_of};
 use crate::processes::Processes;
-use crate::task::dtype;
-use crate::team::Team;
 
 /// Prove this machine: check and time every path on every transport, and write a report.
 ///
@@ -66,7 +66,8 @@ enum Feature {
     Peer,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 enum Ranks {
     Threads,
     Processes,
@@ -83,16 +84,12 @@ struct Route {
 
 impl Route {
     fn all(ranks: Ranks) -> impl Iterator<Item = Self> {
-        let direct = (ranks == Ranks::Threads).then_some(HandleKind::InProcess);
-        let local = direct.into_iter().chain([HandleKind::Descriptor]);
-        let route = move |kind, handles, broadcast| Self { ranks, kind, handles, broadcast };
-        let peer = local.clone().chain([HandleKind::Fabric]).flat_map(move |handles| {
-            [Broadcast::Unicast, Broadcast::Multicast]
-                .map(|broadcast| route(TransportKind::Peer, handles, broadcast))
-        });
-        peer.chain(
-            local.map(move |handles| route(TransportKind::Host, handles, Broadcast::Unicast)),
-        )
+        use {Broadcast::*, HandleKind::*, TransportKind::*};
+        let peer = iproduct!([Peer], [InProcess, Descriptor, Fabric], [Unicast, Multicast]);
+        let host = iproduct!([Host], [InProcess, Descriptor], [Unicast]);
+        peer.chain(host)
+            .map(move |(kind, handles, broadcast)| Self { ranks, kind, handles, broadcast })
+            .filter(move |route| route.handles != InProcess || ranks == Ranks::Threads)
     }
 
     fn has(self, feature: Feature) -> bool {
@@ -106,43 +103,37 @@ impl Route {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        let (start, timeout) = (Instant::now(), self.deadline.timeout);
         if mpi::is_launched() {
-            return mpi::run(self.ranks, |bootstrap, local_rank| {
-                self.as_one_rank(bootstrap, local_rank)
-            });
+            return mpi::run(self.ranks, timeout, |job| self.as_one_rank(job, start));
         }
-        let (out, start) = (Destination::new(&self.out, &[])?, Instant::now());
+        let out = Destination::new(&self.out, &[])?;
         // SAFETY: no thread has been started and no device opened.
-        unsafe { self.device.choose_apart(self.deadline.timeout) }?;
+        unsafe { self.device.choose_apart(timeout) }?;
         say(self.device)?;
         let machine = self.apart(1, |_, _| Ok(Machine::survey(self.device.backend())))?;
         let ranks = self.ranks.unwrap_or(machine.gpus.clamp(2, Config::MAX_WORLD_SIZE));
         say(format_args!("ranks: {ranks}"))?;
         let mut trials = Vec::new();
-        for route in
-            [Ranks::Threads, Ranks::Processes].into_iter().flat_map(|ranks| self.routes(ranks))
-        {
-            let take_turns = route.ranks == Ranks::Processes && ranks > machine.gpus;
-            let method = self.method(take_turns);
+        for route in self.routes(Ranks::Threads).chain(self.routes(Ranks::Processes)) {
             let findings = match route.ranks {
-                Ranks::Threads => self.apart(1, |_, _| {
-                    let team = Team::connect(self.device, ranks, &self.config(route));
-                    Ok(method.exercise(team, &mut Job::alone()))
-                }),
-                Ranks::Processes => self.apart(ranks, |bootstrap, rank| {
-                    Ok(self.exercise_one_rank(route, method, bootstrap, rank))
+                Ranks::Threads => {
+                    self.apart(1, |_, _| Ok(self.exercise(route, false, &mut Job::alone(ranks))))
+                }
+                Ranks::Processes => self.apart(ranks, |own, rank| {
+                    Ok(self.exercise(route, ranks > machine.gpus, &mut Job::of(own, rank, timeout)))
                 }),
             };
             let trial = Trial::new(route, findings.unwrap_or_else(Findings::failed));
             say(&trial)?;
             trials.push(trial);
         }
-        self.conclude(Report::new(self.dtype, ranks, machine, trials, &self.require, start), &out)
+        Report::new(self.dtype, ranks, machine, trials, &self.require, start).save(&out, &self.out)
     }
 
     fn routes(&self, ranks: Ranks) -> impl Iterator<Item = Route> {
-        Route::all(ranks)
-            .filter(|route| self.transport.kind().is_none_or(|kind| kind == route.kind))
+        let demanded = self.transport.kind();
+        Route::all(ranks).filter(move |route| demanded.is_none_or(|kind| kind == route.kind))
     }
 
     /// Does `work` in new processes, and returns the first's result. The parent never starts the
@@ -157,52 +148,29 @@ impl Args {
         Ok(processes.wait(self.deadline.timeout)?.swap_remove(0))
     }
 
-    fn as_one_rank(&self, bootstrap: &mut dyn Bootstrap, local_rank: usize) -> Result<()> {
-        let (ranks, speaks, start) =
-            (bootstrap.world_size(), bootstrap.rank() == 0, Instant::now());
-        let out = speaks.then(|| Destination::new(&self.out, &[])).transpose()?;
-        speaks.then(|| say(format_args!("{}\nranks: {ranks}", self.device))).transpose()?;
-        let mut trials = Vec::new();
+    fn as_one_rank(&self, job: &mut Job, start: Instant) -> Result<()> {
+        let out = job.speaks().then(|| Destination::new(&self.out, &[])).transpose()?;
+        let (ranks, mut trials) = (job.world_size, Vec::new());
+        job.say(format_args!("{}\nranks: {ranks}", self.device))?;
         for route in self.routes(Ranks::Processes) {
-            let findings = self.exercise_one_rank(route, self.method(false), bootstrap, local_rank);
-            let trial = Trial::new(route, findings);
-            speaks.then(|| say(&trial)).transpose()?;
+            let trial = Trial::new(route, self.exercise(route, false, job));
+            job.say(&trial)?;
             trials.push(trial);
         }
         let Some(out) = out else { return Ok(()) };
         let machine = Machine::survey(self.device.backend());
-        self.conclude(Report::new(self.dtype, ranks, machine, trials, &self.require, start), &out)
+        Report::new(self.dtype, ranks, machine, trials, &self.require, start).save(&out, &self.out)
     }
 
-    fn exercise_one_rank(
-        &self,
-        route: Route,
-        method: Method,
-        bootstrap: &mut dyn Bootstrap,
-        local_rank: usize,
-    ) -> Findings {
-        let team = Team::join(self.device, local_rank, &self.config(route), bootstrap);
-        method.exercise(team, &mut Job::of(bootstrap, self.deadline.timeout))
-    }
-
-    /// Processes that take turns on a GPU need milliseconds a call, so their graphs are short.
-    fn method(&self, take_turns: bool) -> Method {
-        match self.device.backend() {
+    /// Sets up a route and runs every path on it. Processes that `take_turns` on a GPU need
+    /// milliseconds a call, so their graphs are short.
+    fn exercise(&self, route: Route, take_turns: bool, job: &mut Job) -> Findings {
+        let method = match self.device.backend() {
             Backend::Cpu => Method::emulated(self.dtype),
-            _ if take_turns => Method::on_gpu(self.dtype, 2),
-            _ => Method::on_gpu(self.dtype, 64),
-        }
-    }
-
-    fn config(&self, route: Route) -> Config {
-        let config = self.method(false).allow(Config::new(dtype(self.dtype)));
-        let config = self.generation.apply(config).transport(route.kind);
-        config.handles(route.handles).broadcast(route.broadcast).timeout(self.deadline.timeout)
-    }
-
-    fn conclude(&self, report: Report, out: &Destination) -> Result<()> {
-        out.write(format!("{}\n", serde_json::to_string_pretty(&report)?).as_bytes())?;
-        say(format_args!("wrote {}", self.out.display()))?;
-        say(report.verdict()?)
+            _ => Method::on_gpu(self.dtype, if take_turns { 2 } else { 64 }),
+        };
+        let config = self.generation.apply(method.config()).timeout(self.deadline.timeout);
+        let config = config.transport(route.kind).handles(route.handles).broadcast(route.broadcast);
+        method.exercise(job.connect(self.device, &config), job)
     }
 }

@@ -1,6 +1,7 @@
 //! What was found, and whether that is a pass.
 
 use std::fmt::{self, Display};
+use std::path::Path;
 use std::time::Instant;
 
 use allfuse::TransportKind;
@@ -9,7 +10,9 @@ use anyhow::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
-use super::{Feature, Ranks, Route};
+use super::{Feature, Route};
+use crate::console::say;
+use crate::destination::Destination;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -39,7 +42,7 @@ pub struct Trial {
 #[derive(Serialize, Deserialize)]
 pub struct Findings {
     pub result: Verdict,
-    /// Why it is not `Ok`.
+    /// Why the result is not `Ok`.
     pub reason: Option<String>,
     /// Each rank's device and host.
     pub devices: Vec<String>,
@@ -75,8 +78,8 @@ impl Findings {
 impl Trial {
     pub(super) fn new(route: Route, findings: Findings) -> Self {
         let (handles, broadcast) = (route.handles.to_string(), route.broadcast.to_string());
-        let ranks_are = if route.ranks == Ranks::Threads { "threads" } else { "processes" };
-        Self { route, ranks_are, transport: route.kind.to_string(), handles, broadcast, findings }
+        let (ranks_are, transport) = (route.ranks.into(), route.kind.to_string());
+        Self { route, ranks_are, transport, handles, broadcast, findings }
     }
 
     fn name(&self) -> String {
@@ -125,10 +128,13 @@ impl Report {
         }
     }
 
-    pub fn verdict(&self) -> Result<String> {
+    /// Writes the report to `out`, which the user calls `path`. Then fails unless the machine passed.
+    pub fn save(&self, out: &Destination, path: &Path) -> Result<()> {
+        out.write(format!("{}\n", serde_json::to_string_pretty(self)?).as_bytes())?;
+        say(format_args!("wrote {}", path.display()))?;
         ensure!(self.passed, "not accepted: {}", self.failures.join("; "));
         let right = self.transports.iter().filter(|trial| trial.is(Verdict::Ok)).count();
-        Ok(format!(
+        say(format!(
             "ok: every path was right on {right} transports, in {:.1} s; {} were unavailable",
             self.seconds,
             self.transports.len() - right
@@ -136,7 +142,8 @@ impl Report {
     }
 }
 
-/// Threads and processes each need a transport, and one with each required feature.
+/// The reasons not to accept the machine. Threads and processes each need a transport, and one with
+/// each required feature.
 fn failures(trials: &[Trial], required: &[Feature]) -> Vec<String> {
     let failed = trials.iter().filter(|trial| trial.is(Verdict::Failed));
     let mut failures: Vec<_> = failed.map(|trial| format!("{} failed", trial.name())).collect();

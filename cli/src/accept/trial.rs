@@ -3,12 +3,14 @@
 use allfuse::{Config, Error, Plan};
 use allfuse_reference::Format;
 use anyhow::{Context, Result, anyhow, ensure};
+use itertools::iproduct;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::report::{Findings, PathResult, Verdict};
 use super::workload::{Case, INPUTS, Workload};
 use crate::job::{Job, same_bits};
+use crate::task::dtype;
 use crate::team::Team;
 
 /// The calls that are made on each transport.
@@ -32,11 +34,11 @@ impl Method {
         Self { format, tokens: &[2], hidden: 129 * format.per_pack(), calls: 2 }
     }
 
-    pub fn allow(self, config: Config) -> Config {
+    pub fn config(self) -> Config {
         let longest = self.tokens.iter().copied().fold(0, usize::max);
         // The inputs get twice their size, since each is rounded up to pages.
         let registered = 2 * INPUTS * longest * self.hidden * self.format.bytes();
-        config.max_hidden(self.hidden).registered_bytes(registered)
+        Config::new(dtype(self.format)).max_hidden(self.hidden).registered_bytes(registered)
     }
 
     /// Runs every path on the team, or reports why its set-up failed. All processes of the job return
@@ -66,10 +68,9 @@ impl Method {
 
     fn cases(self) -> impl Iterator<Item = Case> {
         let Self { format, hidden, .. } = self;
-        self.tokens.iter().flat_map(move |&tokens| {
-            [(false, false), (false, true), (true, false), (true, true)]
-                .map(|(fused, registered)| Case { format, tokens, hidden, fused, registered })
-        })
+        iproduct!(self.tokens, [false, true], [false, true]).map(
+            move |(&tokens, fused, registered)| Case { format, tokens, hidden, fused, registered },
+        )
     }
 
     /// Adds a result for each kind of plan. Wrong outputs do not stop it, but a fault or a driver's error does.
@@ -114,7 +115,7 @@ fn is_unavailable(error: &anyhow::Error) -> bool {
 fn locate(team: &Team, job: &mut Job) -> Result<Vec<String>> {
     let names = rustix::system::uname();
     let host = names.nodename().to_string_lossy();
-    let mine = team.ranks.iter().map(|rank| format!("{}, on {host}", rank.device));
+    let mine = team.ranks.iter().map(|rank| format!("{}, on {host}", rank.communicator.device()));
     Ok(job.gather(&mine.collect::<Vec<_>>())?.concat())
 }
 
@@ -131,7 +132,7 @@ fn together<T: Serialize + DeserializeOwned>(
     }
 }
 
-/// Of each kind, the plan that its strategy would choose, or else one with a middling grid.
+/// One plan of each [`kind`]: that which its strategy would choose, or else one with a middling grid.
 fn one_of_each_kind(team: &Team, workload: &Workload) -> Result<Vec<Plan>> {
     let (communicator, call) = (team.communicator(), workload.call());
     let mut plans = communicator.plans(&call)?;

@@ -9,7 +9,7 @@ use clap::ValueEnum;
 
 use super::bytes;
 use super::workload::Source;
-use crate::options::{self, CACHES, Demands, DeviceChoice, STRATEGIES, one_of, up_to};
+use crate::options::{self, CACHES, Demands, STRATEGIES, one_of, up_to};
 use crate::task::{self, Numbers, Pattern, dtype};
 
 /// Bounds memory: each rank holds up to nine tensors of this size, and the host a few more for each.
@@ -79,9 +79,6 @@ pub struct Args {
     pub(super) csv: bool,
     #[command(flatten)]
     pub(super) demands: Demands,
-    /// Where the kernels run
-    #[arg(long, value_enum, default_value_t)]
-    pub(super) device: DeviceChoice,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, strum::Display)]
@@ -134,7 +131,7 @@ impl Args {
     }
 
     pub(super) fn on_cpu(&self) -> bool {
-        self.device.backend() == Backend::Cpu
+        self.demands.device.backend() == Backend::Cpu
     }
 
     pub(super) fn shapes(&self) -> Result<Vec<Shape>> {

@@ -6,9 +6,9 @@ mod report;
 mod timing;
 mod workload;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use allfuse::{Call, Communicator, Config, Plan, Shape, Strategy, TuneOptions};
+use allfuse::{Call, Config, Plan, Shape, Strategy, TuneOptions};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
@@ -18,6 +18,7 @@ use self::flags::Pdl;
 use self::report::{Report, Row};
 use self::timing::{Method, Rig};
 use self::workload::{Coverage, DISTINCT_ROWS, Workload};
+use crate::job::Job;
 use crate::task::{LEAST_HIDDEN, Staged, dtype};
 use crate::team::Team;
 use crate::{mpi, tune};
@@ -36,23 +37,22 @@ impl Args {
         let world_sizes = &self.name_tuning(self.world_sizes(tuning.as_ref()))?;
         world_sizes.iter().try_for_each(|&ranks| self.options.check_root(ranks))?;
         let mut report = Report::new(&self, world_sizes.len() * cells.len());
-        report.remark(self.device)?;
+        report.remark(self.demands.device)?;
         if self.on_cpu() {
             report.remark("These are an emulator's times, which say nothing about a GPU.")?;
         }
         let (config, options) = self.settings(&cells);
         for &ranks in world_sizes {
-            let mut team = self.name_tuning(Team::connect(self.device, ranks, &config))?;
+            let mut job = Job::alone(ranks);
+            let mut team = self.name_tuning(job.connect(self.demands.device, &config))?;
             let untuned = cells.iter().map(|&cell| self.plan_of(&team, cell));
             let untuned = untuned.collect::<Result<Vec<_>>>()?;
             report.remark(&team)?;
             if let Some(tuning) = &tuning {
-                let load = |ranks: &mut _| Communicator::load_tuning_all(ranks, tuning);
-                self.name_tuning(team.collectively(load))?;
+                let loaded = job.collectively(&mut team, |rank, own| rank.load_tuning(tuning, own));
+                self.name_tuning(loaded)?;
             } else if self.tune {
-                let start = Instant::now();
-                let tuning = team.collectively(|ranks| Communicator::tune_all(ranks, &options))?;
-                report.remark(tune::summary(&team, &options, &tuning, start)?)?;
+                report.remark(tune::measure(&mut job, &mut team, &options)?.1)?;
             }
             let rig = Rig::new(&team, self.cache)?;
             for (&cell, untuned) in cells.iter().zip(untuned) {
@@ -72,23 +72,20 @@ impl Args {
     }
 
     fn settings(&self, cells: &[Cell]) -> (Config, TuneOptions) {
-        let shapes: Vec<_> = cells.iter().map(|cell| cell.shape).collect();
-        let most = |size: fn(Shape) -> usize| shapes.iter().copied().map(size).fold(0, usize::max);
-        let widest = most(|shape| shape.hidden);
+        let shapes = || cells.iter().map(|cell| cell.shape);
+        let widest = shapes().map(|shape| shape.hidden).fold(0, usize::max);
         // Registered memory holds two inputs, each rounded up to pages.
-        let registered =
-            if self.source.registered { 2 * most(bytes) / 128 * 129 + 1024 } else { 0 };
+        let registered = 2 * shapes().map(bytes).fold(0, usize::max) / 128 * 129 + 1024;
         let rows = cells.iter().filter(|cell| cell.has_rows()).map(|cell| cell.shape.hidden);
-        let config = Config::new(dtype(self.dtype)).max_hidden(rows.max().unwrap_or(LEAST_HIDDEN));
-        let collectives = cells.iter().map(|cell| cell.kind.collective);
-        let config =
-            collectives.clone().fold(config, Config::collective).registered_bytes(registered);
+        let config = Config::new(dtype(self.dtype))
+            .max_hidden(rows.max().unwrap_or(LEAST_HIDDEN))
+            .registered_bytes(if self.source.registered { registered } else { 0 });
         let config = if self.on_cpu() { config } else { config.timeout(GPU_TIMEOUT) };
-        let options = TuneOptions::new(widest, 1).tokens(shapes.iter().map(|shape| shape.tokens));
-        let options = shapes.iter().map(|shape| shape.hidden).fold(options, TuneOptions::hidden);
-        let options = collectives.fold(options.vocabulary(widest), TuneOptions::collective);
-        let (config, options) = (self.demands.apply(config), options.cache(self.cache));
-        tune::with_patterns(config, options, self.dtype, &self.pattern)
+        let options = TuneOptions::new(widest, 1).tokens(shapes().map(|shape| shape.tokens));
+        let options = shapes().map(|shape| shape.hidden).fold(options, TuneOptions::hidden);
+        let settings = (self.demands.apply(config), options.vocabulary(widest).cache(self.cache));
+        let collectives = cells.iter().map(|cell| cell.kind.collective).collect_vec();
+        tune::with_calls(settings, self.dtype, &collectives, &self.pattern)
     }
 
     /// The automatic plan of a cell, before its tensors exist.

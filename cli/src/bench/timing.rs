@@ -125,9 +125,10 @@ pub struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     pub fn new(team: &'a Team, cache: Cache) -> Result<Self> {
-        let devices = Vec::from_iter(team.ranks.iter().map(|rank| rank.device.clone()));
+        let devices =
+            Vec::from_iter(team.ranks.iter().map(|rank| rank.communicator.device().clone()));
         let stations = in_parallel(&team.ranks, |rank| {
-            let device = &rank.device;
+            let device = rank.communicator.device();
             let flush = (cache == Cache::Cold).then(|| {
                 let flush = Flush::new(device, &devices)?;
                 rank.stream.zeros(flush.bytes()).map(|memory| (flush, memory))

@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::time::Instant;
 
 use allfuse::fixture::Stages;
-use allfuse::{Backend, Bootstrap, Collective, Config, DType};
+use allfuse::{Backend, Collective, Config, DType};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use indicatif::ProgressBar;
@@ -15,8 +15,7 @@ use self::case::{Bounds, Case, allow_stages};
 use crate::console::{progress, say};
 use crate::job::{Job, same_bits};
 use crate::mpi;
-use crate::options::{self, Demands, DeviceChoice, Timeout, one_of};
-use crate::processes::Processes;
+use crate::options::{self, Demands, Timeout, one_of};
 use crate::task::{self, Judge, Kind};
 use crate::team::{Rank, Team};
 
@@ -59,61 +58,30 @@ pub struct Args {
     seed: u64,
     #[command(flatten)]
     demands: Demands,
-    /// Where the kernels run
-    #[arg(long, value_enum, default_value_t)]
-    device: DeviceChoice,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
         self.options.check(&self.collectives())?;
-        let start = Instant::now();
-        let passed = || {
-            say(format_args!(
-                "ok: all {} calls were right, in {:.1?}",
-                self.iterations,
-                start.elapsed()
-            ))
-        };
+        let (start, device, timeout) = (Instant::now(), self.demands.device, self.deadline.timeout);
+        let passed =
+            || format!("ok: all {} calls were right, in {:.1?}", self.iterations, start.elapsed());
         let Some(world_size) = self.ranks.filter(|_| !mpi::is_launched()) else {
-            return mpi::run(self.ranks, |bootstrap, local_rank| {
-                let (world_size, speaks) = (bootstrap.world_size(), bootstrap.rank() == 0);
+            return mpi::run(self.ranks, timeout, |job| {
                 ensure!(!self.processes, "--processes is not for mpirun, which starts them itself");
-                self.options.check_root(world_size)?;
-                speaks.then(|| say(self.device)).transpose()?;
-                self.check_one_rank(bootstrap, local_rank)?;
-                if speaks { passed() } else { Ok(()) }
+                self.options.check_root(job.world_size)?;
+                job.say(device)?;
+                self.check(job)?;
+                job.say(passed())
             });
         };
         self.options.check_root(world_size)?;
         // SAFETY: no thread has been started and no device opened.
-        unsafe { self.device.choose_apart(self.deadline.timeout) }?;
-        say(self.device)?;
-        if self.processes {
-            let one_rank =
-                |bootstrap: &mut dyn Bootstrap, rank| self.check_one_rank(bootstrap, rank);
-            // SAFETY: no thread has been started and no device opened.
-            let ranks = unsafe { Processes::start(world_size, one_rank) }?;
-            say(&ranks)?;
-            ranks.wait(self.deadline.timeout)?;
-        } else {
-            let mut team = Team::connect(self.device, world_size, &self.config(world_size))?;
-            say(&team)?;
-            self.check(&mut team, &mut Job::alone())?;
-        }
-        passed()
-    }
-
-    /// Checks this process's rank. Fails too if another process fails, or gets other bits.
-    fn check_one_rank(&self, bootstrap: &mut dyn Bootstrap, local_rank: usize) -> Result<()> {
-        let config = self.config(bootstrap.world_size());
-        let mut team = Team::join(self.device, local_rank, &config, bootstrap)?;
-        if bootstrap.rank() == 0 {
-            say(&team)?;
-        }
-        let job = &mut Job::of(bootstrap, self.deadline.timeout);
-        let digest = self.check(&mut team, job)?;
-        same_bits(&job.gather(&digest)?)
+        unsafe { device.choose_apart(timeout) }?;
+        say(device)?;
+        // SAFETY: this process has still started no thread and opened no device.
+        unsafe { Job::run(world_size, self.processes, timeout, |job| self.check(job)) }?;
+        say(passed())
     }
 
     /// The collectives to draw. An all-reduce with another operation than the sum must be flat.
@@ -150,7 +118,7 @@ impl Args {
     }
 
     fn most_packs(&self, world_size: usize) -> usize {
-        match self.device.backend() {
+        match self.demands.device.backend() {
             Backend::Cpu => CPU_WORK / world_size.pow(2),
             _ => GPU_PACKS,
         }
@@ -172,24 +140,25 @@ impl Args {
             .timeout(self.deadline.timeout)
     }
 
-    /// Checks the ranks that this process holds. Every process draws the same cases from the seed.
-    /// Returns a digest of their outputs.
-    fn check(&self, team: &mut Team, job: &mut Job) -> Result<u64> {
-        let world_size = team.communicator().world_size();
-        let mut rng = Rng::with_seed(self.seed);
-        let mut digest = DefaultHasher::new();
-        let speaks = team.ranks[0].index() == 0;
-        let bar = if speaks { progress(self.iterations as u64) } else { ProgressBar::hidden() };
+    /// Checks the ranks that this process holds. Every process draws the same cases from the seed,
+    /// and all must get the same bits.
+    fn check(&self, job: &mut Job) -> Result<()> {
+        let world_size = job.world_size;
+        let mut team = job.connect(self.demands.device, &self.config(world_size))?;
+        job.say(&team)?;
+        let (mut rng, mut digest) = (Rng::with_seed(self.seed), DefaultHasher::new());
+        let bar =
+            if job.speaks() { progress(self.iterations as u64) } else { ProgressBar::hidden() };
         for first in (0..self.iterations).step_by(BATCH) {
             let numbers = (first..self.iterations).take(BATCH);
             let draw = |number| self.draw(number, world_size, &mut rng);
             let cases: Vec<_> = numbers.map(draw).collect();
             let as_graph = first / BATCH % 2 == 1;
             let check = |team: &Team| check_batch(team, first, &cases, as_graph);
-            digest.write_u64(job.despite_pauses(team, check)?);
+            digest.write_u64(job.despite_pauses(&mut team, check)?);
             bar.inc(cases.len() as u64);
         }
-        Ok(digest.finish())
+        same_bits(&job.gather(&digest.finish())?)
     }
 }
 

@@ -10,10 +10,10 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::names;
 
-/// The format's own limit.
+/// The limit that the safetensors format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// A file or a pipe that stands at the end of its header.
+/// A file or a pipe whose header has been read.
 pub struct Dump {
     file: File,
     header: Metadata,
@@ -30,7 +30,7 @@ impl Dump {
         Ok(Self { file, header, can_seek: status.is_file() })
     }
 
-    /// In alphabetical order.
+    /// The tensors' names, in alphabetical order.
     pub fn names(&self) -> Vec<String> {
         let mut names = self.header.offset_keys();
         names.sort_unstable();
@@ -41,7 +41,7 @@ impl Dump {
         self.header.info(name)
     }
 
-    /// The bytes of these tensors. It goes through the file once, as a pipe demands.
+    /// Reads the bytes of these tensors in one pass through the file, since a pipe cannot go back.
     pub fn read(mut self, wanted: &[&str]) -> Result<BTreeMap<String, Vec<u8>>> {
         let (mut tensors, mut position) = (BTreeMap::new(), 0);
         for name in self.header.offset_keys().into_iter().filter(|name| wanted.contains(&&**name)) {
@@ -64,7 +64,7 @@ impl Dump {
         Ok(tensors)
     }
 
-    /// Returns how many bytes there were.
+    /// Skips up to this many bytes, and returns how many there were.
     fn skip(&mut self, bytes: u64) -> Result<u64> {
         if self.can_seek {
             self.file.seek(SeekFrom::Current(bytes.try_into()?))?;
@@ -92,10 +92,11 @@ fn read_header(file: &File) -> Result<Metadata> {
     }
 }
 
-/// The tensors must take exactly the `bytes` that follow the header.
+/// Checks that the tensors take exactly the `bytes` that follow the header.
 fn check_length(header: &Metadata, bytes: u64) -> Result<()> {
     let mut cut_short = header.offset_keys();
-    cut_short.retain(|name| header.info(name).is_some_and(|at| at.data_offsets.1 as u64 > bytes));
+    cut_short
+        .retain(|name| header.info(name).is_some_and(|info| info.data_offsets.1 as u64 > bytes));
     let difference = bytes.abs_diff(header.data_len() as u64);
     ensure!(
         cut_short.is_empty(),

@@ -3,21 +3,19 @@
 use allfuse::Collective::AllReduce;
 use allfuse_reference::Experts;
 use anyhow::{Result, bail, ensure};
-use itertools::Itertools;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use super::roles::Names;
 use super::roles::Role::{self, *};
-use super::rows::{Rows, squeezed, tensor};
+use super::rows::{Rows, check_type, squeezed, tensor};
 use super::source::Source;
-use crate::task::either;
 
 const OPTIONAL: [Role; 4] = [ExpertWeights, ValidRows, SharedExpert, SharedGate];
 
-pub fn take<'a>(source: &mut Source<'a>, names: &'a Names) -> Result<()> {
-    [ExpertRows, ExpertIndices].into_iter().try_for_each(|role| source.require(role, names))?;
-    OPTIONAL.into_iter().try_for_each(|role| source.add(role, names))?;
+/// Takes the experts' tensors from a file.
+pub fn take(source: &mut Source) -> Result<()> {
+    [ExpertRows, ExpertIndices].into_iter().try_for_each(|role| source.require(role))?;
+    OPTIONAL.into_iter().try_for_each(|role| source.add(role))?;
     source.check_any(SharedGate, |_| {
         ensure!(source.name(SharedExpert).is_some(), "weighs `{SharedExpert}`, which is missing");
         Ok(())
@@ -73,15 +71,6 @@ pub fn check_like(source: &Source, first: &Source, rows: &Rows) -> Result<usize>
         ensure!(is_alike, "only one of {first_path} and {path} has `{role}`; all must, or none");
     }
     Ok(rows.hidden)
-}
-
-fn check_type(TensorInfo { dtype, .. }: &TensorInfo, wanted: &[Dtype]) -> Result<()> {
-    ensure!(
-        wanted.contains(dtype),
-        "has type {dtype}; it must be {}",
-        either(wanted.iter().dedup())
-    );
-    Ok(())
 }
 
 /// One rank's experts. `own` gives that rank's part of each tensor, which has passed [`check`].

@@ -36,12 +36,10 @@ pub fn read(paths: &[PathBuf], names: &Names, kind: Kind) -> Result<(Dumped, Str
         1 => first.check(Role::Input, |input| Rows::stacked(input, kind))?,
         _ => (1, first.check(Role::Input, |input| Rows::of_one_rank(input, kind))?),
     };
-    roles.iter().try_for_each(|&role| first.add(role, names))?;
+    roles.iter().try_for_each(|&role| first.add(role))?;
     if !kind.takes(Stages::NONE) && first.name(Role::Weight).is_none() {
-        let weight = names.require(Role::Weight, &first.ignored());
-        weight.with_context(|| {
-            format!("{}: {} needs a weight", paths[0].display(), kind.collective)
-        })?;
+        let cause = format!("{}: {} needs a weight", paths[0].display(), kind.collective);
+        names.require(Role::Weight, &first.ignored()).context(cause)?;
     }
     if first.name(Role::Weight).or(first.name(Role::Bias)).is_some() {
         first.check_any(Role::Input, |input| rows.check_packs(input))?;
@@ -53,10 +51,9 @@ pub fn read(paths: &[PathBuf], names: &Names, kind: Kind) -> Result<(Dumped, Str
     let (mut sources, mut widths) = (vec![first], vec![rows.hidden; ranks_in_a_file]);
     for path in &paths[1..] {
         let source = open(path, names)?;
-        widths.push(match (names.experts, kind.picks_column()) {
-            (true, _) => experts::check_like(&source, &sources[0], &rows)?,
-            (_, true) => source.check(Role::Input, |input| rows.check_shard(input, kind))?,
-            _ => source.check(Role::Input, |input| rows.check_same(input).map(|()| rows.hidden))?,
+        widths.push(match names.experts {
+            true => experts::check_like(&source, &sources[0], &rows)?,
+            false => source.check(Role::Input, |input| rows.check_peer(input, kind))?,
         });
         sources.push(source);
     }
@@ -70,10 +67,10 @@ pub fn read(paths: &[PathBuf], names: &Names, kind: Kind) -> Result<(Dumped, Str
 }
 
 fn open<'a>(path: &'a Path, names: &'a Names) -> Result<Source<'a>> {
-    let mut source = Source::open(path)?;
+    let mut source = Source::open(path, names)?;
     match names.experts {
-        true => experts::take(&mut source, names)?,
-        false => source.require(Role::Input, names)?,
+        true => experts::take(&mut source)?,
+        false => source.require(Role::Input)?,
     }
     Ok(source)
 }

@@ -14,7 +14,7 @@ mod verdict;
 use std::path::PathBuf;
 
 use allfuse::fixture::Stages;
-use allfuse::{Bootstrap, Collective, Config, Strategy};
+use allfuse::{Collective, Config, Op, Strategy};
 use anyhow::{Result, bail, ensure};
 
 use self::input::Dumped;
@@ -23,8 +23,7 @@ use crate::console::say;
 use crate::destination::Destination;
 use crate::job::Job;
 use crate::mpi;
-use crate::options::{Demands, DeviceChoice, STRATEGIES, Timeout, one_of};
-use crate::processes::Processes;
+use crate::options::{Demands, STRATEGIES, Timeout, one_of};
 use crate::task::{self, LEAST_HIDDEN, Task, Written, check_flag, dtype, run_once};
 use crate::team::Team;
 
@@ -63,9 +62,6 @@ pub struct Args {
     deadline: Timeout,
     #[command(flatten)]
     demands: Demands,
-    /// Where the kernels run
-    #[arg(long, value_enum, default_value_t)]
-    device: DeviceChoice,
 }
 
 impl Args {
@@ -79,7 +75,7 @@ impl Args {
         if let Some(destination) = &destination {
             destination.write(&output::encode(&dumped, &written)?)?;
         }
-        say(format_args!("{}\n{description}\n{account}", self.device))?;
+        say(format_args!("{}\n{description}\n{account}", self.demands.device))?;
         verdict.report()?;
         self.out.iter().try_for_each(|out| say(format_args!("wrote {}", out.display())))
     }
@@ -96,19 +92,13 @@ impl Args {
             let (plan, written) = run_once(team, task, self.strategy, is_registered)?;
             Ok((format!("{team}\ncall: {task}, {plan}"), written))
         };
-        if !self.processes {
-            let mut team = Team::connect(self.device, task.ranks(), &config)?;
-            return Job::alone().despite_pauses(&mut team, call);
-        }
-        let one_rank = |bootstrap: &mut dyn Bootstrap, rank| {
-            let mut team = Team::join(self.device, rank, &config, bootstrap)?;
-            Job::of(bootstrap, timeout).despite_pauses(&mut team, call)
+        let work = |job: &mut Job| {
+            let mut team = job.connect(self.demands.device, &config)?;
+            job.despite_pauses(&mut team, call)
         };
         // SAFETY: no thread has been started and no device opened.
-        let ranks = unsafe { Processes::start(task.ranks(), one_rank) }?;
-        say(&ranks)?;
-        let ranks = ranks.wait(timeout)?;
-        Ok((ranks[0].0.clone(), ranks.into_iter().flat_map(|(_, written)| written).collect()))
+        let results = unsafe { Job::run(task.ranks(), self.processes, timeout, work) }?;
+        Ok((results[0].0.clone(), results.into_iter().flat_map(|(_, written)| written).collect()))
     }
 
     /// Reads the files and applies the flags. Also returns lines that say which tensors were read.
@@ -123,12 +113,11 @@ impl Args {
             check_flag(flag, is_given, &[collective], |kind| kind.takes(stages | Stages::NORM))?;
         }
         let (mut dumped, account) = input::read(&self.files, &self.names, kind)?;
-        let (task, op, is_sum) =
-            (&mut dumped.task, kind.op.unwrap_or_default(), kind.allows_stages());
+        let (task, op) = (&mut dumped.task, kind.op.unwrap_or_default());
         self.options.check_root(task.ranks())?;
         task.quantizer = quantizer;
         if let Some(norm) = &mut task.norm {
-            ensure!(is_sum, "--op {op} cannot come before a norm, but {path} has a weight");
+            ensure!(op == Op::Sum, "--op {op} cannot come before a norm, but {path} has a weight");
             self.norm.apply(norm)?;
             return Ok((dumped, account));
         }
@@ -140,11 +129,9 @@ impl Args {
             bail!("{flag} is for the norm, but {cause}");
         }
         ensure!(quantizer.is_none(), "--quant follows the norm, but {cause}");
-        ensure!(is_sum || task.stages().is_empty(), "--op {op} takes neither --bias nor --experts");
-        ensure!(
-            kind.takes(task.stages()),
-            "{collective} takes --bias only before a norm, but {cause}"
-        );
+        let stages = task.stages();
+        ensure!(op == Op::Sum || stages.is_empty(), "--op {op} takes neither --bias nor --experts");
+        ensure!(kind.takes(stages), "{collective} takes --bias only before a norm, but {cause}");
         task.kind = kind.flat_if_needed(task.format, task.widths[0]);
         Ok((dumped, account))
     }

@@ -3,14 +3,16 @@
 use allfuse::fixture::{Operand, Part, Stages};
 use allfuse_reference::{Format, Forms, Norm, Tensor};
 use anyhow::{Result, bail, ensure};
+use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
+use strum::{Display, IntoStaticStr, VariantArray};
 
 use super::names::{list, quote};
-use super::rows::Rows;
+use super::rows::{Rows, check_type};
 use crate::task::{Kind, Task};
 
 /// A role's name is its flag, if it has one, and the default name of its tensor.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::IntoStaticStr)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum Role {
     Input,
@@ -51,10 +53,12 @@ impl Role {
 
     /// Checks the type and shape of a common tensor. A norm's rows are `split` over that many ranks.
     pub fn check(self, tensor: &TensorInfo, rows: &Rows, split: usize) -> Result<()> {
-        match self {
-            Self::Residual => rows.check_wide_type(tensor).and(rows.check_shape(tensor)),
-            Self::Bias => rows.check_type(tensor).and(rows.check_row(tensor, 1)),
-            _ => rows.check_wide_type(tensor).and(rows.check_row(tensor, split)),
+        let widest = if self == Self::Bias { rows.dtype } else { Dtype::F32 };
+        check_type(tensor, &[widest, rows.dtype])?;
+        if self == Self::Residual {
+            rows.check_shape(tensor)
+        } else {
+            rows.check_row(tensor, split)
         }
     }
 
@@ -123,14 +127,11 @@ impl Names {
 
     /// The roles of the common tensors that a collective takes. Refuses a flag that names another.
     pub fn common_roles(&self, kind: Kind) -> Result<Vec<Role>> {
-        let mut roles = Vec::new();
+        let (collective, mut roles) = (kind.collective, Vec::new());
         for (role, operand, stage) in COMMON {
             let is_taken = kind.takes(stage | Stages::NORM) && kind.part(operand) != Part::Refused;
-            ensure!(
-                is_taken || self.given(role).is_none(),
-                "--collective {} takes no --{role}",
-                kind.collective
-            );
+            let is_given = self.given(role).is_some();
+            ensure!(is_taken || !is_given, "--collective {collective} takes no --{role}");
             roles.extend(is_taken.then_some(role));
         }
         Ok(roles)
@@ -156,11 +157,7 @@ impl Names {
         if self.given(role).is_some() {
             return self.require(role, names).map(Some);
         }
-        let is_taken = COMMON
-            .iter()
-            .map(|&(other, ..)| other)
-            .chain([Role::Input])
-            .any(|other| self.given(other) == Some(role.into()));
+        let is_taken = Role::VARIANTS.iter().any(|&other| self.given(other) == Some(role.into()));
         let is_there = names.iter().any(|name| *name == role.to_string());
         Ok((is_there && !is_taken && !role.is_on_request()).then_some(role.into()))
     }

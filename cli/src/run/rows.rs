@@ -3,6 +3,7 @@
 use allfuse::{Config, Shape};
 use allfuse_reference::{Format, Tensor};
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
@@ -35,11 +36,9 @@ impl Rows {
 
     pub fn of_one_rank(input: &TensorInfo, kind: Kind) -> Result<Self> {
         let &TensorInfo { dtype, ref shape, .. } = input;
-        ensure!(
-            kind.moves_bytes() || format_of(dtype).is_some(),
-            "has type {dtype}; it must be {}",
-            either(Format::ALL.into_iter().map(file_type))
-        );
+        if !kind.moves_bytes() {
+            check_type(input, &Format::ALL.map(file_type))?;
+        }
         let (least, most) = (usize::from(!kind.picks_column()), u32::MAX as usize);
         let Some((&hidden, leading)) =
             shape.split_last().filter(|&(width, _)| (least..=most).contains(width))
@@ -79,15 +78,12 @@ impl Rows {
         Ok(())
     }
 
-    /// Checks another rank's logits, which may have any width, and returns their width.
-    pub fn check_shard(&self, tensor: &TensorInfo, kind: Kind) -> Result<usize> {
-        let Self { hidden, .. } = Self::of_one_rank(tensor, kind)?;
-        Self { hidden, leading: self.leading.clone(), ..*self }.check_same(tensor).map(|()| hidden)
-    }
-
-    /// Checks another rank's input.
-    pub fn check_same(&self, tensor: &TensorInfo) -> Result<()> {
-        self.check_type(tensor).and(self.check_shape(tensor))
+    /// Checks another rank's input, and returns its width. Only logits may differ in width.
+    pub fn check_peer(&self, tensor: &TensorInfo, kind: Kind) -> Result<usize> {
+        check_type(tensor, &[self.dtype])?;
+        let hidden =
+            if kind.picks_column() { Self::of_one_rank(tensor, kind)?.hidden } else { self.hidden };
+        Self { hidden, leading: self.leading.clone(), ..*self }.check_shape(tensor).map(|()| hidden)
     }
 
     /// Checks for the shape of one rank's input. Either tensor may have its tokens in one dimension.
@@ -110,20 +106,12 @@ impl Rows {
         ensure!(squeezed(found) == wanted, "has shape {found:?}; it must be [{size}] = {wanted:?}");
         Ok(())
     }
+}
 
-    /// Checks the type of a tensor that may also be f32.
-    pub fn check_wide_type(&self, tensor: &TensorInfo) -> Result<()> {
-        let (found, wanted) = (tensor.dtype, self.dtype);
-        let fits = found == wanted || found == Dtype::F32;
-        ensure!(fits, "has type {found}; it must be F32, or that of rank 0's input, {wanted}");
-        Ok(())
-    }
-
-    pub fn check_type(&self, tensor: &TensorInfo) -> Result<()> {
-        let (found, wanted) = (tensor.dtype, self.dtype);
-        ensure!(found == wanted, "has type {found}, but rank 0's input has {wanted}");
-        Ok(())
-    }
+pub fn check_type(TensorInfo { dtype, .. }: &TensorInfo, wanted: &[Dtype]) -> Result<()> {
+    let choices = either(wanted.iter().dedup());
+    ensure!(wanted.contains(dtype), "has type {dtype}; it must be {choices}");
+    Ok(())
 }
 
 /// The shape without its dimensions of 1.

@@ -16,26 +16,27 @@ pub type Taken = BTreeMap<Role, (Dtype, Vec<u8>)>;
 
 pub struct Source<'a> {
     pub path: &'a Path,
+    names: &'a Names,
     dump: Dump,
     used: Vec<(Role, &'a str)>,
 }
 
 impl<'a> Source<'a> {
-    pub fn open(path: &'a Path) -> Result<Self> {
+    pub fn open(path: &'a Path, names: &'a Names) -> Result<Self> {
         let dump = Dump::open(path).with_context(|| path.display().to_string())?;
-        Ok(Self { path, dump, used: Vec::new() })
+        Ok(Self { path, names, dump, used: Vec::new() })
     }
 
     /// Takes the tensor for a role that cannot be left out.
-    pub fn require(&mut self, role: Role, names: &'a Names) -> Result<()> {
-        let name = names.require(role, &self.dump.names());
+    pub fn require(&mut self, role: Role) -> Result<()> {
+        let name = self.names.require(role, &self.dump.names());
         self.used.push((role, name.with_context(|| self.path.display().to_string())?));
         Ok(())
     }
 
     /// Takes the tensor for an optional role, if there is one.
-    pub fn add(&mut self, role: Role, names: &'a Names) -> Result<()> {
-        let name = names.find(role, &self.dump.names());
+    pub fn add(&mut self, role: Role) -> Result<()> {
+        let name = self.names.find(role, &self.dump.names());
         let name = name.with_context(|| self.path.display().to_string())?;
         self.used.extend(name.map(|name| (role, name)));
         Ok(())

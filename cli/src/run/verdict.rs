@@ -4,7 +4,7 @@ use allfuse_reference::{Accuracy, Expected, Fusion, Problem, Tensor};
 use anyhow::{Result, ensure};
 
 use crate::console::{note, say};
-use crate::task::{Holds, Judge, Task, Written};
+use crate::task::{Holds, Judge, Output, Task, Written};
 
 /// Below this mean square, the squares that matter are subnormal in f32.
 const LEAST_MEAN_SQUARE: f64 = 1e-30;
@@ -46,12 +46,8 @@ impl Verdict {
     /// fit in f32. The contract promises no norm of those, so a mismatch is then only a warning.
     fn judge_rows(&mut self, task: &Task, expected: &Expected, written: &[Written]) -> Result<()> {
         let of_rank = |rank| {
-            let outputs = task.outputs().into_iter();
-            task.as_fused(
-                &outputs
-                    .map(|output| (output.operand, task.whole(output, written, rank)))
-                    .collect(),
-            )
+            let whole = |output: Output| (output.operand, task.whole(output, written, rank));
+            task.as_fused(&task.outputs().into_iter().map(whole).collect())
         };
         let (fusion, (first, first_bytes)) = (task.fusion(), of_rank(0));
         let problem = &fusion.problem;
@@ -83,11 +79,8 @@ impl Verdict {
         if let Some(normed) = &first.normed {
             let Accuracy { ulps, absolute } = expected.accuracy(&first);
             let ulps = if ulps < 1e6 { format!("{ulps:.3}") } else { format!("{ulps:.3e}") };
-            self.find(
-                task,
-                "normed",
-                &format!("max error {ulps} ulp ({absolute:.3e}) against float64"),
-            );
+            let finding = format!("max error {ulps} ulp ({absolute:.3e}) against float64");
+            self.find(task, "normed", &finding);
             self.warn_of_non_finite("normed", normed, problem.hidden);
         }
         if task.quantizer.is_some() {
@@ -102,10 +95,8 @@ impl Verdict {
 
     /// Adds a finding about the outputs with these `names`.
     fn find(&mut self, task: &Task, names: &str, finding: &str) {
-        let is_copied = task
-            .outputs()
-            .iter()
-            .any(|output| names.starts_with(output.name) && output.is_copied());
+        let mut named = task.outputs().into_iter().filter(|output| names.contains(output.name));
+        let is_copied = named.all(Output::is_copied);
         let copies = if is_copied { ", the same on every rank" } else { "" };
         self.findings.push(format!("{names}: {finding}{copies}"));
     }

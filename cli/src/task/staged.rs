@@ -23,11 +23,9 @@ pub struct Staged {
 
 impl Staged {
     pub fn new(rank: &Rank, task: &Task) -> Result<Self> {
-        let upload = |block: &[u8], len| match block.len() == len {
-            true => Ok(rank.stream.upload(block)?),
-            false => Ok(rank.stream.upload(&tile(block, len))?),
-        };
-        Self::repeated(rank, task, task.tokens, upload)
+        Self::repeated(rank, task, task.tokens, |block, len| {
+            Ok(rank.stream.upload(&tile(block, len))?)
+        })
     }
 
     /// Stages the task on each rank of a team, with the inputs in registered memory if asked.

@@ -66,6 +66,14 @@ fn all_plans_lists_each_once_and_marks_the_automatic_one() {
     assert_eq!(rows.iter().filter(|row| row["auto"] == "true").count(), 1);
 }
 
+/// The plans that were not chosen are checked only in their last two blocks of 67 rows.
+#[test]
+fn all_plans_are_right_on_inputs_of_several_blocks() {
+    let flags = "--ranks 3 --hidden 24 --tokens 150 --pattern plain --pdl off --all-plans";
+    let rows = rows("cpu", &format!("{flags} --collective all-gather,reduce-scatter"));
+    assert!(rows.len() > 2 && distinct(&rows, &["collective"]) == 2, "{rows:?}");
+}
+
 #[test]
 fn a_patterns_number_is_in_its_rows_or_else_refused() {
     let flags = "--ranks 1 --hidden 64 --tokens 1 --pdl off --group-size 32 --top-k 3";

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use allfuse::Collective;
 use safetensors::Dtype::{self, BF16, F32, U8, U32};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
@@ -136,6 +137,17 @@ fn check_takes_one_collective() {
     for flags in ["sharded-norm --processes", "reduce --root 2 --op min --max-sms 4"] {
         let check = format!("check --device cpu --ranks 3 --iterations 4 --collective {flags}");
         assert!(Folder::new().succeeds(&check)[0].contains("all 4 calls were right"));
+    }
+}
+
+/// The program's match on `Collective` needs a wildcard, so only this test notices a missing arm.
+#[test]
+fn every_collective_of_the_library_is_checked_and_timed() {
+    for collective in Collective::ALL {
+        let flags = format!("--ranks 2 --collective {collective}");
+        Folder::new().succeeds(&format!("check --device cpu --iterations 1 {flags}"));
+        let rows = rows("cpu", &format!("{flags} --hidden 16 --tokens 1 --pdl off"));
+        assert!(rows.iter().any(|row| row["collective"] == collective.to_string()), "{rows:?}");
     }
 }
 
