@@ -4,19 +4,21 @@
 
 use std::ops::Range;
 
+pub use crate::mismatch::{check_bytes, check_exact};
 use crate::problem::add;
+pub use crate::tensor::rows_of;
 use crate::{Expected, Mismatch, Norm, Outputs, Problem, Tensor};
 
 /// How a reduction combines the ranks' values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
-    /// In f32 with ranks ascending, rounded once.
+    /// The sum in f32 with ranks ascending, rounded once.
     Sum,
-    /// That f32 sum over the number of ranks. A sum that would overflow goes on in 128ths.
+    /// The f32 sum over the number of ranks. A sum that would overflow continues divided by 128.
     Mean,
-    /// Passes a NaN on, and holds +0 above -0.
+    /// The largest value. A NaN is passed on, and +0 is above -0.
     Max,
-    /// Passes a NaN on, and holds -0 below +0.
+    /// The least value. A NaN is passed on, and -0 is below +0.
     Min,
 }
 
@@ -57,19 +59,12 @@ pub fn share(rows: usize, ranks: usize, rank: usize) -> Range<usize> {
     (rank * most).min(rows)..((rank + 1) * most).min(rows)
 }
 
-/// Those `rows` of a tensor whose rows have `width` elements.
-pub fn rows_of(tensor: &Tensor, width: usize, rows: Range<usize>) -> Tensor {
-    let row_bytes = width * tensor.format().bytes();
-    let bytes = &tensor.bytes()[rows.start * row_bytes..rows.end * row_bytes];
-    Tensor::from_bytes(tensor.format(), bytes.to_vec())
-}
-
 /// The inputs end to end.
 pub fn gather(inputs: &[impl AsRef<[u8]>]) -> Vec<u8> {
     gather_columns(1, inputs)
 }
 
-/// Each of the `rows` is that row of every input, end to end. The inputs may differ in width.
+/// Joins the inputs side by side: each of the `rows` is that row of every input. The inputs may differ in width.
 pub fn gather_columns(rows: usize, inputs: &[impl AsRef<[u8]>]) -> Vec<u8> {
     let mut gathered = Vec::new();
     for row in 0..rows {
@@ -107,7 +102,7 @@ pub struct SplitNorm {
 }
 
 impl SplitNorm {
-    /// `norm` has every rank's weights end to end, and no residual.
+    /// Solves the norm of all columns. `norm` has every rank's weights end to end, and no residual.
     pub fn solve(inputs: &[Tensor], norm: &Norm) -> Self {
         assert!(norm.residual.is_none(), "a split norm has no residual");
         let hidden = norm.weight.len();
@@ -140,42 +135,7 @@ impl SplitNorm {
     }
 }
 
-/// Demands every bit of the tensor called `name`, but for the payloads of NaNs.
-pub fn check_exact(name: &str, found: &Tensor, exact: &Tensor) -> Result<(), Mismatch> {
-    let len = exact.len();
-    if (found.len(), found.format()) != (len, exact.format()) {
-        return Err(Mismatch(format!("{name} has {found:?}, not {len} {} values", exact.format())));
-    }
-    let wrong = (0..len).filter(|&index| !found.same_element(exact, index));
-    first_wrong(name, len, wrong, |index| {
-        [found, exact]
-            .map(|tensor| format!("{:e} ({:#x})", tensor.value(index), tensor.bits(index)))
-    })
-}
-
-/// Demands every byte of data that was only moved.
-pub fn check_bytes(name: &str, found: &[u8], exact: &[u8]) -> Result<(), Mismatch> {
-    let len = exact.len();
-    if found.len() != len {
-        return Err(Mismatch(format!("{name} has {} bytes, not {len}", found.len())));
-    }
-    let wrong = (0..len).filter(|&index| found[index] != exact[index]);
-    first_wrong(name, len, wrong, |index| [found, exact].map(|all| format!("{:#04x}", all[index])))
-}
-
-fn first_wrong(
-    name: &str,
-    len: usize,
-    mut wrong: impl Iterator<Item = usize>,
-    describe: impl Fn(usize) -> [String; 2],
-) -> Result<(), Mismatch> {
-    let Some(first) = wrong.next() else { return Ok(()) };
-    let ([found, exact], count) = (describe(first), wrong.count() + 1);
-    Err(Mismatch(format!(
-        "{name}[{first}] is {found}, but must be {exact}; {count} of {len} are wrong"
-    )))
-}
-
+/// The shards side by side.
 fn join(rows: usize, shards: &[Tensor]) -> Tensor {
     let bytes: Vec<_> = shards.iter().map(Tensor::bytes).collect();
     Tensor::from_bytes(shards[0].format(), gather_columns(rows, &bytes))

@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::collectives::rows_of;
+use crate::mismatch::check_each;
 use crate::pre_norm::PreNorm;
-use crate::{Format, Normed, Tensor};
+use crate::tensor::rows_of;
+use crate::{Format, Mismatch, Normed, Tensor};
 
 /// What one rank wrote.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +18,7 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    /// Those that were written.
+    /// The outputs that were written.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.total.iter().chain(&self.normed)
     }
@@ -38,7 +39,7 @@ impl Outputs {
 #[derive(Clone, Debug)]
 pub struct Expected {
     pub(crate) hidden: usize,
-    /// That of `normed`.
+    /// The format of `normed`.
     pub(crate) format: Format,
     /// The exact sum of a plain call, or residual of a fused one. After a norm before the add it is
     /// one of several that are right.
@@ -48,17 +49,12 @@ pub struct Expected {
     pub(crate) pre_norm: Option<PreNorm>,
 }
 
-/// An output that breaks the contract, with the first place where it does.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Mismatch(pub(crate) String);
-
 /// The largest errors of `normed`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Accuracy {
-    /// In units in the last place.
+    /// The error in ulps, the spacing of the format at the exact value.
     pub ulps: f64,
-    /// As a plain difference.
+    /// The error as a plain difference.
     pub absolute: f64,
 }
 
@@ -68,19 +64,19 @@ impl Expected {
         if self.normed.is_some() { "residual" } else { "sum" }
     }
 
-    /// Whether `normed` can be judged only beside the residual.
+    /// Whether judging `normed` needs the residual that was found, as after a norm before the add.
     pub fn needs_total(&self) -> bool {
         self.pre_norm.is_some()
     }
 
-    /// Those of some rows.
+    /// The right outputs for only these rows.
     pub fn of_rows(&self, rows: Range<usize>) -> Self {
         let elements = rows.start * self.hidden..rows.end * self.hidden;
-        let from_there = |it: PreNorm| PreNorm { first: it.first + elements.start, ..it };
+        let shifted = |all: PreNorm| PreNorm { first: all.first + elements.start, ..all };
         Self {
             total: rows_of(&self.total, self.hidden, rows),
             normed: self.normed.as_ref().map(|normed| normed[elements.clone()].to_vec()),
-            pre_norm: self.pre_norm.clone().map(from_there),
+            pre_norm: self.pre_norm.clone().map(shifted),
             ..*self
         }
     }
@@ -93,7 +89,7 @@ impl Expected {
                 let ulps = |index: usize| exact[index].ulps(found.value(index), self.format);
                 let is_right = |index| ulps(index) <= self.format.tolerance();
                 let describe =
-                    |at: usize| format!("{:e}, {:.2} ulp away", exact[at].value, ulps(at));
+                    |index: usize| format!("{:e}, {:.2} ulp away", exact[index].value, ulps(index));
                 self.compare("normed", found, self.format, is_right, describe)
             }
             (None, Outputs { total: Some(_), normed: None }) => Ok(()),
@@ -108,10 +104,12 @@ impl Expected {
             return Ok(());
         }
         let follows = |index| {
-            self.pre_norm.as_ref().is_some_and(|it| it.explains(index, found.value(index), format))
+            self.pre_norm
+                .as_ref()
+                .is_some_and(|norm| norm.explains(index, found.value(index), format))
         };
         let is_right = |index| found.same_element(exact, index) || follows(index);
-        self.compare(self.total_name(), found, format, is_right, |index| element(exact, index))
+        self.compare(self.total_name(), found, format, is_right, |index| exact.describe(index))
     }
 
     /// Measures `normed` against its float64 evaluation. The residual has been checked.
@@ -124,7 +122,8 @@ impl Expected {
         })
     }
 
-    /// The norm of the residual that was found, where several are right.
+    /// The right `normed`. After a norm before the add several residuals are right, so it is the norm
+    /// of the residual that was found.
     pub(crate) fn normed_beside(&self, outputs: &Outputs) -> Option<Cow<'_, [Normed]>> {
         match &self.pre_norm {
             Some(PreNorm { norm, .. }) => {
@@ -146,21 +145,11 @@ impl Expected {
         if (found.len(), found.format()) != (len, format) {
             return Err(Mismatch(format!("{name} has {found:?}, not {len} {format} values")));
         }
-        let mut wrong = (0..len).filter(|&index| !is_right(index));
-        let Some(first) = wrong.next() else { return Ok(()) };
-        Err(Mismatch(format!(
-            "{name}[{}, {}] is {}, but must be {}; {} of {len} elements are wrong",
-            first / self.hidden,
-            first % self.hidden,
-            element(found, first),
-            describe_expected(first),
-            wrong.count() + 1,
-        )))
+        check_each(len, is_right, |index| {
+            let element = format!("{name}[{}, {}]", index / self.hidden, index % self.hidden);
+            (element, found.describe(index), describe_expected(index))
+        })
     }
-}
-
-fn element(tensor: &Tensor, index: usize) -> String {
-    format!("{:e} ({:#x})", tensor.value(index), tensor.bits(index))
 }
 
 #[cfg(test)]
@@ -188,7 +177,7 @@ mod tests {
         (norm.forms.pre_weight, norm.residual) = (Some(norm.weight.clone()), None);
         let expected = problem.solve();
         let is_right = |steps: &i32| {
-            let bits = (0..8).map(|at| expected.total.bits(at));
+            let bits = (0..8).map(|index| expected.total.bits(index));
             let moved =
                 bits.zip([*steps, 0, 0, 0, 0, 0, 0, 0]).map(|(a, b)| a.wrapping_add_signed(b));
             expected.check_total(&Tensor::from_bits(Format::Bf16, moved)).is_ok()

@@ -8,26 +8,26 @@ use crate::{Format, Tensor};
 /// The experts' rows, and how they make up each token.
 #[derive(Clone, Debug)]
 pub struct Experts {
-    /// In any order to finalize, and `[slots, tokens, hidden]` to reduce.
+    /// The experts' outputs: rows in any order for MoE finalize, or `[slots, tokens, hidden]` for MoE reduction.
     pub rows: Tensor,
     /// The number of rows that make up a token.
     pub slots: usize,
-    /// To finalize: `[tokens, slots]` row numbers, or -1.
+    /// For MoE finalize, `[tokens, slots]` row numbers, where -1 skips a slot.
     pub indices: Option<Vec<i32>>,
-    /// Laid out like the indices, or else like the rows.
+    /// A weight for each slot: `[tokens, slots]` with indices, and `[slots, tokens]` without.
     pub weights: Option<Tensor>,
     /// Multiplies the weighted sum.
     pub routed_scale: f32,
-    /// `[tokens, hidden]`, added last.
+    /// The shared expert, `[tokens, hidden]`, which is added last.
     pub shared: Option<Tensor>,
-    /// `[tokens]`, whose sigmoid weighs that.
+    /// A gate for each token, whose sigmoid weighs the shared expert.
     pub gate: Option<Tensor>,
-    /// To finalize: indices from this one on are padding.
+    /// For MoE finalize, the indices from this value on are padding.
     pub valid_rows: Option<i32>,
 }
 
 impl Experts {
-    /// To reduce: random rows, f32 weights and a shared expert.
+    /// An MoE reduction with random rows, f32 weights and a shared expert.
     pub fn random(
         format: Format,
         tokens: usize,
@@ -47,7 +47,7 @@ impl Experts {
         }
     }
 
-    /// To finalize instead: the indices name every row once, in a random order.
+    /// Turns a reduction into an MoE finalize whose indices name every row once, in a random order.
     pub fn shuffled(self, hidden: usize, rng: &mut Rng) -> Self {
         let mut indices: Vec<_> = (0..(self.rows.len() / hidden) as i32).collect();
         rng.shuffle(&mut indices);
@@ -59,8 +59,8 @@ impl Experts {
         let mut values = Vec::new();
         for token in 0..tokens {
             let mut totals = vec![0.0; hidden];
-            for (row, place) in (0..self.slots).filter_map(|slot| self.find(tokens, token, slot)) {
-                let weight = self.weights.as_ref().map_or(1.0, |weights| weights.value(place));
+            for (row, index) in (0..self.slots).filter_map(|slot| self.find(tokens, token, slot)) {
+                let weight = self.weights.as_ref().map_or(1.0, |weights| weights.value(index));
                 if weight == 0.0 {
                     continue;
                 }
@@ -71,15 +71,17 @@ impl Experts {
             let format = self.rows.format();
             let gate = self.gate.as_ref().map(|gates| format.round(sigmoid(gates.value(token))));
             let gated = |shared: f32| gate.map_or(shared, |gate| format.round(gate * shared));
-            values.extend((token * hidden..).zip(totals).map(|(at, total)| match &self.shared {
-                Some(shared) => total.mul_add(self.routed_scale, gated(shared.value(at))),
-                None => total * self.routed_scale,
-            }));
+            values.extend((token * hidden..).zip(totals).map(
+                |(index, total)| match &self.shared {
+                    Some(shared) => total.mul_add(self.routed_scale, gated(shared.value(index))),
+                    None => total * self.routed_scale,
+                },
+            ));
         }
         Tensor::from_values(self.rows.format(), values)
     }
 
-    /// The same experts for `to` tokens, which repeat these `tokens` with rows of their own.
+    /// Stretches experts for `tokens` tokens to `to` tokens. The values repeat, in rows of their own.
     pub fn repeated(&self, tokens: usize, hidden: usize, to: usize) -> Self {
         if to == tokens {
             return self.clone();
@@ -124,12 +126,12 @@ impl Experts {
         index < 0 || self.valid_rows.is_some_and(|valid| index >= valid)
     }
 
-    /// A slot's row and the place of its weight, unless it is skipped.
+    /// A slot's row and the index of its weight, unless it is skipped.
     fn find(&self, tokens: usize, token: usize, slot: usize) -> Option<(usize, usize)> {
         match &self.indices {
             Some(indices) => {
-                let place = token * self.slots + slot;
-                (!self.skips(indices[place])).then_some((indices[place] as usize, place))
+                let index = token * self.slots + slot;
+                (!self.skips(indices[index])).then_some((indices[index] as usize, index))
             }
             None => Some((slot * tokens + token, slot * tokens + token)),
         }

@@ -1,11 +1,10 @@
 //! The element types, as number formats.
 
-use std::fmt;
-
 use half::{bf16, f16};
 
 /// A binary floating-point format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Format {
     /// IEEE half precision.
     F16,
@@ -83,16 +82,6 @@ impl Format {
 
 fn power_of_two(exponent: i64) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
-            Self::F32 => "f32",
-        })
-    }
 }
 
 #[cfg(test)]

@@ -6,13 +6,13 @@ use crate::{Expected, Experts, Mismatch, Outputs, Problem, QuantizedBytes, Quant
 /// Every rank's inputs to a call of any pattern.
 #[derive(Clone, Debug)]
 pub struct Fusion {
-    /// With experts, its inputs give only the shape.
+    /// The inputs and the norm. With experts, the inputs give only the shape.
     pub problem: Problem,
-    /// Those of each rank, or none.
+    /// Each rank's experts, or none.
     pub experts: Vec<Experts>,
     /// One row, added to the sum.
     pub bias: Option<Tensor>,
-    /// Needs the problem's norm. It judges its outputs by `normed`.
+    /// Quantises `normed`, so the problem must have a norm.
     pub quantizer: Option<Quantizer>,
 }
 
@@ -27,7 +27,7 @@ impl Fusion {
     pub fn solve(&self) -> Expected {
         let problem @ Problem { hidden, inputs, .. } = &self.problem;
         let (tokens, format) = (problem.tokens(), problem.total_format());
-        let combined = Vec::from_iter(self.experts.iter().map(|it| it.combine(tokens, *hidden)));
+        let combined = Vec::from_iter(self.experts.iter().map(|own| own.combine(tokens, *hidden)));
         let mut sum = add(format, if combined.is_empty() { inputs } else { &combined });
         if let Some(row) = &self.bias {
             sum =

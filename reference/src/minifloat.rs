@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 /// The FP8 that is not a number.
 pub(crate) const FP8_NAN: u8 = 0x7F;
 
-/// The magnitudes, in the order of their codes.
+/// The magnitudes of FP8, in the order of their codes.
 static FP8: LazyLock<Vec<f32>> = LazyLock::new(|| {
     let value = |code: u8| match (i32::from(code / 8), f32::from(code % 8) / 8.0) {
         (0, fraction) => fraction / 64.0,
@@ -19,12 +19,12 @@ pub(crate) fn fp8(value: f32) -> u8 {
     if value.is_nan() { FP8_NAN } else { sign(value) << 7 | nearest(&FP8, value.abs()) }
 }
 
-/// The value of a code without a sign that is not NaN.
+/// The value of a code, which must be neither negative nor NaN.
 pub(crate) fn fp8_value(code: u8) -> f32 {
     FP8[usize::from(code)]
 }
 
-/// The value is not NaN.
+/// The code of a value, which must not be NaN, since FP4 has none.
 pub(crate) fn fp4(value: f32) -> u8 {
     sign(value) << 3 | nearest(&FP4, value.abs())
 }
@@ -33,7 +33,7 @@ fn sign(value: f32) -> u8 {
     value.is_sign_negative().into()
 }
 
-/// The place of the nearest number: the even one in a tie, and the last one beyond the end.
+/// The index of the nearest number: the even index in a tie, and the last for a magnitude beyond them all.
 fn nearest(numbers: &[f32], magnitude: f32) -> u8 {
     let below = numbers.partition_point(|&number| number <= magnitude) - 1;
     let rounds_up = numbers.get(below + 1).is_some_and(|above| {

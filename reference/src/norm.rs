@@ -2,31 +2,31 @@
 
 use crate::{Format, Tensor};
 
-/// What follows the sum in a fused call. It is the same on every rank.
+/// The residual add and the norm that follow the sum in a fused call, the same on every rank.
 #[derive(Clone, Debug)]
 pub struct Norm {
     /// One row, in the inputs' format or in f32.
     pub weight: Tensor,
-    /// Added to the sum. It is in the inputs' format, or in f32.
+    /// The rows that are added to the sum, in the inputs' format or in f32.
     pub residual: Option<Tensor>,
     /// Added to the mean square, or to the variance.
     pub eps: f32,
     /// Added to each weight.
     pub weight_bias: f32,
-    /// How it differs from Llama's.
+    /// How the norm differs from a plain RMSNorm.
     pub forms: Forms,
 }
 
 /// The variations of a [`Norm`]. Their rows are in the format of its weight.
 #[derive(Clone, Debug, Default)]
 pub struct Forms {
-    /// That of an RMSNorm before the add.
+    /// The weight of an RMSNorm before the add.
     pub pre_weight: Option<Tensor>,
     /// A factor before the add.
     pub multiplier: Option<f32>,
     /// Whether the last norm is a LayerNorm.
     pub is_layer_norm: bool,
-    /// What that adds.
+    /// The row that a LayerNorm adds last.
     pub bias: Option<Tensor>,
     /// Whether an RMSNorm rounds before it applies its weight.
     pub rounds_before_weight: bool,
@@ -37,9 +37,9 @@ pub struct Forms {
 pub struct Normed {
     /// The element.
     pub value: f64,
-    /// The same, unless a rounding before the weight is too close to call.
+    /// A second right value. The two differ where a rounding before the weight could go either way.
     other: f64,
-    /// The magnitude in whose last place an error is measured.
+    /// The magnitude whose ulp is the unit of error.
     unit: f64,
 }
 
@@ -50,7 +50,7 @@ impl From<f64> for Normed {
 }
 
 impl Normed {
-    /// How far `found` lies from it.
+    /// How many ulps `found` lies from the nearer right value.
     pub(crate) fn ulps(self, found: f32, format: Format) -> f64 {
         format
             .ulps_at(self.unit, found, self.value)
@@ -73,7 +73,7 @@ impl Norm {
     }
 
     pub(crate) fn rms_norm(&self, rows: &Tensor, weight: &Tensor, format: Format) -> Vec<Normed> {
-        /// More than the relative error of a scale that is worked out in f32.
+        /// A bound on the relative error of a scale that is worked out in f32.
         const SLACK: f64 = 1e-6;
         let rounds = self.forms.rounds_before_weight && format != Format::F32;
         let round = |value: f64| f64::from(format.round(value as f32));
@@ -142,7 +142,7 @@ mod tests {
         let (weight, residual) = (bf16(&[1.0, 2.0]), Some(bf16(&[1.0, -1.0])));
         let norm = Some(Norm { weight, residual, eps, weight_bias: 1.0, forms });
         let expected = Problem { hidden: 2, inputs: vec![bf16(&input)], norm }.solve();
-        (expected.total, expected.normed.unwrap().iter().map(|it| it.value).collect())
+        (expected.total, expected.normed.unwrap().iter().map(|normed| normed.value).collect())
     }
 
     #[test]

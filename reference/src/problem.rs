@@ -8,7 +8,7 @@ use crate::{Expected, Format, Norm, Tensor};
 /// Every rank's inputs to one call.
 #[derive(Clone, Debug)]
 pub struct Problem {
-    /// The number of elements in a row. It is not zero.
+    /// The number of elements in a row, which is not zero.
     pub hidden: usize,
     /// The rows of each rank, in rank order. There is at least one rank.
     pub inputs: Vec<Tensor>,
@@ -72,8 +72,8 @@ impl Problem {
     }
 }
 
-/// Adds in f32 from first to last and rounds once. It starts from the first term, not from zero,
-/// which would lose the sign of a zero.
+/// Adds in f32 from first to last and rounds once. The sum starts from the first term, since starting
+/// from +0 would lose the sign of a -0.
 pub(crate) fn add<'a>(format: Format, terms: impl IntoIterator<Item = &'a Tensor>) -> Tensor {
     let mut terms = terms.into_iter();
     let mut sums: Vec<f32> = terms.next().expect("a sum has a term").values().collect();

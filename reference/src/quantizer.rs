@@ -1,12 +1,13 @@
 //! From `normed` to the bytes of the quantised values and their scales.
 
 use crate::minifloat::{FP8_NAN, fp4, fp8, fp8_value};
+use crate::mismatch::check_bytes;
 use crate::scale_layouts::{columns, pack, swizzle, swizzle_8x4};
 use crate::{Mismatch, Tensor};
 
 const LEAST_TOKEN_SCALE: f32 = 1.0 / (512.0 * 448.0);
 
-/// A way to quantise rows.
+/// A scheme for quantising rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Quantizer {
     /// FP8 with this scale.
@@ -19,9 +20,9 @@ pub enum Quantizer {
     Packed(usize),
     /// NVFP4 with this global scale, and the groups' scales row by row.
     Nvfp4(f32),
-    /// The same with those in tiles of 128 by 4.
+    /// NVFP4 with this global scale, and the groups' scales in tiles of 128 by 4.
     Swizzled(f32),
-    /// The same in tiles of 8 by 4.
+    /// NVFP4 with this global scale, and the groups' scales in tiles of 8 by 4.
     Swizzled8x4(f32),
     /// As [`PerToken`](Self::PerToken), with this bound on the largest magnitude.
     Bounded(f32),
@@ -29,15 +30,15 @@ pub enum Quantizer {
     PowersOfTwo(usize),
     /// As [`PerGroup`](Self::PerGroup), with the scales group by group.
     Columns(usize),
-    /// Both of those.
+    /// As [`Columns`](Self::Columns), with the scales rounded up to powers of two.
     PowerOfTwoColumns(usize),
     /// FP8 with a power of two for each 32 elements.
     Mxfp8,
-    /// The same with those in tiles of 128 by 4.
+    /// MXFP8 with the scales in tiles of 128 by 4.
     Mxfp8Swizzled,
     /// FP4 with a power of two for each 32 elements.
     Mxfp4,
-    /// The same with those in tiles of 128 by 4.
+    /// MXFP4 with the scales in tiles of 128 by 4.
     Mxfp4Swizzled,
     /// INT8 with an f32 scale for each row.
     Int8,
@@ -56,7 +57,7 @@ impl Quantizer {
     /// What to fill outputs with before a call, so that a byte which it misses is a NaN.
     pub const UNWRITTEN: u8 = 0xff;
 
-    /// The number that the device must be given, if any.
+    /// The scale or the bound that the call reads from device memory, if it reads one.
     pub fn given_scale(self) -> Option<f32> {
         match self {
             Self::Static(scale) | Self::Nvfp4(scale) | Self::Swizzled(scale) => Some(scale),
@@ -99,15 +100,15 @@ impl Quantizer {
         found: &QuantizedBytes,
     ) -> Result<(), Mismatch> {
         let right = self.apply(normed, hidden);
-        compare("scales", &found.scales, &right.scales)?;
-        compare("quantized", &found.values, &right.values)
+        check_bytes("scales", &found.scales, &right.scales)?;
+        check_bytes("quantized", &found.values, &right.values)
     }
 
     fn add_group(self, group: &[f32], QuantizedBytes { values, scales }: &mut QuantizedBytes) {
         let is_finite = group.iter().all(|y| y.is_finite());
         let amax = group.iter().fold(0.0, |amax, y| y.abs().max(amax));
         let over = |most: f32| if is_finite { amax / most } else { f32::NAN };
-        // Unlike `max`, it keeps a NaN.
+        // Unlike `f32::max`, this keeps a NaN.
         let at_least = |least: f32, scale: f32| if scale < least { least } else { scale };
         let mut fp8_over = |scale: f32| {
             values.extend(group.iter().map(|y| fp8(y / scale)));
@@ -156,7 +157,7 @@ impl Quantizer {
     }
 }
 
-/// The least power of two from 2^-127 on that is not below `scale`, after its biased exponent.
+/// The biased exponent and the value of the least power of two that is not below `scale` or 2^-127.
 fn up(scale: f32) -> (u8, f32) {
     let doubled = std::iter::successors(Some(f32::MIN_POSITIVE / 2.0), |power| Some(2.0 * power));
     (0..u8::MAX).zip(doubled).find(|&(_, power)| power >= scale).unwrap_or((u8::MAX, f32::NAN))
@@ -164,21 +165,6 @@ fn up(scale: f32) -> (u8, f32) {
 
 fn nibbles(group: &[f32], nibble: impl Fn(f32) -> u8) -> impl Iterator<Item = u8> {
     group.chunks(2).map(move |pair| nibble(pair[0]) | nibble(pair[1]) << 4)
-}
-
-fn compare(name: &str, found: &[u8], right: &[u8]) -> Result<(), Mismatch> {
-    if found.len() != right.len() {
-        return Err(Mismatch(format!("{name} has {} bytes, not {}", found.len(), right.len())));
-    }
-    let mut wrong = (0..right.len()).filter(|&index| found[index] != right[index]);
-    let Some(first) = wrong.next() else { return Ok(()) };
-    Err(Mismatch(format!(
-        "byte {first} of {name} is {:#04x}, but must be {:#04x}; {} of {} bytes are wrong",
-        found[first],
-        right[first],
-        wrong.count() + 1,
-        right.len(),
-    )))
 }
 
 #[cfg(test)]

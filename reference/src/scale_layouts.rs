@@ -1,6 +1,6 @@
 //! From scales that lie token by token to the other layouts. All padding is zero.
 
-/// Each four groups become a column of words, one for each token.
+/// Packs the exponents of each four groups into a column of words, one for each token.
 pub(crate) fn pack(exponents: &[u8], groups: usize) -> Vec<u8> {
     let mut packed = Vec::new();
     for first in (0..groups).step_by(4) {
@@ -12,7 +12,7 @@ pub(crate) fn pack(exponents: &[u8], groups: usize) -> Vec<u8> {
     packed
 }
 
-/// Tiles of 128 tokens by 4 groups.
+/// Lays the scales out in tiles of 128 tokens by 4 groups.
 pub(crate) fn swizzle(codes: &[u8], groups: usize) -> Vec<u8> {
     tile(
         codes,
@@ -21,7 +21,7 @@ pub(crate) fn swizzle(codes: &[u8], groups: usize) -> Vec<u8> {
     )
 }
 
-/// Tiles of 8 tokens by 4 groups.
+/// Lays the scales out in tiles of 8 tokens by 4 groups.
 pub(crate) fn swizzle_8x4(codes: &[u8], groups: usize) -> Vec<u8> {
     tile(codes, groups, &[0, 1, 2, 3, 4, 5, 6, 7])
 }
@@ -36,7 +36,7 @@ pub(crate) fn columns(bytes: &[u8], groups: usize) -> Vec<u8> {
     columns
 }
 
-/// `order` has a tile's tokens as they lie in it.
+/// Lays the scales out in tiles of 4 groups. `order` lists a tile's tokens as they lie in memory.
 fn tile(codes: &[u8], groups: usize, order: &[usize]) -> Vec<u8> {
     let mut swizzled = Vec::new();
     for rows in codes.chunks(order.len() * groups) {
@@ -44,7 +44,7 @@ fn tile(codes: &[u8], groups: usize, order: &[usize]) -> Vec<u8> {
         for first in (0..groups).step_by(4) {
             for &row in order {
                 let code = |group| rows.get(row).and_then(|row| row.get(group)).copied();
-                swizzled.extend((first..first + 4).map(|at| code(at).unwrap_or(0)));
+                swizzled.extend((first..first + 4).map(|group| code(group).unwrap_or(0)));
             }
         }
     }
@@ -61,7 +61,7 @@ mod tests {
         let codes: Vec<_> = (0..tokens * groups).map(|index| (index % 251) as u8).collect();
         let (packed, swizzled) = (pack(&codes, groups), swizzle(&codes, groups));
         assert_eq!((packed.len(), swizzled.len()), (4 * (132 + 131), 256 * 8));
-        let (low, floats) = (swizzle_8x4(&codes, groups), codes.iter().flat_map(|&it| [it; 4]));
+        let (low, floats) = (swizzle_8x4(&codes, groups), codes.iter().flat_map(|&code| [code; 4]));
         let columns = columns(&Vec::from_iter(floats), groups);
         assert_eq!((low.len(), columns.len()), (136 * 8, 4 * 6 * 132));
         for (index, &code) in codes.iter().enumerate() {

@@ -16,7 +16,7 @@ mod tests {
 
     /// Below -88 the exponential overflows f32, as it does in PyTorch, and the result is 0.
     #[test]
-    fn it_is_within_three_ulps_for_every_16_bit_gate() {
+    fn the_sigmoid_is_within_three_ulps_for_every_16_bit_gate() {
         for format in [Format::F16, Format::Bf16] {
             for gate in (0..1 << 16).map(|bits| format.decode(bits)).filter(|&gate| gate > -87.0) {
                 let (found, exact) = (sigmoid(gate), 1.0 / (1.0 + (-f64::from(gate)).exp()));

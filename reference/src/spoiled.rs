@@ -14,12 +14,15 @@ impl Expected {
     pub fn check_right_or_nan(&self, outputs: &Outputs) -> Result<(), Mismatch> {
         let mend = |found: &Tensor, right: &Tensor| {
             let source = |index| if found.value(index).is_nan() { right } else { found };
-            Tensor::from_bits(found.format(), (0..found.len()).map(|at| source(at).bits(at)))
+            Tensor::from_bits(
+                found.format(),
+                (0..found.len()).map(|index| source(index).bits(index)),
+            )
         };
         let total = outputs.total.as_ref().map(|found| mend(found, &self.total));
         let mut mended = Outputs { total, normed: None };
         let exact = self.normed_beside(&mended).unwrap_or_default();
-        let normed = Tensor::from_values(self.format, exact.iter().map(|it| it.value as f32));
+        let normed = Tensor::from_values(self.format, exact.iter().map(|exact| exact.value as f32));
         mended.normed = outputs.normed.as_ref().map(|found| mend(found, &normed));
         self.check(&mended)
     }

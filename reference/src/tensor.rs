@@ -1,6 +1,7 @@
 //! Elements of any format, as the bytes that a device or a file holds.
 
 use std::fmt;
+use std::ops::Range;
 
 use fastrand::Rng;
 
@@ -14,7 +15,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Takes a whole number of elements.
+    /// A tensor of these bytes, which must be a whole number of elements.
     pub fn from_bytes(format: Format, bytes: Vec<u8>) -> Self {
         assert!(bytes.len().is_multiple_of(format.bytes()), "a partial element");
         Self { format, bytes }
@@ -44,7 +45,7 @@ impl Tensor {
         Self::from_values(format, draws.map(|sum: i32| sum as f32 * scale))
     }
 
-    /// The same values, each rounded to another format.
+    /// This tensor with each value rounded to another format.
     pub fn to(&self, format: Format) -> Self {
         Self::from_values(format, self.values())
     }
@@ -87,6 +88,11 @@ impl Tensor {
         (0..self.len()).map(|index| self.value(index))
     }
 
+    /// An element's value and bits, for a message.
+    pub(crate) fn describe(&self, index: usize) -> String {
+        format!("{:e} ({:#x})", self.value(index), self.bits(index))
+    }
+
     /// Whether an element has the same bits in both, or is a NaN in both.
     pub(crate) fn same_element(&self, other: &Self, index: usize) -> bool {
         self.bits(index) == other.bits(index)
@@ -94,7 +100,14 @@ impl Tensor {
     }
 }
 
-/// Short enough for a failed assertion.
+/// Some `rows` of a tensor whose rows have `width` elements.
+pub fn rows_of(tensor: &Tensor, width: usize, rows: Range<usize>) -> Tensor {
+    let row_bytes = width * tensor.format().bytes();
+    let bytes = &tensor.bytes()[rows.start * row_bytes..rows.end * row_bytes];
+    Tensor::from_bytes(tensor.format(), bytes.to_vec())
+}
+
+/// Shows only the first values, to stay short in a failed assertion.
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let first: Vec<_> = self.values().take(8).collect();
