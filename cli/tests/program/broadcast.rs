@@ -5,7 +5,8 @@ use crate::support::{Folder, SAMPLE};
 #[test]
 fn each_command_uses_the_broadcast_that_it_is_given() {
     let folder = Folder::with_input(SAMPLE);
-    let shape = "--ranks 2 --hidden 64 --tokens 1 --pattern fused";
+    // With fewer than three ranks, `auto` never prepares multicast.
+    let shape = "--ranks 3 --hidden 64 --tokens 1 --pattern fused";
     for command in [
         "run in".into(),
         "check --ranks 2 --iterations 2".into(),
