@@ -6,6 +6,7 @@ use allfuse_reference::collectives::share;
 use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use fastrand::Rng;
+use itertools::iproduct;
 
 use super::flags::Args;
 use crate::task::{Kind, Pattern, Task};
@@ -47,21 +48,13 @@ impl Args {
             calls.extend(pairs.filter(|&(kind, pattern)| is_timed_with(kind, pattern)));
             ensure!(calls.len() > before, "--collective {kind} is timed with none of --pattern");
         }
-        for pattern in &self.pattern {
-            let is_default = matches!(pattern, Pattern::Fused | Pattern::Plain);
+        let is_default = |pattern: &Pattern| matches!(pattern, Pattern::Fused | Pattern::Plain);
+        for pattern in self.pattern.iter().filter(|pattern| !is_default(pattern)) {
             let is_timed = calls.iter().any(|(_, timed)| timed == pattern);
-            ensure!(
-                is_timed || is_default,
-                "--pattern {pattern} is timed only with all-reduce and --op sum"
-            );
+            ensure!(is_timed, "--pattern {pattern} is timed only with all-reduce and --op sum");
         }
-        let mut cells = Vec::new();
-        for shape in self.shapes()? {
-            for &(kind, pattern) in &calls {
-                cells.push(self.checked(Cell { kind, shape, pattern })?);
-            }
-        }
-        Ok(cells)
+        let cell = |(shape, (kind, pattern))| self.checked(Cell { kind, shape, pattern });
+        iproduct!(self.shapes()?, calls).map(cell).collect()
     }
 
     /// Makes an all-reduce flat where it must be, and refuses a cell that cannot be timed.
@@ -74,14 +67,10 @@ impl Args {
             let message = format!("--hidden has {hidden}, but a norm takes at most {most}\n");
             clap::Error::raw(ErrorKind::ValueValidation, message).exit();
         }
-        let (source, Kind { collective, .. }) = (self.source, cell.kind);
-        for (flag, is_given) in
-            [("--producer", source.producer), ("--registered", source.registered)]
-        {
-            ensure!(
-                cell.kind.is_all_reduce() || !is_given,
-                "{flag} is for all-reduce, not {collective}"
-            );
+        let (source, collective) = (self.source, cell.kind.collective);
+        if !cell.kind.is_all_reduce() {
+            ensure!(!source.producer, "--producer is for all-reduce, not {collective}");
+            ensure!(!source.registered, "--registered is for all-reduce, not {collective}");
         }
         Ok(cell)
     }

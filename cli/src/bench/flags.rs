@@ -6,6 +6,7 @@ use allfuse::{Backend, Cache, Call, Collective, Release, Shape, Strategy, Tuning
 use allfuse_reference::Format;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use itertools::iproduct;
 
 use super::bytes;
 use super::workload::Source;
@@ -147,17 +148,14 @@ impl Args {
             true => (MAX_TENSOR_BYTES / 2, "512 MiB a registered"),
             false => (MAX_TENSOR_BYTES, "1 GiB a"),
         };
-        let mut shapes = Vec::new();
-        for &hidden in self.hidden.as_deref().unwrap_or(defaults[0]) {
-            for &tokens in self.tokens.as_deref().unwrap_or(defaults[1]) {
-                let shape = Shape::new(tokens, hidden, dtype(self.dtype));
-                ensure!(
-                    bytes(shape).saturating_mul(rows_per_token) <= most,
-                    "{shape} is over bench's {limit} tensor"
-                );
-                shapes.push(shape);
-            }
-        }
-        Ok(shapes)
+        let hidden = self.hidden.as_deref().unwrap_or(defaults[0]);
+        let tokens = self.tokens.as_deref().unwrap_or(defaults[1]);
+        let shape = |(&hidden, &tokens)| {
+            let shape = Shape::new(tokens, hidden, dtype(self.dtype));
+            let fits = bytes(shape).saturating_mul(rows_per_token) <= most;
+            ensure!(fits, "{shape} is over bench's {limit} tensor");
+            Ok(shape)
+        };
+        iproduct!(hidden, tokens).map(shape).collect()
     }
 }

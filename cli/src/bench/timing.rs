@@ -68,26 +68,19 @@ impl Station<'_> {
         bytes.is_multiple_of(16)
     }
 
-    /// Queues copies of `block` until they fill `buffer` from the offset `start` to its end.
-    pub fn fill(
-        &self,
-        buffer: &Buffer<u8>,
-        start: usize,
-        block: &Buffer<u8>,
-    ) -> allfuse::Result<()> {
-        (start..buffer.len()).step_by(block.len()).try_for_each(|offset| {
-            let (to, bytes) =
-                (buffer.address() + offset as u64, block.len().min(buffer.len() - offset));
-            // SAFETY: both buffers are that long, and dropping them waits for the stream.
-            unsafe {
-                self.producer.copy(
-                    block.address(),
-                    to,
-                    bytes,
-                    Duration::ZERO,
-                    self.rank.stream.raw(),
-                )
-            }
+    /// # Safety
+    /// The ranges must lie apart, in buffers of the rank's stream.
+    unsafe fn copy(&self, from: u64, to: u64, bytes: usize) -> allfuse::Result<()> {
+        // SAFETY: the caller's promise. Dropping a buffer waits for its stream.
+        unsafe { self.producer.copy(from, to, bytes, Duration::ZERO, self.rank.stream.raw()) }
+    }
+
+    /// Queues copies of `block` until they fill `to` from the offset `start` to its end.
+    pub fn fill(&self, to: &Buffer<u8>, start: usize, block: &Buffer<u8>) -> allfuse::Result<()> {
+        (start..to.len()).step_by(block.len()).try_for_each(|offset| {
+            let bytes = block.len().min(to.len() - offset);
+            // SAFETY: both buffers have that many bytes there.
+            unsafe { self.copy(block.address(), to.address() + offset as u64, bytes) }
         })
     }
 
@@ -107,12 +100,9 @@ impl Station<'_> {
         if start == 0 {
             return buffer.read();
         }
-        let (stream, from) = (&self.rank.stream, buffer.address() + start as u64);
-        let tail = stream.zeros(buffer.len() - start)?;
-        // SAFETY: both buffers are that long, and dropping them waits for the stream.
-        unsafe {
-            self.producer.copy(from, tail.address(), tail.len(), Duration::ZERO, stream.raw())
-        }?;
+        let tail = self.rank.stream.zeros(buffer.len() - start)?;
+        // SAFETY: both buffers have that many bytes there.
+        unsafe { self.copy(buffer.address() + start as u64, tail.address(), tail.len()) }?;
         tail.read()
     }
 }

@@ -142,10 +142,9 @@ impl RankTensors<'_> {
         for (staged, outputs) in &mut self.sets {
             for right in outputs {
                 let (_, buffer) = staged.tensors.get_mut(&right.operand).expect("a staged output");
-                match right.first_checked(buffer.len(), coverage) {
-                    0 if !Station::can_copy(buffer.len()) => {
-                        buffer.write(&tile(&[UNWRITTEN], buffer.len()))?
-                    }
+                let len = buffer.len();
+                match right.first_checked(len, coverage) {
+                    _ if !Station::can_copy(len) => buffer.write(&vec![UNWRITTEN; len])?,
                     start => self.station.fill(buffer, start, &self.unwritten)?,
                 }
             }
@@ -154,16 +153,13 @@ impl RankTensors<'_> {
     }
 
     fn verify(&self, coverage: Coverage) -> Result<()> {
+        let rank = self.station.rank.index();
         for (staged, outputs) in &self.sets {
             for right in outputs {
                 let (layout, buffer) = &staged.tensors[&right.operand];
                 let start = right.first_checked(buffer.len(), coverage);
-                let (rank, found) = (self.station.rank.index(), self.station.read(buffer, start)?);
-                ensure!(
-                    right.matches(&found, start),
-                    "rank {rank} has wrong bits in {}",
-                    layout.name
-                );
+                let is_right = right.matches(&self.station.read(buffer, start)?, start);
+                ensure!(is_right, "rank {rank} has wrong bits in {}", layout.name);
             }
         }
         Ok(())
@@ -174,19 +170,17 @@ impl Repeating {
     /// The offset from which an output of `len` bytes is checked.
     fn first_checked(&self, len: usize, coverage: Coverage) -> usize {
         let start = len.saturating_sub(2 * self.blocks[0].len());
-        let has_tail =
-            coverage == Coverage::Tail && [start, len].into_iter().all(Station::can_copy);
-        if has_tail { start } else { 0 }
+        let can_copy = Station::can_copy(start) && Station::can_copy(len);
+        if coverage == Coverage::Tail && can_copy { start } else { 0 }
     }
 
     /// Whether `found` is the output from the offset `start` to its end.
     fn matches(&self, found: &[u8], start: usize) -> bool {
         let part_bytes = (start + found.len()) / self.blocks.len();
         self.blocks.iter().enumerate().all(|(index, block)| {
-            let [first, end] =
-                [index, index + 1].map(|index| (index * part_bytes).saturating_sub(start));
-            let mut block = block.clone();
-            rotate(&mut block, start.saturating_sub(index * part_bytes));
+            let (offset, mut block) = (index * part_bytes, block.clone());
+            let [first, end] = [offset, offset + part_bytes].map(|byte| byte.saturating_sub(start));
+            rotate(&mut block, start.saturating_sub(offset));
             found[first..end].chunks(block.len().max(1)).all(|chunk| block.starts_with(chunk))
         })
     }

@@ -133,8 +133,8 @@ fn with_rows(kind: Kind, mix: Option<(Format, &[Pattern])>, bounds: Bounds, rng:
     task.add_norm(rng);
 
     let group_sizes = (0..=hidden).step_by(per_pack).filter(|&size| hidden.is_multiple_of(size));
-    let (group_size, scale) =
-        (any(&Vec::from_iter(group_sizes), rng), (12.0 * rng.f32() - 8.0).exp2());
+    let group_size = any(&Vec::from_iter(group_sizes), rng);
+    let scale = (12.0 * rng.f32() - 8.0).exp2();
     let (power_of_two, amax_bound) = (rng.bool(), rng.bool().then_some(scale));
     let numbers = Numbers { scale, group_size, power_of_two, amax_bound, top_k };
     patterns.iter().for_each(|&pattern| task.follow(pattern, numbers, rng));

@@ -52,19 +52,16 @@ impl Flags {
         };
         let quantizer = self.quant.and_then(|pattern| pattern.quantizer(numbers));
         let is = |pattern| self.quant == Some(pattern);
-        let has_scale =
-            quantizer.and_then(Quantizer::given_scale).is_some() && !is(Pattern::Fp8Token);
-        let has_groups = self.quant.is_some_and(Pattern::has_groups);
+        let (has_bound, has_groups) =
+            (is(Pattern::Fp8Token), self.quant.is_some_and(Pattern::has_groups));
+        let has_scale = quantizer.and_then(Quantizer::given_scale).is_some() && !has_bound;
         ensure!(has_scale || self.scale.is_none(), "--scale is for --quant fp8-static or nvfp4");
         ensure!(has_groups || self.group_size.is_none(), "--group-size is for --quant fp8-group");
         ensure!(
             is(Pattern::Fp8Group) || is(Pattern::Fp8GroupColumns) || !self.power_of_two_scales,
             "--power-of-two-scales is for --quant fp8-group or fp8-group-columns"
         );
-        ensure!(
-            is(Pattern::Fp8Token) || self.amax_bound.is_none(),
-            "--amax-bound is for --quant fp8-token"
-        );
+        ensure!(has_bound || self.amax_bound.is_none(), "--amax-bound is for --quant fp8-token");
         Ok(quantizer)
     }
 }

@@ -4,9 +4,7 @@ use std::hash::{DefaultHasher, Hasher};
 
 use allfuse::fixture::{Operand, Part};
 use allfuse::{Collective, Op};
-use allfuse_reference::collectives::{
-    self as reference, SplitNorm, check_bytes, check_exact, rows_of, share,
-};
+use allfuse_reference::collectives::{self as reference, check_bytes, check_exact, rows_of, share};
 use allfuse_reference::{Expected, Outputs, Tensor};
 use anyhow::{Context, Result, bail, ensure};
 
@@ -18,14 +16,14 @@ pub struct Judge<'a> {
     answer: Answer,
     /// The first outputs that were right, which later ones must match.
     first: Option<Written>,
-    /// A hash of those of the first outputs that every rank must have alike.
+    /// A hash of the outputs in `first` that all ranks get.
     digest: u64,
 }
 
 /// What the reference makes of a task.
 enum Answer {
     Fused(Expected),
-    Split(SplitNorm),
+    Split(reference::SplitNorm),
     Moved(Vec<u8>),
     Reduced(Tensor),
     /// The bytes of each row's column, and the elements there.
@@ -40,7 +38,7 @@ impl<'a> Judge<'a> {
             (AllReduce, _) | (ReduceScatter | ShardedNorm, Some(_)) => {
                 Answer::Fused(task.fusion().solve())
             }
-            (Collective::SplitNorm, Some(norm)) => {
+            (SplitNorm, Some(norm)) => {
                 Answer::Split(reference::SplitNorm::solve(&task.tensors(), norm))
             }
             (FlatAllReduce | Reduce | ReduceScatter, None) => {
@@ -78,8 +76,8 @@ impl<'a> Judge<'a> {
         Ok(self.digest)
     }
 
-    /// Checks a rank's outputs. Those that all ranks get must also have the bits of the first that
-    /// passed, which the reference alone does not demand of a norm.
+    /// Checks a rank's outputs. An output that all ranks get must also have the bits of the first
+    /// that passed, since the reference allows a norm a tolerance.
     pub fn check_alike(&mut self, rank: usize, written: Written) -> Result<()> {
         let (copied, own): (Vec<_>, Vec<_>) =
             self.task.outputs().into_iter().partition(|output| output.is_copied());

@@ -23,9 +23,8 @@ pub struct Staged {
 
 impl Staged {
     pub fn new(rank: &Rank, task: &Task) -> Result<Self> {
-        Self::repeated(rank, task, task.tokens, |block, len| {
-            Ok(rank.stream.upload(&tile(block, len))?)
-        })
+        let upload = |block: &[u8], len| Ok(rank.stream.upload(&tile(block, len))?);
+        Self::repeated(rank, task, task.tokens, upload)
     }
 
     /// Stages the task on each rank of a team, with the inputs in registered memory if asked.
@@ -104,7 +103,7 @@ impl Staged {
         unsafe { rank.communicator.launch(&configure(self.call()), rank.stream.raw()) }
     }
 
-    /// Makes the outputs look unwritten again. They must have no gaps.
+    /// Makes the outputs, which must have no gaps, look unwritten again.
     pub fn wipe(&mut self) -> allfuse::Result<()> {
         let mut outputs = self.tensors.values_mut().filter(|(layout, _)| layout.is_output());
         outputs.try_for_each(|(_, buffer)| buffer.write(&vec![UNWRITTEN; buffer.len()]))
@@ -113,11 +112,7 @@ impl Staged {
     /// Reads the outputs, and fails if the call wrote between their rows.
     pub fn read(&self) -> Result<Written> {
         let outputs = self.tensors.iter().filter(|(_, (layout, _))| layout.is_output());
-        outputs
-            .map(|(&operand, (layout, buffer))| {
-                Ok((operand, remove_gaps(buffer.read()?, *layout)?))
-            })
-            .collect()
+        outputs.map(|(&operand, tensor)| Ok((operand, read_rows(tensor)?))).collect()
     }
 }
 
@@ -152,7 +147,9 @@ fn insert_gaps(bytes: &[u8], layout: Layout) -> Vec<u8> {
     Vec::from_iter(bytes.chunks(layout.row_bytes as usize).flat_map(|row| [row, &gap])).concat()
 }
 
-fn remove_gaps(bytes: Vec<u8>, layout: Layout) -> Result<Vec<u8>> {
+/// Reads a tensor without its gaps.
+fn read_rows((layout, buffer): &(Layout, Buffer<u8>)) -> Result<Vec<u8>> {
+    let bytes = buffer.read()?;
     if layout.stride == layout.row_bytes {
         return Ok(bytes);
     }

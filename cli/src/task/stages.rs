@@ -1,7 +1,6 @@
 //! Each stage: its name on the command line, its random operands, and how the library is told of it.
 
 use std::borrow::Cow;
-use std::fmt::{self, Display};
 
 use allfuse::fixture::{Extent, Number, Operand, Recipe, Stages};
 use allfuse::{Collective, Quantization, Shape, Strides};
@@ -12,7 +11,8 @@ use fastrand::Rng;
 use super::{Along, Task, dtype};
 
 /// What a call computes, as `--pattern` and `--quant` name it.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Pattern {
     /// All-reduce, residual add and RMSNorm
     Fused,
@@ -34,6 +34,7 @@ pub enum Pattern {
     Nvfp4Swizzled,
     /// Fused, then NVFP4 with scales in tiles of 8 by 4
     #[value(name = "nvfp4-8x4")]
+    #[strum(serialize = "nvfp4-8x4")]
     Nvfp4Swizzled8x4,
     /// Fused, then MXFP8 with row-major scales
     Mxfp8,
@@ -145,12 +146,6 @@ impl Pattern {
     }
 }
 
-impl Display for Pattern {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
-    }
-}
-
 impl Task {
     /// An all-reduce of no tokens with these patterns, which tells what kernels they need.
     pub fn example(format: Format, patterns: &[Pattern]) -> Self {
@@ -168,13 +163,10 @@ impl Task {
             (self.format, self.tokens, self.widths[0], numbers.top_k);
         self.quantizer = pattern.quantizer(numbers).or(self.quantizer);
         if pattern.has_experts() {
+            let is_reduction = pattern == Pattern::MoeReduction;
             self.experts.resize_with(self.inputs.len(), || {
                 let experts = Experts::random(format, tokens, hidden, top_k, rng);
-                if pattern == Pattern::MoeReduction {
-                    experts
-                } else {
-                    experts.shuffled(hidden, rng)
-                }
+                if is_reduction { experts } else { experts.shuffled(hidden, rng) }
             });
         }
         let Some(Norm { weight, residual, forms, .. }) = &mut self.norm else { return };
@@ -234,10 +226,9 @@ impl Task {
             recipe.stages.set(Stages::VALID_ROWS, experts.valid_rows.is_some());
             recipe.stages.set(Stages::SHARED_GATE, experts.gate.is_some());
             recipe.set_number(Number::RoutedScale, experts.routed_scale);
-            (recipe.experts.slots, recipe.experts.rows) =
-                (experts.slots, experts.rows.len() / width);
-            recipe.experts.weights =
-                dtype(experts.weights.as_ref().map_or(Format::F32, Tensor::format));
+            let weights = dtype(experts.weights.as_ref().map_or(Format::F32, Tensor::format));
+            let (slots, rows) = (experts.slots, experts.rows.len() / width);
+            recipe.experts = allfuse::fixture::Experts { slots, rows, weights };
         }
         if let Some(Norm { weight, eps, weight_bias, forms, .. }) = &self.norm {
             recipe.stages.set(Stages::F32_WEIGHTS, weight.format() != self.format);
@@ -267,15 +258,13 @@ impl Task {
         experts: Option<&'a Experts>,
     ) -> Option<Cow<'a, [u8]>> {
         let norm = self.norm.as_ref();
-        let bytes =
-            |tensor: &'a Option<Tensor>| tensor.as_ref().map(|tensor| tensor.bytes().into());
+        let bytes = |tensor: &'a Option<Tensor>| Some(tensor.as_ref()?.bytes().into());
         let words = |words: &[i32]| words.iter().flat_map(|word| word.to_le_bytes()).collect();
         let is_bound = matches!(self.quantizer, Some(Quantizer::Bounded(_)));
         let given = || Some(self.quantizer?.given_scale()?.to_le_bytes().to_vec().into());
         match operand {
-            Operand::Input => {
-                Some(experts.map_or(&self.inputs[rank][..], |own| own.rows.bytes()).into())
-            }
+            Operand::Input if experts.is_none() => Some(self.inputs[rank][..].into()),
+            Operand::Input => Some(experts?.rows.bytes().into()),
             Operand::ExpertIndices => experts?.indices.as_deref().map(words),
             Operand::ExpertWeights => bytes(&experts?.weights),
             Operand::ValidRows => Some(words(&[experts?.valid_rows?])),

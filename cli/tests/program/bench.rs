@@ -129,6 +129,7 @@ fn every_pattern_is_timed_and_checked() {
     let flags = "--ranks 2 --hidden 32 --tokens 1,70 --pdl early --group-size 16 --top-k 3";
     let rows = rows("cpu", &format!("{flags} --pattern {patterns} --producer"));
     assert_eq!((rows.len(), distinct(&rows, &["tokens", "pattern"])), (48, 48));
+    assert!(rows.iter().map(|row| &row["pattern"]).take(24).eq(patterns.split(',')), "{rows:?}");
     let flags = "bench --device cpu --ranks 2 --hidden 72 --tokens 1 --pattern fp8-group";
     Folder::new().refuses(flags, &["group size 128 does not divide"]);
 }
