@@ -25,7 +25,7 @@ fn run_plans(group: &Group, job: &Job, is_wanted: impl Fn(Plan) -> bool) {
     let offered: HashSet<_> = plans.iter().map(Plan::strategy).collect();
     assert_eq!(offered, HashSet::from_iter(group.strategies()), "{job:?}");
     assert!(plans.iter().any(|&plan| is_wanted(plan)), "{job:?}: no such plan");
-    for plan in plans.into_iter().filter(|&plan| is_wanted(plan)) {
+    for plan in plans.into_iter().filter(|&plan| is_wanted(plan) && group.is_worth_running(plan)) {
         let job = Job { plan: Some(plan), ..job.clone() };
         assert_eq!(group.run(&job), automatic, "{job:?}");
     }

@@ -44,7 +44,7 @@ fn every_plan_is_right(machine: &Machine) {
     for kind in Kind::all() {
         let sketch = Sketch { root: 1, ..Sketch::new(kind, rows, width) };
         let mut case = run(&group, sketch);
-        for plan in case.plans(&group) {
+        for plan in case.plans(&group).into_iter().filter(|&plan| group.is_worth_running(plan)) {
             case.reload();
             group.perform(Mode::Eager, 1, |rank, _| rank.launch(&case.call(rank.index).plan(plan)));
             case.verify();

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use allfuse::harness::Producer;
 use allfuse::{
-    Buffer, Call, Communicator, Config, Device, DeviceAddress, Graph, Plan, Result, Strategy,
-    Stream, TransportKind,
+    Backend, Broadcast, Buffer, Call, Communicator, Config, Device, DeviceAddress, Graph, Plan,
+    Result, Strategy, Stream, TransportKind,
 };
 use allfuse_reference::{Format, Outputs, Problem};
 use itertools::Itertools;
@@ -103,6 +103,15 @@ impl Group {
 
     pub fn plans(&self, job: &Job) -> Vec<Plan> {
         self.communicator().plans(&Staged::new(self, job).call(0)).unwrap()
+    }
+
+    /// False if running this plan would only repeat the test's `cpu_unicast` twin: the group is
+    /// emulated and has multicast, and the plan does not use it.
+    pub fn is_worth_running(&self, plan: Plan) -> bool {
+        let communicator = self.communicator();
+        communicator.device().backend() != Backend::Cpu
+            || communicator.transport().broadcast != Broadcast::Multicast
+            || plan.broadcast() == Broadcast::Multicast
     }
 
     /// The job with a plan of each path that it can take.

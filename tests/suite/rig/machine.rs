@@ -118,6 +118,8 @@ impl Machine {
     }
 
     pub fn for_each_world(&self, test: impl Fn(&Group)) {
-        WORLDS.into_iter().for_each(|world_size| self.with_group(world_size, &test));
+        // One rank has no multicast, so the test's `cpu_unicast` twin covers that world.
+        let worlds = WORLDS.into_iter().filter(|&size| size > 1 || !self.demands_multicast);
+        worlds.for_each(|world_size| self.with_group(world_size, &test));
     }
 }
