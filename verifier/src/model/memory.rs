@@ -18,6 +18,7 @@ use allfuse_kernels::abi::{Address, PACK_BYTES, Pack, WARP_SIZE};
 use rustc_hash::FxHashMap;
 
 use super::address_map::{AddressMap, Location};
+use super::shared::Shared;
 
 /// A bit for each word of a location.
 pub type Words = u8;
@@ -112,8 +113,8 @@ struct Landed {
 #[derive(Clone)]
 pub struct Memory {
     pub address_map: Rc<AddressMap>,
-    landed: FxHashMap<Location, Landed>,
-    pending: FxHashMap<Location, Vec<PendingStore>>,
+    landed: FxHashMap<Location, Shared<Landed>>,
+    pending: FxHashMap<Location, Shared<Vec<PendingStore>>>,
     /// Pairs of a reader and a release that it has seen, which the reader's next fence acquires.
     observed: Vec<(Issuer, Issuer)>,
     /// The stores issued since the driver last emptied this.
@@ -210,11 +211,13 @@ impl Memory {
         chooses: impl Fn(&PendingStore) -> bool,
     ) {
         let Some(pending) = self.pending.get_mut(&location) else { return };
-        pending.retain_mut(|store| {
-            if store.words & words != 0 && chooses(store) {
-                let fresh =
-                    || Landed { pack: self.address_map.initial(location), releases: [None; 4] };
-                let landed = self.landed.entry(location).or_insert_with(fresh);
+        let is_chosen = |store: &PendingStore| store.words & words != 0 && chooses(store);
+        if !pending.iter().any(is_chosen) {
+            return;
+        }
+        pending.edit().retain_mut(|store| {
+            if is_chosen(store) {
+                let landed = edit_landed(&mut self.landed, &self.address_map, location);
                 let release = store.issuer.last_fence().filter(|_| store.order != Order::Weak);
                 for word in each_of(store.words & words) {
                     (landed.pack.0[word], landed.releases[word]) = (store.pack.0[word], release);
@@ -233,7 +236,7 @@ impl Memory {
     pub fn old_and_new(&self, reader: Issuer, from: Span) -> [Pack; 2] {
         let (location, _) = self.locate(reader, from, false);
         let [mut old, mut new] = [self.peek(location); 2];
-        for store in self.pending.get(&location).into_iter().flatten() {
+        for store in self.in_flight(location) {
             for word in each_of(store.words) {
                 new.0[word] = store.pack.0[word];
                 if store.lands_before(reader, false) {
@@ -254,8 +257,14 @@ impl Memory {
     pub fn fingerprint(&self) -> u64 {
         // The hashes are added up, so they must mix well: a collision would skip a state.
         let hasher = foldhash::quality::FixedState::default();
-        let landed = self.landed.iter().map(|location| hasher.hash_one(location));
-        let pending = self.pending.values().flatten().map(|store| hasher.hash_one(store));
+        let landed = self
+            .landed
+            .iter()
+            .map(|(location, landed)| landed.hash_by(|landed| hasher.hash_one((location, landed))));
+        let sum = |stores: &Vec<PendingStore>| {
+            stores.iter().map(|store| hasher.hash_one(store)).fold(0, u64::wrapping_add)
+        };
+        let pending = self.pending.values().map(|stores| stores.hash_by(sum));
         let observed = self.observed.iter().map(|pair| hasher.hash_one(pair));
         landed.chain(pending).chain(observed).fold(0, u64::wrapping_add)
     }
@@ -264,14 +273,15 @@ impl Memory {
         let PendingStore { location, words, issuer, .. } = store;
         self.land(location, words, |earlier| earlier.lands_before(issuer, store.is_multicast));
         self.note_race(location, words);
-        self.pending.entry(location).or_default().push(store);
+        self.pending.entry(location).or_default().edit().push(store);
         self.issued.push(store);
     }
 
     fn load(&mut self, issuer: Issuer, from: Span, order: Order) -> Pack {
         let (location, words) = self.locate(issuer, from, false);
         self.land(location, words, |store| store.lands_before(issuer, false));
-        let Some(&Landed { pack, releases }) = self.landed.get(&location) else {
+        let Some(Landed { pack, releases }) = self.landed.get(&location).map(|landed| **landed)
+        else {
             return answer(from, self.address_map.initial(location));
         };
         let mut last = None;
@@ -291,8 +301,7 @@ impl Memory {
         let old = self.load(issuer, Span::word(at), Order::Relaxed);
         let (location, words) = self.locate(issuer, Span::word(at), true);
         self.note_race(location, words);
-        let fresh = || Landed { pack: self.address_map.initial(location), releases: [None; 4] };
-        let landed = self.landed.entry(location).or_insert_with(fresh);
+        let landed = edit_landed(&mut self.landed, &self.address_map, location);
         let new = change(old.0[0]);
         landed.pack.0[first_word(at)] = new;
         self.changed.extend((new != old.0[0]).then_some(location));
@@ -312,17 +321,32 @@ impl Memory {
     }
 
     fn land_all(&mut self, chooses: impl Fn(&PendingStore) -> bool) {
-        let chosen = self.pending.values().flatten().filter(|store| chooses(store));
+        let chosen =
+            self.pending.values().flat_map(|stores| stores.iter()).filter(|store| chooses(store));
         for location in chosen.map(|store| store.location).collect::<Vec<_>>() {
             self.land(location, ALL_WORDS, &chooses);
         }
     }
 
+    fn in_flight(&self, location: Location) -> &[PendingStore] {
+        self.pending.get(&location).map_or(&[], |stores| stores)
+    }
+
     fn note_race(&mut self, location: Location, words: Words) {
-        if self.pending.get(&location).into_iter().flatten().any(|other| other.words & words != 0) {
+        if self.in_flight(location).iter().any(|other| other.words & words != 0) {
             self.race.get_or_insert(location);
         }
     }
+}
+
+fn edit_landed<'a>(
+    landed: &'a mut FxHashMap<Location, Shared<Landed>>,
+    address_map: &AddressMap,
+    location: Location,
+) -> &'a mut Landed {
+    let initial =
+        || Shared::new(Landed { pack: address_map.initial(location), releases: [None; 4] });
+    landed.entry(location).or_insert_with(initial).edit()
 }
 
 /// What a load returns from a location that holds `pack`.

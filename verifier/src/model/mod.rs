@@ -4,4 +4,5 @@
 pub mod address_map;
 pub mod gpu;
 pub mod memory;
+mod shared;
 pub mod stepper;
