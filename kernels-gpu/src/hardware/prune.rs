@@ -8,9 +8,12 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use alloc::{format, vec};
 
-/// What the compiler's labels start with. Those of inline PTX never lead out of their basic block.
+/// The prefix of the compiler's labels. A label in inline PTX has another, and can be ignored because
+/// a branch to it never leaves the basic block.
 const LABEL: &str = "$L";
 
+/// Returns the lines of a kernel that can be reached from its start.
+///
 /// `body` has a statement on each line, or a whole piece of inline PTX, and lacks its closing brace.
 pub(super) fn prune(body: &str) -> String {
     let lines = Vec::from_iter(body.lines());
@@ -63,15 +66,17 @@ fn known_registers<'a>(lines: &[&'a str]) -> Known<'a> {
     known
 }
 
-/// Every word up to the end of the first operand, which is where any instruction has its results.
+/// The registers that a statement may write, among other words. An instruction's results are all in
+/// its first operand, so this is every word up to that operand's end.
 fn may_write(statement: &str) -> impl Iterator<Item = &str> {
     let head = statement.split(',').next().unwrap_or(statement);
     let head = if head.contains('{') { statement.split('}').next().unwrap_or(head) } else { head };
-    // A guard keeps its sign, and so is no register's name.
+    // A guard such as `@p1` keeps its `@`, so that it does not count as a write to `p1`.
     head.split(|c: char| !(c.is_ascii_alphanumeric() || "_.@!".contains(c)))
 }
 
-/// The register that a line writes and its value, if it is one of the few that test a constant.
+/// The register that a line writes, and its value if the operands are known. Only the instructions
+/// that the compiler uses to test a constant are recognised.
 fn evaluate<'a>(line: &'a str, known: &Known) -> Option<(&'a str, u32)> {
     let (opcode, operands) = line.strip_suffix(';')?.split_once(' ')?;
     let mut operands = operands.split(',');
@@ -99,7 +104,8 @@ fn evaluate<'a>(line: &'a str, known: &Known) -> Option<(&'a str, u32)> {
 mod tests {
     use alloc::format;
 
-    /// Which of the two arms are left after these lines, which `/` parts.
+    /// Whether each arm of a branch is left after pruning: the one below it, and its target. `test` is
+    /// the lines before the branch, separated by `/`, and its guard.
     fn arms(test: &str) -> [bool; 2] {
         let ptx =
             format!("mov.u32 r1,12;/{test} bra $L1;/below;/bra.uni $L2;/$L1:/taken;/$L2:/ret;");
