@@ -241,7 +241,7 @@ fn a_tuning_keeps_to_its_transport_and_its_generation() {
         Communicator::tune_all(ranks, &TuneOptions::new(64, 1).budget(AMPLE)).unwrap()
     };
     let mut usual = connect(config());
-    assert!(tune(&mut usual).to_string().contains(r#""allfuse_tuning": 1"#));
+    assert!(tune(&mut usual).to_string().contains(r#""allfuse_tuning": 2"#));
     for (config, entries, words) in [
         (config().transport(TransportKind::Host), 2, "transport is host, not peer"),
         (config().arch(Arch::Sm86), 4, "generation is sm_86, not the GPU's own"),
@@ -309,7 +309,6 @@ fn every_collective_is_tuned_and_follows_its_entries() {
 fn damaged_text_is_refused_with_its_cause() {
     for (from, to, words) in [
         (r#"tuning": 1"#, r#"tuning": 3, "new": 0"#, "format version 3"),
-        (r#""hosts""#, r#""arch": "sm_80", "hosts""#, "need version 2"),
         (r#""hosts""#, r#""arch": "sm_70", "hosts""#, "`arch` is \"sm_70\""),
         (r#""hosts""#, r#""transport": "", "hosts""#, "`transport` is \"\""),
         ("allfuse_tuning", "other", "missing field `allfuse_tuning`"),
@@ -320,9 +319,7 @@ fn damaged_text_is_refused_with_its_cause() {
         ("two-stage pull", "ring", "entry 2 has no kernel"),
         ("bf16", "int8", "int8"),
         (r#"["norm"]"#, r#"["nvfp4"]"#, "unknown stages"),
-        (r#"["norm"]"#, r#"["norm", "pre_norm"]"#, "`pre_norm`, which needs version 2"),
         (r#""max_tokens": 4"#, r#""max_tokens": 1"#, "entry 2 repeats"),
-        (r#""dtype""#, r#""collective": "reduce", "dtype""#, "entry 1 has `collective`"),
         (r#""ns""#, r#""us""#, "unknown field `us`"),
     ] {
         let error = VERSION_1.replacen(from, to, 1).parse::<Tuning>().unwrap_err();

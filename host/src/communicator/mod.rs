@@ -260,6 +260,7 @@ impl Communicator {
     fn work(&self, call: &Call) -> Result<Work> {
         self.check_recipe(call.recipe())?;
         call.check_operands()?;
+        self.check_pattern(call.recipe())?;
         let mut work = Work::of(call.recipe(), self.world_size());
         if call.collective() == Collective::AllReduce {
             work.registered = self.registry.find_input(call, self.workspace());
@@ -286,7 +287,11 @@ impl Communicator {
             Extent::Elements(shape) => self.check_dtype(shape)?,
             Extent::Bytes { .. } => {}
         }
-        recipe.check_stages()?;
+        recipe.check_stages()
+    }
+
+    /// Refuses a pattern whose kernels set-up did not load.
+    pub(crate) fn check_pattern(&self, recipe: &Recipe) -> Result<()> {
         let Module { dtype, pattern, .. } = Module::of(recipe);
         if self.config.is_plain_only && pattern != Pattern::all_reduce() {
             return Err(recipe.refusal(format!("`Config::plain_only` excludes `{pattern}`")));

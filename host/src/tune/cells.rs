@@ -136,6 +136,7 @@ fn bucket_of(communicator: &Communicator, module: Module, shape: Shape) -> Resul
         return Err(Error::UnsupportedShape { shape, reason: "a row is empty".into() });
     }
     communicator.check_recipe(&recipe)?;
+    communicator.check_pattern(&recipe)?;
     Ok(Work::of(&recipe, communicator.world_size()).bucket())
 }
 

@@ -21,6 +21,7 @@ fn bad_calls_are_refused_by_name(machine: &Machine) {
     let flat = |count, input, output| Call::flat_all_reduce(count, Bf16, Op::Sum, input, output);
     let quantized = RmsNorm::quantized(b, Quantized::fp8_per_token(c, d));
     let overlap = "`input` and `output` overlap";
+    let gathered_overlap = "`input` and `gathered` overlap";
     // Rank 1 makes these calls. Its share starts 256 bytes into the whole tensor.
     for (call, words) in [
         (Call::broadcast(8, 2, a, b), "the root is 2, but there are 2 ranks"),
@@ -28,9 +29,9 @@ fn bad_calls_are_refused_by_name(machine: &Machine) {
         (flat(8, a, a + 2), overlap),
         (Call::reduce(8, Bf16, Op::Sum, 1, a + 14, a), overlap),
         (Call::broadcast(8, 1, a, a + 7), overlap),
-        (Call::all_gather(8, a, a), overlap),
-        (Call::all_gather_columns(2, 8, a + 16, a), overlap),
-        (Call::reduce_scatter(shape, Op::Sum, a, a), overlap),
+        (Call::all_gather(8, a, a), gathered_overlap),
+        (Call::all_gather_columns(2, 8, a + 16, a), gathered_overlap),
+        (Call::reduce_scatter(shape, Op::Sum, a, a), "`input` and `share` overlap"),
         (Call::reduce_scatter_norm(shape, a, RmsNorm::new(b, a)), "`input` and `normed` overlap"),
         (Call::sharded_norm(shape, a, norm.residual_out(a)), "`input` and `residual_out` overlap"),
         (Call::sharded_norm(shape, a, norm.residual_in(c)), "`residual_in` and `normed` overlap"),
@@ -40,13 +41,13 @@ fn bad_calls_are_refused_by_name(machine: &Machine) {
         (Call::argmax(shape, 0, a, b + 2, c), "not aligned to 4 bytes"),
         (Call::split_norm(shape, a + 2, norm), "not aligned to 16 bytes"),
         (Call::broadcast(8, 1, 0, b), "`input` is null"),
-        (Call::all_gather(8, a, 0), "`output` is null"),
+        (Call::all_gather(8, a, 0), "`gathered` is null"),
         (flat(8, a, b).bias(c), "it takes no bias"),
         (Call::argmax(shape, 0, a, b, c).bias(d), "it takes no bias"),
         (Call::split_norm(shape, a, norm).bias(d), "it takes no bias"),
         (Call::split_norm(shape, a, norm.residual_in(d)), "it takes no residual"),
-        (Call::split_norm(shape, a, quantized), "it takes no quantiser"),
-        (Call::reduce_scatter_norm(shape, a, quantized), "it takes no quantiser"),
+        (Call::split_norm(shape, a, quantized), "it takes no per-token FP8"),
+        (Call::reduce_scatter_norm(shape, a, quantized), "it takes no per-token FP8"),
         (Call::sharded_norm(shape, a, quantized), "`Config::pattern`"),
         (Call::all_gather(8, a, b).strategy(Strategy::TwoShot), "all-gather has no two-shot"),
         (Call::flat_all_reduce(8, F32, Op::Sum, a, b), "not configured for f32"),

@@ -179,7 +179,7 @@ fn typed_mistakes_are_named(machine: &Machine) {
     }
     for (call, words) in [
         (Reduction::scatter_in_place(&mut x, 5), "`input` has 12 elements, not 15"),
-        (Reduction::scatter_in_place(&mut y, 4).tokens(usize::MAX), "`input` has 12 elements"),
+        (Reduction::scatter_in_place(&mut y, 4).tokens(usize::MAX), "smaller than 16 GiB"),
         (Reduction::to_root_in_place(&mut short, 2), "the root is 2"),
     ] {
         refused(call.launch(rank, stream), words);
@@ -205,5 +205,5 @@ fn typed_mistakes_are_named(machine: &Machine) {
     refused(call.launch(rank, stream), "`normed` has 12 elements, not 4");
     let (experts, mut none) = (stream.zeros(8).unwrap(), stream.zeros(0).unwrap());
     let call = AllReduce::rms_norm(MoeReduction::new(&experts, &two, 2), &weight, &mut none);
-    refused(call.scattered().launch(rank, stream), "it takes no experts");
+    refused(call.scattered().launch(rank, stream), "it takes no MoE reduction");
 }

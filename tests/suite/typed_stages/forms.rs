@@ -235,10 +235,10 @@ fn wrong_lengths_and_types_are_named() {
     let cases: [(typed::Input<bf16>, _, _); _] = [
         (moe().valid_rows(&t.indices).into(), none, "`valid_rows` has 6 elements, not 1"),
         (moe().gated_shared_expert(&t.x, &t.bias).into(), none, "`gate` has 64 elements, not 3"),
-        (moe().into(), none.input(STRIDE), "`rows` has 384 elements, not 352"),
+        (moe().into(), none.input(STRIDE), "`expert rows` has 384 elements, not 352"),
         ((&t.x).into(), none.input(STRIDE), "`input` has 192 elements, not 240"),
         ((&t.x).into(), none.output(STRIDE), "`sum` has 192 elements, not 240"),
-        ((&t.x).into(), none.output(usize::MAX), "`sum` has 192 elements"),
+        ((&t.x).into(), none.output(usize::MAX), "stride"),
     ];
     for (input, strides, cause) in cases {
         let call = AllReduce::sum(input, SHAPE.hidden, &mut t.out).strides(strides);

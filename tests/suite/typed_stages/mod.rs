@@ -222,10 +222,10 @@ fn wrong_lengths_are_named() {
     let mut sum = |input: typed::Input<bf16>, cause| {
         refused(AllReduce::sum(input, SHAPE.hidden, &mut out).launch(communicator, stream), cause);
     };
-    sum(MoeFinalize::new(&rows, &indices, 4).into(), "`indices` has 6 elements, not 8");
-    sum(MoeFinalize::new(&rows, &indices, SLOTS).weights(&scale).into(), "`weights` has 1");
+    sum(MoeFinalize::new(&rows, &indices, 4).into(), "`expert indices` has 6 elements, not 8");
+    sum(MoeFinalize::new(&rows, &indices, SLOTS).weights(&scale).into(), "`expert weights` has 1");
     sum(MoeFinalize::new(&rows, &indices, SLOTS).shared_expert(&weight).into(), "`shared_expert`");
-    sum(MoeReduction::new(&x, &gates, SLOTS).into(), "`outputs` has 192 elements, not 384");
+    sum(MoeReduction::new(&x, &gates, SLOTS).into(), "`expert rows` has 192 elements, not 384");
     let call = AllReduce::sum(&x, SHAPE.hidden, &mut out).bias(&x);
     refused(call.launch(communicator, stream), "`bias` has 192 elements, not 64");
 
@@ -236,5 +236,5 @@ fn wrong_lengths_are_named() {
     quantize(Quantized::fp8_static(&mut values, &gates), "`scale` has 6 elements, not 1");
     quantize(Quantized::fp8_per_group(&mut values, &mut float_scales, GROUP), "`scales` has 3");
     quantize(Quantized::fp8_per_group(&mut values, &mut float_scales, 48), "does not divide");
-    quantize(Quantized::fp8_static(&mut stream.upload(&[0]).unwrap(), &scale), "`values` has 1");
+    quantize(Quantized::fp8_static(&mut stream.upload(&[0]).unwrap(), &scale), "`quantized` has 1");
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use allfuse_emulator::{Entry, Host, Stacks};
 use allfuse_kernels::abi::Constants;
+use allfuse_kernels::abi::args::{Args, Group};
 
-use super::defect::{hang_if_wedged, unreadable_addresses};
+use super::sharing::is_pinned;
 use super::{Defect, multicast_members};
+use crate::DeviceAddress;
 use crate::platform::{Arguments, LaunchShape};
 
 /// A loaded kernel.
@@ -62,6 +64,33 @@ impl Launch {
         unsafe { allfuse_emulator::run(&self.emulated(), host, stacks) }
             .map_err(|cause| format!("{self:?}: {cause}"))
     }
+}
+
+/// Never returns if the launch wedges its GPU.
+fn hang_if_wedged(launch: &Launch) {
+    while launch.program.defect == Some(Defect::WedgesOnPeerAccess) && peers_of(launch).is_some() {
+        std::thread::park();
+    }
+}
+
+/// The ranks' workspaces, if the launch is a collective and they lie in GPU memory.
+fn peers_of(Launch { program, args, .. }: &Launch) -> Option<Group> {
+    // SAFETY: every kernel but the harness's takes these arguments.
+    let group = || unsafe { &*Arc::as_ptr(args).cast::<Args>() }.group;
+    (!program.name.starts_with("harness")).then(group).filter(|group| !is_pinned(group.base))
+}
+
+/// A test for the addresses that a launch cannot read, if there are any.
+fn unreadable_addresses(launch: &Launch) -> Option<Box<dyn Fn(DeviceAddress) -> bool>> {
+    let Some(Defect::LosesPeerReads { from }) = launch.program.defect else { return None };
+    let (group, world_size) = (peers_of(launch)?, launch.program.constants.world_size);
+    Some(Box::new(move |address| {
+        let (offset, stride) = (address.wrapping_sub(group.base), u64::from(group.stride));
+        let owner = offset / stride;
+        owner < world_size.into()
+            && owner != u64::from(group.rank)
+            && offset % stride >= from as u64
+    }))
 }
 
 #[cfg(test)]

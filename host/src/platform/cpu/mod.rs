@@ -1,5 +1,6 @@
 //! The CPU back end: the same kernels, each GPU thread a coroutine.
 
+mod calls;
 mod defect;
 pub(crate) mod executor;
 mod sharing;

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use allfuse_emulator::{StackMapping, Stacks};
 use parking_lot::Mutex;
 
+use super::calls::Calls;
 use super::executor::Launch;
-use super::timeline::Calls;
 use crate::deadline::Deadline;
 use crate::platform::{GraphExec, Queue, Timestamp, same_kind};
 use crate::{DeviceAddress, Error, RawStream, Result};

@@ -5,9 +5,10 @@ use allfuse_reference::{Format, Fusion, Problem, Quantizer};
 use fastrand::Rng;
 
 use super::{InjectedFault, Scenario, WorldCache};
-use crate::verifier::workload::job::{Job, plans, plans_of, plant_sentinel};
+use crate::verifier::workload::job::Job;
 use crate::verifier::workload::others::Kind;
 use crate::verifier::workload::paths;
+use crate::verifier::workload::planning::{plans, plans_of, plant_sentinel};
 use crate::verifier::workload::stages::{FORMS, add_forms};
 use crate::verifier::workload::world::{MAX_CALLS, WorldSpec};
 use crate::{Arch, Collective, Release};

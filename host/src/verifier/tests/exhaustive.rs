@@ -9,9 +9,10 @@ use crate::collective::Flow;
 use crate::plan::Path;
 use crate::verifier::exhaustive::explore;
 use crate::verifier::model::memory::Memory;
-use crate::verifier::workload::job::{Job, plant_sentinel};
+use crate::verifier::workload::job::Job;
 use crate::verifier::workload::others::Kind;
 use crate::verifier::workload::paths;
+use crate::verifier::workload::planning::plant_sentinel;
 use crate::verifier::workload::tensors::{CallSite, Tensors};
 use crate::verifier::workload::world::{World, WorldSpec};
 

@@ -6,7 +6,8 @@ use allfuse_reference::{Format, Problem};
 use fastrand::Rng;
 
 use crate::verifier::simulation::Simulation;
-use crate::verifier::workload::job::{Job, plans};
+use crate::verifier::workload::job::Job;
+use crate::verifier::workload::planning::plans;
 use crate::verifier::workload::tensors::{CallSite, Tensors};
 use crate::verifier::workload::world::{World, WorldSpec};
 

@@ -7,8 +7,9 @@ use fastrand::Rng;
 
 use crate::plan::Work;
 use crate::verifier::simulation::Simulation;
-use crate::verifier::workload::job::{Job, plans};
+use crate::verifier::workload::job::Job;
 use crate::verifier::workload::paths;
+use crate::verifier::workload::planning::plans;
 use crate::verifier::workload::tensors::{CallSite, Tensors};
 use crate::verifier::workload::world::{World, WorldSpec};
 

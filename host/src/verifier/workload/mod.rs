@@ -3,6 +3,7 @@
 pub(super) mod job;
 pub(super) mod others;
 pub(super) mod paths;
+pub(super) mod planning;
 pub(super) mod stages;
 pub(super) mod tensors;
 pub(super) mod world;
