@@ -13,7 +13,6 @@ const KERNEL_LAYERS: [&str; 7] =
     ["abi", "hardware", "block", "sync", "exchange", "fusion", "collective"];
 
 #[test]
-#[ignore = "some files still import each other"]
 fn no_two_files_of_a_crate_import_each_other() {
     let is_root = |file: &PathBuf| file.ends_with("lib.rs") || file.ends_with("main.rs");
     let roots = Vec::from_iter(files(repository()).into_iter().filter(is_root));

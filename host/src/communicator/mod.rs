@@ -340,6 +340,10 @@ impl std::fmt::Debug for Communicator {
 /// What the verifier needs to know and to set.
 #[cfg(test)]
 impl Communicator {
+    pub(crate) fn stop_watching(&mut self) {
+        self.watcher.stop();
+    }
+
     /// Where the workspaces lie, and how much of each the kernels may use.
     pub(crate) fn workspaces(&self) -> (crate::platform::sharing::Window, usize) {
         (self.memory.window(), self.engine.limits.workspace_bytes())

@@ -68,6 +68,12 @@ impl Watcher {
         Ok(())
     }
 
+    /// Ends the thread, which would only take time from the verifier's many idle communicators.
+    #[cfg(test)]
+    pub(crate) fn stop(&mut self) {
+        self.ticker = None;
+    }
+
     /// Reports any new losses, then ignores the monitor's page of host memory until the result is
     /// dropped. No kernel may be running now, and the page must be reset before that drop.
     pub(crate) fn pause(&self) -> Pause {

@@ -1,6 +1,6 @@
 //! Every operation that the kernels ask of the hardware.
 //!
-//! `ptx` implements them as inline PTX; the host crate's CPU back end emulates them. Names give the
+//! `ptx` implements them as inline PTX; `allfuse-emulator` runs them on the CPU. Names give the
 //! ordering and scope that the PTX memory model defines.
 
 mod element;

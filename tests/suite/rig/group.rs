@@ -3,7 +3,6 @@
 //! Allocating, freeing or waiting while only some ranks have launched a call would stall them. So
 //! tensors are staged first, and each step here covers every rank.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allfuse::harness::Producer;
@@ -11,10 +10,10 @@ use allfuse::{
     Backend, Broadcast, Buffer, Call, Communicator, Config, Device, DeviceAddress, Graph, Plan,
     Result, Strategy, Stream, TransportKind,
 };
-use allfuse_reference::{Format, Outputs, Problem};
+use allfuse_reference::{Format, Problem};
 use itertools::Itertools;
 
-use super::{Job, STRATEGIES, Staged, turn};
+use super::{Job, STRATEGIES, turn};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mode {
@@ -101,10 +100,6 @@ impl Group {
         Job::new(turn::aside(elements, || Problem::random(format, ranks, tokens, hidden, seed)))
     }
 
-    pub fn plans(&self, job: &Job) -> Vec<Plan> {
-        self.communicator().plans(&Staged::new(self, job).call(0)).unwrap()
-    }
-
     /// False if running this plan would only repeat the test's `cpu_unicast` twin: the group is
     /// emulated and has multicast, and the plan does not use it.
     pub fn is_worth_running(&self, plan: Plan) -> bool {
@@ -112,25 +107,6 @@ impl Group {
         communicator.device().backend() != Backend::Cpu
             || communicator.transport().broadcast != Broadcast::Multicast
             || plan.broadcast() == Broadcast::Multicast
-    }
-
-    /// The job with a plan of each path that it can take.
-    pub fn on_each_path(&self, job: &Job) -> Vec<Job> {
-        let first_plans: BTreeMap<_, _> =
-            self.plans(job).into_iter().rev().map(|plan| (super::path(plan), plan)).collect();
-        first_plans.into_values().map(|plan| Job { plan: Some(plan), ..job.clone() }).collect()
-    }
-
-    /// Runs a job and holds every rank's outputs to the contract.
-    pub fn run(&self, job: &Job) -> Outputs {
-        self.run_all(Mode::Eager, std::slice::from_ref(job)).remove(0)
-    }
-
-    /// Launches jobs back to back, and holds every rank's outputs to the contract.
-    pub fn run_all(&self, mode: Mode, jobs: &[Job]) -> Vec<Outputs> {
-        let staged: Vec<_> = jobs.iter().map(|job| Staged::new(self, job)).collect();
-        self.perform(mode, staged.len(), |rank, step| staged[step].launch(rank));
-        staged.iter().map(Staged::verify).collect()
     }
 
     /// Has the other ranks skip a call that `rank` has refused, so that all stay in step.

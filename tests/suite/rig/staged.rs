@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use allfuse::{Buffer, Call, DeviceAddress, Result, RmsNorm};
+use allfuse::{Buffer, Call, DeviceAddress, Plan, Result, RmsNorm};
 use allfuse_reference::{Outputs, Problem, Tensor};
 
 use super::group::Rank;
-use super::{Group, Job, Place, aside};
+use super::{Group, Job, Mode, Place, aside};
 
 /// A NaN in every type. It fills guards and unwritten outputs, so reading one spoils the result.
 const POISON: u8 = 0xff;
@@ -155,5 +155,30 @@ impl Staged {
 
     fn guard(&self) -> usize {
         if self.job.guarded { GUARD_BYTES } else { 0 }
+    }
+}
+
+impl Group {
+    pub fn plans(&self, job: &Job) -> Vec<Plan> {
+        self.communicator().plans(&Staged::new(self, job).call(0)).unwrap()
+    }
+
+    /// The job with a plan of each path that it can take.
+    pub fn on_each_path(&self, job: &Job) -> Vec<Job> {
+        let first_plans: BTreeMap<_, _> =
+            self.plans(job).into_iter().rev().map(|plan| (super::path(plan), plan)).collect();
+        first_plans.into_values().map(|plan| Job { plan: Some(plan), ..job.clone() }).collect()
+    }
+
+    /// Runs a job and holds every rank's outputs to the contract.
+    pub fn run(&self, job: &Job) -> Outputs {
+        self.run_all(Mode::Eager, std::slice::from_ref(job)).remove(0)
+    }
+
+    /// Launches jobs back to back, and holds every rank's outputs to the contract.
+    pub fn run_all(&self, mode: Mode, jobs: &[Job]) -> Vec<Outputs> {
+        let staged: Vec<_> = jobs.iter().map(|job| Staged::new(self, job)).collect();
+        self.perform(mode, staged.len(), |rank, step| staged[step].launch(rank));
+        staged.iter().map(Staged::verify).collect()
     }
 }

@@ -157,7 +157,7 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
             continue;
         }
         features.push(format!("{}, multicast {multicast}", variant.listing().name));
-        features.extend(job.registered.then(|| format!("Registered{:?}", variant.path())));
+        features.extend(job.registered.then(|| format!("registered, {}", variant.path().name)));
         let rounds = job.shape().tokens.div_ceil(plan.blocks() / plan.cluster_size());
         let in_cluster = plan.cluster_size() > 1;
         let has_inboxes = in_cluster && scenario.spec.arch < Arch::Sm90;
@@ -202,7 +202,7 @@ fn required() -> impl Iterator<Item = String> {
     });
     let faults = "MissingRank MissingRankAndAbort Crash Freeze Mismatch OutOfStep BadIndex TwoStreams \
                   ExtraStream LowOccupancy Overlap";
-    let registered = ["RegisteredPullOneStage", "RegisteredPullTwoStage"];
+    let registered = ["registered, one-stage pull", "registered, two-stage pull"];
     let reused = ["maxima reused, cluster false", "maxima reused, cluster true", "inboxes reused"];
     let others =
         KERNELS.iter().filter(|kernel| kernel.kernel.has_spans).map(|it| it.name.to_owned());

@@ -108,7 +108,8 @@ impl World {
             Communicator::connect(&config.clone().arch(arch), device, &mut bootstrap)
         };
         let ranks = devices.iter().zip(Threads::group(spec.ranks));
-        let communicators = each_on_a_thread(ranks, connect).unwrap();
+        let mut communicators = each_on_a_thread(ranks, connect).unwrap();
+        communicators.iter_mut().for_each(Communicator::stop_watching);
         let (window, _) = communicators[0].workspaces();
         assert_eq!(window.multicast.is_some(), has_multicast);
         let rank = |(rank, communicator): (usize, _)| Rank {
