@@ -69,18 +69,17 @@ fn the_emulator_has_every_transport_but_fabric_handles() {
 #[test]
 fn a_fault_or_a_missing_feature_fails_it_and_is_reported() {
     let folder = Folder::new();
-    // No rank is quick enough for this timeout.
+    // Under this timeout a trial passes only if its ranks happen to stay in step throughout.
     let accept = "accept --device cpu --timeout 1e-9 --require fabric,multicast --out report";
     let output = folder.command(accept).output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert_eq!(output.status.code(), Some(1), "{message}");
-    for words in
-        ["processes have no fabric handles", "processes, unicast over file descriptors failed"]
-    {
+    for words in ["processes have no fabric handles", "over file descriptors failed"] {
         assert!(message.contains(words) && !message.contains("no multicast"), "{message}");
     }
     let report: Value = serde_json::from_slice(&folder.read("report")).unwrap();
-    let reason = text(&report["transports"][0], "reason");
+    let failed = list(&report, "transports").iter().find(|trial| trial["result"] == "failed");
+    let reason = text(failed.unwrap(), "reason");
     assert!(report["passed"] == false && reason.contains("not every path was"), "{report}");
 }
 

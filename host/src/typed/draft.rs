@@ -75,7 +75,10 @@ impl<'a> Draft<'a> {
         let recipe = &self.parts.recipe;
         communicator.check_recipe(recipe)?;
         let mut call = Call { options: self.options, ..recipe.call(|_| None) };
-        for (operand, tensor) in self.parts.tensors() {
+        // An error names the whole tensor, not an operand that lies in it.
+        let tensors =
+            |in_place| self.parts.tensors().filter(move |it| it.1.is_in_place == in_place);
+        for (operand, tensor) in tensors(false).chain(tensors(true)) {
             let layout = recipe.layout(operand, communicator.rank_info());
             let address =
                 layout.map(|layout| tensor.address(layout, stream, self.tokens.is_some()));

@@ -13,7 +13,7 @@ use crate::{DeviceAddress, Error, Result, Stream};
 pub(crate) struct Tensor<'a> {
     slice: &'a dyn AnySlice,
     /// Whether the slice is another operand's whole tensor, of which this operand is a part.
-    is_in_place: bool,
+    pub(super) is_in_place: bool,
 }
 
 trait AnySlice {

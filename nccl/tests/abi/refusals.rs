@@ -45,9 +45,9 @@ fn a_bad_call_is_refused_by_name_and_harms_only_ranks_that_differ() {
         // Rank 1's call would wait in vain, so it is not made.
         let end = group(|| {
             ok(comms[1].sum(&mut values[1]));
-            refused(sum(data, null_mut(), 8), "`sum` is null");
+            refused(sum(data, null_mut(), 8), "`output` is null");
         });
-        refused(end, "ncclGroupEnd: the address of `sum` is null");
+        refused(end, "ncclGroupEnd: the address of `output` is null");
         ok(group(|| comms.iter().zip(&mut values).for_each(|(comm, mine)| ok(comm.sum(mine)))));
         assert_eq!(values, [[2.0; 8]; 2]);
     });
