@@ -284,6 +284,8 @@ fn every_collective_is_tuned_and_follows_its_entries() {
     let (shape, norm) = (Shape::new(3, 256, DType::Bf16), RmsNorm::new(0, 0));
     let calls = [
         Call::all_gather(1536, 0, 0),
+        Call::flat_all_reduce(1528, DType::Bf16, allfuse::Op::Sum, 0, 0),
+        Call::flat_all_reduce(1528, DType::Bf16, allfuse::Op::Min, 0, 0),
         Call::broadcast(3001, 1, 0, 0),
         Call::reduce_scatter(shape, allfuse::Op::Max, 0, 0),
         Call::split_norm(shape, 0, norm),

@@ -7,26 +7,42 @@ use arrayvec::ArrayVec;
 
 use super::block_size::FEWEST_WARPS;
 use super::model::Fabric;
-use super::{Bucket, Limits, Link, Path, Plan, Strategy, Variant, Work};
-use crate::Collective;
+use super::{Bucket, Limits, Link, Module, Path, Plan, Strategy, Timed, Variant, Work};
+use crate::{Collective, Pattern};
 
 impl Limits {
     /// The fastest measured plan that the call can use, if any.
     pub(super) fn look_up(&self, work: Work, strategy: Strategy) -> Option<Plan> {
-        let exact @ Bucket { module, tokens, .. } = work.bucket();
-        let (bucket, ranking) = self.table.range(exact..).next()?;
-        if (Bucket { tokens, ..*bucket }) != exact {
-            return None;
-        }
+        let ranking = self.entry_for(work).or_else(|| self.entry_for_flat_sum(work))?;
         let mut allowed = ranking.iter().filter(|timed| work.is_served(strategy, timed.path.needs));
         // A saved plan may have lost its kernel since.
         allowed.find_map(|timed| {
             let was_timed =
                 |variant: &Variant| (variant.path(), variant.packs()) == (timed.path, timed.packs);
-            Variant::of(module)
+            Variant::of(work.module)
                 .filter(was_timed)
                 .find_map(|variant| self.fit(work, variant, timed.warps))
         })
+    }
+
+    fn entry_for(&self, work: Work) -> Option<&[Timed]> {
+        let exact @ Bucket { tokens, .. } = work.bucket();
+        let (bucket, ranking) = self.table.range(exact..).next()?;
+        (Bucket { tokens, ..*bucket } == exact).then_some(ranking)
+    }
+
+    /// A plain all-reduce ignores rows, so a flat sum takes the smallest of its entries that is large enough.
+    fn entry_for_flat_sum(&self, work: Work) -> Option<&[Timed]> {
+        let Work { module, row_packs, registered, .. } = work;
+        if module != Module::all_reduce(module.dtype, Pattern::all_reduce()) || row_packs != 1 {
+            return None;
+        }
+        let elements = |bucket: &Bucket| u64::from(bucket.hidden) * u64::from(bucket.tokens);
+        let entries = self.table.iter().filter(|(bucket, _)| {
+            (bucket.module, bucket.registered) == (module, registered.is_some())
+                && elements(bucket) >= elements(&work.bucket())
+        });
+        entries.min_by_key(|(bucket, _)| elements(bucket)).map(|(_, ranking)| &ranking[..])
     }
 
     pub(super) fn choose(&self, work: Work, strategy: Strategy) -> Option<Plan> {

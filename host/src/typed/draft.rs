@@ -54,7 +54,8 @@ impl<'a> Draft<'a> {
         communicator: &Communicator,
         stream: &Stream,
     ) -> Result<()> {
-        let call = communicator.attempt(|| self.resolve(extent?, communicator, stream))?;
+        let call = extent.and_then(|extent| self.resolve(extent, communicator, stream));
+        let call = call.inspect_err(|_| communicator.skip())?;
         // SAFETY: the stream is live and this device's. Every tensor is long enough and belongs
         // to it, so by `DeviceSlice`'s contract it outlasts the call and nothing races with it.
         unsafe { communicator.launch(&call, stream.raw()) }
