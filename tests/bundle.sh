@@ -20,7 +20,6 @@ bench)
 memcheck | racecheck | synccheck | initcheck)
     tool=$1
     shift
-    export ALLFUSE_TEST_TIMEOUT="${ALLFUSE_TEST_TIMEOUT:-10}"
     # Set-up tries transports that the driver may refuse, which is no error of ours.
     exec compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
         "$here/suite" --test-threads 1 --skip ::cpu "${@:-bare_tensors_on_one_rank}"

@@ -146,8 +146,7 @@ fn gpu_ranks_run_in_the_callers_context() {
 #[gpu_test::gpu_test]
 fn gpu_ranks_may_be_dropped_on_their_threads_at_once() {
     let machine = Machine::gpu();
-    drop(machine.devices(1));
-    let devices = vec![allfuse::Device::cuda(0).unwrap(); 4];
+    let devices = machine.devices_in_one_context(4);
     drop(Group::connect(&devices, &config()));
     for _ in 0..30 {
         let ranks = Communicator::connect_all(&config(), &devices).unwrap();

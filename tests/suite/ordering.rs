@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 use std::time::Duration;
 
-use allfuse::{Config, DType, Device, Release};
+use allfuse::{Config, DType, Release};
 use allfuse_reference::Format::{self, Bf16, F32};
 use itertools::iproduct;
 
@@ -98,9 +98,8 @@ fn a_kernel_released_early_still_sees_the_outputs(machine: &Machine) {
 #[gpu_test::gpu_test]
 fn gpu_a_rank_that_is_ahead_leaves_room_in_a_shared_context() {
     let machine = Machine::gpu();
-    drop(machine.devices(1));
-    let config = machine.configure(Config::new(DType::Bf16)).timeout(Duration::from_secs(2));
-    let group = Group::connect(&[0; 2].map(|gpu| Device::cuda(gpu).unwrap()), &config);
+    let config = machine.configure(Config::new(DType::Bf16)).timeout(Duration::from_secs(10));
+    let group = Group::connect(&machine.devices_in_one_context(2), &config);
     // Two grids fill the GPU only if each takes all of a rank's share, which is 66 SMs of an H100.
     for tokens in [16, 64, 66, 128, 132, 256, 260, 264, 512] {
         let fused = group.job(Bf16, tokens, 4096, 0);

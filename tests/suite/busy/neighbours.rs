@@ -4,7 +4,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use allfuse::{Config, Device};
+use allfuse::Config;
 use itertools::iproduct;
 
 use super::{Sum, config};
@@ -15,7 +15,7 @@ const TOKENS: [usize; 4] = [1, 700, 5000, 40_000];
 const LATE: Duration = Duration::from_millis(5);
 
 fn impatient(machine: &Machine) -> Config {
-    machine.configure(config()).timeout(Duration::from_secs(2))
+    machine.configure(config()).timeout(Duration::from_secs(10))
 }
 
 fn stage(group: &Group, tokens: usize, value: f32) -> Vec<Sum> {
@@ -26,7 +26,7 @@ fn stage(group: &Group, tokens: usize, value: f32) -> Vec<Sum> {
 #[gpu_test::gpu_test]
 fn gpu_two_communicators_may_start_in_different_orders() {
     let machine = Machine::gpu();
-    for devices in [machine.devices(2), vec![Device::cuda(0).unwrap(); 2]] {
+    for devices in [machine.devices(2), machine.devices_in_one_context(2)] {
         let groups = [(); 2].map(|()| Group::connect(&devices, &impatient(&machine)));
         for (tokens, mode) in iproduct!(TOKENS, Mode::ALL) {
             let sums = [0, 1].map(|which| stage(&groups[which], tokens, 1.0 + which as f32));
@@ -55,7 +55,7 @@ fn gpu_two_communicators_may_start_in_different_orders() {
 fn gpu_a_waiting_call_leaves_room_for_a_late_ranks_work() {
     let machine = Machine::gpu();
     for world_size in [2, 3] {
-        let devices = vec![Device::cuda(0).unwrap(); world_size];
+        let devices = machine.devices_in_one_context(world_size);
         let group = Group::connect(&devices, &impatient(&machine));
         for tokens in TOKENS {
             let (sums, source) = (stage(&group, tokens, 0.0), stage(&group, tokens, 1.0));

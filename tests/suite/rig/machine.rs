@@ -78,10 +78,17 @@ impl Machine {
         }
     }
 
-    /// A new group. Its calls give up soon, unless `ALLFUSE_TEST_TIMEOUT` allows more seconds.
+    /// Ranks that all run in the first GPU's primary context, and compete for its SMs.
+    pub fn devices_in_one_context(&self, world_size: usize) -> Vec<Device> {
+        turn::take();
+        vec![Device::cuda(0).unwrap(); world_size]
+    }
+
+    /// A new group. `ALLFUSE_TEST_TIMEOUT` sets its timeout in seconds. The default allows for a
+    /// thread that other tests keep from the CPU between two ranks' launches.
     pub fn connect(&self, world_size: usize, config: Config) -> Group {
         let chosen = env::var("ALLFUSE_TEST_TIMEOUT").ok().map(|text| text.parse().unwrap());
-        let timeout = Duration::from_secs(chosen.unwrap_or(self.size(60, 2)));
+        let timeout = Duration::from_secs(chosen.unwrap_or(self.size(60, 15)));
         let demands = self.demands.or_from_environment();
         let config = match self.demands_multicast && demands.allow_multicast() && world_size > 1 {
             true => config.broadcast(Broadcast::Multicast),
