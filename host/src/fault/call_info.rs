@@ -16,7 +16,7 @@ pub struct CallInfo {
     /// With [`Config::issue_order`](crate::Config::issue_order), ranks compare this in place of the
     /// number: how many calls its rank had skipped when it ran. Otherwise 0.
     pub refusals: u32,
-    /// Its [`label`](Call::label).
+    /// Its [`label`](crate::Call::label).
     pub label: u32,
     /// Its kind.
     pub collective: Collective,
