@@ -26,10 +26,35 @@ memcheck | racecheck | synccheck | initcheck)
     ;;
 esac
 
-# The suite's tests take turns on the GPU, and compile their kernels meanwhile. Tensors that malloc
+# A process's tests take turns on the GPU, and compile their kernels meanwhile. Tensors that malloc
 # gave back to the system would be faulted in again within each turn.
-export MALLOC_MMAP_THRESHOLD_=33000000 MALLOC_TRIM_THRESHOLD_=4000000000
-status=0
-"$here/suite" --test-threads 48 --skip ::cpu "${@:-gpu}" || status=1
-"$here/program" --test-threads 1 --skip ::cpu "${@:-gpu}" || status=1
+export MALLOC_MMAP_THRESHOLD_=33000000 MALLOC_TRIM_THRESHOLD_=4000000000 CUDA_CACHE_MAXSIZE=4000000000
+tests() {
+    binary=$1
+    shift
+    "$here/$binary" --test-threads 48 --skip ::cpu "$@"
+}
+
+if [ $# -gt 0 ]; then
+    tests suite "$@"
+    status=$?
+    tests program "$@" && exit $status
+    exit 1
+fi
+
+# A turn mostly leaves the GPU idle, so the modules run as processes that the driver gives time
+# slices. The first two tests run alone: one counts the GPU's free memory, and the other leaves the
+# commonest kernels in the driver's cache.
+status=0 jobs= others=
+alone='gpu_memory_is_given_back aliasing::'
+tests suite $alone || status=1
+names=$(tests suite gpu --list $(printf -- '--skip %s ' $alone) | sed -n 's/: test$//p')
+for modules in 'fusions' 'collectives' 'busy|faults|lifecycle|lifetime'; do
+    tests suite --exact $(echo "$names" | grep -E "^($modules)::") &
+    jobs="$jobs $!" others="$others|$modules"
+done
+tests suite --exact $(echo "$names" | grep -vE "^($others)::") &
+jobs="$jobs $!"
+tests program gpu || status=1
+for job in $jobs; do wait "$job" || status=1; done
 exit $status

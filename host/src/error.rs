@@ -208,6 +208,19 @@ pub enum Error {
         cause: String,
     },
 
+    /// Set-up cannot load its kernels yet. Nothing is lost, and every rank gets this same error.
+    #[error(
+        "rank {rank} cannot load its kernels while another communicator's call on its GPU waits \
+         for the GPU of rank {peer}: make that call there first, and then connect again"
+    )]
+    #[non_exhaustive]
+    LoadBlocked {
+        /// The rank whose GPU has the call that waits.
+        rank: usize,
+        /// The rank on whose GPU the matching call has not been made.
+        peer: usize,
+    },
+
     /// Ranks differ in a setting, or in the version of this library.
     #[error("ranks disagree on {setting}: rank 0 has {expected}, rank {rank} has {found}")]
     #[non_exhaustive]

@@ -82,6 +82,19 @@ impl Comm {
         self.status().and(Ok(launched.and(ended)?))
     }
 
+    /// Counts a call that this rank will not make on `stream`.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    pub(crate) unsafe fn skip(&self, stream: RawStream) {
+        let stream = match &self.own_stream {
+            Some(own) => Ok(own.lock().clone()),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.communicator.device().borrow_stream(stream) },
+        };
+        stream.map_or_else(|_| self.abort(), |stream| self.communicator.skip(&stream));
+    }
+
     /// Returns any fault. Prints a new one too, since the client may exit before the callback runs.
     pub(crate) fn status(&self) -> Result<()> {
         let print = |fault: &allfuse::Error| {

@@ -62,7 +62,7 @@ impl From<allfuse::Error> for Error {
                 Code::InvalidArgument
             }
             NullAddress { .. } | Misaligned { .. } | Overlap { .. } => Code::InvalidArgument,
-            ForeignId { .. } | Disagreement { .. } => Code::InvalidUsage,
+            ForeignId { .. } | Disagreement { .. } | LoadBlocked { .. } => Code::InvalidUsage,
             Driver { .. } | UnsupportedDevice { .. } => Code::UnhandledCudaError,
             System { .. } | Setup { .. } | Unavailable { .. } => Code::SystemError,
             Bootstrap { .. } => Code::RemoteError,

@@ -35,7 +35,8 @@ impl Launch {
             comm.communicator.check(&call)?;
             Ok((!collective.is_empty()).then(|| Box::new(call)))
         });
-        let call = checked.inspect_err(|_| comm.communicator.skip())?;
+        // SAFETY: the caller's promise.
+        let call = checked.inspect_err(|_| unsafe { comm.skip(stream) })?;
         Ok(call.is_some().then(|| Self { comm, stream, call }))
     }
 
@@ -48,7 +49,8 @@ impl Launch {
 impl Drop for Launch {
     fn drop(&mut self) {
         if self.call.is_some() {
-            self.comm.communicator.skip();
+            // SAFETY: the caller of `new` has promised a live stream.
+            unsafe { self.comm.skip(self.stream) };
         }
     }
 }

@@ -18,7 +18,7 @@ impl Comm {
         weight: &Tensor,
         eps: f32,
     ) -> Result<[Tensor; 2]> {
-        self.attempt(|| {
+        self.attempt(self.rank.stream(), || {
             if residual.dims() != x.dims() || weight.dims() != [rows(x)?.1] {
                 bail!("shapes differ: x {x:?}, residual {residual:?}, weight {weight:?}");
             }
@@ -40,7 +40,7 @@ impl Comm {
 
     /// The sum of every rank's `x`, of any shape.
     pub fn all_reduce(&self, label: u32, x: &Tensor) -> Result<Tensor> {
-        self.attempt(|| {
+        self.attempt(self.rank.stream(), || {
             let hidden = x.dims().last().copied().unwrap_or(1);
             with_type!(x.dtype(), T: Element => {
                 let has_rows = self.supports(Shape::new(x.elem_count() / hidden.max(1), hidden, T::DTYPE));
@@ -60,7 +60,7 @@ impl Comm {
 
     /// Every rank's `part`, joined along the last dimension.
     pub fn all_gather(&self, label: u32, part: &Tensor) -> Result<Tensor> {
-        self.attempt(|| {
+        self.attempt(self.rank.stream(), || {
             let (batch, width) = rows(part)?;
             let dims = [batch, &[width.saturating_mul(self.world_size())]].concat();
             with_type!(part.dtype(), T: Scalar => {
@@ -79,7 +79,7 @@ impl Comm {
     /// The column of each row's largest element, as u32, and that element. The rows are spread over
     /// the ranks, and this one has the columns from `first_column` on.
     pub fn argmax(&self, label: u32, logits: &Tensor, first_column: usize) -> Result<[Tensor; 2]> {
-        self.attempt(|| {
+        self.attempt(self.rank.stream(), || {
             let (batch, width) = rows(logits)?;
             let columns = first_column..first_column.saturating_add(width);
             with_type!(logits.dtype(), T: Element => {

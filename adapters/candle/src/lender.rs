@@ -42,7 +42,7 @@ impl Comm {
             #[cfg(feature = "cuda")]
             stream: self.stream.as_deref(),
         };
-        self.attempt(|| calls(&lender)).map_err(Error::wrap)?;
+        self.attempt(self.rank.stream(), || calls(&lender)).map_err(Error::wrap)?;
         lender.loans.end().map_err(Error::wrap)
     }
 }

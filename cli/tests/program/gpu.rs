@@ -1,54 +1,77 @@
-//! The commands again, on the GPU.
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+//! The commands again, on the GPU. Each runs in a context of its own, so they can share it.
 
 use gpu_test::gpu_test;
 
 use crate::*;
 
-/// The tests must not share it.
-fn take_turn() -> MutexGuard<'static, ()> {
-    static GPU: Mutex<()> = Mutex::new(());
-    GPU.lock().unwrap_or_else(PoisonError::into_inner)
+#[gpu_test]
+fn the_sample_is_replayed() {
+    run::replay_the_sample("cuda", "auto");
+    run::replay_the_sample("cuda", "pull");
 }
 
 #[gpu_test]
-fn results_are_right() {
-    let _turn = take_turn();
-    run::replay_the_sample("cuda", "auto");
-    run::replay_the_sample("cuda", "pull");
+fn the_sample_is_quantised() {
     quant::the_sample_is_quantised("cuda", &["fp8-token"]);
+}
+
+#[gpu_test]
+fn gemma_is_replayed() {
     run_forms::gemma_is_replayed("cuda");
+}
+
+#[gpu_test]
+fn the_check_passes() {
     check::passes("cuda", 8);
+}
+
+#[gpu_test]
+fn each_collective_writes_its_tensors() {
     collectives::each_writes_its_tensors("cuda");
+}
+
+#[gpu_test]
+fn neither_transport_changes_a_bit() {
     transport::neither_changes_a_bit("cuda");
 }
 
 #[gpu_test]
-fn calls_are_timed_and_tuned() {
-    let _turn = take_turn();
+fn each_collective_is_timed() {
     collectives::each_is_timed("cuda");
+}
+
+#[gpu_test]
+fn the_bench_has_its_rows_and_columns() {
     bench::prints_a_row_for_each_case("cuda");
     bench::a_column_names_the_cache("cuda");
+}
+
+#[gpu_test]
+fn the_bench_follows_a_tuning() {
     tune::bench_follows_the_file("cuda");
 }
 
 #[gpu_test]
-fn ranks_may_be_processes() {
-    let _turn = take_turn();
+fn the_doctor_tries_every_transport() {
     doctor::tries_every_transport_on_the_gpu();
+}
+
+#[gpu_test]
+fn ranks_may_be_processes() {
     processes::results_are_exact("cuda", &[2, 4]);
 }
 
 #[gpu_test]
-fn a_lost_rank_is_named_and_a_paused_job_goes_on() {
-    let _turn = take_turn();
+fn a_lost_rank_is_named() {
     processes::a_lost_rank_is_named("cuda");
+}
+
+#[gpu_test]
+fn a_paused_job_goes_on() {
     interruptions::a_pause_fails_no_check("cuda");
 }
 
 #[gpu_test]
 fn the_machine_is_accepted() {
-    let _turn = take_turn();
     accept::every_path_is_right("cuda");
 }

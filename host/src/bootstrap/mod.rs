@@ -12,6 +12,7 @@
 
 mod closure;
 mod failures;
+mod forks;
 mod link;
 #[cfg(feature = "mpi")]
 mod mpi;

@@ -14,33 +14,35 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Uid, geteuid};
 
+use super::forks::Uninherited;
+
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// How long to retry a name in use. A process that exits or starts a child holds it for a moment.
 const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A named socket that admits this user's processes only.
 #[derive(Debug)]
-pub(crate) struct Listener(OwnedFd);
+pub(crate) struct Listener(Uninherited);
 
 impl Listener {
     pub(crate) fn bind(name: &str) -> io::Result<Self> {
-        let socket = new_socket()?;
+        let listener = Self(Uninherited::new(new_socket)?);
         let (address, start) = (address(name)?, Instant::now());
-        while let Err(error) = net::bind(&socket, &address) {
+        while let Err(error) = net::bind(&listener, &address) {
             if error != Errno::ADDRINUSE || start.elapsed() > BIND_TIMEOUT {
                 return Err(error.into());
             }
             std::thread::sleep(BIND_TIMEOUT / 100);
         }
         // The kernel lowers this backlog to the largest that it allows.
-        net::listen(&socket, i32::MAX)?;
-        Ok(Self(socket))
+        net::listen(&listener, i32::MAX)?;
+        Ok(listener)
     }
 
     /// The next connection, if one is queued.
     pub(crate) fn accept(&self) -> io::Result<Option<UnixStream>> {
         loop {
-            match net::accept_with(&self.0, FLAGS) {
+            match net::accept_with(self, FLAGS) {
                 Ok(connection) => match owned_by(geteuid(), connection) {
                     Ok(connection) => return Ok(Some(connection)),
                     Err(error) => tracing::warn!(%error, "refused a connection"),
@@ -54,14 +56,14 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        // Closing is not enough to refuse callers while a child holds a copy of the descriptor.
-        let _ = net::shutdown(&self.0, net::Shutdown::Both);
+        // Closing is not enough to refuse callers while a spawned child still has its copy.
+        let _ = net::shutdown(&*self, net::Shutdown::Both);
     }
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.0.0.as_fd()
     }
 }
 
@@ -95,6 +97,38 @@ fn owned_by(expected: Uid, connection: OwnedFd) -> io::Result<UnixStream> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_forked_child_does_not_keep_a_dead_parents_name() {
+        use std::io::Read;
+        use std::os::fd::AsRawFd;
+
+        use nix::libc;
+
+        let name = format!("forks/{}", std::process::id());
+        let listener = Listener::bind(&name).unwrap();
+        let (mut parent_end, child_end) = UnixStream::pair().unwrap();
+        // SAFETY: the child makes only system calls, and is killed. The listener's descriptor stays
+        // open, and loses its socket without a shutdown as it would in a crash.
+        let refusal = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::write(child_end.as_raw_fd(), c"!".as_ptr().cast(), 1);
+                libc::sleep(60);
+                libc::_exit(0);
+            }
+            parent_end.read_exact(&mut [0]).unwrap();
+            connect(&name).unwrap();
+            libc::dup2(parent_end.as_raw_fd(), listener.as_fd().as_raw_fd());
+            // A child that another test spawns holds the socket until it executes its program.
+            let is_refused = || Ok(connect(&name).is_err());
+            let refusal = crate::deadline::poll_until(Duration::from_secs(10), is_refused);
+            libc::kill(child, libc::SIGKILL);
+            libc::waitpid(child, &mut 0, 0);
+            refusal
+        };
+        assert!(refusal.unwrap());
+    }
 
     #[test]
     fn another_users_socket_is_refused() {

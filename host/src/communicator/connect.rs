@@ -4,12 +4,12 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use super::Communicator;
 use super::engine::Engine;
 use super::pending::Pending;
 use super::registered::Registry;
 use super::self_test::SelfTest;
 use super::teardown::Estate;
+use super::{Communicator, quiet};
 use crate::bootstrap::Threads;
 use crate::config::check_world_size;
 use crate::fault::Watcher;
@@ -27,7 +27,8 @@ impl Communicator {
     /// fail the test, fall back to host memory: see [`transport`](Self::transport).
     ///
     /// It waits for no other work on the GPU, unless the context has yet to load these kernels for
-    /// this number of ranks: the driver makes every load wait for the kernels that are running.
+    /// this number of ranks: the driver loads none while others run. If that wait could not end,
+    /// every rank gets [`Error::LoadBlocked`](crate::Error::LoadBlocked) and no call is lost.
     pub fn connect(
         config: &Config,
         device: &Device,
@@ -70,13 +71,13 @@ impl Communicator {
         let watcher = group.confirm("starting its watcher", watcher)?;
         let estate = Arc::new(Estate::default());
         engine.needed_by_replays().into_iter().for_each(|part| estate.keep(part));
-        let pending =
-            Pending::new(&*device.0, engine.private.clone(), config.order, estate.clone());
-        let pending = group.confirm("making its events", pending)?;
+        let pending = Pending::new(&engine, config.order, estate.clone());
+        let pending = Arc::new(group.confirm("making its events", pending)?);
+        quiet::register(&pending);
         Ok(Self {
             config: config.clone(),
             watcher,
-            pending: ManuallyDrop::new(pending),
+            pending,
             memory: ManuallyDrop::new(memory),
             estate,
             refusals: Default::default(),

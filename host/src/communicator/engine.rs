@@ -12,11 +12,12 @@ use allfuse_kernels::abi::{Constants, Generation, SENTINEL, WARP_SIZE};
 use allfuse_kernels::collective::ADMISSION;
 
 use super::private::{PrivateMemory, Settings};
+use super::quiet;
 use crate::call::Operand;
 use crate::fault::header;
 use crate::plan::{Limits, Link, Module, Residency, Sms, Variant, Work};
 use crate::platform::sharing::{Window, random};
-use crate::platform::{Entry, Kernel, LaunchShape, Order, Platform, Shared, Tenant};
+use crate::platform::{Entry, Kernel, LaunchShape, Order, Platform, RankId, Shared, Tenant};
 use crate::setup::Group;
 use crate::shape::RankInfo;
 use crate::threads::each_on_a_thread;
@@ -80,6 +81,7 @@ impl Engine {
         let share = entries.iter().skip(rank as usize).step_by(world_size as usize);
         let compiled = each_on_a_thread(share, |entry| platform.compile(entry));
         group.confirm("compiling its kernels", compiled)?;
+        quiet::await_loading(platform, &entries, group)?;
         let kernels = load(platform, config, link, &entries);
         let (modules, admission) = group.confirm("loading its kernels", kernels)?;
         let mut residency = Vec::new();
@@ -90,10 +92,8 @@ impl Engine {
         }
         let id = group.exchange("naming itself in its context", random())?[0];
         let joined = device.stream().and_then(|stream| {
-            Ok((
-                Tenant::join(platform, Arc::clone(&stream.queue), (id, rank), sharers > 1)?,
-                stream,
-            ))
+            let (queue, id) = (Arc::clone(&stream.queue), RankId { communicator: id, rank });
+            Ok((Tenant::join(platform, queue, id, sharers > 1)?, stream))
         });
         let (mut tenant, stream) = group.confirm("making its stream", joined)?;
         let sms = group.exchange("counting its SMs", Ok(count_sms(platform, &tenant, sharers)))?;

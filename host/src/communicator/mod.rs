@@ -5,6 +5,7 @@ mod engine;
 mod lifecycle;
 mod pending;
 mod private;
+mod quiet;
 mod refusals;
 mod registered;
 mod self_test;
@@ -57,8 +58,8 @@ const MAX_TENSOR_BYTES: u64 = 1 << 39;
 pub struct Communicator {
     config: Config,
     watcher: Watcher,
-    /// The drop takes the pending calls and the memory, which may have to outlive it.
-    pending: ManuallyDrop<Pending>,
+    pending: Arc<Pending>,
+    /// The drop takes the memory, which may have to outlive it.
     memory: ManuallyDrop<SharedMemory>,
     estate: Arc<Estate>,
     refusals: Mutex<Refusals>,
@@ -164,7 +165,7 @@ impl Communicator {
     pub unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
         let is_admitted = |work, plan| self.engine.needs_admission(work, plan);
         // SAFETY: the caller's promise.
-        unsafe { self.try_launch(call, stream, is_admitted) }.inspect_err(|_| self.skip())
+        unsafe { self.try_launch(call, stream, is_admitted).inspect_err(|_| self.skip_on(stream)) }
     }
 
     /// # Safety

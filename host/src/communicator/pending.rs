@@ -3,39 +3,46 @@
 //! An event after each eager launch would slow every call down. So the host counts the blocks that
 //! it launches, and each block counts its exit. The [`Timeline`] tracks the replays of graphs.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::engine::Engine;
 use super::private::PrivateMemory;
 use crate::deadline::poll_until;
-use crate::platform::{Order, Platform, Shared, Timeline};
-use crate::{RawStream, Result};
+use crate::platform::{Order, Shared, Tenant, Timeline};
+use crate::{Monitor, RawStream, Result};
 
 /// The device counts exits modulo 2^31.
 const COUNT_MASK: u32 = u32::MAX >> 1;
 
 pub(super) struct Pending {
-    private: PrivateMemory,
+    /// Declared before the private memory, because the tenant keeps a flag there.
+    pub tenant: Arc<Tenant>,
+    pub private: PrivateMemory,
+    pub monitor: Monitor,
     /// Locked for the whole of a launch.
-    launches: Mutex<Launches>,
+    pub launches: Mutex<Launches>,
 }
 
-struct Launches {
-    timeline: Box<dyn Timeline>,
+pub(super) struct Launches {
+    /// The calls that have been launched or captured, modulo 2^32.
+    pub calls: u32,
     /// The blocks of eager calls launched since the private memory was last rewritten.
     blocks: u32,
+    timeline: Box<dyn Timeline>,
 }
 
 impl Pending {
-    pub(super) fn new(
-        platform: &dyn Platform,
-        private: PrivateMemory,
-        order: Order,
-        needed_by_replays: Shared,
-    ) -> Result<Self> {
-        let timeline = platform.timeline(order, needed_by_replays)?;
-        Ok(Self { private, launches: Mutex::new(Launches { timeline, blocks: 0 }) })
+    pub(super) fn new(engine: &Engine, order: Order, needed_by_replays: Shared) -> Result<Self> {
+        let timeline = engine.stream.device.0.timeline(order, needed_by_replays)?;
+        Ok(Self {
+            tenant: Arc::clone(&engine.tenant),
+            private: engine.private.clone(),
+            monitor: engine.monitor.clone(),
+            launches: Mutex::new(Launches { calls: 0, blocks: 0, timeline }),
+        })
     }
 
     /// Runs `launch`, which queues `call_blocks` blocks and is told if they must count exits.
@@ -48,7 +55,8 @@ impl Pending {
         call_blocks: u32,
         mut launch: impl FnMut(bool) -> Result<()>,
     ) -> Result<()> {
-        let Launches { timeline, blocks } = &mut *self.launches.lock();
+        let Launches { calls, blocks, timeline } = &mut *self.launches.lock();
+        *calls = calls.wrapping_add(1);
         let mut count_and_launch = |is_captured: bool| {
             launch(!is_captured)?;
             *blocks = blocks.wrapping_add(if is_captured { 0 } else { call_blocks });
@@ -56,6 +64,20 @@ impl Pending {
         };
         // SAFETY: the caller's promise.
         unsafe { timeline.add(stream, &mut count_and_launch) }
+    }
+
+    /// As [`Timeline::captured_calls`].
+    ///
+    /// # Safety
+    /// As for [`add`](Self::add).
+    pub(super) unsafe fn captured_calls(&self, stream: RawStream) -> Result<Option<u32>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launches.lock().timeline.captured_calls(stream) }
+    }
+
+    /// Whether a call has been waiting for so long that it has told the host.
+    pub(super) fn waits_for_a_peer(&self) -> bool {
+        self.monitor.waits().next().is_some()
     }
 
     /// Whether every call that has been launched or replayed has ended.
@@ -72,7 +94,7 @@ impl Pending {
     }
 
     /// Call this, with no call running, before rewriting the private memory zeroes its exit counts.
-    pub(super) fn restart_count(&mut self) {
-        self.launches.get_mut().blocks = 0;
+    pub(super) fn restart_count(&self) {
+        self.launches.lock().blocks = 0;
     }
 }

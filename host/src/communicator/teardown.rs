@@ -10,10 +10,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Communicator;
 use super::pending::Pending;
-use super::private::PrivateMemory;
-use crate::platform::{Shared, Tenant};
+use super::{Communicator, quiet};
+use crate::platform::Shared;
 use crate::setup::{LocalMemory, SharedMemory};
 use crate::{Result, threads};
 
@@ -33,10 +32,7 @@ impl Estate {
 
 /// The parts of a dropped communicator that its calls may still use.
 struct Remains {
-    /// Declared before the private memory, because the tenant keeps a flag there.
-    _tenant: Arc<Tenant>,
-    pending: Pending,
-    private: PrivateMemory,
+    pending: Arc<Pending>,
     memory: (SharedMemory, Option<LocalMemory>),
     /// Whether users have had registered memory, in which a replay's tensors may lie.
     has_lent_memory: bool,
@@ -46,20 +42,18 @@ struct Remains {
 impl Drop for Communicator {
     fn drop(&mut self) {
         self.engine.monitor.abort();
+        quiet::unregister(&self.pending);
         let remains = Remains {
+            pending: Arc::clone(&self.pending),
             // SAFETY: the field is taken only here, and no other field's drop uses it.
-            pending: unsafe { ManuallyDrop::take(&mut self.pending) },
-            // SAFETY: as for `pending`.
             memory: (unsafe { ManuallyDrop::take(&mut self.memory) }, self.registry.local.take()),
-            private: self.engine.private.clone(),
             has_lent_memory: self.registry.has_lent_memory(),
             estate: Arc::clone(&self.estate),
-            _tenant: Arc::clone(&self.engine.tenant),
         };
         // Calls may still use the memory, so leak it if no thread can be started.
         let remains = ManuallyDrop::new(remains);
         // The caller may destroy a context of its own as soon as the drop returns.
-        let may_leave_thread = self.device().0.sharing().owns_context();
+        let may_leave_thread = self.device().0.owns_context();
         match remains.close(if may_leave_thread { PATIENCE } else { Duration::MAX }) {
             Ok(false) => {
                 let wait = move || Remains::release(remains.close(Duration::MAX), remains);
@@ -76,13 +70,13 @@ impl Remains {
     fn close(&self, limit: Duration) -> Result<bool> {
         // Loop, because a replay that runs meanwhile can reopen a channel by passing its turn on.
         while self.pending.wait(limit)? {
-            if self.private.are_channels_closed()? {
+            if self.pending.private.are_channels_closed()? {
                 // This could not come sooner: a call that held its turn needed the workspaces to
                 // warn its peers.
-                self.private.mark_dropped()?;
+                self.pending.private.mark_dropped()?;
                 return self.pending.wait(limit);
             }
-            self.private.close_channels()?;
+            self.pending.private.close_channels()?;
         }
         Ok(false)
     }
@@ -92,8 +86,10 @@ impl Remains {
             return tracing::warn!(%error, "could not wait for the kernels, so their memory is leaked");
         }
         let remains = ManuallyDrop::into_inner(remains);
-        if remains.has_lent_memory {
-            remains.estate.keep(Arc::new(remains.memory));
+        match remains.has_lent_memory {
+            true => remains.estate.keep(Arc::new(remains.memory)),
+            false => drop(remains.memory),
         }
+        quiet::unpin_in_background();
     }
 }

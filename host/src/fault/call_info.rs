@@ -14,7 +14,7 @@ pub struct CallInfo {
     /// How many calls its rank had launched, captured or skipped before it, modulo 2^31.
     pub number: u32,
     /// With [`Config::issue_order`](crate::Config::issue_order), ranks compare this in place of the
-    /// number: how many calls its rank had skipped when it ran. Otherwise 0.
+    /// number: how many calls its rank had skipped when it ran, modulo 2^16. Otherwise 0.
     pub refusals: u32,
     /// Its [`label`](crate::Call::label).
     pub label: u32,

@@ -47,6 +47,28 @@ struct Fields {
     __: u8,
 }
 
+/// A rank's refused calls, in the word that the kernels add to the header.
+#[bitfield(u32)]
+pub(crate) struct RefusalDigest {
+    count: u16,
+    /// A hash of where in their captures the calls were refused. Replays come after the whole
+    /// capture, so the count alone would be equal on ranks that had refused different calls.
+    #[bits(15)]
+    positions: u32,
+    /// The handshake's flag.
+    __: bool,
+}
+
+impl RefusalDigest {
+    /// `captured_calls` is how many calls preceded the refused one in its capture, if it had one.
+    pub(crate) fn add(self, captured_calls: Option<u32>) -> Self {
+        let position = captured_calls.map_or(0, |calls| calls.wrapping_add(1));
+        let hash = self.positions().wrapping_mul(1021).wrapping_add(position);
+        self.with_count(self.count().wrapping_add(1))
+            .with_positions(hash % (1 << Self::POSITIONS_BITS))
+    }
+}
+
 /// The bits of the fields in each word. No word uses its top bit, which is the handshake's flag, and
 /// the last two also hold the label.
 const WORD_BITS: [usize; 5] = [31, 31, 31, 15, 15];
@@ -112,7 +134,8 @@ pub(crate) fn encode(
 /// `None` if the header is none that this communicator could have sent.
 pub(super) fn decode(header: Header, modules: &[Module]) -> Option<CallInfo> {
     let call = decode_words(header.call(), header.spans(), modules)?;
-    Some(CallInfo { refusals: header.refusals(), label: header.label(), ..call })
+    let refusals = RefusalDigest::from_bits(header.refusals()).count().into();
+    Some(CallInfo { refusals, label: header.label(), ..call })
 }
 
 fn decode_words(

@@ -111,7 +111,7 @@ impl Monitor {
     }
 
     /// The peers that a call has long been waiting for, and for how long.
-    pub(super) fn waits(&self) -> impl Iterator<Item = (usize, Duration)> {
+    pub(crate) fn waits(&self) -> impl Iterator<Item = (usize, Duration)> {
         (0..self.world_size).filter_map(|peer| {
             let waited = u64::from(self.word(host_page::waiting_for(peer))?);
             Some((peer as usize, Duration::from_nanos(waited << 20)))

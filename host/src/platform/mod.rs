@@ -19,7 +19,7 @@ use allfuse_kernels::abi::{Constants, Generation};
 pub use cpu_options::CpuOptions;
 pub(crate) use host_words::HostWords;
 pub(crate) use pool::{Class, Pool};
-pub(crate) use tenancy::{Tenancy, Tenant};
+pub(crate) use tenancy::{RankId, Tenancy, Tenant};
 
 use crate::{DeviceAddress, Result};
 
@@ -75,6 +75,10 @@ pub(crate) trait Platform: Send + Sync {
     fn share_context(&self) -> Shared {
         Arc::new(())
     }
+    /// False if the context is the caller's, who may destroy it once the device is gone.
+    fn owns_context(&self) -> bool {
+        true
+    }
     /// The ranks that run on this device's SMs.
     fn tenancy(&self) -> &Arc<Tenancy>;
 
@@ -93,6 +97,8 @@ pub(crate) trait Platform: Send + Sync {
     fn compile(&self, _entry: &Entry) -> Result<()> {
         Ok(())
     }
+    /// Whether loading these kernels would wait for every kernel that is queued on the device.
+    fn waits_to_load(&self, entries: &[Entry]) -> bool;
     /// Loads these kernels in full, so that no launch waits for a lazy load.
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>>;
 }
@@ -168,6 +174,12 @@ pub(crate) trait Timeline: Send {
         stream: RawStream,
         call: &mut dyn FnMut(bool) -> Result<()>,
     ) -> Result<()>;
+
+    /// How many of the rank's calls the stream's capture holds, if it is capturing.
+    ///
+    /// # Safety
+    /// As for `add`.
+    unsafe fn captured_calls(&self, stream: RawStream) -> Result<Option<u32>>;
 
     /// Whether every replay so far has ended. With [`Order::OfIssue`] eager calls count too.
     fn is_idle(&mut self) -> Result<bool>;

@@ -53,16 +53,12 @@ pub(crate) trait Sharing: Handles + Send + Sync {
     /// The range must be unmapped, and within a reservation that outlives the result.
     unsafe fn map(&self, memory: &Memory, address: u64, bytes: usize) -> Result<Held<()>>;
 
-    /// Lets this rank's kernels read and write host memory at its host address.
+    /// Lets this rank's kernels read and write host memory at its host address. The result may
+    /// outlive the rank's context.
     ///
     /// # Safety
     /// The range must be mapped for as long as the result lives.
     unsafe fn pin(&self, address: u64, bytes: usize) -> Result<Held<()>>;
-
-    /// Whether what [`pin`](Self::pin) returns keeps its context alive, and so may outlive this rank.
-    fn owns_context(&self) -> bool {
-        true
-    }
 
     /// Whether releasing what [`pin`](Self::pin) returns waits for every kernel of the context.
     fn waits_to_unpin(&self) -> bool {

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use allfuse_kernels::abi::PACK_BYTES;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::{Class, Memory, Platform, Pool, Queue};
 use crate::{DeviceAddress, Result};
@@ -26,11 +27,18 @@ pub(crate) struct Tenancy {
     crowding_flags: Mutex<Vec<DeviceAddress>>,
 }
 
+/// A rank's name in every process.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RankId {
+    /// A random number that the communicator's ranks share.
+    pub communicator: u128,
+    pub rank: u32,
+}
+
 /// The SMs that one rank may hold while it waits in place.
 #[derive(Clone, Copy)]
 struct Claim {
-    communicator: u128,
-    rank: u32,
+    id: RankId,
     /// Whether the communicator has other ranks in this context.
     has_sharers: bool,
     sms: u32,
@@ -38,9 +46,8 @@ struct Claim {
 
 /// One rank's membership of a [`Tenancy`], which ends on drop.
 pub(crate) struct Tenant {
+    pub id: RankId,
     tenancy: Arc<Tenancy>,
-    communicator: u128,
-    rank: u32,
     context_sms: u32,
     lock: DeviceAddress,
     crowding_flag: Option<DeviceAddress>,
@@ -52,14 +59,18 @@ impl Tenant {
     pub(crate) fn join(
         platform: &dyn Platform,
         queue: Arc<dyn Queue>,
-        (communicator, rank): (u128, u32),
+        id: RankId,
         has_sharers: bool,
     ) -> Result<Self> {
         let tenancy = Arc::clone(platform.tenancy());
         let lock = tenancy.lock_address(platform, &*queue)?;
-        tenancy.claims.lock().push(Claim { communicator, rank, has_sharers, sms: 0 });
+        tenancy.claims.lock().push(Claim { id, has_sharers, sms: 0 });
         let context_sms = platform.sm_count();
-        Ok(Self { tenancy, communicator, rank, context_sms, lock, crowding_flag: None, queue })
+        Ok(Self { id, tenancy, context_sms, lock, crowding_flag: None, queue })
+    }
+
+    pub(crate) fn is_on(&self, platform: &dyn Platform) -> bool {
+        Arc::ptr_eq(&self.tenancy, platform.tenancy())
     }
 
     pub(crate) fn lock_address(&self) -> DeviceAddress {
@@ -70,16 +81,17 @@ impl Tenant {
     /// shared budget. This rank's calls must then leave SMs free for them.
     pub(crate) fn must_leave_room(&self) -> bool {
         let claims = self.tenancy.claims.lock();
-        let others = claims.iter().filter(|claim| claim.communicator != self.communicator);
+        let others = claims.iter().filter(|claim| !self.is_beside(claim));
         others.map(|claim| claim.sms).sum::<u32>() > self.budget(&claims)
     }
 
     /// Whether a call may wait in place on this many SMs. If so, the rank claims them.
     pub(crate) fn claim(&self, sms: u32) -> bool {
         let mut claims = self.tenancy.claims.lock();
-        let own = claims.iter().position(|claim| self.owns(claim)).expect("a tenant has a claim");
+        let own =
+            claims.iter().position(|claim| claim.id == self.id).expect("a tenant has a claim");
         let raise = sms.saturating_sub(claims[own].sms);
-        let is_alone = claims.iter().all(|claim| claim.communicator == self.communicator);
+        let is_alone = claims.iter().all(|claim| self.is_beside(claim));
         let total = raise + claims.iter().map(|claim| claim.sms).sum::<u32>();
         let is_granted = is_alone || total <= self.budget(&claims);
         claims[own].sms += if is_granted { raise } else { 0 };
@@ -106,8 +118,9 @@ impl Tenant {
         if has_sharers { 0 } else { self.context_sms - self.context_sms.div_ceil(4) }
     }
 
-    fn owns(&self, claim: &Claim) -> bool {
-        (claim.communicator, claim.rank) == (self.communicator, self.rank)
+    /// Whether the claim is of this rank's communicator.
+    fn is_beside(&self, claim: &Claim) -> bool {
+        claim.id.communicator == self.id.communicator
     }
 
     fn set_flags(&self, flags: &[DeviceAddress], is_crowded: bool) -> Result<()> {
@@ -118,7 +131,7 @@ impl Tenant {
 
 impl Drop for Tenant {
     fn drop(&mut self) {
-        self.tenancy.claims.lock().retain(|claim| !self.owns(claim));
+        self.tenancy.claims.lock().retain(|claim| claim.id != self.id);
         let Some(own) = self.crowding_flag else { return };
         let mut flags = self.tenancy.crowding_flags.lock();
         flags.retain(|&flag| flag != own);
@@ -149,7 +162,7 @@ mod tests {
 
     fn join(device: &Device, communicator: u128, rank: u32, has_sharers: bool) -> Tenant {
         let queue = device.stream().unwrap().queue;
-        Tenant::join(&*device.0, queue, (communicator, rank), has_sharers).unwrap()
+        Tenant::join(&*device.0, queue, RankId { communicator, rank }, has_sharers).unwrap()
     }
 
     #[test]

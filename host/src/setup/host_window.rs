@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use super::placement::{Attached, Placement, Trial, round_up};
 use super::transport::check_host_memory;
 use super::{Broadcast, Group, handles};
+use crate::Result;
 use crate::platform::memfd::{self, Memfd};
 use crate::platform::sharing::{HandleKind, Held, Sharing, Window};
-use crate::{Result, threads};
 
 pub(super) struct HostWindow {
     /// `None` while suspended.
@@ -24,7 +24,7 @@ pub(super) struct HostWindow {
 }
 
 /// One rank's access to the memory. The fields are in the order in which they must be released.
-struct View {
+pub(crate) struct View {
     pinned: Held<()>,
     mapping: Held<()>,
     _addresses: Arc<Held<u64>>,
@@ -35,8 +35,13 @@ struct View {
 
 /// The views of dropped communicators that are still pinned.
 static LINGERING: Mutex<Vec<View>> = Mutex::new(Vec::new());
-/// Once the lingering views exceed this many bytes, a background thread unpins them all.
-const MOST_LINGERING_BYTES: usize = 512 << 20;
+
+/// Hands over the lingering views once they exceed 512 MiB. Dropping one unpins it.
+pub(crate) fn take_overdue_views() -> Option<Vec<View>> {
+    let mut lingering = LINGERING.lock();
+    let bytes: usize = lingering.iter().map(|view| view.bytes).sum();
+    (bytes > 512 << 20).then(|| std::mem::take(&mut *lingering))
+}
 
 /// The views of one process's ranks, which the last of them to let go releases.
 ///
@@ -61,12 +66,7 @@ impl Views {
 
 impl Drop for Views {
     fn drop(&mut self) {
-        let mut lingering = LINGERING.lock();
-        lingering.extend(self.0.get_mut().extract_if(.., |view| view.may_linger));
-        if lingering.iter().map(|view| view.bytes).sum::<usize>() > MOST_LINGERING_BYTES {
-            let due = std::mem::take(&mut *lingering);
-            let _ = threads::spawn("release", || drop(due));
-        }
+        LINGERING.lock().extend(self.0.get_mut().extract_if(.., |view| view.may_linger));
     }
 }
 
@@ -94,7 +94,7 @@ impl HostWindow {
             memfd::map(&memory, address, bytes).and_then(|mapping| {
                 memfd::keep_from_children(address, bytes)?;
                 let pinned = self.sharing.pin(address, bytes)?;
-                let may_linger = self.sharing.waits_to_unpin() && self.sharing.owns_context();
+                let may_linger = self.sharing.waits_to_unpin();
                 let _addresses = Arc::clone(&self.addresses);
                 Ok(View { pinned, mapping, _addresses, bytes, may_linger })
             })
@@ -120,11 +120,7 @@ impl Placement for HostWindow {
             });
         let option = format!("host memory over {handles}");
         let Some(view) = trial.declined.note(option, tested)? else { return Ok(None) };
-        let views = match self.sharing.owns_context() {
-            true => Views::of(self.communicator),
-            // The caller may destroy the context before the last rank lets go.
-            false => Arc::default(),
-        };
+        let views = Views::of(self.communicator);
         views.0.lock().push(view);
         self.views = Some(views);
         Ok(Some(Attached { window, handles, broadcast: Broadcast::Unicast }))

@@ -26,6 +26,7 @@ mod watchdog;
 
 pub(crate) use fallback::{Attempt, first_that_works};
 pub(crate) use group::Group;
+pub(crate) use host_window::take_overdue_views;
 pub(crate) use lifelines::Lifelines;
 pub(crate) use local_memory::LocalMemory;
 pub(crate) use shared_memory::SharedMemory;

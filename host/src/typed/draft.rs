@@ -55,7 +55,7 @@ impl<'a> Draft<'a> {
         stream: &Stream,
     ) -> Result<()> {
         let call = extent.and_then(|extent| self.resolve(extent, communicator, stream));
-        let call = call.inspect_err(|_| communicator.skip())?;
+        let call = call.inspect_err(|_| communicator.skip(stream))?;
         // SAFETY: the stream is live and this device's. Every tensor is long enough and belongs
         // to it, so by `DeviceSlice`'s contract it outlasts the call and nothing races with it.
         unsafe { communicator.launch(&call, stream.raw()) }

@@ -97,11 +97,14 @@ unsafe fn submit(
 ) -> Result<()> {
     let address = |pointer: Pointer| pointer.expose_provenance() as DeviceAddress;
     let buffers = Buffers { input: address(input), output: address(output) };
+    let stream = RawStream::new(stream);
     group::submit(comm.lifetime().and_then(|lifetime| {
-        let skip = |_: &_| lifetime.comm().into_iter().for_each(|comm| comm.communicator.skip());
+        // SAFETY: the caller's promise.
+        let skip =
+            |_: &_| lifetime.comm().into_iter().for_each(|comm| unsafe { comm.skip(stream) });
         let comm = lifetime.ready().inspect_err(skip)?;
         let collective = collective(comm.world_size());
         // SAFETY: the caller's promise.
-        unsafe { Launch::new(comm, collective, buffers, RawStream::new(stream)) }.map(Task::Launch)
+        unsafe { Launch::new(comm, collective, buffers, stream) }.map(Task::Launch)
     }))
 }

@@ -1,8 +1,10 @@
 //! A process that does more than one thing: several streams, graphs and communicators, and late ranks.
 
 mod leaving;
+mod loading;
 mod neighbours;
 mod order;
+mod own_context;
 mod refused;
 
 use allfuse::{Buffer, Call, DType, Shape};

@@ -11,6 +11,7 @@ everywhere!(
     a_refusal_on_one_rank_is_a_fault,
     refusals_on_all_ranks_and_checks_are_harmless,
     a_replay_after_a_refusal_is_a_fault_in_issue_order,
+    refusals_in_a_capture_must_be_of_the_same_call,
 );
 
 /// The ways to refuse a call: in the raw layer, in the typed one, and by the caller's own checks.
@@ -21,8 +22,10 @@ const REFUSALS: [fn(&Rank); 4] = [
         let call = AllReduce::sum_in_place(&mut ragged, 4);
         assert!(call.launch(&rank.communicator, &rank.stream).is_err());
     },
-    |rank| assert!(rank.communicator.attempt(|| Err::<(), _>("the caller's")).is_err()),
-    |rank| assert!(rank.communicator.attempt(|| rank.launch(&null_call())).is_err()),
+    |rank| {
+        assert!(rank.communicator.attempt(&rank.stream, || Err::<(), _>("the caller's")).is_err())
+    },
+    |rank| assert!(rank.communicator.attempt(&rank.stream, || rank.launch(&null_call())).is_err()),
 ];
 
 fn null_call() -> Call {
@@ -77,4 +80,29 @@ fn a_replay_after_a_refusal_is_a_fault_in_issue_order(machine: &Machine) {
     REFUSALS[0](&group.ranks[0]);
     group.replay(&graphs);
     assert_mismatch(&group, &sums);
+}
+
+/// Each rank's graph has two calls, and each rank has refused one before any of them runs.
+fn refusals_in_a_capture_must_be_of_the_same_call(machine: &Machine) {
+    let mut group = machine.connect(2, config().issue_order());
+    for refused in [[0, 2], [1, 2], [0, 1], [1, 1]] {
+        let sums = sums(&group);
+        let graphs = group.capture(|rank| {
+            (0..3).try_for_each(|call| match call == refused[rank.index] {
+                true => {
+                    REFUSALS[2 * rank.index](rank);
+                    Ok(())
+                }
+                false => rank.launch(&sums[rank.index].call()),
+            })
+        });
+        group.replay(&graphs);
+        if refused[0] == refused[1] {
+            group.finish();
+            sums.iter().for_each(|sum| sum.assert_is(3.0));
+        } else {
+            assert_mismatch(&group, &sums);
+            reset(&mut group);
+        }
+    }
 }

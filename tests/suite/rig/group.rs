@@ -111,7 +111,10 @@ impl Group {
 
     /// Has the other ranks skip a call that `rank` has refused, so that all stay in step.
     pub fn skip_beside(&self, rank: usize) {
-        self.ranks.iter().filter(|it| it.index != rank).for_each(|it| it.communicator.skip());
+        self.ranks
+            .iter()
+            .filter(|it| it.index != rank)
+            .for_each(|it| it.communicator.skip(&it.stream));
     }
 
     /// Queues some steps on every rank and waits for them.

@@ -11,6 +11,8 @@ pub enum Defect {
     },
     /// A kernel whose peers' workspaces lie on their GPUs never ends.
     WedgesOnPeerAccess,
+    /// Its driver loads kernels only while none runs, as CUDA's does the first time.
+    WaitsToLoad,
     /// Its driver fails when asked how many clusters of one size are resident.
     FailsOccupancyQuery {
         /// The cluster size for which the query fails.

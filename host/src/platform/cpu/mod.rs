@@ -116,6 +116,10 @@ impl Platform for Cpu {
         0
     }
 
+    fn waits_to_load(&self, _: &[Entry]) -> bool {
+        self.options.defect == Some(Defect::WaitsToLoad)
+    }
+
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>> {
         let kernel = |Entry { name, constants }: &Entry| {
             let program = Program::find(name, *constants, self.options.defect);

@@ -35,6 +35,11 @@ impl Timeline for CpuTimeline {
         launched
     }
 
+    unsafe fn captured_calls(&self, stream: RawStream) -> Result<Option<u32>> {
+        // Another device's stream is refused, and that refusal is counted too.
+        Ok(self.streams.find(stream).ok().and_then(|stream| stream.captured_calls(&self.calls)))
+    }
+
     fn is_idle(&mut self) -> Result<bool> {
         let is_idle = self.calls.have_all_ended();
         self.streams.check().map(|()| is_idle)

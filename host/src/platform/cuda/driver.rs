@@ -16,6 +16,7 @@ use crate::{Error, Result};
 const CUDA_VERSION: c_int = 12050;
 
 const CUDA_ERROR_DEINITIALIZED: c_int = 4;
+pub(super) const CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED: c_int = 713;
 const CUDA_ERROR_NOT_FOUND: c_int = 500;
 const CUDA_ERROR_NOT_READY: c_int = 600;
 pub(super) const CU_DEV_RESOURCE_TYPE_SM: c_uint = 1;

@@ -21,6 +21,11 @@ use crate::{RawStream, Result};
 pub(super) struct Kernels(Mutex<HashMap<Entry, Module>>);
 
 impl Kernels {
+    pub(super) fn are_loaded(&self, entries: &[Entry]) -> bool {
+        let loaded = self.0.lock();
+        entries.iter().all(|entry| loaded.contains_key(entry))
+    }
+
     pub(super) fn load(
         &self,
         context: &Arc<Context>,

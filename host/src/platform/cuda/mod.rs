@@ -168,6 +168,10 @@ impl Platform for Cuda {
         Arc::<Context>::clone(self.context.whole())
     }
 
+    fn owns_context(&self) -> bool {
+        !self.context.is_borrowed()
+    }
+
     fn tenancy(&self) -> &Arc<Tenancy> {
         &self.tenancy
     }
@@ -196,6 +200,10 @@ impl Platform for Cuda {
 
     fn compile(&self, entry: &Entry) -> Result<()> {
         ptx::compile(&self.context, entry).map(drop)
+    }
+
+    fn waits_to_load(&self, entries: &[Entry]) -> bool {
+        !self.kept.kernels.are_loaded(entries)
     }
 
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>> {

@@ -174,27 +174,22 @@ impl Sharing for CudaSharing {
 
     unsafe fn pin(&self, address: u64, bytes: usize) -> Result<Held<()>> {
         // Another rank's thread may be the one to unpin, and must not enter a green context.
-        let whole = Self { context: Arc::clone(self.context.whole()) };
+        let (whole, pointer) = (Arc::clone(self.context.whole()), address as *mut c_void);
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller keeps the range mapped until the same address is unregistered.
-        let pinned = whole.context.enter(|driver| unsafe {
-            driver.cuMemHostRegister(address as *mut c_void, bytes, flags)?;
-            Ok(whole.hold((), move |driver| driver.cuMemHostUnregister(address as *mut c_void)))
-        })?;
+        whole.enter(|driver| unsafe { driver.cuMemHostRegister(pointer, bytes, flags) })?;
+        let pinned = Held::new((), move || unpin(&whole, address));
         // SAFETY: writes one address.
-        let on_device = whole.context.query(|driver, out| unsafe {
-            driver.cuMemHostGetDevicePointer(out, address as *mut c_void, 0)
-        })?;
+        let on_device = self
+            .context
+            .whole()
+            .query(|driver, out| unsafe { driver.cuMemHostGetDevicePointer(out, pointer, 0) })?;
         // Captured graphs hold the address, and one that the driver chose could change on resuming.
         if on_device != address {
             let reason = "the GPU cannot reach pinned memory at its host address".into();
             return Err(Error::Unavailable { reason });
         }
         Ok(pinned)
-    }
-
-    fn owns_context(&self) -> bool {
-        !self.context.is_borrowed()
     }
 
     fn waits_to_unpin(&self) -> bool {
@@ -244,6 +239,20 @@ impl Sharing for CudaSharing {
     ) -> Result<Held<()>> {
         // SAFETY: the caller's promise.
         unsafe { self.map(object, address, members.stride as usize) }
+    }
+}
+
+/// A caller's context may be gone by now, which has unpinned its memory. Any context can unpin, so
+/// the GPU's primary one stands in for it.
+fn unpin(context: &Arc<Context>, address: u64) -> Result<()> {
+    let context = match context.is_borrowed() {
+        true => &Context::primary(context.gpu.raw as usize)?,
+        false => context,
+    };
+    // SAFETY: the range is still mapped, so nobody else can have registered that address.
+    match context.enter(|driver| unsafe { driver.cuMemHostUnregister(address as *mut c_void) }) {
+        Err(Error::Driver { code: CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, .. }) => Ok(()),
+        outcome => outcome,
     }
 }
 

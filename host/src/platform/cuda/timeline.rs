@@ -36,6 +36,7 @@ struct Graph {
     record: CUgraphNode,
     last_call: Vec<CUgraphNode>,
     last_stream: CUstream,
+    calls: u32,
 }
 
 struct Held {
@@ -108,13 +109,13 @@ impl CudaTimeline {
         call: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let driver = self.context.driver;
-        let known = self.graphs.iter().position(|graph| graph.capture == capture.id);
-        let index = match known {
+        let index = match self.index_of(&capture) {
             Some(index) => index,
             // SAFETY: the caller's promise.
             None => unsafe { self.begin_graph(stream, &capture) }?,
         };
-        let Graph { record, last_call, last_stream, .. } = &mut self.graphs[index];
+        let Graph { record, last_call, last_stream, calls, .. } = &mut self.graphs[index];
+        *calls += 1;
         // SAFETY: the caller's promise. The nodes are of the graph that is being captured.
         unsafe {
             if std::mem::replace(last_stream, stream) != stream && self.latest.is_some() {
@@ -161,8 +162,12 @@ impl CudaTimeline {
             })?
         };
         let (capture, last_call) = (capture.id, Vec::new());
-        self.graphs.push(Graph { capture, held, record, last_call, last_stream: stream });
+        self.graphs.push(Graph { capture, held, record, last_call, last_stream: stream, calls: 0 });
         Ok(self.graphs.len() - 1)
+    }
+
+    fn index_of(&self, capture: &Capture) -> Option<usize> {
+        self.graphs.iter().position(|graph| graph.capture == capture.id)
     }
 
     /// This hides no running replay: the driver holds a graph's objects until its last has ended.
@@ -185,6 +190,13 @@ impl Timeline for CudaTimeline {
                 Some(capture) => self.add_captured(stream, capture, || call(true)),
             }
         })
+    }
+
+    unsafe fn captured_calls(&self, stream: RawStream) -> Result<Option<u32>> {
+        // SAFETY: the caller's promise.
+        let capture = |driver: &Driver| unsafe { Capture::of(driver, stream.as_ptr().cast()) };
+        let calls = |capture| self.index_of(&capture).map_or(0, |index| self.graphs[index].calls);
+        Ok(self.context.enter_to_launch(capture)?.map(calls))
     }
 
     fn is_idle(&mut self) -> Result<bool> {

@@ -221,9 +221,9 @@ fn a_rank_may_be_late_at_any_step() {
 
 /// Unpinning could wait for the kernel of a peer that is waiting for this rank.
 #[test]
-fn the_last_rank_of_a_process_unpins_for_all_whose_contexts_it_can_keep() {
+fn the_last_rank_of_a_process_unpins_for_all() {
     let ranks = on_threads(4, |index, member| {
-        let rank = Rank::on(Spec { process: 0, borrows_context: index == 1, ..geforce(index) });
+        let rank = Rank::on(Spec { process: 0, ..geforce(index) });
         (rank.establish(member, HOST).unwrap(), rank.machine)
     });
     let (memories, machines): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
@@ -234,7 +234,7 @@ fn the_last_rank_of_a_process_unpins_for_all_whose_contexts_it_can_keep() {
             .filter(|machine| machine.take_log().contains(&"undo pin".to_owned()))
             .count()
     };
-    assert_eq!(Vec::from_iter(memories.into_iter().map(unpinned)), [0, 1, 0, 3]);
+    assert_eq!(Vec::from_iter(memories.into_iter().map(unpinned)), [0, 0, 0, 4]);
 }
 
 #[test]

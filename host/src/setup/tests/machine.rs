@@ -30,7 +30,6 @@ pub(super) struct Spec {
     /// The `CUresult` of every allocation on the GPU.
     pub allocation_error: Option<i32>,
     pub cannot_map: bool,
-    pub borrows_context: bool,
     /// Mapping a peer's memory succeeds, but stores to it are lost, as on some PCIe hosts.
     pub loses_peer_stores: bool,
     pub cannot_unbind: bool,
@@ -203,10 +202,6 @@ impl Sharing for Machine {
     unsafe fn pin(&self, address: u64, bytes: usize) -> Result<Held<()>> {
         // SAFETY: the caller's promise.
         self.acquire("pin", || unsafe { self.cpu.pin(address, bytes) })
-    }
-
-    fn owns_context(&self) -> bool {
-        !self.spec.borrows_context
     }
 
     /// Coarser than for plain memory, as it may be on a GPU.

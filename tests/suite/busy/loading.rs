@@ -1,0 +1,45 @@
+//! Set-up on a GPU whose driver loads no kernel while another runs.
+
+use std::thread::{scope, sleep};
+use std::time::Duration;
+
+use allfuse::harness::Defect;
+use allfuse::{Arch, Communicator, Config, CpuOptions, DType, Device, Error};
+
+use super::{Sum, config};
+use crate::rig::{Group, Machine};
+
+#[test]
+fn a_load_gives_way_to_a_call_that_waits() {
+    let devices = [(); 2].map(|()| Device::cpu(CpuOptions::new().defect(Defect::WaitsToLoad)));
+    connect_while_a_call_waits(&devices);
+}
+
+#[gpu_test::gpu_test]
+fn gpu_a_load_gives_way_to_a_call_that_waits() {
+    let machine = Machine::gpu();
+    connect_while_a_call_waits(&machine.devices(2));
+}
+
+/// First the call's peer comes only after the set-up, and then it comes from another thread.
+fn connect_while_a_call_waits(devices: &[Device]) {
+    // No other test loads these kernels.
+    let new = Config::new(DType::F16).plain_only().arch(Arch::Sm89);
+    let group = Group::connect(devices, &config());
+    let sums = Vec::from_iter(group.ranks.iter().map(|rank| Sum::new(rank, 1, 1.0)));
+    group.ranks[1].launch(&sums[1].call()).unwrap();
+    let error = Communicator::connect_all(&new, devices).unwrap_err();
+    assert!(matches!(error, Error::LoadBlocked { rank: 1, peer: 0, .. }), "{error}");
+    group.ranks[0].launch(&sums[0].call()).unwrap();
+    group.finish();
+
+    group.ranks[1].launch(&sums[1].call()).unwrap();
+    scope(|scope| {
+        let connecting = scope.spawn(|| Communicator::connect_all(&new, devices));
+        sleep(Duration::from_millis(300));
+        group.ranks[0].launch(&sums[0].call()).unwrap();
+        connecting.join().unwrap().unwrap();
+    });
+    group.finish();
+    sums.iter().for_each(|sum| sum.assert_is(2.0));
+}
