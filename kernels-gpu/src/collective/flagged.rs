@@ -24,6 +24,7 @@ impl Algorithm for FlaggedOneStage {
         let mut own = [Pack::ZERO; K];
         Flagged::<_, E, K>::new(warp).for_each_round(|buffers, next, previous| {
             let next_own = input.load(next);
+            buffers.begin_round(next);
             buffers.post(next, next_own);
             if let Some(tile) = previous {
                 let operands = output.load(tile);
@@ -51,9 +52,12 @@ impl Algorithm for FlaggedTwoStage {
         input: impl Prologue,
         output: impl Epilogue,
     ) {
+        // A tile of 16-bit elements must leave half the buffer for the second halves of f32 sums.
+        const { assert!(E::PER_PACK == 4 || K <= 2) };
         let mut own = [Pack::ZERO; K];
         Flagged::<_, E, K>::new(warp).for_each_round(|buffers, next, previous| {
             let next_own = input.load(next);
+            buffers.begin_round(next);
             buffers.post_for_owners(next, next_own);
             if let Some(tile) = previous {
                 let owned_sums = for_owned_runs(tile, own, |run, addend| {

@@ -28,7 +28,7 @@ impl Algorithm for Gather {
             band.for_each_of_band(|tile| {
                 let own_tile = tile.of_source(tile.cx.rank());
                 let own = input.load(own_tile);
-                buffers.write_tile(own_tile, own);
+                buffers.post(own_tile, own);
                 store(output, own_tile, own);
             });
             buffers.announce();

@@ -25,9 +25,9 @@ impl Algorithm for PostedOneStage {
             let operands = output.load(tile);
 
             let mut staging = Staging::begin_round(warp, tile);
-            staging.post(own);
+            staging.post(tile, own);
             staging.announce();
-            let sum = staging.sum_of_all(own);
+            let sum = staging.sum_of_all(tile, own);
             let sum = staging.end_round(sum);
 
             output.store(tile, sum, operands);
@@ -56,16 +56,16 @@ impl Algorithm for PostedTwoStage {
             let own = input.load(tile);
 
             let mut staging = Staging::begin_round(warp, tile);
-            staging.post_for_owners(own);
+            staging.post_for_owners(tile, own);
             staging.announce();
             let owned_sums = for_owned_runs(tile, own, |run, addend| {
-                let sum = staging.sum_of_run(run, addend);
-                staging.post_sum(run, sum);
+                let sum = staging.sum_of_run(tile, run, addend);
+                staging.post_sum(tile, run, sum);
                 sum
             });
             let operands = output.load(tile);
             staging.announce();
-            let sum = staging.gather_sums(owned_sums);
+            let sum = staging.gather_sums(tile, owned_sums);
             let sum = staging.end_round(sum);
 
             output.store(tile, sum, operands);

@@ -76,7 +76,7 @@ impl Algorithm for Sharded {
             let mut buffers = Flagged::new(warp);
             let (share, sum) = buffers.reduce_scatter(band, |tile| input.load(tile));
             let result = output.store_share(share, buffers.verdict(sum));
-            buffers.write_tile(share, result);
+            buffers.post(share, result);
             buffers.announce();
 
             buffers.read_results(band, result, |tile, packs| output.store_gathered(tile, packs));

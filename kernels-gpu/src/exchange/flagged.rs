@@ -1,4 +1,5 @@
-//! A rank writes its packs once, raises a flag, and its peers read them once.
+//! [Posting](super::posting) behind a fence: a rank writes its packs once, raises a flag, and its
+//! peers read them once.
 //!
 //! No pack is polled or cleared, which suits host memory, and no bit pattern is reserved, which
 //! suits data that is only moved. The flag is the handshake's header, which follows a fence and is
@@ -9,28 +10,19 @@
 //! directions of the link busy.
 
 use core::array::from_fn;
-use core::marker::PhantomData;
 
-use super::owners::owner;
-use super::reduce::{Addend, Addends};
+use super::posting::{Buffers, Posting, Slot};
 use crate::abi::kernel::MAX_LOADS;
-use crate::abi::workspace::{FLAGGED_BYTES, RUN_BYTES};
+use crate::abi::workspace::FLAGGED_BYTES;
 use crate::abi::{PACK_BYTES, Pack, WARP_SIZE};
 use crate::block::{Elements, Select, Tile};
 use crate::hardware::{Element, Target, Thread};
 use crate::sync::{Channel, Warp};
 
 /// A warp's use of the channel's two flagged buffers.
-pub(crate) struct Flagged<'a, W, E, const K: usize> {
-    warp: &'a mut W,
-    element: PhantomData<E>,
-}
+pub(crate) type Flagged<'a, W, E, const K: usize> = Posting<'a, FlaggedBuffers, W, E, K>;
 
-impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a, W, E, K> {
-    pub(crate) fn new(warp: &'a mut W) -> Self {
-        Self { warp, element: PhantomData }
-    }
-
+impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, E, K> {
     /// Gives `work` the tile to post, which is empty in the last round, and the previous tile.
     pub(crate) fn for_each_round(
         &mut self,
@@ -47,18 +39,8 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         }
     }
 
-    /// Starts the round, and posts this thread's packs.
-    pub(crate) fn post(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) {
+    pub(crate) fn begin_round(&mut self, tile: Tile<T, E, K>) {
         self.warp.begin_round(tile.round);
-        self.write_tile(tile, own);
-    }
-
-    /// Starts the round, and posts this thread's packs of the runs that other ranks own.
-    pub(crate) fn post_for_owners(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) {
-        self.warp.begin_round(tile.round);
-        for k in 0..K {
-            self.write(tile, owner(tile, k) != tile.cx.rank(), k, own[k]);
-        }
     }
 
     /// Starts the round, and posts the rows of a band that other ranks own. Then adds up this
@@ -73,27 +55,12 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         let mut packs = [Pack::ZERO; K];
         band.owned_of_band().next_of_band().for_each_of_band(|tile| {
             packs = load(tile);
-            self.write_tile(tile.empty_if(tile.owner == tile.cx.rank()), packs);
+            self.post(tile.empty_if(tile.owner == tile.cx.rank()), packs);
         });
         self.announce();
 
         let share = band.owned_of_band();
         (share, self.sum_by_runs(share, packs))
-    }
-
-    /// Posts the sum of a run of the previous tile that this rank owns. The sum takes that run's
-    /// slots, which the next tile leaves free.
-    pub(crate) fn post_sum(&mut self, tile: Tile<T, E, K>, k: usize, sum: Elements) {
-        // A tile of 16-bit elements must leave half the buffer for the second halves of f32 sums.
-        const { assert!(E::PER_PACK == 4 || K <= 2) };
-        tile.for_halves(sum, |tile, pack| self.write(tile, true, k, pack));
-    }
-
-    /// Posts this thread's packs, in a round that has begun.
-    pub(crate) fn write_tile(&mut self, tile: Tile<T, E, K>, packs: [Pack; K]) {
-        for k in 0..K {
-            self.write(tile, true, k, packs[k]);
-        }
     }
 
     /// Posts one pack for the whole block. Every thread passes the same pack.
@@ -117,11 +84,6 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         self.warp.look_at_alarm();
     }
 
-    /// Reads every other rank's announced packs, and adds them and `own` in rank order.
-    pub(crate) fn sum_of_all(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
-        self.sum(tile, from_fn(|k| k), own)
-    }
-
     /// Like [`Self::sum_of_all`], but a run at a time: with few registers that takes fewer trips.
     fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
         if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 {
@@ -136,24 +98,6 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         queue
     }
 
-    /// Like [`Self::sum_of_all`], for one run that this rank owns.
-    pub(crate) fn sum_of_run(&mut self, tile: Tile<T, E, K>, k: usize, own: Pack) -> Elements {
-        self.sum(tile, [k], [own])[0]
-    }
-
-    /// Reads the sums of the runs that other ranks own. `sums` holds those of this rank's runs.
-    pub(crate) fn gather_sums(
-        &mut self,
-        tile: Tile<T, E, K>,
-        sums: [Elements; K],
-    ) -> [Elements; K] {
-        self.warp.carry(sums, |channel| {
-            tile.map_halves(sums, |tile, own| {
-                from_fn(|k| read(channel, tile, true, owner(tile, k), k, own[k]))
-            })
-        })
-    }
-
     /// Gives `take` the result of each row of a band, or the sentinel after a fault. `own` is the
     /// result of this rank's row.
     pub(crate) fn read_results(
@@ -166,7 +110,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
             // This rank's row goes first: that frees its registers, and staggers the ranks' reads.
             let mut stand_in = own.map(|pack| Pack::select(channel.is_broken(), Pack::EMPTY, pack));
             band.owned_of_band().for_each_of_band(|tile| {
-                take(tile, from_fn(|k| read(channel, tile, true, tile.owner, k, stand_in[k])));
+                take(tile, read_tile(channel, tile, tile.owner, stand_in));
                 stand_in = [Pack::EMPTY; K];
             });
         });
@@ -184,8 +128,7 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
         self.warp.carry((), |channel| {
             for source in (spans.root..spans.root + spans.sources).filter(|&rank| rank != cx.rank())
             {
-                let packs = from_fn(|k| read(channel, tile, true, source, k, Pack::EMPTY));
-                take(tile.of_source(source), packs);
+                take(tile.of_source(source), read_tile(channel, tile, source, [Pack::EMPTY; K]));
             }
         });
     }
@@ -218,45 +161,42 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'a,
     pub(crate) fn verdict<S: Select>(&mut self, sums: [S; K]) -> [S; K] {
         self.warp.verdict(sums)
     }
+}
 
-    fn write(&mut self, tile: Tile<T, E, K>, is_used: bool, k: usize, pack: Pack) {
-        self.warp.carry((), |channel| {
-            let to = Buffer::Next.slot(channel, tile, tile.cx.rank(), k).only_if(is_used);
-            // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
-            unsafe { channel.cx.uncached().store_relaxed_sys(to, pack) };
-        });
+pub(crate) struct FlaggedBuffers;
+
+impl Buffers for FlaggedBuffers {
+    fn store<T: Thread, E: Element, const K: usize>(
+        channel: &Channel<T>,
+        tile: Tile<T, E, K>,
+        slot: Slot,
+        pack: Pack,
+    ) {
+        let to = Buffer::Next.target(channel, tile, slot);
+        // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
+        unsafe { channel.cx.uncached().store_relaxed_sys(to, pack) };
     }
 
-    fn sum<const N: usize>(
-        &mut self,
+    fn load<T: Thread, E: Element, const K: usize, const N: usize>(
+        channel: &mut Channel<T>,
         tile: Tile<T, E, K>,
-        runs: [usize; N],
+        slots: [Slot; N],
         own: [Pack; N],
-    ) -> [Elements; N] {
-        self.warp.carry([Elements::ZERO; N], |channel| {
-            Addends::with_few_registers(tile.cx).reduce::<E>(|batch| {
-                batch.map(|addend @ Addend { rank, k, exists }| {
-                    read(channel, tile, exists, rank, runs[k], addend.stand_in(own))
-                })
-            })
-        })
+    ) -> [Pack; N] {
+        let from = |i: usize| Buffer::Previous.target(channel, tile, slots[i]);
+        // SAFETY: slots of the ranks' buffers. Relaxed: `announce` has acquired them.
+        from_fn(|i| unsafe { channel.cx.uncached().load_relaxed_sys(from(i), own[i]) })
     }
 }
 
-/// This thread's `k`th pack of the announced tile, from the buffer of `rank`. Returns `own` if
-/// `rank` is this rank, or if nothing is read.
-fn read<T: Thread, E: Element, const K: usize>(
-    channel: &Channel<T>,
+/// This thread's packs of the tile that `rank` has announced, or `own` if that is this rank.
+fn read_tile<T: Thread, E: Element, const K: usize>(
+    channel: &mut Channel<T>,
     tile: Tile<T, E, K>,
-    is_read: bool,
     rank: u32,
-    k: usize,
-    own: Pack,
-) -> Pack {
-    let is_read = is_read & (rank != tile.cx.rank());
-    let from = Buffer::Previous.slot(channel, tile, rank, k).only_if(is_read);
-    // SAFETY: a slot of that rank's buffer. Relaxed: `announce` has acquired it.
-    unsafe { channel.cx.uncached().load_relaxed_sys(from, own) }
+    own: [Pack; K],
+) -> [Pack; K] {
+    FlaggedBuffers::load(channel, tile, from_fn(|k| Slot::of_peer(tile, true, rank, k)), own)
 }
 
 #[derive(Clone, Copy)]
@@ -268,20 +208,15 @@ enum Buffer {
 }
 
 impl Buffer {
-    /// The slot for this thread's `k`th pack, in this buffer of `rank`.
-    fn slot<T: Thread, E: Element, const K: usize>(
+    /// A band's tiles lie end to end. The second halves of f32 sums take the buffer's later half.
+    fn target<T: Thread, E: Element, const K: usize>(
         self,
         channel: &Channel<T>,
         tile: Tile<T, E, K>,
-        rank: u32,
-        k: usize,
+        slot: Slot,
     ) -> Target {
-        let (cx, buffer) = (tile.cx, self.offset(channel) + tile.half * FLAGGED_BYTES / 2);
-        let buffer = buffer + tile.slot * tile.capacity() * PACK_BYTES;
-        // `opaque` keeps one address in registers, instead of one for each rank and run.
-        let first = cx.thread.opaque(cx.remote(0, buffer + tile.position(0) * PACK_BYTES));
-        channel
-            .target(tile.holds(k), first + cx.distance_to(rank) + u64::from(k as u32 * RUN_BYTES))
+        let buffer = self.offset(channel) + tile.half * FLAGGED_BYTES / 2;
+        slot.target(channel, tile, buffer + tile.slot * tile.capacity() * PACK_BYTES)
     }
 
     /// The first slot in this buffer of `rank`.

@@ -13,6 +13,7 @@ mod lamport;
 mod lamport_buffer;
 mod mean;
 mod owners;
+mod posting;
 mod reduce;
 mod ring;
 mod slices;

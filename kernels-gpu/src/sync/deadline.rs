@@ -14,6 +14,8 @@ const LONG_WAIT_NS: u64 = 1_000_000;
 /// The sleep between polls once a peer is clearly late, which leaves the cache and the bus to other
 /// work. The late peer's call ends later by about this much.
 const BACKOFF_NS: u32 = 1000;
+/// In host memory every block's polls share the bus with launches, so a wide grid sleeps longer.
+const BACKOFF_NS_PER_CLUSTER: u32 = 50;
 /// How often a wait tells the host that it is still waiting: every 67 ms.
 const REPORT_EVERY_NS: u64 = 1 << 26;
 /// The clock is kept in ticks of 2^10 ns, which saves a register.
@@ -68,9 +70,11 @@ fn wait_and_report<T: Thread>(
     mut report: impl FnMut(u64),
 ) -> bool {
     let mut deadline = Deadline { polls: 0, checked_at: 0, left_ns: u64::MAX };
+    let clusters = if cx.spreads_polled_words() { cx.args.tiling.clusters } else { 0 };
+    let backoff_ns = BACKOFF_NS + clusters * BACKOFF_NS_PER_CLUSTER;
     while cx.thread.spread(!poll()) {
         cx.thread.spin();
-        cx.thread.sleep_ns(deadline.polls >= T::POLLS_PER_CHECK, BACKOFF_NS);
+        cx.thread.sleep_ns(deadline.polls >= T::POLLS_PER_CHECK, backoff_ns);
         deadline.polls = deadline.polls.wrapping_add(1);
         if deadline.polls.is_multiple_of(T::POLLS_PER_CHECK) {
             rarely();

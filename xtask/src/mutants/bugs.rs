@@ -104,8 +104,8 @@ pub const BUGS: &[Patch] = &[
         name: "trust-the-announcement",
         file: "kernels-gpu/src/exchange/staging.rs",
         edits: &[(
-            "channel.poll(caching(channel), slots, own)",
-            "from_fn(|i| tile.cx.thread.load_relaxed_sys(slots[i], own[i]))",
+            "channel.poll(caching(channel), slots, own.map(Pack::sendable))",
+            "core::array::from_fn(|i| tile.cx.thread.load_relaxed_sys(slots[i], own[i].sendable()))",
         )],
     },
     Patch {
