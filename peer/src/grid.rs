@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Display, Formatter};
 
+pub use allfuse_peer::Pattern;
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use itertools::iproduct;
@@ -136,65 +137,6 @@ impl Setting {
     pub const REPEATED: [(Self, &str); 2] = [(Self::Layer, "in a layer"), (Self::Alone, "alone")];
 }
 
-/// What a call computes. A pattern that `allfuse bench` also has keeps its name from there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Pattern {
-    Fused,
-    Plain,
-    Fp8Static,
-    Fp8Token,
-    Fp8Group,
-    Fp8GroupPacked,
-    Nvfp4,
-    MoeFinalize,
-    ValidRows,
-    SharedGate,
-    F32Weights,
-    F32Residual,
-    PreNorm,
-    Multiplier,
-    LayerNorm,
-    RoundBeforeWeight,
-    Bias,
-    Strides,
-    Fp8TokenBounded,
-    Fp8GroupColumns,
-    Fp8GroupPowerOfTwo,
-    Nvfp4Swizzled,
-    #[value(name = "nvfp4-8x4")]
-    #[serde(rename = "nvfp4-8x4")]
-    Nvfp4Swizzled8x4,
-    Mxfp8,
-    Mxfp8Swizzled,
-    Mxfp4,
-    Mxfp4Swizzled,
-    Int8Token,
-    AllGather,
-    ReduceScatter,
-    Broadcast,
-    ShardedNorm,
-    Argmax,
-}
-
-impl Pattern {
-    /// Whether this is the fused call with a stage added.
-    pub fn is_form(self) -> bool {
-        !matches!(self, Self::Fused | Self::Plain) && !self.is_collective()
-    }
-
-    /// Whether this is a form that models ask for, which has a [target](crate::forms).
-    pub fn is_model_form(self) -> bool {
-        self.is_form() && self > Self::MoeFinalize
-    }
-
-    /// Whether this is a collective other than the all-reduce.
-    pub fn is_collective(self) -> bool {
-        use Pattern::*;
-        matches!(self, AllGather | ReduceScatter | Broadcast | ShardedNorm | Argmax)
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Side {
@@ -312,14 +254,14 @@ impl Side {
     }
 }
 
-/// Displays a value by the name that it has on the command line, in the CSV file and in the harness.
-macro_rules! display_name {
-    ($($kind:ty),*) => {$(
-        impl Display for $kind {
-            fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-                self.serialize(f)
-            }
-        }
-    )*};
+impl Display for Setting {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
-display_name!(Setting, Pattern, Side);
+
+impl Display for Side {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

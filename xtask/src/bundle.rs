@@ -1,23 +1,25 @@
 //! Packs the GPU tests for a machine that has no Rust.
 
 use anyhow::Result;
-use xshell::Shell;
+use serde_json::Value;
+use xshell::{Shell, cmd};
 
 use crate::folder::Folder;
 
-/// Build the GPU tests, the benches and the program into target/bundle.
-///
-/// Copy that folder to a machine with a Hopper GPU and run its `run`.
-#[derive(clap::Args)]
-pub struct Args {}
-
-impl Args {
-    pub fn run(self, shell: &Shell) -> Result<()> {
-        let folder = Folder::create(shell, "bundle")?;
-        folder.build("--bin allfuse --test suite --test program --bench speed")?;
-        shell.copy_file("samples/smollm2-layer11.safetensors", &folder.path)?;
-        shell.copy_file("tests/bundle.sh", folder.path.join("run"))?;
-        println!("On the GPU machine, run {}", folder.path.join("run").display());
-        Ok(())
+pub fn run(shell: &Shell) -> Result<()> {
+    let folder = Folder::create(shell, "bundle")?;
+    let build = cmd!(shell, "cargo build --release --workspace --features cuda --bin allfuse")
+        .args(["--test=suite", "--test=program", "--bench=speed"])
+        .arg("--message-format=json-render-diagnostics");
+    for line in build.read()?.lines() {
+        let message: Value = serde_json::from_str(line)?;
+        let name = message["target"]["name"].as_str();
+        if let Some((program, name)) = message["executable"].as_str().zip(name) {
+            folder.add(program.as_ref(), name)?;
+        }
     }
+    shell.copy_file("samples/smollm2-layer11.safetensors", &folder.path)?;
+    shell.copy_file("tests/bundle.sh", folder.path.join("run"))?;
+    println!("On the GPU machine, run {}", folder.path.join("run").display());
+    Ok(())
 }

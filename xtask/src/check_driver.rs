@@ -3,7 +3,7 @@
 //! Each constant, struct and function that we declare becomes a C++ `static_assert`.
 
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use quote::ToTokens;
@@ -53,40 +53,30 @@ const PLANTED: [&str; 8] = [
     "exported_functions! { fn cuCtxSynchronize(context: CUcontext); }",
 ];
 
-/// Check every hand-declared driver constant, struct and signature against cuda.h.
-#[derive(clap::Args)]
-pub struct Args {
-    /// The folder that holds CUDA 13's cuda.h and cudaTypedefs.h.
-    include: PathBuf,
-}
-
-impl Args {
-    pub fn run(self, shell: &Shell) -> Result<()> {
-        let include = std::path::absolute(&self.include)?;
-        let typedefs = shell.read_file(include.join("cudaTypedefs.h"))?;
-        let mut declarations = Vec::new();
-        for file in DECLARATIONS {
-            declarations.extend(syn::parse_file(&shell.read_file(file)?)?.items);
-        }
-        let version = requested_version(&declarations)?;
-        let translate = |items: &[Item]| {
-            let mut checks =
-                Checks { text: PRELUDE.into(), count: 0, typedefs: &typedefs, version };
-            items.iter().try_for_each(|item| checks.item(item)).map(|()| checks)
-        };
-
-        let checks = translate(&declarations)?;
-        if let Some(complaints) = compile(shell, &include, &checks.text)? {
-            bail!("our declarations differ from cuda.h:\n{complaints}");
-        }
-        for mistake in PLANTED {
-            let planted = translate(&syn::parse_file(mistake)?.items)?;
-            let complaints = compile(shell, &include, &planted.text)?.unwrap_or_default();
-            ensure!(complaints.contains("static assertion failed"), "the check misses {mistake}");
-        }
-        println!("{} assertions about the driver hold", checks.count);
-        Ok(())
+pub fn run(shell: &Shell, include: &Path) -> Result<()> {
+    let include = std::path::absolute(include)?;
+    let typedefs = shell.read_file(include.join("cudaTypedefs.h"))?;
+    let mut declarations = Vec::new();
+    for file in DECLARATIONS {
+        declarations.extend(syn::parse_file(&shell.read_file(file)?)?.items);
     }
+    let version = requested_version(&declarations)?;
+    let translate = |items: &[Item]| {
+        let mut checks = Checks { text: PRELUDE.into(), count: 0, typedefs: &typedefs, version };
+        items.iter().try_for_each(|item| checks.item(item)).map(|()| checks)
+    };
+
+    let checks = translate(&declarations)?;
+    if let Some(complaints) = compile(shell, &include, &checks.text)? {
+        bail!("our declarations differ from cuda.h:\n{complaints}");
+    }
+    for mistake in PLANTED {
+        let planted = translate(&syn::parse_file(mistake)?.items)?;
+        let complaints = compile(shell, &include, &planted.text)?.unwrap_or_default();
+        ensure!(complaints.contains("static assertion failed"), "the check misses {mistake}");
+    }
+    println!("{} assertions about the driver hold", checks.count);
+    Ok(())
 }
 
 /// The compiler's complaints, if it has any.

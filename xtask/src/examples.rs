@@ -1,6 +1,7 @@
 //! Builds and runs the adapters and the examples, and checks the docs' quotations of them.
 
 use anyhow::{Context, Result, ensure};
+use strum::VariantArray;
 use xshell::{Shell, cmd};
 
 use crate::outside::{Outside, Source, first_example, manifest};
@@ -10,21 +11,12 @@ const ADAPTERS: [&str; 2] = ["allfuse-candle", "allfuse-cudarc"];
 /// Every build here uses the same flags, or Cargo would compile candle again.
 const RUSTFLAGS: &str = "-D warnings";
 
-/// Test the adapters, in and outside the checkout, and run the candle example against the unsharded
-/// model. What needs cudarc is only built.
-///
-/// Downloads SmolLM2-135M-Instruct (270 MB).
-#[derive(clap::Args)]
-pub struct Args {}
-
-impl Args {
-    pub fn run(self, shell: &Shell) -> Result<()> {
-        check_quotations(shell)?;
-        check_workspace(shell)?;
-        let mut outside = Outside::new(shell)?;
-        outside.unpack(shell, "examples", &ADAPTERS)?;
-        Source::ALL.into_iter().try_for_each(|source| use_adapters(shell, &outside, source))
-    }
+pub fn run(shell: &Shell) -> Result<()> {
+    check_quotations(shell)?;
+    check_workspace(shell)?;
+    let mut outside = Outside::new(shell)?;
+    outside.unpack(shell, "examples", &ADAPTERS)?;
+    Source::VARIANTS.iter().try_for_each(|&source| use_adapters(shell, &outside, source))
 }
 
 fn check_workspace(shell: &Shell) -> Result<()> {

@@ -1,4 +1,4 @@
-//! allfuse's development commands. Each is a module with an `Args` type that has a `run` method.
+//! allfuse's development commands.
 
 mod bundle;
 mod check_driver;
@@ -11,7 +11,7 @@ mod package;
 mod peer;
 mod ptx;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -21,16 +21,42 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
-    BuildPtx(ptx::build::Args),
+    /// Builds the device crate into the PTX modules that the library embeds.
+    BuildPtx {
+        /// Write nothing, and fail if the committed PTX is stale.
+        #[arg(long)]
+        check: bool,
+    },
     CheckPtx(ptx::assemble::Args),
-    ClippyDevice(ptx::ClippyArgs),
-    Bundle(bundle::Args),
-    CheckDriver(check_driver::Args),
+    /// Runs clippy on the device crate as it is built for the GPU.
+    ClippyDevice,
+    /// Build the GPU tests, the benches and the program into target/bundle.
+    ///
+    /// Copy that folder to a machine with a Hopper GPU and run its `run`.
+    Bundle,
+    /// Check every hand-declared driver constant, struct and signature against cuda.h.
+    CheckDriver {
+        /// The folder that holds CUDA 13's cuda.h and cudaTypedefs.h.
+        include: PathBuf,
+    },
     Hostile(hostile::Args),
-    CheckExamples(examples::Args),
-    CheckPackage(package::Args),
+    /// Test the adapters, in and outside the checkout, and run the candle example against the unsharded
+    /// model. What needs cudarc is only built.
+    ///
+    /// Downloads SmolLM2-135M-Instruct (270 MB).
+    CheckExamples,
+    /// Check `cargo doc`, and the library, the program and the NCCL library outside the checkout.
+    CheckPackage,
     Mutants(mutants::Args),
-    Peer(peer::Args),
+    /// Build the comparison with SGLang, FlashInfer, NCCL and llama.cpp into target/peer.
+    ///
+    /// Needs pip, and CUDA 13's nvcc and cuBLAS. Copy that folder to a machine with a Hopper GPU and
+    /// run its `compare`.
+    Peer {
+        /// Also pack allfuse as it was at this commit, for `compare --baseline`
+        #[arg(long, value_name = "COMMIT")]
+        baseline: Option<String>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -38,15 +64,15 @@ fn main() -> Result<()> {
     let shell = Shell::new()?;
     shell.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("no workspace")?);
     match command {
-        Command::BuildPtx(args) => args.run(&shell),
+        Command::BuildPtx { check } => ptx::build::run(&shell, check),
         Command::CheckPtx(args) => args.run(&shell),
-        Command::ClippyDevice(args) => args.run(&shell),
-        Command::Bundle(args) => args.run(&shell),
-        Command::CheckDriver(args) => args.run(&shell),
+        Command::ClippyDevice => ptx::clippy(&shell),
+        Command::Bundle => bundle::run(&shell),
+        Command::CheckDriver { include } => check_driver::run(&shell, &include),
         Command::Hostile(args) => args.run(&shell),
-        Command::CheckExamples(args) => args.run(&shell),
-        Command::CheckPackage(args) => args.run(&shell),
+        Command::CheckExamples => examples::run(&shell),
+        Command::CheckPackage => package::run(&shell),
         Command::Mutants(args) => args.run(&shell),
-        Command::Peer(args) => args.run(&shell),
+        Command::Peer { baseline } => peer::run(&shell, baseline.as_deref()),
     }
 }

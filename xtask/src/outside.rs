@@ -1,6 +1,5 @@
 //! Our crates as a user outside the checkout gets them: as packages, or from a git URL.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -16,20 +15,12 @@ pub struct Outside {
     packages: Vec<&'static str>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, strum::Display, strum::VariantArray)]
 pub enum Source {
+    #[strum(to_string = "the packages")]
     Packages,
+    #[strum(to_string = "a git URL")]
     Git,
-}
-
-impl Source {
-    pub const ALL: [Self; 2] = [Self::Packages, Self::Git];
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Git { "a git URL" } else { "the packages" })
-    }
 }
 
 impl Outside {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use strum::VariantArray;
 use xshell::{Shell, cmd};
 
 use crate::outside::{Outside, Source, first_example, manifest};
@@ -12,27 +13,21 @@ const NO_FEATURE: &str = r#"fn main() {
     assert!(allfuse::Device::cuda(0).unwrap_err().to_string().contains("`cuda-dynamic`"));
 }"#;
 
-/// Check `cargo doc`, and the library, the program and the NCCL library outside the checkout.
-#[derive(clap::Args)]
-pub struct Args {}
+pub fn run(shell: &Shell) -> Result<()> {
+    cmd!(shell, "cargo doc --quiet --workspace --no-deps")
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()?;
 
-impl Args {
-    pub fn run(self, shell: &Shell) -> Result<()> {
-        cmd!(shell, "cargo doc --quiet --workspace --no-deps")
-            .env("RUSTDOCFLAGS", "-D warnings")
-            .run()?;
-
-        let mut outside = Outside::new(shell)?;
-        outside.unpack(shell, ".", &["allfuse-reference", "allfuse-cli", "allfuse-nccl"])?;
-        let stranger = Stranger::new(shell, outside)?;
-        // `check-examples` takes the library from the git URL, under the adapters.
-        stranger.use_library()?;
-        for source in Source::ALL {
-            stranger.install_program(source)?;
-            stranger.serve_nccl_client(source)?;
-        }
-        Ok(())
+    let mut outside = Outside::new(shell)?;
+    outside.unpack(shell, ".", &["allfuse-reference", "allfuse-cli", "allfuse-nccl"])?;
+    let stranger = Stranger::new(shell, outside)?;
+    // `check-examples` takes the library from the git URL, under the adapters.
+    stranger.use_library()?;
+    for &source in Source::VARIANTS {
+        stranger.install_program(source)?;
+        stranger.serve_nccl_client(source)?;
     }
+    Ok(())
 }
 
 /// A user with stable Rust, and neither `rust-src` nor CUDA.

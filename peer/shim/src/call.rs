@@ -1,59 +1,16 @@
-//! Mirrors the types of peer/harness/side.h, and turns the harness's all-reduces into allfuse's.
+//! Mirrors the types of peer/harness/side.h, and turns the harness's calls into allfuse's.
 
-use allfuse::{
-    Call, DType, DeviceAddress, MoeFinalize, Quantized, RawStream, Release, RmsNorm, Shape,
-};
+use allfuse::DType::Bf16;
+use allfuse::{Call, DeviceAddress, Op, Quantized, RawStream, Release, RmsNorm, Shape};
+use allfuse_peer::Pattern;
 
 const TOP_K: usize = 8;
-pub(crate) const GROUP_SIZE: usize = 128;
+const GROUP_SIZE: usize = 128;
+const ROOT: usize = 0;
+/// The elements between two rows in the pattern `Strides`.
+const GAP: usize = 64;
 const EPS: f32 = 1e-5;
-
-/// What a call computes.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[repr(i32)]
-#[allow(missing_docs, reason = "the names are those of `compare --pattern`")]
-pub enum Pattern {
-    #[default]
-    Fused,
-    Plain,
-    Fp8Static,
-    Fp8Token,
-    Fp8Group,
-    Fp8Packed,
-    Nvfp4,
-    MoeFinalize,
-    ValidRows,
-    SharedGate,
-    F32Weights,
-    F32Residual,
-    PreNorm,
-    Multiplier,
-    LayerNorm,
-    RoundBeforeWeight,
-    Bias,
-    Strides,
-    Fp8TokenBounded,
-    Fp8GroupColumns,
-    Fp8GroupPowerOfTwo,
-    Nvfp4Swizzled,
-    Nvfp4Swizzled8x4,
-    Mxfp8,
-    Mxfp8Swizzled,
-    Mxfp4,
-    Mxfp4Swizzled,
-    Int8Token,
-    AllGather,
-    ReduceScatter,
-    Broadcast,
-    ShardedNorm,
-    Argmax,
-}
-
-impl Pattern {
-    pub(crate) fn in_library(self) -> allfuse::Pattern {
-        HarnessCall { pattern: self, ..Default::default() }.in_library().pattern()
-    }
-}
+const MULTIPLIER: f32 = 0.22;
 
 /// When the next kernel may start.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -68,7 +25,8 @@ pub enum Pdl {
     Early,
 }
 
-/// One rank's call. The fields must match `Call` in side.h, in order.
+/// One rank's call. The fields must match `Call` in side.h, in order. Add new ones at the end, since
+/// a baseline's shim reads the same struct.
 #[derive(Default)]
 #[repr(C)]
 pub struct HarnessCall {
@@ -104,51 +62,91 @@ impl HarnessCall {
         RawStream::new(std::ptr::with_exposed_provenance_mut::<u8>(self.stream))
     }
 
-    pub(crate) fn shape(&self) -> Shape {
-        Shape::new(self.tokens as usize, self.hidden as usize, DType::Bf16)
-    }
-
-    /// The library's all-reduce for this call. A baseline build has no other collective.
-    pub(crate) fn in_library(&self) -> Call {
-        #[cfg(feature = "current")]
-        if let Some(call) = self.model_form() {
-            return self.with_pdl(call);
-        }
-        let shape = self.shape();
-        self.with_pdl(match self.pattern {
-            Pattern::Plain => Call::all_reduce(shape, self.input, self.sum),
-            Pattern::MoeFinalize => Call::fused(shape, self.experts(), self.norm()),
-            _ => Call::fused(shape, self.input, self.norm()),
-        })
-    }
-
-    pub(crate) fn with_pdl(&self, call: Call) -> Call {
+    /// The library's call in a world of this many `ranks`. Tokens times hidden is the size of the
+    /// whole tensor: after a gather, or before a scatter.
+    pub(crate) fn in_library(&self, ranks: usize) -> Call {
+        use Pattern::*;
+        let Self { input, sum, values, scales, given_scale, second_row, .. } = *self;
+        let [rank, tokens, hidden] = [self.rank, self.tokens, self.hidden].map(|n| n as usize);
+        let (shape, bytes) = (Shape::new(tokens, hidden, Bf16), tokens * hidden * Bf16.bytes());
+        let with_residual =
+            |norm: RmsNorm, from, to| norm.residual_in(from).residual_out(to).eps(EPS);
+        let usual = |norm| with_residual(norm, self.residual_in, self.residual_out);
+        let norm = usual(RmsNorm::new(self.weight, self.normed));
+        let experts =
+            allfuse::MoeFinalize::new(self.expert_rows, TOP_K * tokens, self.expert_indices, TOP_K)
+                .weights(self.expert_weights, Bf16)
+                .shared_expert(input);
+        let fused = |norm| Call::fused(shape, input, norm);
+        let quantized = |output| fused(usual(RmsNorm::quantized(self.weight, output)));
+        let per_token = Quantized::fp8_per_token(values, scales);
+        let per_group = Quantized::fp8_per_group(values, scales, GROUP_SIZE);
+        let call = match self.pattern {
+            Fused => fused(norm),
+            Plain => Call::all_reduce(shape, input, sum),
+            MoeFinalize => Call::fused(shape, experts, norm),
+            ValidRows => Call::fused(shape, experts.valid_rows(self.valid_rows), norm),
+            SharedGate => Call::fused(shape, experts.gated_shared_expert(input, self.gate), norm),
+            F32Weights => fused(usual(RmsNorm::new(self.f32_weight, self.normed).f32_weights())),
+            F32Residual => fused(
+                with_residual(norm, self.f32_residual_in, self.f32_residual_out).f32_residual(),
+            ),
+            PreNorm => fused(norm.pre_norm(second_row)),
+            Multiplier => fused(norm.multiplier(MULTIPLIER)),
+            LayerNorm => fused(norm.layer_norm(Some(second_row))),
+            RoundBeforeWeight => fused(norm.round_before_weight()),
+            Bias => fused(norm).bias(second_row),
+            Strides => {
+                let stride = hidden + GAP;
+                fused(norm).strides(
+                    allfuse::Strides::default().input(stride).residual(stride).output(stride),
+                )
+            }
+            Fp8Static => quantized(Quantized::fp8_static(values, given_scale)),
+            Fp8Token => quantized(per_token),
+            Fp8TokenBounded => quantized(per_token.amax_bound(self.amax_bound)),
+            Fp8Group => quantized(per_group),
+            Fp8GroupPowerOfTwo => quantized(per_group.power_of_two_scales()),
+            Fp8GroupPacked => {
+                quantized(Quantized::fp8_per_group_packed(values, scales, GROUP_SIZE))
+            }
+            Fp8GroupColumns => {
+                quantized(Quantized::fp8_per_group_columns(values, scales, GROUP_SIZE))
+            }
+            Nvfp4 => quantized(Quantized::nvfp4(values, scales, given_scale)),
+            Nvfp4Swizzled => quantized(Quantized::nvfp4_swizzled(values, scales, given_scale)),
+            Nvfp4Swizzled8x4 => {
+                quantized(Quantized::nvfp4_swizzled_8x4(values, scales, given_scale))
+            }
+            Mxfp8 => quantized(Quantized::mxfp8(values, scales)),
+            Mxfp8Swizzled => quantized(Quantized::mxfp8_swizzled(values, scales)),
+            Mxfp4 => quantized(Quantized::mxfp4(values, scales)),
+            Mxfp4Swizzled => quantized(Quantized::mxfp4_swizzled(values, scales)),
+            Int8Token => quantized(Quantized::int8_per_token(values, scales)),
+            AllGather => Call::all_gather(bytes / ranks, input, sum),
+            ReduceScatter => {
+                Call::reduce_scatter(Shape::new(tokens * hidden, 1, Bf16), Op::Sum, input, sum)
+            }
+            Broadcast => Call::broadcast(bytes, ROOT, input, sum),
+            ShardedNorm => {
+                // The harness's residuals hold all rows, so a rank's share starts at an offset.
+                let first_row = (rank * tokens.div_ceil(ranks)).min(tokens);
+                let offset = (first_row * hidden * Bf16.bytes()) as u64;
+                let norm =
+                    with_residual(norm, self.residual_in + offset, self.residual_out + offset);
+                Call::sharded_norm(shape, input, norm)
+            }
+            Argmax => {
+                let (columns, indices) = (hidden / ranks, scales);
+                Call::argmax(Shape::new(tokens, columns, Bf16), rank * columns, input, indices, sum)
+            }
+        };
         let release = if self.pdl == Pdl::Early { Release::Early } else { Release::Late };
         call.pdl(self.pdl != Pdl::Off).release(release)
     }
+}
 
-    pub(crate) fn experts(&self) -> MoeFinalize {
-        MoeFinalize::new(self.expert_rows, TOP_K * self.tokens as usize, self.expert_indices, TOP_K)
-            .weights(self.expert_weights, DType::Bf16)
-            .shared_expert(self.input)
-    }
-
-    pub(crate) fn norm(&self) -> RmsNorm {
-        let Self { weight, values, scales, given_scale, .. } = *self;
-        let quantized = |output| RmsNorm::quantized(weight, output);
-        self.with_residual(match self.pattern {
-            Pattern::Fp8Static => quantized(Quantized::fp8_static(values, given_scale)),
-            Pattern::Fp8Token => quantized(Quantized::fp8_per_token(values, scales)),
-            Pattern::Fp8Group => quantized(Quantized::fp8_per_group(values, scales, GROUP_SIZE)),
-            Pattern::Fp8Packed => {
-                quantized(Quantized::fp8_per_group_packed(values, scales, GROUP_SIZE))
-            }
-            Pattern::Nvfp4 => quantized(Quantized::nvfp4(values, scales, given_scale)),
-            _ => RmsNorm::new(weight, self.normed),
-        })
-    }
-
-    pub(crate) fn with_residual(&self, norm: RmsNorm) -> RmsNorm {
-        norm.residual_in(self.residual_in).residual_out(self.residual_out).eps(EPS)
-    }
+/// An empty call of this pattern, which tells what kernels it needs.
+pub(crate) fn example(pattern: Pattern) -> Call {
+    HarnessCall { pattern, ..Default::default() }.in_library(1)
 }

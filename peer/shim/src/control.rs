@@ -1,11 +1,11 @@
-//! The functions that a baseline build leaves out: forced settings, tuning, abort and reset.
+//! The functions that only some sides need: forced settings, tuning, abort and reset.
 
 use std::thread;
 
 use allfuse::bootstrap::Threads;
 use allfuse::{Arch, Cache, Communicator, DType, TransportKind, TuneOptions};
 
-use crate::{Devices, Group, Pattern, config_for, reported};
+use crate::{Devices, Group, Pattern, config_for, example, reported};
 
 /// A user's tuning budget is shared among the powers of two up to 2048 tokens, so one shape gets
 /// only its share here.
@@ -65,7 +65,7 @@ pub extern "C" fn allfuse_tune(
 ) -> bool {
     let options = TuneOptions::new(hidden as usize, 1)
         .tokens([tokens as usize])
-        .pattern(DType::Bf16, pattern.in_library())
+        .pattern(DType::Bf16, example(pattern).pattern())
         .cache(if cold { Cache::Cold } else { Cache::Hot })
         .budget(TuneOptions::DEFAULT_BUDGET / TUNED_SHAPES);
     reported(Communicator::tune_all(&mut group.0, &options)).is_some()

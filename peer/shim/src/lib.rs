@@ -3,12 +3,7 @@
 //! A function that fails prints why, and returns null or false. Nothing is ever freed.
 
 mod call;
-#[cfg(feature = "current")]
-mod collectives;
-#[cfg(feature = "current")]
 pub mod control;
-#[cfg(feature = "current")]
-mod forms;
 #[cfg(test)]
 mod tests;
 
@@ -16,8 +11,10 @@ use std::ffi::c_void;
 use std::time::Duration;
 
 use allfuse::{Backend, Communicator, Config, DType, Device, Result, Stream};
+use allfuse_peer::Pattern;
 
-pub use crate::call::{HarnessCall, Pattern, Pdl};
+use crate::call::example;
+pub use crate::call::{HarnessCall, Pdl};
 
 /// The calls' timeout is longer than the harness waits for a replay, so a hang is reported as a
 /// hang and not as some other failure.
@@ -81,11 +78,11 @@ pub unsafe extern "C" fn allfuse_connect(
     devices.connect(&config_for(unsafe { std::slice::from_raw_parts(patterns, count) }))
 }
 
+/// The default settings, with the kernels of these patterns.
 fn config_for(patterns: &[Pattern]) -> Config {
-    patterns.iter().fold(Config::new(DType::Bf16).timeout(TIMEOUT), |config, pattern| {
-        #[cfg(feature = "current")]
-        let config = config.collective(pattern.collective());
-        config.pattern(DType::Bf16, pattern.in_library())
+    let calls = patterns.iter().copied().map(example);
+    calls.fold(Config::new(DType::Bf16).timeout(TIMEOUT), |config, call| {
+        config.collective(call.collective()).pattern(DType::Bf16, call.pattern())
     })
 }
 
@@ -95,11 +92,7 @@ fn config_for(patterns: &[Pattern]) -> Config {
 /// As for [`Communicator::launch`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn allfuse_launch(group: &Group, call: &HarnessCall) -> bool {
-    let communicator = &group.0[call.rank as usize];
-    #[cfg(feature = "current")]
-    let ours = call.on(communicator);
-    #[cfg(not(feature = "current"))]
-    let ours = call.in_library();
+    let (communicator, ours) = (&group.0[call.rank as usize], call.in_library(group.0.len()));
     // SAFETY: this function has the same requirements as `launch`.
     reported(unsafe { communicator.launch(&ours, call.stream()) }).is_some()
 }

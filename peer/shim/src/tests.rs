@@ -78,7 +78,7 @@ fn each_pattern_makes_its_own_call() {
         (Pattern::Fp8Static, (2.0, 0x40)),
         (Pattern::Fp8Token, (2.0, 0x7E)),
         (Pattern::Fp8Group, (2.0, 0x7E)),
-        (Pattern::Fp8Packed, (2.0, 0x78)),
+        (Pattern::Fp8GroupPacked, (2.0, 0x78)),
         (Pattern::Nvfp4, (2.0, 0x77)),
     ] {
         let Outputs { residual, value, .. } = run(pattern, true);
@@ -111,7 +111,7 @@ fn each_form_before_the_quantiser_makes_its_own_call() {
         (Pattern::Strides, fused.strides(), (2.0, 1.0)),
     ] {
         let Outputs { residual, normed, .. } = run_form(form);
-        assert_eq!((form.in_library(), (residual, normed)), (stages, expected), "{form:?}");
+        assert_eq!((example(form).pattern(), (residual, normed)), (stages, expected), "{form:?}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! Compiles peer/harness. Each peer is a translation unit of its own, since some take minutes.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -8,34 +9,22 @@ use xshell::{Shell, cmd};
 use super::Cache;
 
 const FLAGS: &str = "-O3 -DNDEBUG --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a";
-const OWN: &str = "-std=c++17 -Xcompiler=-Wall";
-/// A peer gets the code generation flags of its own JIT build.
-const UNITS: [(&str, &str); 12] = [
-    ("sides/flashinfer.cu", "-std=c++17 -w -use_fast_math"),
-    ("sides/sglang.cu", "-std=c++20 -w -use_fast_math -DSGL_CUDA_ARCH=900"),
-    ("sides/nccl.cu", OWN),
-    ("sides/allfuse.cu", OWN),
-    ("sides/floors.cu", OWN),
-    ("sides/host_floors.cu", OWN),
-    ("check.cu", OWN),
-    ("late_rank.cu", OWN),
-    ("main.cu", OWN),
-    ("rows.cu", OWN),
-    ("timer.cu", OWN),
-    ("workload.cu", OWN),
-];
-/// llama.cpp has a folder of sources to itself, and the flags of its CMake build.
-const LLAMA: (&str, &str) = ("sides/llama.cu", "-std=c++17 -w -use_fast_math -extended-lambda");
 const NEEDS: &str = "could not build the harness, which needs CUDA 13's nvcc on PATH, and cuBLAS";
 
 pub(super) fn build(shell: &Shell, cache: &Cache, wheels: &Path, ggml: &Path) -> Result<PathBuf> {
     let compiler = cmd!(shell, "nvcc --version").read().context(NEEDS)?;
     let mut objects = Vec::new();
-    let units = UNITS.map(|unit| (unit, wheels)).into_iter().chain([(LLAMA, ggml)]);
-    for ((unit, own_flags), packages) in units {
-        let source = Path::new("peer/harness").join(unit);
+    let files = [shell.read_dir("peer/harness")?, shell.read_dir("peer/harness/sides")?].concat();
+    for source in files.iter().filter(|file| file.extension() == Some("cu".as_ref())) {
+        // A peer gets the code generation flags of its own build, and llama.cpp has its own sources.
+        let (own_flags, packages) = match source.file_stem().and_then(OsStr::to_str) {
+            Some("flashinfer") => ("-std=c++17 -w -use_fast_math", wheels),
+            Some("sglang") => ("-std=c++20 -w -use_fast_math -DSGL_CUDA_ARCH=900", wheels),
+            Some("llama") => ("-std=c++17 -w -use_fast_math -extended-lambda", ggml),
+            _ => ("-std=c++17 -Xcompiler=-Wall", wheels),
+        };
         let flags = Vec::from_iter(FLAGS.split(' ').chain(own_flags.split(' ')));
-        let inputs = (with_includes(shell, &source)?, &flags, &compiler, cache.key_of(packages));
+        let inputs = (with_includes(shell, source)?, &flags, &compiler, cache.key_of(packages));
         objects.push(cache.get("unit.o", inputs, |object| {
             let compile = cmd!(shell, "nvcc -I{packages}/include -c {source} -o {object}");
             compile.args(&flags).run().context(NEEDS)

@@ -15,36 +15,29 @@ use crate::folder::Folder;
 
 const SHIM: &str = "liballfuse_shim.so";
 
-/// Build the comparison with SGLang, FlashInfer, NCCL and llama.cpp into target/peer.
-///
-/// Needs pip, and CUDA 13's nvcc and cuBLAS. Copy that folder to a machine with a Hopper GPU and
-/// run its `compare`.
-#[derive(clap::Args)]
-pub struct Args {
-    /// Also pack allfuse as it was at this commit, for `compare --baseline`
-    #[arg(long, value_name = "COMMIT")]
-    baseline: Option<String>,
+pub fn run(shell: &Shell, baseline: Option<&str>) -> Result<()> {
+    let cache = Cache(shell.create_dir("target/peer-cache")?);
+    let packages = packages::fetch(shell, &cache)?;
+    let ggml = packages::fetch_ggml(shell, &cache)?;
+    let harness = harness::build(shell, &cache, &packages, &ggml)?;
+    let baseline = baseline.map(|at| baseline::build(shell, &cache, at)).transpose()?;
+    let shim = build(shell)?;
+
+    let folder = Folder::create(shell, "peer")?;
+    folder.add_compressed(&harness, "harness")?;
+    folder.add(&shim.with_file_name("compare"), "compare")?;
+    folder.add_compressed(&shim, "allfuse.so")?;
+    baseline.iter().try_for_each(|shim| folder.add_compressed(shim, "baseline.so"))?;
+    shell.copy_file(packages.join(packages::NCCL), &folder.path)?;
+    println!("On the GPU machine, run {}", folder.path.join("compare").display());
+    Ok(())
 }
 
-impl Args {
-    pub fn run(self, shell: &Shell) -> Result<()> {
-        let cache = Cache(shell.create_dir("target/peer-cache")?);
-        let packages = packages::fetch(shell, &cache)?;
-        let ggml = packages::fetch_ggml(shell, &cache)?;
-        let harness = harness::build(shell, &cache, &packages, &ggml)?;
-        let baseline = self.baseline.map(|at| baseline::build(shell, &cache, &at)).transpose()?;
-        let crates = ["-p", "allfuse-peer", "-p", "allfuse-shim", "--features=allfuse-shim/cuda"];
-        cmd!(shell, "cargo build --profile compare --target-dir target {crates...}").run()?;
-
-        let (built, folder) = (Path::new("target/compare"), Folder::create(shell, "peer")?);
-        folder.add_compressed(&harness, "harness")?;
-        folder.add_program(&built.join("compare"))?;
-        folder.add_compressed(&built.join(SHIM), "allfuse.so")?;
-        baseline.iter().try_for_each(|shim| folder.add_compressed(shim, "baseline.so"))?;
-        shell.copy_file(packages.join(packages::NCCL), &folder.path)?;
-        println!("On the GPU machine, run {}", folder.path.join("compare").display());
-        Ok(())
-    }
+/// Builds `compare` and the shim in the shell's checkout. Returns the shim, which lies beside `compare`.
+fn build(shell: &Shell) -> Result<PathBuf> {
+    let crates = ["-p", "allfuse-peer", "-p", "allfuse-shim", "--features=allfuse-shim/cuda"];
+    cmd!(shell, "cargo build --profile compare --target-dir target {crates...}").run()?;
+    Ok(Path::new("target/compare").join(SHIM))
 }
 
 /// Keeps what takes minutes to make, under a hash of all that it is made from.

@@ -13,7 +13,7 @@ use xshell::{Shell, cmd};
 
 use super::build::committed;
 
-/// The GPU generations that the library runs on. By default Hopper gets every sampled case, and the
+/// The GPU generations that the library runs on. Hopper gets every sampled case, and the
 /// other generations take turns.
 const GENERATIONS: [u32; 6] = [80, 86, 89, 90, 100, 120];
 /// A kernel is compiled for one world size. These sizes cover the cases that compile differently:
@@ -36,10 +36,6 @@ pub struct Args {
     /// The compute capabilities to compile for.
     #[arg(long, value_delimiter = ',', default_values_t = GENERATIONS)]
     generations: Vec<u32>,
-    /// Compile each form with every source and quantiser, for every world size and generation,
-    /// instead of a sample. This takes hours.
-    #[arg(long)]
-    all_patterns: bool,
     /// Only the kernels whose names contain this.
     #[arg(long, default_value = "")]
     only: String,
@@ -58,15 +54,13 @@ impl Args {
                 let (module, all) = (element.name(), self.specializations(kernel).into_iter());
                 let name = format!("{module}__{}", kernel.name);
                 // The types differ only in their arithmetic, so they take turns at the sampled cases.
-                let (first, step) =
-                    if self.all_patterns { (0, 1) } else { (index, kernel.elements.len()) };
                 let of_type = |constants: Constants| match element {
                     ElementKind::F32 => {
                         Constants { stages: constants.stages.in_f32(), ..constants }
                     }
                     _ => constants,
                 };
-                let own = all.skip(first).step_by(step).map(of_type);
+                let own = all.skip(index).step_by(kernel.elements.len()).map(of_type);
                 cases.extend(own.map(|constants| (module, name.clone(), constants)));
             }
         }
@@ -87,13 +81,11 @@ impl Args {
     /// The generations, world sizes and stages to assemble this kernel with.
     fn specializations(&self, listing: &Listing) -> Vec<Constants> {
         let on_all_ranks = |stages| self.ranks.iter().map(move |&ranks| (stages, ranks));
-        let sets: Vec<_> = match (listing.family, self.all_patterns) {
-            (Family::Any, _) if listing.kernel.has_spans => with_norm(self.sample(&[Stages::NORM])),
-            (Family::Any, true) => many_stages().flat_map(on_all_ranks).collect(),
-            (Family::Staged, true) => with_norm(many_stages().flat_map(on_all_ranks).collect()),
-            (Family::Staged, false) => self.sample(&[Stages::NORM]),
-            (Family::Any, false) => self.sample(&[Stages::NONE, Stages::NORM]),
-            (Family::Norm | Family::SplitNorm, _) => {
+        let sets: Vec<_> = match listing.family {
+            Family::Any if listing.kernel.has_spans => with_norm(self.sample(&[Stages::NORM])),
+            Family::Any => self.sample(&[Stages::NONE, Stages::NORM]),
+            Family::Staged => self.sample(&[Stages::NORM]),
+            Family::Norm | Family::SplitNorm => {
                 let every_form = self.ranks.last().map(|&ranks| (EVERY_FORM, ranks));
                 on_all_ranks(Stages::NORM).chain(every_form).collect()
             }
@@ -101,7 +93,7 @@ impl Args {
         };
         let generations = self.generations.iter().copied().map(Generation);
         let (hopper, others): (Vec<_>, Vec<_>) =
-            generations.partition(|&gpu| self.all_patterns || gpu == Generation::HOPPER);
+            generations.partition(|&gpu| gpu == Generation::HOPPER);
         // Each kernel starts at a different generation, so that over all kernels every set of stages
         // is assembled for every generation.
         let first = KERNELS.iter().position(|other| other == listing).unwrap_or(0);
@@ -150,17 +142,6 @@ fn sample_of_stages() -> [Stages; 9] {
         Stages::NORM | Stages::MULTIPLIER | Stages::F32_RESIDUAL | Stages::MXFP4,
         fused | Stages::LAYER_NORM | Stages::INT8_TOKEN,
     ]
-}
-
-/// Every source with every output, each with none of the norm's forms, with one, and with all.
-fn many_stages() -> impl Iterator<Item = Stages> {
-    let forms = || Stages::NORM_FORMS.iter().chain([Stages::NONE, EVERY_FORM]);
-    let quantizers = Stages::QUANTIZERS.iter().chain([Stages::NONE]);
-    let norms =
-        quantizers.flat_map(move |output| forms().map(move |form| Stages::NORM | output | form));
-    let routed = Stages::MOE_FINALIZE | Stages::VALID_ROWS | Stages::SHARED_GATE;
-    let sources = [Stages::NONE, Stages::BIAS, Stages::MOE_FINALIZE, routed, Stages::MOE_REDUCTION];
-    norms.chain([Stages::NONE]).flat_map(move |output| sources.map(|source| source | output))
 }
 
 fn assemble(module: &str, kernel: &str, constants: Constants, folder: &Path) -> Result<()> {

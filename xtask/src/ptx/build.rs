@@ -18,29 +18,19 @@ const LLVM_ARGS: [&str; 5] = [
     "-Cllvm-args=-unroll-max-upperbound=0",
 ];
 
-/// Builds the device crate into the PTX modules that the library embeds.
-#[derive(clap::Args)]
-pub struct Args {
-    /// Write nothing, and fail if the committed PTX is stale.
-    #[arg(long)]
-    check: bool,
-}
+pub fn run(shell: &Shell, only_checks: bool) -> Result<()> {
+    let built = modules::split(&compile(shell)?)?;
+    let bytes: usize = built.values().map(String::len).sum();
 
-impl Args {
-    pub fn run(self, shell: &Shell) -> Result<()> {
-        let built = modules::split(&compile(shell)?)?;
-        let bytes: usize = built.values().map(String::len).sum();
-
-        if built != committed(shell)? {
-            ensure!(!self.check, "the PTX in {PTX_DIR} is stale: run `cargo xtask build-ptx`");
-            shell.remove_path(PTX_DIR)?;
-            for (name, text) in &built {
-                shell.write_file(format!("{PTX_DIR}/{name}.ptx"), text)?;
-            }
+    if built != committed(shell)? {
+        ensure!(!only_checks, "the PTX in {PTX_DIR} is stale: run `cargo xtask build-ptx`");
+        shell.remove_path(PTX_DIR)?;
+        for (name, text) in &built {
+            shell.write_file(format!("{PTX_DIR}/{name}.ptx"), text)?;
         }
-        println!("{PTX_DIR} is up to date: {} modules, {} kB", built.len(), bytes / 1000);
-        Ok(())
     }
+    println!("{PTX_DIR} is up to date: {} modules, {} kB", built.len(), bytes / 1000);
+    Ok(())
 }
 
 fn compile(shell: &Shell) -> Result<String> {

@@ -21,12 +21,6 @@ fn device_cargo<'a>(shell: &'a Shell, subcommand: &str) -> Cmd<'a> {
         .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"))
 }
 
-/// Runs clippy on the device crate as it is built for the GPU.
-#[derive(clap::Args)]
-pub struct ClippyArgs {}
-
-impl ClippyArgs {
-    pub fn run(self, shell: &Shell) -> Result<()> {
-        Ok(device_cargo(shell, "clippy").args(["--", "-D", "warnings"]).run()?)
-    }
+pub fn clippy(shell: &Shell) -> Result<()> {
+    Ok(device_cargo(shell, "clippy").args(["--", "-D", "warnings"]).run()?)
 }
