@@ -1,7 +1,6 @@
 //! The cells to time, and the sides that are timed in them.
 
 use std::collections::BTreeSet;
-use std::fmt::{self, Display, Formatter};
 
 pub use allfuse_peer::Pattern;
 use clap::ValueEnum;
@@ -254,14 +253,6 @@ impl Side {
     }
 }
 
-impl Display for Setting {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-impl Display for Side {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
+// A value has one name: on the command line, in the CSV file and in the harness.
+serde_plain::derive_display_from_serialize!(Setting);
+serde_plain::derive_display_from_serialize!(Side);

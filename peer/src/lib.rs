@@ -1,7 +1,5 @@
 //! The patterns, which `compare` and the shim share.
 
-use std::fmt::{self, Display, Formatter};
-
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -71,8 +69,4 @@ impl Pattern {
     }
 }
 
-impl Display for Pattern {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
+serde_plain::derive_display_from_serialize!(Pattern);

@@ -135,6 +135,20 @@ fn each_quantised_form_writes_its_own_values_and_layout() {
 }
 
 #[test]
+fn each_other_collective_makes_its_own_call() {
+    for (pattern, expected) in [
+        (Pattern::AllGather, 1.0),
+        (Pattern::ReduceScatter, 1.0),
+        (Pattern::Broadcast, 1.0),
+        (Pattern::ShardedNorm, 2.0),
+        (Pattern::Argmax, 1.0),
+    ] {
+        assert_eq!(example(pattern).collective().to_string(), pattern.to_string());
+        assert_eq!(run_form(pattern).residual, expected, "{pattern}");
+    }
+}
+
+#[test]
 fn a_reset_revives_all_ranks_after_an_abort() {
     let devices = Devices::new(Backend::Cpu, 2).unwrap();
     // SAFETY: there is one pattern.
