@@ -8,7 +8,7 @@ use allfuse::{Backend, CudaDriver, Error};
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::processes::Processes;
+use crate::processes;
 
 /// Why `auto` is not the GPU, if it is not.
 static OBSTACLE: OnceLock<Option<String>> = OnceLock::new();
@@ -33,11 +33,11 @@ impl DeviceChoice {
     /// Looks for the GPU in a child process, since a process that has started the driver cannot fork.
     ///
     /// # Safety
-    /// As for [`Processes::start`].
+    /// As for [`processes::run`].
     pub unsafe fn choose_apart(self, limit: Duration) -> Result<()> {
         if self == Self::Auto && !cfg!(feature = "cuda") {
             // SAFETY: the caller's promise.
-            let mut found = unsafe { Processes::start(1, |_, _| Ok(obstacle())) }?.wait(limit)?;
+            let mut found = unsafe { processes::run(1, limit, false, |_, _| Ok(obstacle())) }?;
             OBSTACLE.get_or_init(|| found.swap_remove(0));
         }
         Ok(())

@@ -35,41 +35,32 @@ const MULTICAST: &str = "optional, as unicast gives the same results: it needs s
     NVSwitch, with nvidia-fabricmanager running";
 const CPU: &str = "allow this process memfd_create, threads and Unix sockets";
 
-/// Report what works on this machine, and why not. Each transport is tried with a real all-reduce.
-///
-/// Exits with 0 whatever it finds: `check` and `accept` are the commands that pass or fail.
-#[derive(clap::Args)]
-pub struct Args {}
+pub fn run() -> Result<()> {
+    let with = |built| if built { "with" } else { "without" };
+    let has_cuda = cfg!(any(feature = "cuda", feature = "cuda-dynamic"));
+    let (cuda, mpi) = (with(has_cuda), with(cfg!(feature = "mpi")));
+    let version = env!("CARGO_PKG_VERSION");
+    say(format_args!("allfuse {version}, built {cuda} cuda and {mpi} mpi"))?;
 
-impl Args {
-    pub fn run(self) -> Result<()> {
-        let with = |built| if built { "with" } else { "without" };
-        let has_cuda = cfg!(any(feature = "cuda", feature = "cuda-dynamic"));
-        let (cuda, mpi) = (with(has_cuda), with(cfg!(feature = "mpi")));
-        let version = env!("CARGO_PKG_VERSION");
-        say(format_args!("allfuse {version}, built {cuda} cuda and {mpi} mpi"))?;
-
-        let driver = CudaDriver::probe();
-        let summary =
-            driver.as_ref().map(|CudaDriver { version: (major, minor), gpus, .. }| {
-                format!("CUDA {major}.{minor}; GPUs visible: {gpus}")
-            });
-        report("driver", summary, if has_cuda { DRIVER } else { BUILD })?;
-        let gpus = usable_gpus(driver.map_or(0, |driver| driver.gpus))?;
-        if gpus.is_empty() {
-            for subject in
-                ["peer access", "host memory", "file descriptors", "fabric handles", "multicast"]
-            {
-                line(subject, "--", "not tried: there is no usable GPU")?;
-            }
-        } else {
-            links(&gpus)?;
-            peer_access(&gpus)?;
-            transports(&gpus)?;
+    let driver = CudaDriver::probe();
+    let summary = driver.as_ref().map(|CudaDriver { version: (major, minor), gpus, .. }| {
+        format!("CUDA {major}.{minor}; GPUs visible: {gpus}")
+    });
+    report("driver", summary, if has_cuda { DRIVER } else { BUILD })?;
+    let gpus = usable_gpus(driver.map_or(0, |driver| driver.gpus))?;
+    if gpus.is_empty() {
+        for subject in
+            ["peer access", "host memory", "file descriptors", "fabric handles", "multicast"]
+        {
+            line(subject, "--", "not tried: there is no usable GPU")?;
         }
-        let emulated = Device::for_ranks(Backend::Cpu, 2)?;
-        report("CPU back end", all_reduce(&emulated, config().handles(HandleKind::Descriptor)), CPU)
+    } else {
+        links(&gpus)?;
+        peer_access(&gpus)?;
+        transports(&gpus)?;
     }
+    let emulated = Device::for_ranks(Backend::Cpu, 2)?;
+    report("CPU back end", all_reduce(&emulated, config().handles(HandleKind::Descriptor)), CPU)
 }
 
 /// The GPUs that can run the kernels, with their ordinals.

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::console::{note, say};
 use crate::device::DeviceChoice;
-use crate::processes::Processes;
+use crate::processes;
 use crate::signals::take_pause;
 use crate::team::{Team, in_parallel};
 
@@ -44,7 +44,7 @@ impl<'a> Job<'a> {
     /// Does `work` in this process, or in a new one for each rank. Returns each process's result.
     ///
     /// # Safety
-    /// With `in_processes`, as for [`Processes::start`].
+    /// With `in_processes`, as for [`processes::run`].
     pub unsafe fn run<T: Serialize + DeserializeOwned>(
         world_size: usize,
         in_processes: bool,
@@ -56,9 +56,7 @@ impl<'a> Job<'a> {
         }
         let one_rank = |own: &mut dyn Bootstrap, rank| work(&mut Job::of(own, rank, timeout));
         // SAFETY: the caller's promise.
-        let processes = unsafe { Processes::start(world_size, one_rank) }?;
-        say(&processes)?;
-        processes.wait(timeout)
+        unsafe { processes::run(world_size, timeout, true, one_rank) }
     }
 
     /// Whether this process holds rank 0, and so prints and writes for the job.

@@ -34,7 +34,10 @@ enum Command {
     Check(check::Args),
     Bench(bench::Args),
     Tune(tune::Args),
-    Doctor(doctor::Args),
+    /// Report what works on this machine, and why not. Each transport is tried with a real all-reduce.
+    ///
+    /// Exits with 0 whatever it finds: `check` and `accept` are the commands that pass or fail.
+    Doctor,
     Accept(accept::Args),
 }
 
@@ -50,7 +53,7 @@ fn main() -> ExitCode {
         Command::Check(args) => args.run(),
         Command::Bench(args) => args.run(),
         Command::Tune(args) => args.run(),
-        Command::Doctor(args) => args.run(),
+        Command::Doctor => doctor::run(),
         Command::Accept(args) => args.run(),
     };
     match result {

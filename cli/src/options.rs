@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use allfuse::{Arch, Broadcast, Cache, Config, Strategy, TransportKind};
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use itertools::chain;
 
 use crate::device::DeviceChoice;
 
@@ -20,14 +20,19 @@ pub struct Timeout {
 /// The flags for what set-up would otherwise choose for itself.
 #[derive(clap::Args)]
 pub struct Demands {
-    /// How a kernel sends the same data to all ranks. It never changes the results
-    #[arg(long, value_enum, default_value_t)]
-    broadcast: BroadcastChoice,
-    /// Where the shared workspace lies. It never changes the results
-    #[arg(long, value_enum, default_value_t)]
-    transport: TransportChoice,
-    #[command(flatten)]
-    generation: Generation,
+    /// How a kernel sends the same data to all ranks: with one store that an NVSwitch copies, or with
+    /// one for each peer. It never changes the results
+    #[arg(long, default_value = "auto")]
+    #[arg(value_parser = auto_or(&[Broadcast::Multicast, Broadcast::Unicast]))]
+    broadcast: OrAuto<Broadcast>,
+    /// Where the shared workspace lies: on GPUs that can map one another's memory, or in pinned host
+    /// memory. It never changes the results
+    #[arg(long, default_value = "auto", value_parser = auto_or(TRANSPORTS))]
+    transport: OrAuto<TransportKind>,
+    /// Use no newer instructions than this GPU has. It never changes the results [default: the
+    /// oldest GPU's]
+    #[arg(long, value_parser = one_of(Arch::ALL))]
+    arch: Option<Arch>,
     /// The most SMs that a call may occupy. It never changes the results [default: all]
     #[arg(long, value_name = "N", value_parser = up_to(u32::MAX as usize))]
     pub max_sms: Option<usize>,
@@ -38,69 +43,29 @@ pub struct Demands {
 
 impl Demands {
     pub fn apply(&self, config: Config) -> Config {
-        let config = self.transport.kind().into_iter().fold(config, Config::transport);
-        let config = self.max_sms.into_iter().fold(config, Config::max_sms);
-        self.generation.apply(self.broadcast.apply(config))
-    }
-}
-
-#[derive(clap::Args)]
-pub struct Generation {
-    /// Use no newer instructions than this GPU has. It never changes the results [default: the
-    /// oldest GPU's]
-    #[arg(long, value_parser = one_of(Arch::ALL))]
-    arch: Option<Arch>,
-}
-
-impl Generation {
-    pub fn apply(&self, config: Config) -> Config {
-        self.arch.into_iter().fold(config, Config::arch)
-    }
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub enum TransportChoice {
-    /// Whichever works
-    #[default]
-    Auto,
-    /// On the GPUs, which must be able to map one another's memory
-    Peer,
-    /// In pinned host memory
-    Host,
-}
-
-impl TransportChoice {
-    pub fn kind(self) -> Option<TransportKind> {
-        match self {
-            Self::Auto => None,
-            Self::Peer => Some(TransportKind::Peer),
-            Self::Host => Some(TransportKind::Host),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum BroadcastChoice {
-    /// Leave it to the library
-    #[default]
-    Auto,
-    /// One store, which an NVSwitch copies to every rank. Set-up fails where it cannot
-    Multicast,
-    /// One store for each peer
-    Unicast,
-}
-
-impl BroadcastChoice {
-    fn apply(self, config: Config) -> Config {
-        match self {
-            Self::Auto => config,
-            Self::Multicast => config.broadcast(Broadcast::Multicast),
-            Self::Unicast => config.broadcast(Broadcast::Unicast),
-        }
+        let config = self.broadcast.into_iter().fold(config, Config::broadcast);
+        let config = self.transport.into_iter().fold(config, Config::transport);
+        let config = self.arch.into_iter().fold(config, Config::arch);
+        self.max_sms.into_iter().fold(config, Config::max_sms)
     }
 }
 
 pub const CACHES: &[Cache] = &[Cache::Hot, Cache::Cold];
+pub const STRATEGIES: &[Strategy] =
+    &[Strategy::Auto, Strategy::OneShot, Strategy::TwoShot, Strategy::Pull];
+pub const TRANSPORTS: &[TransportKind] = &[TransportKind::Peer, TransportKind::Host];
+
+/// A value, or `None` for `auto`. Without the alias clap would take `None` for a flag that is absent.
+pub type OrAuto<T> = Option<T>;
+
+/// Parses `auto`, or one of `values` by the name that it displays.
+pub fn auto_or<T>(values: &'static [T]) -> impl TypedValueParser<Value = OrAuto<T>>
+where
+    T: Copy + Display + Send + Sync,
+{
+    PossibleValuesParser::new(chain(["auto".into()], values.iter().map(T::to_string)))
+        .map(|name| values.iter().copied().find(|value| value.to_string() == name))
+}
 
 /// Parses one of `values` by the name that it displays.
 pub fn one_of<T>(values: &[T]) -> impl TypedValueParser<Value = T> + use<T>
@@ -112,9 +77,6 @@ where
         *values.iter().find(|value| value.to_string() == name).expect("clap checked the name")
     })
 }
-
-pub const STRATEGIES: &[Strategy] =
-    &[Strategy::Auto, Strategy::OneShot, Strategy::TwoShot, Strategy::Pull];
 
 /// Parses a count from 1 to `most`.
 pub fn up_to(most: usize) -> RangedU64ValueParser<usize> {

@@ -2,10 +2,8 @@
 //! left behind.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, Write};
-use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,62 +21,46 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::CLOSED_PIPE;
-use crate::console::Closed;
+use crate::console::{Closed, say};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// A process for each rank, which will each give a `T`. Dropping this kills them.
-pub struct Processes<T> {
-    children: Vec<Child>,
-    result: PhantomData<T>,
-}
-
-impl<T: Serialize + DeserializeOwned> Processes<T> {
-    /// Starts `work` in each process, with its bootstrap and its rank.
-    ///
-    /// # Safety
-    /// This process must have only one thread, and must not have started the CUDA driver.
-    pub unsafe fn start(
-        world_size: usize,
-        work: impl Fn(&mut dyn Bootstrap, usize) -> Result<T>,
-    ) -> Result<Self> {
-        // A parent that ignores this signal would have the kernel discard our children's exits.
-        // SAFETY: the default action runs none of our code.
-        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
-        let name = format!("allfuse-{}-{}", std::process::id(), fastrand::u64(..));
-        let start = |rank| {
-            // The rendezvous stays open until the process exits, so that a failed rank has written
-            // its report before its peers notice that it has gone.
-            let join = || Rendezvous::join(&name, rank, world_size).map(ManuallyDrop::new);
-            // SAFETY: the caller's promise.
-            unsafe { Child::fork(rank, || work(&mut *join()?, rank)) }
-        };
-        Ok(Self {
-            children: (0..world_size).map(start).collect::<Result<_>>()?,
-            result: PhantomData,
-        })
+/// Does `work` in a new process for each rank, with its bootstrap and its rank, and returns the results
+/// in rank order. With `lists_pids` it first prints the processes' ids.
+///
+/// The first failure ends all ranks. So does a rank that stays stopped for `limit`.
+///
+/// # Safety
+/// This process must have only one thread, and must not have started the CUDA driver.
+pub unsafe fn run<T: Serialize + DeserializeOwned>(
+    world_size: usize,
+    limit: Duration,
+    lists_pids: bool,
+    work: impl Fn(&mut dyn Bootstrap, usize) -> Result<T>,
+) -> Result<Vec<T>> {
+    // A parent that ignores this signal would have the kernel discard our children's exits.
+    // SAFETY: the default action runs none of our code.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    let name = format!("allfuse-{}-{}", std::process::id(), fastrand::u64(..));
+    let start = |rank| {
+        // The rendezvous stays open until the process exits, so that a failed rank has written
+        // its report before its peers notice that it has gone.
+        let join = || Rendezvous::join(&name, rank, world_size).map(ManuallyDrop::new);
+        // SAFETY: the caller's promise.
+        unsafe { Child::fork(rank, || work(&mut *join()?, rank)) }
+    };
+    let mut children: Vec<_> = (0..world_size).map(start).try_collect()?;
+    if lists_pids {
+        say(format!("processes, by rank: {}", children.iter().map(|child| child.pid).join(" ")))?;
     }
-
-    /// Returns the results in rank order.
-    ///
-    /// The first failure ends all ranks. So does a rank that stays stopped for `limit`.
-    pub fn wait(self, limit: Duration) -> Result<Vec<T>> {
-        let mut children = self.children;
-        while children.iter().any(|child| child.state != State::Exited(0)) {
-            std::thread::sleep(POLL_INTERVAL);
-            children.iter_mut().try_for_each(Child::poll)?;
-            if children.iter().any(|child| child.has_failed(limit)) {
-                return Err(blame(&children));
-            }
+    while children.iter().any(|child| child.state != State::Exited(0)) {
+        std::thread::sleep(POLL_INTERVAL);
+        children.iter_mut().try_for_each(Child::poll)?;
+        if children.iter().any(|child| child.has_failed(limit)) {
+            return Err(blame(&children));
         }
-        children.iter().map(|child| child.read()?.map_err(anyhow::Error::msg)).collect()
     }
-}
-
-impl<T> Display for Processes<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "processes, by rank: {}", self.children.iter().map(|child| child.pid).join(" "))
-    }
+    children.iter().map(|child| child.read()?.map_err(anyhow::Error::msg)).collect()
 }
 
 /// The error of a failed job. A rank that was killed or stopped is the cause of whatever the others report.
@@ -127,7 +109,7 @@ enum State {
 
 impl Child {
     /// # Safety
-    /// As for [`Processes::start`].
+    /// As for [`run`].
     unsafe fn fork<T: Serialize>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<Self> {
         let (parent, mut report) =
             (getpid(), File::from(memfd_create("report", MemfdFlags::CLOEXEC)?));

@@ -8,22 +8,20 @@ mod workload;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use allfuse::{Backend, Bootstrap, Broadcast, Config, HandleKind, TransportKind};
+use allfuse::{Arch, Backend, Bootstrap, Broadcast, Config, HandleKind, TransportKind};
 use allfuse_reference::Format;
 use anyhow::Result;
-use clap::ValueEnum;
 use itertools::iproduct;
 
 use self::machine::Machine;
-use self::report::{Findings, Report, Trial};
+use self::report::{Feature, Findings, Ranks, Route, Trial};
 use self::trial::Method;
 use crate::console::say;
 use crate::destination::Destination;
 use crate::device::DeviceChoice;
 use crate::job::Job;
-use crate::mpi;
-use crate::options::{self, Generation, Timeout, TransportChoice, one_of};
-use crate::processes::Processes;
+use crate::options::{self, OrAuto, TRANSPORTS, Timeout, auto_or, one_of};
+use crate::{mpi, processes};
 
 /// Prove this machine: check and time every path on every transport, and write a report.
 ///
@@ -46,59 +44,14 @@ pub struct Args {
     #[command(flatten)]
     deadline: Timeout,
     /// Try only this kind of transport. `auto` tries both
-    #[arg(long, value_enum, default_value_t)]
-    transport: TransportChoice,
-    #[command(flatten)]
-    generation: Generation,
+    #[arg(long, default_value = "auto", value_parser = auto_or(TRANSPORTS))]
+    transport: OrAuto<TransportKind>,
+    /// Use no newer instructions than this GPU has [default: the oldest GPU's]
+    #[arg(long, value_parser = one_of(Arch::ALL))]
+    arch: Option<Arch>,
     /// Where the kernels run
     #[arg(long, value_enum, default_value_t)]
     device: DeviceChoice,
-}
-
-/// A feature that a machine may lack and still pass, unless `--require` names it.
-#[derive(Clone, Copy, ValueEnum)]
-enum Feature {
-    /// Needs an NVSwitch
-    Multicast,
-    /// Fabric handles. Needs an IMEX channel
-    Fabric,
-    /// Peer access. Without it ranks go through host memory
-    Peer,
-}
-
-#[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
-#[strum(serialize_all = "lowercase")]
-enum Ranks {
-    Threads,
-    Processes,
-}
-
-/// One setting to try: a transport, and whether it joins threads or processes.
-#[derive(Clone, Copy)]
-struct Route {
-    ranks: Ranks,
-    kind: TransportKind,
-    handles: HandleKind,
-    broadcast: Broadcast,
-}
-
-impl Route {
-    fn all(ranks: Ranks) -> impl Iterator<Item = Self> {
-        use {Broadcast::*, HandleKind::*, TransportKind::*};
-        let peer = iproduct!([Peer], [InProcess, Descriptor, Fabric], [Unicast, Multicast]);
-        let host = iproduct!([Host], [InProcess, Descriptor], [Unicast]);
-        peer.chain(host)
-            .map(move |(kind, handles, broadcast)| Self { ranks, kind, handles, broadcast })
-            .filter(move |route| route.handles != InProcess || ranks == Ranks::Threads)
-    }
-
-    fn has(self, feature: Feature) -> bool {
-        match feature {
-            Feature::Multicast => self.broadcast == Broadcast::Multicast,
-            Feature::Fabric => self.handles == HandleKind::Fabric,
-            Feature::Peer => self.kind == TransportKind::Peer,
-        }
-    }
 }
 
 impl Args {
@@ -116,7 +69,7 @@ impl Args {
         say(format_args!("ranks: {ranks}"))?;
         let mut trials = Vec::new();
         for route in self.routes(Ranks::Threads).chain(self.routes(Ranks::Processes)) {
-            let findings = match route.ranks {
+            let findings = match route.ranks_are {
                 Ranks::Threads => {
                     self.apart(1, |_, _| Ok(self.exercise(route, false, &mut Job::alone(ranks))))
                 }
@@ -124,16 +77,26 @@ impl Args {
                     Ok(self.exercise(route, ranks > machine.gpus, &mut Job::of(own, rank, timeout)))
                 }),
             };
-            let trial = Trial::new(route, findings.unwrap_or_else(Findings::failed));
+            let trial = Trial { route, findings: findings.unwrap_or_else(Findings::failed) };
             say(&trial)?;
             trials.push(trial);
         }
-        Report::new(self.dtype, ranks, machine, trials, &self.require, start).save(&out, &self.out)
+        self.conclude(ranks, machine, trials, start, &out)
     }
 
     fn routes(&self, ranks: Ranks) -> impl Iterator<Item = Route> {
-        let demanded = self.transport.kind();
-        Route::all(ranks).filter(move |route| demanded.is_none_or(|kind| kind == route.kind))
+        use {Broadcast::*, HandleKind::*, TransportKind::*};
+        let peer = iproduct!([Peer], [InProcess, Descriptor, Fabric], [Unicast, Multicast]);
+        let host = iproduct!([Host], [InProcess, Descriptor], [Unicast]);
+        peer.chain(host)
+            .map(move |(transport, handles, broadcast)| Route {
+                ranks_are: ranks,
+                transport,
+                handles,
+                broadcast,
+            })
+            .filter(move |route| route.handles != InProcess || ranks == Ranks::Threads)
+            .filter(|route| self.transport.is_none_or(|demanded| demanded == route.transport))
     }
 
     /// Does `work` in new processes, and returns the first's result. The parent never starts the
@@ -144,8 +107,7 @@ impl Args {
         work: impl Fn(&mut dyn Bootstrap, usize) -> Result<T>,
     ) -> Result<T> {
         // SAFETY: outside mpirun, this process starts no thread and opens no device.
-        let processes = unsafe { Processes::start(count, work) }?;
-        Ok(processes.wait(self.deadline.timeout)?.swap_remove(0))
+        Ok(unsafe { processes::run(count, self.deadline.timeout, false, work) }?.swap_remove(0))
     }
 
     fn as_one_rank(&self, job: &mut Job, start: Instant) -> Result<()> {
@@ -153,13 +115,13 @@ impl Args {
         let (ranks, mut trials) = (job.world_size, Vec::new());
         job.say(format_args!("{}\nranks: {ranks}", self.device))?;
         for route in self.routes(Ranks::Processes) {
-            let trial = Trial::new(route, self.exercise(route, false, job));
+            let trial = Trial { route, findings: self.exercise(route, false, job) };
             job.say(&trial)?;
             trials.push(trial);
         }
         let Some(out) = out else { return Ok(()) };
         let machine = Machine::survey(self.device.backend());
-        Report::new(self.dtype, ranks, machine, trials, &self.require, start).save(&out, &self.out)
+        self.conclude(ranks, machine, trials, start, &out)
     }
 
     /// Sets up a route and runs every path on it. Processes that `take_turns` on a GPU need
@@ -169,8 +131,13 @@ impl Args {
             Backend::Cpu => Method::emulated(self.dtype),
             _ => Method::on_gpu(self.dtype, if take_turns { 2 } else { 64 }),
         };
-        let config = self.generation.apply(method.config()).timeout(self.deadline.timeout);
-        let config = config.transport(route.kind).handles(route.handles).broadcast(route.broadcast);
+        let config = self
+            .arch
+            .into_iter()
+            .fold(method.config(), Config::arch)
+            .timeout(self.deadline.timeout);
+        let config =
+            config.transport(route.transport).handles(route.handles).broadcast(route.broadcast);
         method.exercise(job.connect(self.device, &config), job)
     }
 }

@@ -1,21 +1,19 @@
 //! What was found, and whether that is a pass.
 
 use std::fmt::{self, Display};
-use std::path::Path;
 use std::time::Instant;
 
-use allfuse::TransportKind;
-use allfuse_reference::Format;
+use allfuse::{Broadcast, HandleKind, TransportKind};
 use anyhow::{Error, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
+use super::Args;
 use super::machine::Machine;
-use super::{Feature, Route};
 use crate::console::say;
 use crate::destination::Destination;
 
 #[derive(Serialize)]
-pub struct Report {
+struct Report {
     allfuse: &'static str,
     passed: bool,
     failures: Vec<String>,
@@ -29,14 +27,45 @@ pub struct Report {
 /// One transport's part of the report.
 #[derive(Serialize)]
 pub struct Trial {
-    #[serde(skip)]
-    route: Route,
-    ranks_are: &'static str,
-    transport: String,
-    handles: String,
-    broadcast: String,
     #[serde(flatten)]
-    findings: Findings,
+    pub route: Route,
+    #[serde(flatten)]
+    pub findings: Findings,
+}
+
+/// One setting to try: a transport, and whether it joins threads or processes.
+#[derive(Clone, Copy, Serialize)]
+pub struct Route {
+    #[serde(serialize_with = "by_name")]
+    pub ranks_are: Ranks,
+    #[serde(serialize_with = "by_name")]
+    pub transport: TransportKind,
+    #[serde(serialize_with = "by_name")]
+    pub handles: HandleKind,
+    #[serde(serialize_with = "by_name")]
+    pub broadcast: Broadcast,
+}
+
+fn by_name<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(value)
+}
+
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Ranks {
+    Threads,
+    Processes,
+}
+
+/// A feature that a machine may lack and still pass, unless `--require` names it.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Feature {
+    /// Needs an NVSwitch
+    Multicast,
+    /// Fabric handles. Needs an IMEX channel
+    Fabric,
+    /// Peer access. Without it ranks go through host memory
+    Peer,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,16 +105,11 @@ impl Findings {
 }
 
 impl Trial {
-    pub(super) fn new(route: Route, findings: Findings) -> Self {
-        let (handles, broadcast) = (route.handles.to_string(), route.broadcast.to_string());
-        let (ranks_are, transport) = (route.ranks.into(), route.kind.to_string());
-        Self { route, ranks_are, transport, handles, broadcast, findings }
-    }
-
     fn name(&self) -> String {
+        let Route { ranks_are, transport, handles, broadcast } = self.route;
         let by =
-            if self.route.kind == TransportKind::Host { "host memory" } else { &self.broadcast };
-        format!("{}, {by} over {}", self.ranks_are, self.handles)
+            if transport == TransportKind::Host { "host memory" } else { &broadcast.to_string() };
+        format!("{ranks_are}, {by} over {handles}")
     }
 
     fn is(&self, verdict: Verdict) -> bool {
@@ -106,38 +130,28 @@ impl Display for Trial {
     }
 }
 
-impl Report {
-    pub(super) fn new(
-        dtype: Format,
+impl Args {
+    /// Writes the report to `out`. Then fails unless the machine passed.
+    pub(super) fn conclude(
+        &self,
         ranks: usize,
         machine: Machine,
         transports: Vec<Trial>,
-        required: &[Feature],
         start: Instant,
-    ) -> Self {
-        let failures = failures(&transports, required);
-        Self {
-            allfuse: env!("CARGO_PKG_VERSION"),
-            passed: failures.is_empty(),
-            failures,
-            seconds: start.elapsed().as_secs_f64(),
-            machine,
-            ranks,
-            dtype: dtype.to_string(),
-            transports,
-        }
-    }
-
-    /// Writes the report to `out`, which the user calls `path`. Then fails unless the machine passed.
-    pub fn save(&self, out: &Destination, path: &Path) -> Result<()> {
-        out.write(format!("{}\n", serde_json::to_string_pretty(self)?).as_bytes())?;
-        say(format_args!("wrote {}", path.display()))?;
-        ensure!(self.passed, "not accepted: {}", self.failures.join("; "));
-        let right = self.transports.iter().filter(|trial| trial.is(Verdict::Ok)).count();
+        out: &Destination,
+    ) -> Result<()> {
+        let right = transports.iter().filter(|trial| trial.is(Verdict::Ok)).count();
+        let (failures, unavailable) =
+            (failures(&transports, &self.require), transports.len() - right);
+        let (allfuse, dtype) = (env!("CARGO_PKG_VERSION"), self.dtype.to_string());
+        let (passed, seconds) = (failures.is_empty(), start.elapsed().as_secs_f64());
+        let report =
+            Report { allfuse, passed, failures, seconds, machine, ranks, dtype, transports };
+        out.write(format!("{}\n", serde_json::to_string_pretty(&report)?).as_bytes())?;
+        say(format_args!("wrote {}", self.out.display()))?;
+        ensure!(passed, "not accepted: {}", report.failures.join("; "));
         say(format!(
-            "ok: every path was right on {right} transports, in {:.1} s; {} were unavailable",
-            self.seconds,
-            self.transports.len() - right
+            "ok: every path was right on {right} transports, in {seconds:.1} s; {unavailable} were unavailable"
         ))
     }
 }
@@ -147,19 +161,21 @@ impl Report {
 fn failures(trials: &[Trial], required: &[Feature]) -> Vec<String> {
     let failed = trials.iter().filter(|trial| trial.is(Verdict::Failed));
     let mut failures: Vec<_> = failed.map(|trial| format!("{} failed", trial.name())).collect();
-    for trials in trials.chunk_by(|one, next| one.route.ranks == next.route.ranks) {
-        let ranks = trials[0].ranks_are;
+    for trials in trials.chunk_by(|one, next| one.route.ranks_are == next.route.ranks_are) {
+        let ranks = trials[0].route.ranks_are;
         let available = || trials.iter().filter(|trial| !trial.is(Verdict::Unavailable));
         if available().next().is_none() {
             failures.push(format!("{ranks} have no transport"));
         }
-        for &feature in required {
-            if !available().any(|trial| trial.route.has(feature)) {
-                let name = match feature {
-                    Feature::Multicast => "multicast",
-                    Feature::Fabric => "fabric handles",
-                    Feature::Peer => "peer access",
-                };
+        for feature in required {
+            let (name, is_in): (_, fn(Route) -> bool) = match feature {
+                Feature::Multicast => {
+                    ("multicast", |route| route.broadcast == Broadcast::Multicast)
+                }
+                Feature::Fabric => ("fabric handles", |route| route.handles == HandleKind::Fabric),
+                Feature::Peer => ("peer access", |route| route.transport == TransportKind::Peer),
+            };
+            if !available().any(|trial| is_in(trial.route)) {
                 failures.push(format!("{ranks} have no {name}, which --require asks for"));
             }
         }

@@ -1,17 +1,18 @@
 //! Every path on one transport.
 
-use allfuse::{Config, Error, Plan};
+use allfuse::{Collective, Config, Error, Plan};
 use allfuse_reference::Format;
 use anyhow::{Context, Result, anyhow, ensure};
+use fastrand::Rng;
 use itertools::iproduct;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::report::{Findings, PathResult, Verdict};
-use super::workload::{Case, INPUTS, Workload};
+use super::workload::{INPUTS, Workload};
 use crate::job::{Job, same_bits};
-use crate::task::dtype;
-use crate::team::Team;
+use crate::task::{Task, dtype};
+use crate::team::{Team, in_parallel};
 
 /// The calls that are made on each transport.
 #[derive(Clone, Copy)]
@@ -44,58 +45,65 @@ impl Method {
     /// Runs every path on the team, or reports why its set-up failed. All processes of the job return
     /// the same findings.
     pub fn exercise(self, team: Result<Team>, job: &mut Job) -> Findings {
-        let mut team = match team {
-            Ok(team) => team,
-            Err(error) if is_unavailable(&error) => {
-                return Findings { result: Verdict::Unavailable, ..Findings::failed(error) };
-            }
-            Err(error) => return Findings::failed(error),
-        };
+        let is_unavailable = team.as_ref().is_err_and(is_unavailable);
         let (mut devices, mut paths) = (Vec::new(), Vec::new());
-        let outcome = locate(&team, job).and_then(|found| {
-            devices = found;
-            let mut cases = self.cases();
-            cases
-                .try_for_each(|case| self.try_plans(case, &mut team, job, &mut paths))
-                .context("not every path was exercised")?;
+        let outcome = team.and_then(|mut team| {
+            devices = locate(&team, job)?;
+            for (&tokens, is_fused, is_registered) in
+                iproduct!(self.tokens, [false, true], [false, true])
+            {
+                let tasks = self.tasks(job.world_size, tokens, is_fused)?;
+                self.try_plans(&tasks, is_registered, &mut team, job, &mut paths)
+                    .context("not every path was exercised")?;
+            }
             all_right(&paths)
         });
-        match outcome {
-            Ok(()) => Findings { result: Verdict::Ok, reason: None, devices, paths },
-            Err(error) => Findings { devices, paths, ..Findings::failed(error) },
-        }
+        let result = match outcome {
+            Ok(()) => Verdict::Ok,
+            Err(_) if is_unavailable => Verdict::Unavailable,
+            Err(_) => Verdict::Failed,
+        };
+        Findings { result, reason: outcome.err().map(|error| format!("{error:#}")), devices, paths }
     }
 
-    fn cases(self) -> impl Iterator<Item = Case> {
-        let Self { format, hidden, .. } = self;
-        iproduct!(self.tokens, [false, true], [false, true]).map(
-            move |(&tokens, fused, registered)| Case { format, tokens, hidden, fused, registered },
-        )
+    /// One kind of call, on each of the inputs.
+    fn tasks(self, ranks: usize, tokens: usize, is_fused: bool) -> Result<Vec<Task>> {
+        in_parallel(0..INPUTS as u64, |seed| {
+            let (kind, rng) = (Collective::AllReduce.into(), &mut Rng::with_seed(seed));
+            let mut task = Task::random(kind, self.format, tokens, vec![self.hidden; ranks], rng);
+            if is_fused {
+                task.add_norm(rng);
+            }
+            Ok(task)
+        })
     }
 
     /// Adds a result for each kind of plan. Wrong outputs do not stop it, but a fault or a driver's error does.
     fn try_plans(
         self,
-        case: Case,
+        tasks: &[Task],
+        is_registered: bool,
         team: &mut Team,
         job: &mut Job,
         paths: &mut Vec<PathResult>,
     ) -> Result<()> {
-        let tasks = case.tasks(team.communicator().world_size())?;
+        let pattern = if tasks[0].norm.is_some() { "fused" } else { "plain" };
+        let call =
+            format!("{pattern}, {}{}", tasks[0], if is_registered { ", registered" } else { "" });
         // SAFETY: the team outlives this function.
-        let workload = unsafe { Workload::new(team, &tasks, case.registered) };
-        together(job, workload.as_ref().map(drop)).with_context(|| case.to_string())?;
+        let workload = unsafe { Workload::new(team, tasks, is_registered) };
+        together(job, workload.as_ref().map(drop)).with_context(|| call.clone())?;
         let mut workload = workload?;
         let plans = one_of_each_kind(team, &workload)?;
-        ensure!(!plans.is_empty(), "{case} has no plan");
+        ensure!(!plans.is_empty(), "{call} has no plan");
         for plan in plans {
             let ran = job.despite_pauses(team, |team| workload.run(team, plan, self.calls));
             let micros = together(job, ran.as_ref().copied());
-            let micros = micros.with_context(|| format!("{case}, {plan}"))?;
+            let micros = micros.with_context(|| format!("{call}, {plan}"))?;
             let digests = together(job, workload.judge(team).as_ref().copied());
             let wrong = digests.and_then(|digests| same_bits(&digests)).err();
             paths.push(PathResult {
-                call: case.to_string(),
+                call: call.clone(),
                 plan: plan.to_string(),
                 result: if wrong.is_some() { Verdict::Failed } else { Verdict::Ok },
                 reason: wrong.map(|error| format!("{error:#}")),

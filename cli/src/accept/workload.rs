@@ -1,10 +1,8 @@
 //! The tensors of one kind of call, on which each plan is run, timed and judged.
 
-use std::fmt::{self, Display};
 use std::hash::{DefaultHasher, Hasher};
 
-use allfuse::{Call, Collective, Plan};
-use allfuse_reference::Format;
+use allfuse::{Call, Plan};
 use anyhow::Result;
 use fastrand::Rng;
 
@@ -13,38 +11,6 @@ use crate::team::{Rank, Team, in_parallel};
 
 /// Two inputs are for direct launches and two for a graph, so that neither hides the other's mistake.
 pub const INPUTS: usize = 4;
-
-#[derive(Clone, Copy)]
-pub struct Case {
-    pub format: Format,
-    pub tokens: usize,
-    pub hidden: usize,
-    pub fused: bool,
-    pub registered: bool,
-}
-
-impl Case {
-    /// The call on each of the inputs.
-    pub fn tasks(self, ranks: usize) -> Result<Vec<Task>> {
-        in_parallel(0..INPUTS as u64, |seed| {
-            let (kind, rng) = (Collective::AllReduce.into(), &mut Rng::with_seed(seed));
-            let mut task =
-                Task::random(kind, self.format, self.tokens, vec![self.hidden; ranks], rng);
-            if self.fused {
-                task.add_norm(rng);
-            }
-            Ok(task)
-        })
-    }
-}
-
-impl Display for Case {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { format, tokens, hidden, fused, registered } = *self;
-        write!(f, "{}, {format} [{tokens}, {hidden}]", if fused { "fused" } else { "plain" })?;
-        f.write_str(if registered { ", registered" } else { "" })
-    }
-}
 
 pub struct Workload<'a> {
     samples: Vec<Sample<'a>>,

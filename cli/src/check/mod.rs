@@ -98,9 +98,7 @@ impl Args {
     }
 
     /// In a mix, every third call takes the next of the other collectives.
-    fn draw(&self, number: usize, world_size: usize, rng: &mut Rng) -> Case {
-        let (packs, hidden) = (self.most_packs(world_size), self.max_hidden());
-        let bounds = Bounds { ranks: world_size, packs, hidden };
+    fn draw(&self, number: usize, bounds: Bounds, rng: &mut Rng) -> Case {
         let collective = match &self.collectives()[..] {
             [_, others @ ..] if !others.is_empty() && number % 3 == 1 => {
                 others[number / 3 % others.len()]
@@ -110,23 +108,18 @@ impl Args {
         Case::draw(number, collective, self.options, bounds, rng)
     }
 
-    fn max_hidden(&self) -> usize {
-        match self.demands.max_sms {
+    fn bounds(&self, ranks: usize) -> Bounds {
+        let on_cpu = self.demands.device.backend() == Backend::Cpu;
+        let hidden = match self.demands.max_sms {
             Some(sms @ ..SMS_FOR_A_ROW) => HIDDEN_FOR_AN_SM << sms.ilog2(),
             _ => MAX_HIDDEN,
-        }
+        };
+        Bounds { ranks, hidden, packs: if on_cpu { CPU_WORK / ranks.pow(2) } else { GPU_PACKS } }
     }
 
-    fn most_packs(&self, world_size: usize) -> usize {
-        match self.demands.device.backend() {
-            Backend::Cpu => CPU_WORK / world_size.pow(2),
-            _ => GPU_PACKS,
-        }
-    }
-
-    fn config(&self, world_size: usize) -> Config {
+    fn config(&self, bounds: Bounds) -> Config {
         // Half the calls of a batch are registered, so this is twice what they can need.
-        let registered_bytes = BATCH * self.most_packs(world_size) * 16;
+        let registered_bytes = BATCH * bounds.packs * 16;
         let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
         let collectives = self.collectives();
         let has_stages =
@@ -135,7 +128,7 @@ impl Args {
         let config = collectives.into_iter().fold(config, Config::collective);
         self.demands
             .apply(config)
-            .max_hidden(self.max_hidden())
+            .max_hidden(bounds.hidden)
             .registered_bytes(registered_bytes.max(LEAST_REGISTERED_BYTES))
             .timeout(self.deadline.timeout)
     }
@@ -143,16 +136,15 @@ impl Args {
     /// Checks the ranks that this process holds. Every process draws the same cases from the seed,
     /// and all must get the same bits.
     fn check(&self, job: &mut Job) -> Result<()> {
-        let world_size = job.world_size;
-        let mut team = job.connect(self.demands.device, &self.config(world_size))?;
+        let bounds = self.bounds(job.world_size);
+        let mut team = job.connect(self.demands.device, &self.config(bounds))?;
         job.say(&team)?;
         let (mut rng, mut digest) = (Rng::with_seed(self.seed), DefaultHasher::new());
         let bar =
             if job.speaks() { progress(self.iterations as u64) } else { ProgressBar::hidden() };
         for first in (0..self.iterations).step_by(BATCH) {
             let numbers = (first..self.iterations).take(BATCH);
-            let draw = |number| self.draw(number, world_size, &mut rng);
-            let cases: Vec<_> = numbers.map(draw).collect();
+            let cases = Vec::from_iter(numbers.map(|number| self.draw(number, bounds, &mut rng)));
             let as_graph = first / BATCH % 2 == 1;
             let check = |team: &Team| check_batch(team, first, &cases, as_graph);
             digest.write_u64(job.despite_pauses(&mut team, check)?);

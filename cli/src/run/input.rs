@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use allfuse::Config;
 use allfuse::fixture::{Flow, Stages};
 use allfuse_reference::Format;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use safetensors::Dtype;
 
@@ -38,8 +38,8 @@ pub fn read(paths: &[PathBuf], names: &Names, kind: Kind) -> Result<(Dumped, Str
     };
     roles.iter().try_for_each(|&role| first.add(role))?;
     if !kind.takes(Stages::NONE) && first.name(Role::Weight).is_none() {
-        let cause = format!("{}: {} needs a weight", paths[0].display(), kind.collective);
-        names.require(Role::Weight, &first.ignored()).context(cause)?;
+        let missing = first.missing(Role::Weight, &first.ignored());
+        return Err(missing.context(format!("{} needs a weight", kind.collective)));
     }
     if first.name(Role::Weight).or(first.name(Role::Bias)).is_some() {
         first.check_any(Role::Input, |input| rows.check_packs(input))?;

@@ -2,12 +2,12 @@
 
 use allfuse::fixture::{Operand, Part, Stages};
 use allfuse_reference::{Format, Forms, Norm, Tensor};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use strum::{Display, IntoStaticStr, VariantArray};
 
-use super::names::{list, quote};
+use super::names::list;
 use super::rows::{Rows, check_type};
 use crate::task::{Kind, Task};
 
@@ -44,11 +44,6 @@ impl Role {
     /// Whether a flag can name the role's tensor. The experts' tensors have fixed names.
     pub fn has_flag(self) -> bool {
         self == Self::Input || COMMON.iter().any(|&(role, ..)| role == self)
-    }
-
-    /// Whether a tensor plays the role only if a flag says so.
-    fn is_on_request(self) -> bool {
-        COMMON.iter().any(|&(role, _, stage)| role == self && stage != Stages::NORM)
     }
 
     /// Checks the type and shape of a common tensor. A norm's rows are `split` over that many ranks.
@@ -113,7 +108,7 @@ pub struct Names {
 
 impl Names {
     /// The name that a flag gives to the role's tensor.
-    fn given(&self, role: Role) -> Option<&str> {
+    pub fn given(&self, role: Role) -> Option<&str> {
         match role {
             Role::Input => self.input.as_deref(),
             Role::Residual => self.residual.as_deref(),
@@ -137,29 +132,11 @@ impl Names {
         Ok(roles)
     }
 
-    /// The tensor among `names` for a role that cannot be left out.
-    pub fn require(&self, role: Role, names: &[String]) -> Result<&str> {
-        let name = self.given(role).unwrap_or(role.into());
-        if names.iter().any(|known| known == name) {
-            return Ok(name);
-        }
-        let has_experts = names.iter().any(|name| *name == Role::ExpertRows.to_string());
-        let advice = match role {
-            Role::Input if has_experts => "to use the experts' rows, pass --experts".into(),
-            _ if !role.has_flag() => "--experts needs it".into(),
-            _ => role.suggest(names).unwrap_or(format!("name one with --{role}")),
-        };
-        bail!("tensor {} is missing; the file has {}; {advice}", quote(name), list(names))
-    }
-
-    /// The tensor among `names` for an optional role. One that a flag names must exist.
-    pub fn find(&self, role: Role, names: &[String]) -> Result<Option<&str>> {
-        if self.given(role).is_some() {
-            return self.require(role, names).map(Some);
-        }
-        let is_taken = Role::VARIANTS.iter().any(|&other| self.given(other) == Some(role.into()));
-        let is_there = names.iter().any(|name| *name == role.to_string());
-        Ok((is_there && !is_taken && !role.is_on_request()).then_some(role.into()))
+    /// Whether the tensor that has the role's own name may play it, although no flag says so.
+    pub fn allows_default(&self, role: Role) -> bool {
+        let is_on_request =
+            COMMON.iter().any(|&(own, _, stage)| own == role && stage != Stages::NORM);
+        !is_on_request && Role::VARIANTS.iter().all(|&other| self.given(other) != Some(role.into()))
     }
 }
 

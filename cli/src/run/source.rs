@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
@@ -29,17 +29,32 @@ impl<'a> Source<'a> {
 
     /// Takes the tensor for a role that cannot be left out.
     pub fn require(&mut self, role: Role) -> Result<()> {
-        let name = self.names.require(role, &self.dump.names());
-        self.used.push((role, name.with_context(|| self.path.display().to_string())?));
+        let name = self.names.given(role).unwrap_or(role.into());
+        self.dump.info(name).ok_or_else(|| self.missing(role, &self.dump.names()))?;
+        self.used.push((role, name));
         Ok(())
     }
 
-    /// Takes the tensor for an optional role, if there is one.
+    /// Takes the tensor for an optional role, if there is one. One that a flag names must exist.
     pub fn add(&mut self, role: Role) -> Result<()> {
-        let name = self.names.find(role, &self.dump.names());
-        let name = name.with_context(|| self.path.display().to_string())?;
-        self.used.extend(name.map(|name| (role, name)));
-        Ok(())
+        let has_default = self.dump.info(role.into()).is_some() && self.names.allows_default(role);
+        if has_default || self.names.given(role).is_some() { self.require(role) } else { Ok(()) }
+    }
+
+    /// The error for a role that has no tensor, with advice on choosing one of the `others`.
+    pub fn missing(&self, role: Role, others: &[String]) -> Error {
+        let (path, name) = (self.path.display(), self.names.given(role).unwrap_or(role.into()));
+        let has_experts = self.dump.info(Role::ExpertRows.into()).is_some();
+        let advice = match role {
+            Role::Input if has_experts => "to use the experts' rows, pass --experts".into(),
+            _ if !role.has_flag() => "--experts needs it".into(),
+            _ => role.suggest(others).unwrap_or(format!("name one with --{role}")),
+        };
+        anyhow!(
+            "{path}: tensor {} is missing; the file has {}; {advice}",
+            quote(name),
+            list(others)
+        )
     }
 
     pub fn name(&self, role: Role) -> Option<&'a str> {
