@@ -1,6 +1,5 @@
 //! Connecting on a candle device.
 
-use std::fmt;
 use std::ops::Deref;
 
 use allfuse::adapter::Rank;
@@ -17,6 +16,7 @@ use crate::{Id, config};
 ///
 /// On a GPU a call is queued on the device's stream. On the CPU it returns when it is done, so each
 /// rank needs a thread.
+#[derive(Debug)]
 pub struct Comm {
     pub(crate) rank: Rank,
     pub(crate) device: Device,
@@ -79,12 +79,6 @@ impl Deref for Comm {
 
     fn deref(&self) -> &Communicator {
         self.rank.communicator()
-    }
-}
-
-impl fmt::Debug for Comm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Comm").field(&self.rank).finish()
     }
 }
 

@@ -1,6 +1,5 @@
 //! Connecting on a cudarc stream.
 
-use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -15,6 +14,7 @@ use crate::{Id, config};
 ///
 /// A `Comm` has the methods of its [`Communicator`], such as `rank`, `world_size`, `supports`,
 /// `status` and `on_fault`. If set-up fails it fails on every rank, so all can fall back to NCCL.
+#[derive(Debug)]
 pub struct Comm {
     pub(crate) rank: Rank,
     stream: Arc<CudaStream>,
@@ -85,12 +85,6 @@ impl Deref for Comm {
 
     fn deref(&self) -> &Communicator {
         self.rank.communicator()
-    }
-}
-
-impl fmt::Debug for Comm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Comm").field(&self.rank).finish()
     }
 }
 

@@ -2,20 +2,9 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use cudarc::driver::CudaStream;
-use cudarc::nccl;
 
-use crate::stack::{Stack, nccl_error};
-
-pub fn nccl(
-    stream: Arc<CudaStream>,
-    rank: usize,
-    ranks: usize,
-    id: nccl::Id,
-) -> Result<nccl::Comm> {
-    nccl::Comm::from_rank(stream, rank, ranks, id).map_err(nccl_error)
-}
+use crate::stack::Stack;
 
 /// `None` on every rank if it fails on any.
 pub fn one_rank(stack: &Stack, id: allfuse_cudarc::Id) -> Option<allfuse_cudarc::Comm> {

@@ -2,14 +2,15 @@
 
 use allfuse_cudarc::Comm;
 use allfuse_cudarc::allfuse::bf16;
+use allfuse_cudarc::allfuse::bootstrap::Threads;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaGraph};
-use cudarc::nccl::Id;
+use cudarc::nccl::{self, Id};
 use example_cudarc::connect;
 use example_cudarc::layer::{Tensors, end_layer};
-use example_cudarc::stack::{Mesh, Peers, Stack, TIMEOUT, add, nccl_error, rms_norm};
+use example_cudarc::stack::{Peers, Stack, add, all_gather, nccl_error, rms_norm};
 
 const TOKENS: usize = 4;
 const STEPS: usize = 3;
@@ -35,14 +36,17 @@ fn main() -> Result<()> {
     }
 
     let id = allfuse_cudarc::Id::new()?;
-    let run_rank = |rank: usize, mesh: Mesh| {
+    let run_rank = |rank: usize, peers: Threads| {
         let context = CudaContext::new(rank % gpus)?;
         // SAFETY: a rank has one stream. cudarc's events would get in the way of a capture.
         unsafe { context.disable_event_tracking() };
         let stream = context.new_stream()?;
         let peers = match nccl {
-            Some(id) => Peers::Nccl(connect::nccl(stream.clone(), rank, ranks, id)?),
-            None => Peers::Host(mesh),
+            Some(id) => {
+                let comm = nccl::Comm::from_rank(stream.clone(), rank, ranks, id);
+                Peers::Nccl(comm.map_err(nccl_error)?)
+            }
+            None => Peers::Host(peers.into()),
         };
         let stack = Stack { rank, ranks, stream, peers };
         let allfuse = connect::one_rank(&stack, id).context("allfuse did not connect")?;
@@ -50,8 +54,8 @@ fn main() -> Result<()> {
         [4096, 4100].into_iter().try_for_each(|hidden| check(&stack, &allfuse, hidden))
     };
     let failures = std::thread::scope(|scope| {
-        let spawn = |(rank, mesh)| scope.spawn(move || run_rank(rank, mesh).context(rank));
-        let threads: Vec<_> = Mesh::group(ranks).into_iter().enumerate().map(spawn).collect();
+        let spawn = |(rank, peers)| scope.spawn(move || run_rank(rank, peers).context(rank));
+        let threads: Vec<_> = Threads::group(ranks).into_iter().enumerate().map(spawn).collect();
         let errors = threads.into_iter().filter_map(|rank| rank.join().expect("a panic").err());
         errors.inspect(|error| eprintln!("rank {error:#}")).count()
     });
@@ -106,10 +110,10 @@ fn capture(stack: &Stack, allfuse: &Comm, tensors: &mut Tensors) -> Result<CudaG
 /// On a shared GPU, one rank's blocking copy or allocation could hold up the launch that another's
 /// call is waiting for. Ranks on their own GPUs need no such care.
 fn in_lockstep(stack: &Stack, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-    let Peers::Host(mesh) = &stack.peers else { return launch() };
-    mesh.all_gather(&[], TIMEOUT)?;
+    let Peers::Host(threads) = &stack.peers else { return launch() };
+    all_gather(threads, &[0])?;
     launch()?;
-    mesh.all_gather(&[], TIMEOUT).map(drop)
+    all_gather(threads, &[0]).map(drop)
 }
 
 /// Eighths up to 1, whose sums here are exact in bf16 in any order.

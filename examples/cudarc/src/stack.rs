@@ -1,17 +1,18 @@
 //! What the stack has without allfuse: a stream, its collectives and an add + RMSNorm.
 
+use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use allfuse_cudarc::allfuse::bf16;
-use anyhow::{Context, Result, anyhow};
+use allfuse_cudarc::allfuse::bootstrap::Threads;
+use allfuse_cudarc::allfuse::{Bootstrap, bf16};
+use anyhow::{Result, anyhow};
 use cudarc::driver::{CudaSlice, CudaStream};
 use cudarc::nccl::result::NcclError;
 use cudarc::nccl::{Comm, ReduceOp};
 
 pub const EPS: f32 = 1e-6;
-pub const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One rank.
 pub struct Stack {
@@ -24,7 +25,7 @@ pub struct Stack {
 pub enum Peers {
     Nccl(Comm),
     /// By default NCCL refuses two ranks on one GPU, so there the host stands in for it.
-    Host(Mesh),
+    Host(RefCell<Threads>),
 }
 
 impl Stack {
@@ -33,9 +34,9 @@ impl Stack {
             Peers::Nccl(nccl) => {
                 nccl.all_reduce_in_place(tensor, &ReduceOp::Sum).map_err(nccl_error)?;
             }
-            Peers::Host(mesh) => {
+            Peers::Host(threads) => {
                 let mine = self.stream.clone_dtoh(tensor)?;
-                let all = mesh.all_gather(bytemuck::cast_slice(&mine), TIMEOUT)?;
+                let all = all_gather(threads, bytemuck::cast_slice(&mine))?;
                 let all: Vec<bf16> = bytemuck::pod_collect_to_vec(&all);
                 let sum = |index| all[index..].iter().step_by(mine.len()).sum::<bf16>();
                 self.stream.memcpy_htod(&Vec::from_iter((0..mine.len()).map(sum)), tensor)?;
@@ -76,32 +77,7 @@ pub fn nccl_error(error: NcclError) -> anyhow::Error {
     anyhow!("NCCL failed: {:?}", error.0)
 }
 
-/// One rank's channels to and from every rank, itself included.
-#[derive(Default)]
-pub struct Mesh {
-    to: Vec<Sender<Vec<u8>>>,
-    from: Vec<Receiver<Vec<u8>>>,
-}
-
-impl Mesh {
-    pub fn group(ranks: usize) -> Vec<Self> {
-        let mut group: Vec<_> = (0..ranks).map(|_| Self::default()).collect();
-        for from in 0..ranks {
-            for to in 0..ranks {
-                let (sender, receiver) = channel();
-                group[from].to.push(sender);
-                group[to].from.push(receiver);
-            }
-        }
-        group
-    }
-
-    pub fn all_gather(&self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>> {
-        // A rank that has gone is named below.
-        self.to.iter().for_each(|peer| _ = peer.send(mine.to_vec()));
-        let parts = self.from.iter().enumerate().map(|(rank, peer)| {
-            peer.recv_timeout(timeout).with_context(|| format!("no answer from rank {rank}"))
-        });
-        Ok(parts.collect::<Result<Vec<_>>>()?.concat())
-    }
+/// Every rank's bytes, through the host.
+pub fn all_gather(threads: &RefCell<Threads>, mine: &[u8]) -> Result<Vec<u8>> {
+    threads.borrow_mut().all_gather(mine, TIMEOUT).map_err(anyhow::Error::from_boxed)
 }
