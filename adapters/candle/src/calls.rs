@@ -1,7 +1,6 @@
 //! Shorthands for the commonest calls.
 
-use allfuse::Shape;
-use allfuse::typed::{AllReduce, Argmax, Element, Movement, Reduction};
+use allfuse::typed::{AllReduce, Argmax, Movement, Reduction};
 use candle_core::{Result, Tensor, bail};
 
 use crate::scalar::with_type;
@@ -41,17 +40,12 @@ impl Comm {
     /// The sum of every rank's `x`, of any shape.
     pub fn all_reduce(&self, label: u32, x: &Tensor) -> Result<Tensor> {
         self.attempt(self.rank.stream(), || {
-            let hidden = x.dims().last().copied().unwrap_or(1);
             with_type!(x.dtype(), T: Element => {
-                let has_rows = self.supports(Shape::new(x.elem_count() / hidden.max(1), hidden, T::DTYPE));
                 // SAFETY: the call writes every element of the output.
                 let mut sum = unsafe { Output::<T>::unset(x.shape(), &self.device) }?;
                 self.lend(|lender| {
-                    let (x, sum, stream) = (lender.read(x)?, lender.write(&mut sum), lender.stream());
-                    Ok(match has_rows {
-                        true => AllReduce::sum(x, hidden, sum).label(label).launch(self, stream),
-                        false => Reduction::all(x, sum).label(label).launch(self, stream),
-                    }?)
+                    let call = Reduction::all(lender.read(x)?, lender.write(&mut sum));
+                    Ok(call.label(label).launch(self, lender.stream())?)
                 })?;
                 Ok(sum.into_tensor())
             })
