@@ -42,12 +42,12 @@ impl Comm {
         device: &Device,
         bootstrap: impl Bootstrap + Send + 'static,
     ) -> Result<Self> {
-        Ok(Self::new(Rank::connect(config, bootstrap, || open(device))?, device))
+        Ok(Self::new(Rank::connect(&with_flat_sums(config), bootstrap, || open(device))?, device))
     }
 
     /// As [`from_devices`](Self::from_devices), with your own settings.
     pub fn connect_all(config: &Config, devices: &[Device]) -> Result<Vec<Self>> {
-        let ranks = Rank::connect_all(config, devices, open)?.into_iter().zip(devices);
+        let ranks = Rank::connect_all(&with_flat_sums(config), devices, open)?.into_iter().zip(devices);
         Ok(ranks.map(|(rank, device)| Self::new(rank, device)).collect())
     }
 
@@ -80,6 +80,11 @@ impl Deref for Comm {
     fn deref(&self) -> &Communicator {
         self.rank.communicator()
     }
+}
+
+/// [`Comm::all_reduce`] takes any shape with any settings.
+fn with_flat_sums(config: &Config) -> Config {
+    config.clone().collective(allfuse::Collective::FlatAllReduce)
 }
 
 fn open(device: &Device) -> Result<Stream, BoxError> {
