@@ -15,10 +15,9 @@ use crate::{Collective, Communicator, Result, Shape, Stream, Strides};
 /// It borrows its tensors until it is launched. From then on their stream orders their uses.
 #[must_use = "nothing happens until it is launched"]
 pub struct AllReduce<'a, T, Fusion> {
-    pub(super) draft: Draft<'a>,
+    pub(super) draft: Draft<'a, T>,
     hidden: usize,
     pub(super) fusion: Fusion,
-    element: PhantomData<T>,
 }
 
 typed_call!(AllReduce<T, Fusion>);
@@ -53,12 +52,7 @@ impl<'a, T: Element> AllReduce<'a, T, Sum<'a, T>> {
 
 impl<'a, T: Element, Fusion> AllReduce<'a, T, Fusion> {
     pub(super) fn new(input: Input<'a, T>, hidden: usize, fusion: Fusion) -> Self {
-        Self {
-            draft: Draft::new(Collective::AllReduce, input.0),
-            hidden,
-            fusion,
-            element: PhantomData,
-        }
+        Self { draft: Draft::new(Collective::AllReduce, input.0), hidden, fusion }
     }
 
     /// As [`Call::bias`](crate::Call::bias).

@@ -1,6 +1,5 @@
 //! The largest element of rows that are spread over the ranks.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::draft::{Draft, typed_call};
@@ -38,9 +37,8 @@ use crate::{Collective, Communicator, Result, Shape, Stream};
 /// ```
 #[must_use = "nothing happens until it is launched"]
 pub struct Argmax<'a, T> {
-    draft: Draft<'a>,
+    draft: Draft<'a, T>,
     width: usize,
-    element: PhantomData<T>,
 }
 
 typed_call!(Argmax<T>);
@@ -54,15 +52,11 @@ impl<'a, T: Element> Argmax<'a, T> {
         indices: &'a mut impl DeviceSlice<u32>,
         values: &'a mut impl DeviceSlice<T>,
     ) -> Self {
-        Self {
-            draft: Draft::new(Collective::Argmax, Parts::new()),
-            width: columns.len(),
-            element: PhantomData,
-        }
-        .with_tensor(Operand::Input, input)
-        .with_tensor(Operand::Columns, indices)
-        .with_tensor(Operand::Output, values)
-        .with(|recipe| recipe.first_column = columns.start)
+        Self { draft: Draft::new(Collective::Argmax, Parts::new()), width: columns.len() }
+            .with_tensor(Operand::Input, input)
+            .with_tensor(Operand::Columns, indices)
+            .with_tensor(Operand::Output, values)
+            .with(|recipe| recipe.first_column = columns.start)
     }
 
     /// Queues the call on the stream that its tensors belong to.

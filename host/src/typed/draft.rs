@@ -1,29 +1,24 @@
 //! What every typed call collects, and its launch.
 
+use std::marker::PhantomData;
+
 use super::tensor::Tensor;
-use crate::call::{Builder, LaunchOptions, Operand, Parts};
+use crate::call::{LaunchOptions, Operand, Parts};
 use crate::shape::Extent;
 use crate::{Call, Collective, Communicator, Error, Result, Stream};
 
-/// A typed call before its launch. Its outputs must have been borrowed mutably for `'a`.
-pub(super) struct Draft<'a> {
+/// A call on tensors of `T`, before its launch. Its outputs must have been borrowed mutably for `'a`.
+pub(super) struct Draft<'a, T> {
     pub parts: Parts<Tensor<'a>>,
     pub options: LaunchOptions,
     pub tokens: Option<usize>,
+    element: PhantomData<T>,
 }
 
-impl<'a> Builder for Draft<'a> {
-    type Tensor = Tensor<'a>;
-
-    fn parts(&mut self) -> &mut Parts<Tensor<'a>> {
-        &mut self.parts
-    }
-}
-
-impl<'a> Draft<'a> {
-    pub(super) fn new(collective: Collective, parts: Parts<Tensor<'a>>) -> Self {
-        Self { parts, options: LaunchOptions::default(), tokens: None }
-            .with(|recipe| recipe.collective = collective)
+impl<'a, T> Draft<'a, T> {
+    pub(super) fn new(collective: Collective, mut parts: Parts<Tensor<'a>>) -> Self {
+        parts.recipe.collective = collective;
+        Self { parts, options: LaunchOptions::default(), tokens: None, element: PhantomData }
     }
 
     /// Has `operand` lie in the tensor of `whole`.

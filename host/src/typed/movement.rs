@@ -1,7 +1,5 @@
 //! The collectives that only move data.
 
-use std::marker::PhantomData;
-
 use bytemuck::Pod;
 
 use super::DeviceSlice;
@@ -15,9 +13,8 @@ use crate::{Collective, Communicator, Result, Stream};
 /// It borrows its tensors until it is launched. From then on their stream orders their uses.
 #[must_use = "nothing happens until it is launched"]
 pub struct Movement<'a, T> {
-    draft: Draft<'a>,
+    draft: Draft<'a, T>,
     measure: Measure,
-    element: PhantomData<T>,
 }
 
 typed_call!(Movement<T>);
@@ -74,11 +71,7 @@ impl<'a, T: Pod> Movement<'a, T> {
     /// The call is in place until it is given an input.
     fn new(collective: Collective, output: &'a mut impl DeviceSlice<T>, measure: Measure) -> Self {
         let draft = Draft::new(collective, Parts::new().with_tensor(Operand::Output, output));
-        Self {
-            draft: draft.in_place(Operand::Input, Operand::Output),
-            measure,
-            element: PhantomData,
-        }
+        Self { draft: draft.in_place(Operand::Input, Operand::Output), measure }
     }
 
     /// Queues the call on the stream that its tensors belong to.

@@ -1,7 +1,5 @@
 //! The reductions without a norm.
 
-use std::marker::PhantomData;
-
 use super::draft::{Draft, typed_call};
 use super::{DeviceSlice, Element};
 use crate::call::{Builder, Operand, Parts};
@@ -13,9 +11,8 @@ use crate::{Collective, Communicator, Op, Result, Shape, Stream};
 /// It borrows its tensors until it is launched. From then on their stream orders their uses.
 #[must_use = "nothing happens until it is launched"]
 pub struct Reduction<'a, T> {
-    draft: Draft<'a>,
+    draft: Draft<'a, T>,
     width: usize,
-    element: PhantomData<T>,
 }
 
 typed_call!(Reduction<T>);
@@ -65,7 +62,7 @@ impl<'a, T: Element> Reduction<'a, T> {
     /// The call is in place until it is given an output.
     fn new(collective: Collective, input: &'a impl DeviceSlice<T>, width: usize) -> Self {
         let draft = Draft::new(collective, Parts::new().with_tensor(Operand::Input, input));
-        Self { draft: draft.in_place(Operand::Output, Operand::Input), width, element: PhantomData }
+        Self { draft: draft.in_place(Operand::Output, Operand::Input), width }
     }
 
     /// Sets the operation: the sum by default.

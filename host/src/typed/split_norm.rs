@@ -15,8 +15,8 @@ use crate::{Collective, Communicator, Result, Shape, Stream, Strides};
 /// It borrows its tensors until it is launched. From then on their stream orders their uses.
 #[must_use = "nothing happens until it is launched"]
 pub struct SplitNorm<'a, T, W = T> {
-    draft: Draft<'a>,
-    types: PhantomData<(T, W)>,
+    draft: Draft<'a, T>,
+    weight: PhantomData<W>,
 }
 
 typed_call!(SplitNorm<T, W>);
@@ -38,7 +38,7 @@ impl<'a, T: Element, W: Element> SplitNorm<'a, T, W> {
 
     fn of(input: &'a impl DeviceSlice<T>, weight: &'a impl DeviceSlice<W>) -> Self {
         let draft = Draft::new(Collective::SplitNorm, Weights::rms(weight).0);
-        Self { draft, types: PhantomData }.with_tensor(Operand::Input, input)
+        Self { draft, weight: PhantomData }.with_tensor(Operand::Input, input)
     }
 
     norm_forms!(of any norm);
