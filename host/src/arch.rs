@@ -1,20 +1,24 @@
 //! The GPU generations that the kernels have code for.
 
-use std::fmt;
-
 use allfuse_kernels::abi::Generation;
 
 /// A generation of GPU, by its compute capability. Results are the same bits on all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+///
+/// It is displayed as a PTX target, such as `sm_80`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
 #[non_exhaustive]
 pub enum Arch {
     /// Ampere: A100 and A30.
+    #[strum(to_string = "sm_80")]
     Sm80,
     /// Ampere: RTX 30, A10, A40 and RTX A6000.
+    #[strum(to_string = "sm_86")]
     Sm86,
     /// Ada: RTX 40, L4 and L40. It adds conversions to FP8.
+    #[strum(to_string = "sm_89")]
     Sm89,
     /// Hopper, whose code Blackwell runs too. It adds clusters, multicast and dependent launch.
+    #[strum(to_string = "sm_90")]
     Sm90,
 }
 
@@ -40,13 +44,6 @@ impl Arch {
             Self::Sm89 => Generation::ADA,
             Self::Sm90 => Generation::HOPPER,
         }
-    }
-}
-
-/// Formats as a PTX target, such as `sm_80`.
-impl fmt::Display for Arch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("sm_{}", self.generation().0))
     }
 }
 

@@ -1,17 +1,18 @@
 //! Element types and tensor shapes.
 
-use std::fmt;
 use std::ops::Range;
 
 use allfuse_kernels::abi::PACK_BYTES;
 use allfuse_kernels::hardware::ElementKind;
+use derive_more::Display;
 use strum::VariantArray;
 
 /// A device address, as the driver's `CUdeviceptr`. On the CPU back end, a host address.
 pub type DeviceAddress = u64;
 
 /// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, VariantArray, Display)]
+#[display("{}", self.kind().name())]
 #[non_exhaustive]
 pub enum DType {
     /// IEEE half precision.
@@ -47,14 +48,9 @@ impl DType {
     }
 }
 
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.kind().name())
-    }
-}
-
 /// One rank's input: `tokens` contiguous rows of `hidden` elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display)]
+#[display("{dtype} [{tokens}, {hidden}]")]
 #[non_exhaustive]
 pub struct Shape {
     /// The number of rows. It may be zero.
@@ -79,12 +75,6 @@ impl Shape {
     /// The shape must be a supported one, or this could overflow.
     pub(crate) const fn row_bytes(&self) -> usize {
         self.hidden * self.dtype.bytes()
-    }
-}
-
-impl fmt::Display for Shape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} [{}, {}]", self.dtype, self.tokens, self.hidden)
     }
 }
 

@@ -1,7 +1,5 @@
 //! A communicator, with the stream that it launches on and the bootstrap that resets it.
 
-use std::fmt;
-
 use parking_lot::Mutex;
 
 use crate::bootstrap::{BoxError, Threads};
@@ -11,6 +9,8 @@ use crate::threads::each_on_a_thread;
 use crate::{Bootstrap, Communicator, Config, Error, Result, Stream};
 
 /// One rank of an inference stack: a communicator that keeps its stream and its bootstrap.
+#[derive(derive_more::Debug)]
+#[debug("rank {} of {}, {stream:?}", communicator.rank(), communicator.world_size())]
 pub struct Rank {
     // Declared first, because its drop waits for calls on the stream.
     communicator: Communicator,
@@ -64,13 +64,6 @@ impl Rank {
         step: impl FnOnce(&mut Communicator, &mut dyn Bootstrap) -> R,
     ) -> R {
         step(&mut self.communicator, self.bootstrap.get_mut())
-    }
-}
-
-impl fmt::Debug for Rank {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { communicator, stream, .. } = self;
-        write!(f, "rank {} of {}, {stream:?}", communicator.rank(), communicator.world_size())
     }
 }
 

@@ -40,6 +40,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// One rank's end of a channel between the ranks of a group.
 ///
 /// Only the group's own ranks take part, so any subset of a job can form a communicator.
+#[auto_impl::auto_impl(&mut, Box)]
 pub trait Bootstrap {
     /// This rank's position in the group, below [`world_size`](Self::world_size).
     fn rank(&self) -> usize;
@@ -73,32 +74,3 @@ pub trait Bootstrap {
         }
     }
 }
-
-macro_rules! forward {
-    ($($pointer:ty),*) => {$(
-        impl<B: Bootstrap + ?Sized> Bootstrap for $pointer {
-            fn rank(&self) -> usize {
-                (**self).rank()
-            }
-
-            fn world_size(&self) -> usize {
-                (**self).world_size()
-            }
-
-            fn all_gather(&mut self, mine: &[u8], timeout: Duration) -> Result<Vec<u8>, BoxError> {
-                (**self).all_gather(mine, timeout)
-            }
-
-            fn all_gather_unless(
-                &mut self,
-                is_cancelled: &dyn Fn() -> bool,
-                mine: &[u8],
-                timeout: Duration,
-            ) -> Result<Vec<u8>, BoxError> {
-                (**self).all_gather_unless(is_cancelled, mine, timeout)
-            }
-        }
-    )*};
-}
-
-forward!(Box<B>, &mut B);

@@ -1,7 +1,5 @@
 //! A group's name in the form that NCCL's users already pass around.
 
-use std::fmt;
-
 use bytemuck::{Pod, Zeroable};
 
 use crate::platform::sharing::{Identity, random};
@@ -22,7 +20,8 @@ const MAGIC: [u8; 8] = *b"allfuse1";
 /// let bootstrap = Rendezvous::with_id(&UniqueId::from_bytes(sent), rank, world_size)?;
 /// # Ok::<(), allfuse::Error>(())
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, derive_more::Debug)]
+#[debug("UniqueId({:032x})", u128::from_le_bytes(self.fields().nonce))]
 pub struct UniqueId([u8; 128]);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -81,12 +80,6 @@ impl UniqueId {
 
     fn fields(&self) -> &Fields {
         bytemuck::cast_ref(&self.0)
-    }
-}
-
-impl fmt::Debug for UniqueId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "UniqueId({:032x})", u128::from_le_bytes(self.fields().nonce))
     }
 }
 

@@ -12,12 +12,10 @@ use parking_lot::Mutex;
 use range_alloc::RangeAllocator;
 
 use super::Communicator;
-use super::teardown::Estate;
 use crate::call::Operand;
 use crate::fault::header::MAX_PAGES;
 use crate::plan::RegisteredInput;
-use crate::platform::Memory;
-use crate::platform::sharing::Sharing;
+use crate::platform::sharing::{Held, Sharing};
 use crate::setup::LocalMemory;
 use crate::{Buffer, Call, DeviceAddress, Error, Result, Stream};
 
@@ -131,12 +129,12 @@ impl Communicator {
         self.registry.has_lent_memory.store(true, Ordering::Relaxed);
 
         let address = self.registered_start() + (pages.start * page_bytes) as u64;
-        let memory = Box::new(Pages {
-            address,
-            pages,
-            free: Arc::clone(free),
-            _estate: Arc::clone(&self.estate),
-        });
+        let (free, estate) = (Arc::clone(free), Arc::clone(&self.estate));
+        let memory = Box::new(Held::infallible(address, move || {
+            free.lock().free_range(pages);
+            // Until now the estate has kept the pages mapped, even after the communicator's drop.
+            drop(estate);
+        }));
         // SAFETY: the pages hold that many bytes, rounded up to words.
         unsafe { stream.queue.fill(address, 0, bytes.div_ceil(size_of::<u32>())) }?;
         Ok(Buffer::in_memory(stream, memory, len))
@@ -156,31 +154,5 @@ impl Communicator {
 
     pub(super) fn workspace(&self) -> DeviceAddress {
         self.memory.window().of_rank(self.engine.rank)
-    }
-}
-
-struct Pages {
-    address: DeviceAddress,
-    pages: Range<usize>,
-    free: Arc<Mutex<RangeAllocator<usize>>>,
-    /// Keeps them mapped after the communicator's drop.
-    _estate: Arc<Estate>,
-}
-
-impl std::fmt::Debug for Pages {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Pages({:?} at {:#x})", self.pages, self.address)
-    }
-}
-
-impl Memory for Pages {
-    fn address(&self) -> DeviceAddress {
-        self.address
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        self.free.lock().free_range(self.pages.clone());
     }
 }

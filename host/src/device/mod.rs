@@ -3,7 +3,6 @@
 mod buffer;
 mod stream;
 
-use std::fmt;
 use std::sync::Arc;
 
 pub use buffer::Buffer;
@@ -16,8 +15,11 @@ use crate::platform::{Platform, cuda};
 
 /// A CUDA context, or an emulated GPU. Clones refer to the same device.
 ///
-/// No function of this crate changes which context is current on the calling thread.
-#[derive(Clone)]
+/// No function of this crate changes which context is current on the calling thread. A device is
+/// displayed as its name and its number of SMs.
+#[derive(Clone, derive_more::Debug, derive_more::Display)]
+#[debug("Device({self})")]
+#[display("{}, {} SMs", _0.name(), _0.sm_count())]
 pub struct Device(pub(crate) Arc<dyn Platform>);
 
 impl Device {
@@ -105,16 +107,3 @@ impl PartialEq for Device {
 }
 
 impl Eq for Device {}
-
-/// The device's name and its number of SMs.
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {} SMs", self.0.name(), self.0.sm_count())
-    }
-}
-
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Device({self})")
-    }
-}

@@ -12,7 +12,8 @@ use crate::platform::{GraphExec, Queue, RawStream, Timestamp};
 ///
 /// A collective finishes only when every rank has launched it. A thread that drives several ranks
 /// must launch on all of them before it waits, copies or frees on any.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Stream({:p} on {device})", self.raw().as_ptr())]
 pub struct Stream {
     pub(crate) queue: Arc<dyn Queue>,
     pub(crate) device: Device,
@@ -57,12 +58,6 @@ impl PartialEq for Stream {
 }
 
 impl Eq for Stream {}
-
-impl std::fmt::Debug for Stream {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Stream({:p} on {})", self.raw().as_ptr(), self.device)
-    }
-}
 
 /// Captured launches that can be replayed.
 #[derive(Debug)]

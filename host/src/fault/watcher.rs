@@ -75,13 +75,15 @@ impl Watcher {
     }
 
     /// Reports any new losses, then ignores the monitor's page of host memory until the result is
-    /// dropped. No kernel may be running now, and the page must be reset before that drop.
-    pub(crate) fn pause(&self) -> Pause {
+    /// dropped: meanwhile its faults and waits belong to set-up's own calls. No kernel may be running
+    /// now, and the page must be reset before that drop.
+    #[must_use]
+    pub(crate) fn pause(&self) -> impl Drop + use<> {
         let mut watch = self.watch.lock();
         watch.report_losses();
         watch.reported = None;
         watch.monitor.stop_counting();
-        Pause(watch.monitor.clone())
+        scopeguard::guard(watch.monitor.clone(), |monitor| monitor.start_counting())
     }
 }
 
@@ -89,16 +91,6 @@ impl Drop for Watcher {
     fn drop(&mut self) {
         self.ticker = None;
         self.watch.lock().report_losses();
-    }
-}
-
-/// While a pause lives, faults and waits belong to set-up's own calls, and are not reported.
-#[must_use]
-pub(crate) struct Pause(Monitor);
-
-impl Drop for Pause {
-    fn drop(&mut self) {
-        self.0.start_counting();
     }
 }
 

@@ -8,6 +8,8 @@ use super::{Class, Memory, Platform, Pool, Shared};
 use crate::{DeviceAddress, Result};
 
 /// Host memory that a device can reach. Every word starts as the sentinel.
+#[derive(derive_more::Debug)]
+#[debug("{memory:?}")]
 pub(crate) struct HostWords {
     memory: Box<dyn Memory>,
     len: usize,
@@ -55,11 +57,5 @@ impl HostWords {
         let start = std::ptr::with_exposed_provenance(self.address() as usize);
         // SAFETY: the allocation holds `len` aligned words, and every access to it is atomic.
         unsafe { std::slice::from_raw_parts(start, self.len) }
-    }
-}
-
-impl std::fmt::Debug for HostWords {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.memory.fmt(f)
     }
 }

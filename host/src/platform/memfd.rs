@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
-use super::sharing::{FabricHandle, Handle, Handles, Held, Memory};
+use super::sharing::{Handle, Handles, Held, Memory};
 use crate::{Error, Result};
 
 /// The unit of sizes and addresses, which is a multiple of every CPU's page size.
@@ -30,14 +30,6 @@ impl Handles for Memfd {
     fn import_descriptor(&self, descriptor: OwnedFd) -> Result<Memory> {
         Ok(hold(descriptor))
     }
-
-    fn export_fabric(&self, _: &Memory) -> Result<FabricHandle> {
-        Err(no_fabric())
-    }
-
-    fn import_fabric(&self, _: &FabricHandle) -> Result<Memory> {
-        Err(no_fabric())
-    }
 }
 
 pub(crate) fn allocate(bytes: usize) -> Result<Memory> {
@@ -51,10 +43,7 @@ pub(super) fn empty_file() -> Result<File> {
 }
 
 pub(super) fn hold(descriptor: OwnedFd) -> Memory {
-    Held::new(Handle(descriptor.as_raw_fd() as u64), move || {
-        drop(descriptor);
-        Ok(())
-    })
+    Held::infallible(Handle(descriptor.as_raw_fd() as u64), move || drop(descriptor))
 }
 
 /// Reserves a range of addresses with no memory behind them, and returns its start.
@@ -105,8 +94,4 @@ unsafe fn map_nothing(address: *mut c_void, bytes: usize, flags: MapFlags) -> Re
     // SAFETY: the caller's promise.
     let address = unsafe { mmap_anonymous(address, bytes, ProtFlags::empty(), flags) };
     Ok(address.map_err(Error::system("reserving addresses"))? as u64)
-}
-
-fn no_fabric() -> Error {
-    Error::Unavailable { reason: "host memory has no fabric handles".into() }
 }

@@ -33,11 +33,10 @@ impl Pool {
             None => platform.allocate_for_pool(class)?,
         };
         let (address, pool) = (memory.address(), Arc::downgrade(pool));
-        Ok(Box::new(Held::new(address, move || {
+        Ok(Box::new(Held::infallible(address, move || {
             if let Some(pool) = pool.upgrade() {
                 pool.lock().push((class, memory));
             }
-            Ok(())
         })))
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! The operations are those of CUDA's virtual memory management. None of them talks to a peer.
 
-use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
@@ -10,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-/// The means to hand memory to another process.
+/// The means to hand memory to another process. Only a GPU's memory has fabric handles.
 pub(crate) trait Handles {
     /// A descriptor for memory that was made for [`HandleKind::Descriptor`].
     fn export_descriptor(&self, memory: &Memory) -> Result<OwnedFd>;
@@ -19,10 +18,18 @@ pub(crate) trait Handles {
     fn import_descriptor(&self, descriptor: OwnedFd) -> Result<Memory>;
 
     /// A name for memory that was made for [`HandleKind::Fabric`]. The name does not keep it alive.
-    fn export_fabric(&self, memory: &Memory) -> Result<FabricHandle>;
+    fn export_fabric(&self, _memory: &Memory) -> Result<FabricHandle> {
+        Err(no_fabric())
+    }
 
     /// The memory that a peer exported, and still holds.
-    fn import_fabric(&self, handle: &FabricHandle) -> Result<Memory>;
+    fn import_fabric(&self, _handle: &FabricHandle) -> Result<Memory> {
+        Err(no_fabric())
+    }
+}
+
+fn no_fabric() -> Error {
+    Error::Unavailable { reason: "host memory has no fabric handles".into() }
 }
 
 /// One rank's means to allocate memory, hand it to peers and map theirs.
@@ -170,6 +177,8 @@ pub(crate) struct Handle(pub u64);
 pub(crate) type FabricHandle = [u64; 8];
 
 /// A resource that is given back on drop, without waiting for any peer.
+#[derive(derive_more::Debug)]
+#[debug("{value:?}")]
 #[must_use]
 pub(crate) struct Held<T> {
     value: T,
@@ -184,6 +193,14 @@ impl<T: Copy> Held<T> {
         Self { value, release: Some(Box::new(release)) }
     }
 
+    /// As [`new`](Self::new), for a release that cannot fail.
+    pub(crate) fn infallible(value: T, release: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self::new(value, move || {
+            release();
+            Ok(())
+        })
+    }
+
     pub(crate) fn get(&self) -> T {
         self.value
     }
@@ -196,12 +213,6 @@ impl<T: Copy> Held<T> {
     /// Releases the resource now, and returns a failure that a drop would only log.
     pub(crate) fn release(mut self) -> Result<()> {
         self.release.take().map_or(Ok(()), |release| release())
-    }
-}
-
-impl<T: fmt::Debug> fmt::Debug for Held<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.value.fmt(f)
     }
 }
 

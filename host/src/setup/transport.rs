@@ -196,7 +196,8 @@ pub(super) fn check_peer_count(ranks: &[Identity], topology: &Topology) -> Resul
 }
 
 /// The options that all ranks agree do not work.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Display)]
+#[display("{}", reasons.join("; "))]
 pub(super) struct Declined {
     pub reasons: Vec<String>,
     /// Whether the last allocation or reservation ran out of memory on any rank.
@@ -225,12 +226,6 @@ impl Declined {
 
     pub(super) fn give_up(&self) -> Error {
         Error::Unavailable { reason: format!("the ranks cannot share memory. Tried {self}") }
-    }
-}
-
-impl Display for Declined {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.reasons.join("; "))
     }
 }
 

@@ -1,7 +1,6 @@
 //! What to tune for.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::time::Duration;
 
 use crate::plan::Module;
@@ -22,7 +21,8 @@ pub struct TuneOptions {
 }
 
 /// What the L2 cache holds when a timed call starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Cache {
     /// What the last call left there, as when calls run back to back.
@@ -30,15 +30,6 @@ pub enum Cache {
     /// Other data, as after a layer's GEMMs. Before each call a kernel reads more than the cache
     /// holds, and the time is what the call adds to that kernel's.
     Cold,
-}
-
-impl fmt::Display for Cache {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Hot => "hot",
-            Self::Cold => "cold",
-        })
-    }
 }
 
 impl TuneOptions {

@@ -1,13 +1,13 @@
 //! The numbers by which a rank's calls take turns on the CPU back end.
 
-use std::fmt;
-
 use parking_lot::{Condvar, Mutex};
 
 use crate::platform::{Order, Shared};
 
 /// Counts a rank's calls that have been queued, and those that have ended. Every graph that has
 /// captured a call shares it.
+#[derive(derive_more::Debug)]
+#[debug("Calls({queued_and_ended:?})")]
 pub(crate) struct Calls {
     pub order: Order,
     queued_and_ended: Mutex<(u64, u64)>,
@@ -43,11 +43,5 @@ impl Calls {
     pub(super) fn end(&self) {
         self.queued_and_ended.lock().1 += 1;
         self.has_ended.notify_all();
-    }
-}
-
-impl fmt::Debug for Calls {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Calls({:?})", self.queued_and_ended)
     }
 }

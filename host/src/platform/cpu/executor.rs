@@ -26,8 +26,9 @@ impl Program {
     }
 }
 
-/// A kernel with valid arguments.
-#[derive(Clone)]
+/// A kernel with arguments that are valid whenever it runs.
+#[derive(Clone, derive_more::Debug)]
+#[debug("{} on {shape:?}", program.name)]
 pub(crate) struct Launch {
     pub program: Program,
     pub shape: LaunchShape,
@@ -35,16 +36,6 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// # Safety
-    /// The arguments must be valid for the kernel whenever the launch runs.
-    pub(super) unsafe fn new(
-        program: Program,
-        shape: LaunchShape,
-        args: Arc<dyn Arguments>,
-    ) -> Self {
-        Self { program, shape, args }
-    }
-
     pub(super) fn threads(&self) -> usize {
         (self.shape.clusters * self.shape.cluster_size * self.shape.block_threads) as usize
     }
@@ -60,7 +51,7 @@ impl Launch {
     pub(super) fn run(&self, stacks: &Stacks) -> Result<(), String> {
         hang_if_wedged(self);
         let host = Host { multicast_members, is_unreadable: unreadable_addresses(self) };
-        // SAFETY: the caller of `Launch::new` answers for the arguments.
+        // SAFETY: only `Kernel::launch` makes a launch, and its caller answers for the arguments.
         unsafe { allfuse_emulator::run(&self.emulated(), host, stacks) }
             .map_err(|cause| format!("{self:?}: {cause}"))
     }
@@ -99,11 +90,5 @@ impl From<Launch> for allfuse_verifier::model::stepper::Kernel {
         let is_admission = &*launch.program.name == allfuse_kernels::collective::ADMISSION;
         let cluster_sms = if is_admission { 0 } else { launch.shape.cluster_size };
         Self { launch: launch.emulated(), pdl: launch.shape.pdl, cluster_sms }
-    }
-}
-
-impl std::fmt::Debug for Launch {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} on {:?}", self.program.name, self.shape)
     }
 }

@@ -24,6 +24,7 @@ use super::{
 use crate::{Backend, CpuOptions, DeviceAddress, Error, RawStream, Result};
 
 /// An emulated GPU.
+#[derive(Default)]
 pub(crate) struct Cpu {
     options: CpuOptions,
     pub streams: Streams,
@@ -33,12 +34,7 @@ pub(crate) struct Cpu {
 
 impl Cpu {
     pub(crate) fn new(options: CpuOptions) -> Self {
-        Self {
-            options,
-            streams: Streams::default(),
-            pool: Pool::default(),
-            tenancy: Arc::default(),
-        }
+        Self { options, ..Self::default() }
     }
 }
 
@@ -157,8 +153,7 @@ impl Kernel for Function {
         args: &dyn Arguments,
         stream: RawStream,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let launch = unsafe { Launch::new(self.program.clone(), shape, args.to_shared()) };
+        let launch = Launch { program: self.program.clone(), shape, args: args.to_shared() };
         let stream = self.streams.find(stream)?;
         stream.reserve_stacks(launch.threads())?;
         stream.submit(Task::Launch(launch));

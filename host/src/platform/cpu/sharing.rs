@@ -5,13 +5,13 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
 
 use crate::platform::memfd::{self, GRANULARITY, Memfd};
 use crate::platform::sharing::{
-    FabricHandle, HandleKind, Handles, Held, Identity, Interconnect, Memory, Sharing, Window,
+    HandleKind, Handles, Held, Identity, Interconnect, Memory, Sharing, Window,
 };
 use crate::{Error, Result};
 
@@ -27,24 +27,20 @@ pub(super) fn is_pinned(address: u64) -> bool {
     PINNED.lock().contains(&address)
 }
 
-static PINNED: parking_lot::Mutex<BTreeSet<u64>> = parking_lot::Mutex::new(BTreeSet::new());
+static PINNED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 /// The start of the emulated multicast mapping around an address, and where each member is mapped.
 ///
 /// The mapping itself stays inaccessible, so anything but a multicast store to it faults. Once a
 /// member has unbound its memory the result is `None`, so that a multicast store fails too.
 pub(crate) fn multicast_members(address: u64) -> Option<(u64, Vec<u64>)> {
-    let mappings = multicast_mappings();
+    let mappings = MULTICAST.lock();
     let (&start, (team, members)) = mappings.range(..=address).next_back()?;
     (team.count(Team::UNBOUND).ok()? == 0).then(|| (start, members.clone()))
 }
 
-type Mappings = BTreeMap<u64, (Team, Vec<u64>)>;
-
-fn multicast_mappings() -> MutexGuard<'static, Mappings> {
-    static MAPPINGS: Mutex<Mappings> = Mutex::new(BTreeMap::new());
-    MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// The team of each emulated multicast mapping, and where its members are mapped, by its start.
+static MULTICAST: Mutex<BTreeMap<u64, (Team, Vec<u64>)>> = Mutex::new(BTreeMap::new());
 
 impl Handles for CpuSharing {
     fn export_descriptor(&self, memory: &Memory) -> Result<OwnedFd> {
@@ -53,14 +49,6 @@ impl Handles for CpuSharing {
 
     fn import_descriptor(&self, descriptor: OwnedFd) -> Result<Memory> {
         Memfd.import_descriptor(descriptor)
-    }
-
-    fn export_fabric(&self, _: &Memory) -> Result<FabricHandle> {
-        Err(lacks("fabric handles"))
-    }
-
-    fn import_fabric(&self, _: &FabricHandle) -> Result<Memory> {
-        Err(lacks("fabric handles"))
     }
 }
 
@@ -97,10 +85,7 @@ impl Sharing for CpuSharing {
         if !PINNED.lock().insert(address) {
             return Err(Error::system("pinning host memory")(io::ErrorKind::AlreadyExists));
         }
-        Ok(Held::new((), move || {
-            PINNED.lock().remove(&address);
-            Ok(())
-        }))
+        Ok(Held::infallible((), move || _ = PINNED.lock().remove(&address)))
     }
 
     fn multicast_granularity(&self, _devices: usize, _bytes: usize) -> Result<usize> {
@@ -134,12 +119,9 @@ impl Sharing for CpuSharing {
     ) -> Result<Held<()>> {
         let team = Team::of(object)?;
         let count = team.require_all(Team::BOUND, "mapping before all have bound")?;
-        let bases = (0..count as u64).map(|rank| members.base + rank * members.stride);
-        multicast_mappings().insert(address, (team, bases.collect()));
-        Ok(Held::new((), move || {
-            multicast_mappings().remove(&address);
-            Ok(())
-        }))
+        let bases = (0..count as u32).map(|rank| members.of_rank(rank));
+        MULTICAST.lock().insert(address, (team, bases.collect()));
+        Ok(Held::infallible((), move || _ = MULTICAST.lock().remove(&address)))
     }
 }
 

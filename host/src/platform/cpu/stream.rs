@@ -1,5 +1,6 @@
 //! Streams, graphs and events: a host thread for each stream runs its tasks in order.
 
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{copy_nonoverlapping, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -14,7 +15,7 @@ use super::calls::Calls;
 use super::executor::Launch;
 use crate::deadline::Deadline;
 use crate::platform::{GraphExec, Queue, Timestamp, same_kind};
-use crate::{DeviceAddress, Error, RawStream, Result};
+use crate::{DeviceAddress, Error, RawStream, Result, threads};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Task {
@@ -35,7 +36,7 @@ pub(crate) enum Task {
 /// The streams of one device.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Streams {
-    members: Arc<Mutex<Vec<Member>>>,
+    members: Arc<Mutex<HashMap<RawStream, Member>>>,
     /// Why the first kernel to crash did so.
     crash: Arc<OnceLock<String>>,
 }
@@ -51,25 +52,21 @@ struct Member {
 impl Streams {
     pub(crate) fn create(&self) -> Result<Arc<Stream>> {
         let (tasks, inbox) = channel();
-        let worker = std::thread::Builder::new().name("allfuse-cpu".into());
         let crash = Arc::clone(&self.crash);
-        worker
-            .spawn(move || work(inbox, &crash))
-            .map_err(Error::system("starting a stream's thread"))?;
+        threads::spawn("cpu", move || work(inbox, &crash))?;
         let (captured, siblings) = (Mutex::new(None), self.clone());
         let stacks = Mutex::new(0);
         let stream = Arc::new(Stream { tasks: tasks.clone(), captured, siblings, stacks });
         // Set-up's self-test must not fail for lack of stacks, or the peers would wait for this rank.
         stream.reserve_stacks(StackMapping::STACKS)?;
-        self.members.lock().push(Member { stream: Arc::downgrade(&stream), tasks });
+        self.members.lock().insert(stream.raw(), Member { stream: Arc::downgrade(&stream), tasks });
         Ok(stream)
     }
 
     pub(super) fn find(&self, raw: RawStream) -> Result<Arc<Stream>> {
-        let members = self.members.lock();
-        let member = members.iter().find(|member| member.is(raw));
+        let stream = self.members.lock().get(&raw).and_then(|member| member.stream.upgrade());
         let reason = "the CPU back end takes only streams made by the same device";
-        member.and_then(|member| member.stream.upgrade()).ok_or(Error::StreamMisuse { reason })
+        stream.ok_or(Error::StreamMisuse { reason })
     }
 
     /// Fails once a kernel has crashed, as every call in a GPU's context does.
@@ -79,14 +76,8 @@ impl Streams {
 
     pub(super) fn synchronize(&self) -> Result<()> {
         let queues: Vec<_> =
-            self.members.lock().iter().map(|member| member.tasks.clone()).collect();
+            self.members.lock().values().map(|member| member.tasks.clone()).collect();
         queues.iter().map(drain).fold(Ok(()), Result::and)
-    }
-}
-
-impl Member {
-    fn is(&self, raw: RawStream) -> bool {
-        self.stream.as_ptr().addr() == raw.0
     }
 }
 
@@ -142,7 +133,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // Once the stream is gone, nobody could wait for its kernels before freeing their memory.
         let _ = drain(&self.tasks);
-        self.siblings.members.lock().retain(|member| !member.is(self.raw()));
+        self.siblings.members.lock().remove(&self.raw());
     }
 }
 
