@@ -7,11 +7,12 @@
 //! Otherwise nothing is unbound. The peers' handles keep the object alive and their mappings the
 //! memory, and the driver frees both after the last of them, even if that one dies.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::per_process;
 use crate::Result;
 use crate::platform::sharing::{Held, Memory};
 
@@ -33,15 +34,11 @@ impl Bindings {
         binding: Held<()>,
         memory: &Arc<Memory>,
     ) -> Arc<Self> {
-        static ALL: Mutex<Vec<(Weak<Memory>, Weak<Bindings>)>> = Mutex::new(Vec::new());
-        let (mut all, handle) = (ALL.lock(), Arc::downgrade(&object));
-        all.retain(|(_, bindings)| bindings.strong_count() > 0);
-        let mut same = all.iter().filter(|(other, _)| other.ptr_eq(&handle));
-        let bindings = same.find_map(|(_, bindings)| bindings.upgrade()).unwrap_or_else(|| {
+        // The bindings hold the handle, so no other handle can have its address while they live.
+        let name = Arc::as_ptr(&object).addr() as u128;
+        let bindings = per_process::get_or_insert(name, || {
             let (bound, all_stopped) = Default::default();
-            let new = Arc::new(Self { bound, devices, all_stopped, object: Some(object) });
-            all.push((handle, Arc::downgrade(&new)));
-            new
+            Arc::new(Self { bound, devices, all_stopped, object: Some(object) })
         });
         bindings.bound.lock().push((binding, Arc::clone(memory)));
         bindings

@@ -1,14 +1,11 @@
 //! Hands memory from rank to rank, by any kind of handle.
 
-use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::Group;
 use super::mailbox::Mailbox;
-use crate::platform::sharing::{HandleKind, Handles, Held, Memory, random};
+use super::{Group, per_process};
+use crate::platform::sharing::{HandleKind, Handles, Memory, random};
 use crate::{Error, Result};
 
 /// Receives a peer's rank and that peer's memory.
@@ -28,10 +25,7 @@ pub(super) fn share(
     receive: Receive,
 ) -> Result<()> {
     match kind {
-        HandleKind::InProcess => {
-            let offered = group.confirm(EXPORTING, mine.map(offer).transpose())?;
-            by_name(group, Ok(offered.as_ref().map(Held::get)), find_offer, receive)
-        }
+        HandleKind::InProcess => by_name(group, mine.map(offer).transpose(), find_offer, receive),
         HandleKind::Fabric => {
             let handle = mine.map(|memory| sharing.export_fabric(memory)).transpose();
             by_name(group, handle, |handle| sharing.import_fabric(handle).map(Arc::new), receive)
@@ -108,19 +102,12 @@ fn by_descriptor(
     Ok(())
 }
 
-/// Memory on offer to other threads of this process.
-static OFFERS: Mutex<BTreeMap<u128, Arc<Memory>>> = Mutex::new(BTreeMap::new());
-
-fn offer(memory: &Arc<Memory>) -> Result<Held<u128>> {
-    let name = random()?;
-    OFFERS.lock().insert(name, Arc::clone(memory));
-    Ok(Held::new(name, move || {
-        OFFERS.lock().remove(&name);
-        Ok(())
-    }))
+/// Names memory to the other threads of this process. The name does not keep it alive.
+fn offer(memory: &Arc<Memory>) -> Result<u128> {
+    random().inspect(|&name| _ = per_process::get_or_insert(name, || Arc::clone(memory)))
 }
 
 fn find_offer(name: &u128) -> Result<Arc<Memory>> {
     let gone = || Error::Unavailable { reason: "the peer has withdrawn its memory".into() };
-    OFFERS.lock().get(name).cloned().ok_or_else(gone)
+    per_process::get(*name).ok_or_else(gone)
 }

@@ -3,13 +3,13 @@
 //! The driver's own shareable host memory, from `cuMemCreate`, would not do. It needs NUMA system
 //! calls that containers forbid, and before CUDA 13 it can fail on GPUs without peer access.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::placement::{Attached, Placement, Trial, round_up};
 use super::transport::check_host_memory;
-use super::{Broadcast, Group, handles};
+use super::{Broadcast, Group, handles, per_process};
 use crate::Result;
 use crate::platform::memfd::{self, Memfd};
 use crate::platform::sharing::{HandleKind, Held, Sharing, Window};
@@ -49,20 +49,6 @@ pub(crate) fn take_overdue_views() -> Option<Vec<View>> {
 /// waiting for that rank, both would hang until the peer's deadline.
 #[derive(Default)]
 struct Views(Mutex<Vec<View>>);
-
-impl Views {
-    fn of(communicator: u128) -> Arc<Self> {
-        static ALL: Mutex<Vec<(u128, Weak<Views>)>> = Mutex::new(Vec::new());
-        let mut all = ALL.lock();
-        all.retain(|(_, views)| views.strong_count() > 0);
-        let mut same = all.iter().filter(|(other, _)| *other == communicator);
-        same.find_map(|(_, views)| views.upgrade()).unwrap_or_else(|| {
-            let new = Arc::default();
-            all.push((communicator, Arc::downgrade(&new)));
-            new
-        })
-    }
-}
 
 impl Drop for Views {
     fn drop(&mut self) {
@@ -120,7 +106,7 @@ impl Placement for HostWindow {
             });
         let option = format!("host memory over {handles}");
         let Some(view) = trial.declined.note(option, tested)? else { return Ok(None) };
-        let views = Views::of(self.communicator);
+        let views = per_process::get_or_insert(self.communicator, Arc::<Views>::default);
         views.0.lock().push(view);
         self.views = Some(views);
         Ok(Some(Attached { window, handles, broadcast: Broadcast::Unicast }))

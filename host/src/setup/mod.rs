@@ -15,6 +15,7 @@ mod local_memory;
 mod mailbox;
 mod multicast;
 mod peer_window;
+mod per_process;
 mod placement;
 mod scratch;
 mod shared_memory;

@@ -1,5 +1,4 @@
-//! Sets up the multicast object in the driver's order: create, share, join, bind,
-//! map.
+//! Sets up the multicast object in the driver's order: create, share, join, bind, map.
 
 use std::sync::Arc;
 
@@ -11,7 +10,7 @@ use crate::{Arch, Error, Result};
 /// A mapped multicast object. The fields are in the order in which they must be released.
 pub(super) struct Multicast {
     mapping: Held<()>,
-    bindings: Arc<Bindings>,
+    pub bindings: Arc<Bindings>,
 }
 
 /// The granularity that multicast between these ranks needs.
@@ -67,11 +66,6 @@ impl Multicast {
         let mapping = unsafe { sharing.map_multicast(&object, address, members) };
         let mapping = group.confirm("mapping the multicast object", mapping)?;
         Ok(Self { mapping, bindings: Bindings::join(object, devices, binding, own) })
-    }
-
-    /// Records that no rank stores through the object any more, so unbinding is safe.
-    pub(super) fn note_all_stopped(&self) {
-        self.bindings.note_all_stopped();
     }
 
     /// Unmaps the object. The last rank of the process also releases the bindings.

@@ -96,7 +96,7 @@ impl PeerWindow {
         let Err(error) = trial.test(window) else { return Ok(multicast) };
         // Every rank gets this error after its self-test, so only a hung kernel still runs.
         if let (Error::Setup { .. }, Some(multicast)) = (&error, &multicast) {
-            multicast.note_all_stopped();
+            multicast.bindings.note_all_stopped();
         }
         trial.discard(multicast);
         Err(error)
@@ -146,9 +146,8 @@ impl Placement for PeerWindow {
     }
 
     fn note_all_stopped(&self) {
-        self.backing
-            .iter()
-            .flat_map(|backing| &backing.multicast)
-            .for_each(Multicast::note_all_stopped);
+        if let Some(Backing { multicast: Some(multicast), .. }) = &self.backing {
+            multicast.bindings.note_all_stopped();
+        }
     }
 }

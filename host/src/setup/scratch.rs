@@ -12,40 +12,35 @@ use crate::platform::sharing::{HandleKind, Held, Sharing};
 /// cover the most memory that can be registered.
 const MAX_MAPPINGS: usize = 1025;
 
-/// Mappings that keep their memory alive.
-#[derive(Default)]
-pub(super) struct Scratch(Vec<Held<()>>);
-
-impl Scratch {
-    /// Maps scratch memory at these offsets from `base`, widened to whole granules.
-    ///
-    /// # Safety
-    /// The granules must be unmapped, and within a reservation that outlives the result.
-    pub(super) unsafe fn cover(
-        sharing: &dyn Sharing,
-        base: u64,
-        offsets: Range<usize>,
-    ) -> Result<Self> {
-        let mut scratch = Self::default();
-        if offsets.is_empty() {
-            return Ok(scratch);
-        }
-        let granule = sharing.granularity()?;
-        let mut start = offsets.start / granule * granule;
-        let granules = (offsets.end - start).div_ceil(granule);
-        let end = start + granules * granule;
-        // An allocation can only be mapped whole, so single granules cover the remainder.
-        for bytes in [granules.div_ceil(MAX_MAPPINGS) * granule, granule] {
-            if start == end {
-                break;
-            }
-            let memory = sharing.allocate(bytes, HandleKind::InProcess)?;
-            while start + bytes <= end {
-                // SAFETY: the caller's promise.
-                scratch.0.push(unsafe { sharing.map(&memory, base + start as u64, bytes) }?);
-                start += bytes;
-            }
-        }
-        Ok(scratch)
+/// Maps scratch memory at these offsets from `base`, widened to whole granules. The mappings keep
+/// that memory alive.
+///
+/// # Safety
+/// The granules must be unmapped, and within a reservation that outlives the result.
+pub(super) unsafe fn cover(
+    sharing: &dyn Sharing,
+    base: u64,
+    offsets: Range<usize>,
+) -> Result<Vec<Held<()>>> {
+    let mut mappings = Vec::new();
+    if offsets.is_empty() {
+        return Ok(mappings);
     }
+    let granule = sharing.granularity()?;
+    let mut start = offsets.start / granule * granule;
+    let granules = (offsets.end - start).div_ceil(granule);
+    let end = start + granules * granule;
+    // An allocation can only be mapped whole, so single granules cover the remainder.
+    for bytes in [granules.div_ceil(MAX_MAPPINGS) * granule, granule] {
+        if start == end {
+            break;
+        }
+        let memory = sharing.allocate(bytes, HandleKind::InProcess)?;
+        while start + bytes <= end {
+            // SAFETY: the caller's promise.
+            mappings.push(unsafe { sharing.map(&memory, base + start as u64, bytes) }?);
+            start += bytes;
+        }
+    }
+    Ok(mappings)
 }

@@ -6,22 +6,21 @@ use std::sync::Arc;
 use super::host_window::HostWindow;
 use super::peer_window::PeerWindow;
 use super::placement::{Attached, Hook, Placement, Trial};
-use super::scratch::Scratch;
 use super::transport::Declined;
-use super::{Attempt, Group, Policy, Transport, TransportKind};
-use crate::platform::sharing::{Sharing, Window, random};
+use super::{Attempt, Group, Policy, Transport, TransportKind, scratch};
+use crate::platform::sharing::{Held, Sharing, Window, random};
+use crate::shape::RankInfo;
 use crate::{Arch, Error, Result};
 
 /// One rank's mappings of the group's memory. Dropping them waits for no peer and harms none: the
 /// peers' own mappings keep this rank's memory alive.
 pub(crate) struct SharedMemory {
     /// Empty unless suspended. Declared before `placement`, whose addresses must outlive it.
-    scratch: Scratch,
+    scratch: Vec<Held<()>>,
     placement: Box<dyn Placement>,
     sharing: Arc<dyn Sharing>,
     window: Window,
-    rank: usize,
-    world_size: usize,
+    me: RankInfo,
     policy: Policy,
     transport: Transport,
     /// Tells this communicator from others of the same ranks.
@@ -45,7 +44,7 @@ impl SharedMemory {
         let Attempt {
             kind, policy, ref sharing, ref ranks, ref topology, ref mut declined, ..
         } = *attempt;
-        let (rank, world_size) = (group.rank(), group.world_size());
+        let me = RankInfo { rank: group.rank(), world_size: group.world_size() };
         group.agree(&[("the bytes of workspace", &bytes_per_rank)])?;
         let id = group.exchange("naming the communicator", random())?[0];
         let mut trial = Trial { group, ranks, policy, declined, initialise, self_test };
@@ -67,19 +66,9 @@ impl SharedMemory {
         };
         let (declined, topology) = (declined.reasons.clone(), topology.clone());
         let transport = Transport { kind, handles, broadcast, declined, topology };
-        tracing::info!(%transport, ranks = world_size, bytes = window.stride, "connected");
-        let (scratch, sharing) = (Scratch::default(), Arc::clone(sharing));
-        Ok(Some(Self {
-            scratch,
-            placement,
-            sharing,
-            window,
-            rank,
-            world_size,
-            policy,
-            transport,
-            id,
-        }))
+        tracing::info!(%transport, ranks = me.world_size, bytes = window.stride, "connected");
+        let (scratch, sharing) = (Vec::new(), Arc::clone(sharing));
+        Ok(Some(Self { scratch, placement, sharing, window, me, policy, transport, id }))
     }
 
     /// The window's addresses never change, even while the memory is suspended.
@@ -98,8 +87,8 @@ impl SharedMemory {
     /// Fails on every rank unless `group` gives each rank its original index and world size, and
     /// all are acting on the same communicator.
     pub(crate) fn confirm_same_group(&self, group: &mut Group) -> Result<()> {
-        let (Self { rank, world_size, .. }, found) = (self, (group.rank(), group.world_size()));
-        let same = (found == (*rank, *world_size)).then_some(()).ok_or_else(|| {
+        let (RankInfo { rank, world_size }, found) = (self.me, (group.rank(), group.world_size()));
+        let same = (found == (rank, world_size)).then_some(()).ok_or_else(|| {
             let found = format!("rank {} of {}", found.0, found.1);
             let reason = format!("the bootstrap is {found}, not {rank} of {world_size}");
             Error::InvalidConfig { reason }
@@ -113,14 +102,14 @@ impl SharedMemory {
     /// The offsets `in_use` of this rank's memory stay accessible, with meaningless contents. Only
     /// a window on the GPUs may have such offsets.
     pub(crate) fn suspend(&mut self, in_use: Range<usize>) -> Result<()> {
-        self.scratch = Scratch::default();
+        self.scratch.clear();
         let released = self.placement.release();
         assert!(in_use.end as u64 <= self.window.stride);
         assert!(in_use.is_empty() || self.transport.kind == TransportKind::Peer);
-        let own = self.window.of_rank(self.rank as u32);
+        let own = self.window.of_rank(self.me.rank as u32);
         // SAFETY: the offsets lie in this rank's stride, which is whole granules and now unmapped.
         // The scratch is dropped before the addresses, and before anything else is mapped there.
-        let scratch = unsafe { Scratch::cover(&*self.sharing, own, in_use) };
+        let scratch = unsafe { scratch::cover(&*self.sharing, own, in_use) };
         released.and(scratch.map(|scratch| self.scratch = scratch))
     }
 
@@ -139,7 +128,7 @@ impl SharedMemory {
     ) -> Result<()> {
         let _span = tracing::info_span!("resume", rank = group.rank()).entered();
         assert!(self.is_suspended());
-        self.scratch = Scratch::default();
+        self.scratch.clear();
         self.confirm_same_group(group)?;
         let policy = Policy { broadcast: Some(self.transport.broadcast), ..self.policy };
         let (ranks, declined) = (&group.identities(&*self.sharing)?, &mut Declined::default());
@@ -150,7 +139,7 @@ impl SharedMemory {
             (self.transport.handles, self.transport.declined) = (handles, declined.reasons.clone());
         }
         let (transport, bytes) = (&self.transport, self.window.stride);
-        tracing::info!(%transport, ranks = self.world_size, bytes, "connected");
+        tracing::info!(%transport, ranks = self.me.world_size, bytes, "connected");
         Ok(())
     }
 }
