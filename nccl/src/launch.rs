@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use allfuse::{Call, RawStream};
 
-use crate::collective::{Buffers, Collective};
 use crate::comm::Comm;
 use crate::error::Result;
 
@@ -18,26 +17,10 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// `None` for an empty call, for which NCCL does not wait for the other ranks. A refused call
-    /// counts as skipped.
-    ///
     /// # Safety
     /// The buffers and the stream are as NCCL demands for this collective, until the call has run.
-    pub(crate) unsafe fn new(
-        comm: Arc<Comm>,
-        collective: Result<Collective>,
-        buffers: Buffers,
-        stream: RawStream,
-    ) -> Result<Option<Self>> {
-        let checked = collective.and_then(|collective| {
-            comm.check_usable()?;
-            let call = collective.call(comm.world_size(), buffers);
-            comm.communicator.check(&call)?;
-            Ok((!collective.is_empty()).then(|| Box::new(call)))
-        });
-        // SAFETY: the caller's promise.
-        let call = checked.inspect_err(|_| unsafe { comm.skip(stream) })?;
-        Ok(call.is_some().then(|| Self { comm, stream, call }))
+    pub(crate) unsafe fn new(comm: Arc<Comm>, call: Call, stream: RawStream) -> Self {
+        Self { comm, stream, call: Some(Box::new(call)) }
     }
 
     pub(crate) fn run(mut self) -> Result<()> {

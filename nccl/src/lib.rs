@@ -15,7 +15,6 @@
 
 mod abi;
 mod backend;
-mod collective;
 mod comm;
 mod connect;
 mod error;

@@ -1,6 +1,6 @@
 //! The state behind an `ncclComm_t`, from before its set-up until its abort or destruction.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Condvar, Mutex};
@@ -19,7 +19,6 @@ pub(crate) enum Mode {
 pub(crate) struct Lifetime {
     pub mode: Mode,
     comm: OnceLock<Arc<Comm>>,
-    is_aborted: AtomicBool,
     progress: Mutex<Progress>,
     has_settled: Condvar,
 }
@@ -27,17 +26,15 @@ pub(crate) struct Lifetime {
 #[derive(Default)]
 struct Progress {
     waits_under_way: usize,
+    is_aborted: bool,
     /// The error of a wait, if no function could return it to the client.
     failure: Option<Error>,
 }
 
-/// Marks a lifetime as busy with a wait, until it is dropped.
-pub(crate) struct Busy(pub Arc<Lifetime>);
-
 impl Lifetime {
     pub(crate) fn new(mode: Mode) -> Arc<Self> {
-        let (comm, is_aborted, progress, has_settled) = Default::default();
-        Arc::new(Self { mode, comm, is_aborted, progress, has_settled })
+        let (comm, progress, has_settled) = Default::default();
+        Arc::new(Self { mode, comm, progress, has_settled })
     }
 
     pub(crate) fn fill(&self, comm: Comm) {
@@ -78,9 +75,13 @@ impl Lifetime {
         self.progress.lock().failure.get_or_insert_with(|| error.clone());
     }
 
-    pub(crate) fn busy(self: &Arc<Self>) -> Busy {
+    /// Marks the lifetime as busy with a wait, until the result is dropped.
+    pub(crate) fn busy(self: &Arc<Self>) -> impl Deref<Target = Arc<Self>> + use<> {
         self.progress.lock().waits_under_way += 1;
-        Busy(Arc::clone(self))
+        scopeguard::guard(Arc::clone(self), |lifetime| {
+            lifetime.progress.lock().waits_under_way -= 1;
+            lifetime.has_settled.notify_all();
+        })
     }
 
     /// Blocks until no set-up, split or finalize is under way.
@@ -91,24 +92,15 @@ impl Lifetime {
 
     /// Ends the waits of the communicator's calls, its set-up and its splits.
     pub(crate) fn abort(&self) {
-        // Relaxed: `is_aborted` polls the flag, which publishes no other data.
-        self.is_aborted.store(true, Ordering::Relaxed);
+        self.progress.lock().is_aborted = true;
         self.comm().into_iter().for_each(|comm| comm.abort());
     }
 
     pub(crate) fn is_aborted(&self) -> bool {
-        // Relaxed: pairs with the store in `abort`, and publishes no other data.
-        self.is_aborted.load(Ordering::Relaxed)
+        self.progress.lock().is_aborted
     }
 
     fn is_in_progress(&self) -> bool {
         self.mode == Mode::NonBlocking && self.progress.lock().waits_under_way > 0
-    }
-}
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        self.0.progress.lock().waits_under_way -= 1;
-        self.0.has_settled.notify_all();
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use allfuse::RawStream;
+use itertools::Itertools;
 
 use crate::backend::Streams;
 use crate::comm::Comm;
@@ -68,18 +69,12 @@ unsafe fn fork(gpu: &dyn Streams, streams: &[RawStream]) -> Result<()> {
 unsafe fn join(gpu: &dyn Streams, streams: &[RawStream]) -> Result<()> {
     let last = streams[streams.len() - 1];
     // SAFETY: the caller's promise.
-    others(streams, last).into_iter().try_for_each(|other| unsafe { gpu.order(last, other) })
+    others(streams, last).try_for_each(|other| unsafe { gpu.order(last, other) })
 }
 
 /// Each stream but `except`, once.
-fn others(streams: &[RawStream], except: RawStream) -> Vec<RawStream> {
-    let mut others = Vec::new();
-    for &stream in streams {
-        if stream != except && !others.contains(&stream) {
-            others.push(stream);
-        }
-    }
-    others
+fn others(streams: &[RawStream], except: RawStream) -> impl Iterator<Item = RawStream> {
+    streams.iter().copied().filter(move |&stream| stream != except).unique()
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::panic::resume_unwind;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::lifetime::{Busy, Lifetime, Mode};
+use crate::lifetime::{Lifetime, Mode};
 
 /// The argument tells the work whether it has been cancelled.
 type Work = Box<dyn FnOnce(&dyn Fn() -> bool) -> Result<()> + Send>;
@@ -51,14 +51,13 @@ pub(crate) fn run_all(waits: Vec<Wait>) -> Result<()> {
     let is_blocking =
         waits.is_empty() || waits.iter().any(|wait| wait.concerned[0].mode == Mode::Blocking);
     let mode = if is_blocking { Mode::Blocking } else { Mode::NonBlocking };
-    let busy: Vec<Busy> =
-        waits.iter().flat_map(|wait| &wait.concerned).map(Lifetime::busy).collect();
+    let busy: Vec<_> = waits.iter().flat_map(|wait| &wait.concerned).map(Lifetime::busy).collect();
     let mut chains = BTreeMap::<usize, Vec<Wait>>::new();
     for wait in waits {
         chains.entry(Arc::as_ptr(&wait.concerned[0]).addr()).or_default().push(wait);
     }
     let run = move || {
-        let is_cancelled = || busy.iter().any(|Busy(lifetime)| lifetime.is_aborted());
+        let is_cancelled = || busy.iter().any(|lifetime| lifetime.is_aborted());
         // Every wait runs even after a failure, or its peers would wait for their deadline.
         let run_chain = |chain: Vec<Wait>| {
             chain.into_iter().map(|wait| wait.run(mode, &is_cancelled)).fold(Ok(()), Result::and)

@@ -2,69 +2,82 @@
 
 use std::ffi::c_void;
 
-use allfuse::{DeviceAddress, RawStream};
+use allfuse::{Call, DeviceAddress, RawStream, Shape};
 
 use super::index;
-use crate::collective::{Buffers, Collective, DataType, RedOp, Reduction};
+use super::types::{DataType, RedOp};
 use crate::error::Result;
 use crate::group::{self, Task};
 use crate::handles::Handle;
 use crate::launch::Launch;
 
-type Pointer = *mut c_void;
+type Stream = *mut c_void;
+/// A `void*`, which Linux's 64-bit C ABIs pass as they do an integer.
+type Buffer = DeviceAddress;
+const _: () = assert!(size_of::<Buffer>() == size_of::<*mut c_void>());
 
 export! {
     fn ncclAllReduce(
-        input: Pointer, output: Pointer, count: usize, datatype: DataType, op: RedOp,
-        comm: Handle, stream: Pointer,
+        input: Buffer, output: Buffer, count: usize, datatype: DataType, op: RedOp,
+        comm: Handle, stream: Stream,
     ) {
-        let collective = |_| Reduction::new(count, datatype, op).map(Collective::AllReduce);
+        let call = |_| Ok(Call::flat_all_reduce(count, datatype.dtype()?, op.op()?, input, output));
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, input, output, stream, collective) }
+        unsafe { submit(comm, count, stream, call) }
     }
 
     fn ncclReduce(
-        input: Pointer, output: Pointer, count: usize, datatype: DataType, op: RedOp, root: i32,
-        comm: Handle, stream: Pointer,
+        input: Buffer, output: Buffer, count: usize, datatype: DataType, op: RedOp, root: i32,
+        comm: Handle, stream: Stream,
     ) {
-        let collective = |ranks| {
-            Ok(Collective::Reduce(Reduction::new(count, datatype, op)?, index("root", root, ranks)?))
+        let call = |ranks| {
+            let (dtype, op) = (datatype.dtype()?, op.op()?);
+            Ok(Call::reduce(count, dtype, op, index("root", root, ranks)?, input, output))
         };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, input, output, stream, collective) }
+        unsafe { submit(comm, count, stream, call) }
     }
 
     fn ncclReduceScatter(
-        input: Pointer, output: Pointer, count: usize, datatype: DataType, op: RedOp,
-        comm: Handle, stream: Pointer,
+        input: Buffer, output: Buffer, share: usize, datatype: DataType, op: RedOp,
+        comm: Handle, stream: Stream,
     ) {
-        let collective = |_| Reduction::new(count, datatype, op).map(Collective::ReduceScatter);
+        let call = |ranks| {
+            let shape = Shape::new(ranks, share, datatype.dtype()?);
+            Ok(Call::reduce_scatter(shape, op.op()?, input, output))
+        };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, input, output, stream, collective) }
+        unsafe { submit(comm, share, stream, call) }
     }
 
     fn ncclAllGather(
-        input: Pointer, output: Pointer, count: usize, datatype: DataType,
-        comm: Handle, stream: Pointer,
+        input: Buffer, output: Buffer, count: usize, datatype: DataType,
+        comm: Handle, stream: Stream,
     ) {
-        let collective = |_| Ok(Collective::AllGather { bytes: datatype.bytes(count)? });
+        let call = |_| Ok(Call::all_gather(datatype.bytes(count)?, input, output));
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, input, output, stream, collective) }
+        unsafe { submit(comm, count, stream, call) }
     }
 
     fn ncclBroadcast(
-        input: Pointer, output: Pointer, count: usize, datatype: DataType, root: i32,
-        comm: Handle, stream: Pointer,
+        input: Buffer, output: Buffer, count: usize, datatype: DataType, root: i32,
+        comm: Handle, stream: Stream,
     ) {
+        let call = |ranks| {
+            Ok(Call::broadcast(datatype.bytes(count)?, index("root", root, ranks)?, input, output))
+        };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, input, output, stream, broadcast(count, datatype, root)) }
+        unsafe { submit(comm, count, stream, call) }
     }
 
     fn ncclBcast(
-        buffer: Pointer, count: usize, datatype: DataType, root: i32, comm: Handle, stream: Pointer,
+        buffer: Buffer, count: usize, datatype: DataType, root: i32, comm: Handle, stream: Stream,
     ) {
+        let call = |ranks| {
+            Ok(Call::broadcast(datatype.bytes(count)?, index("root", root, ranks)?, buffer, buffer))
+        };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, buffer, buffer, stream, broadcast(count, datatype, root)) }
+        unsafe { submit(comm, count, stream, call) }
     }
 
     fn ncclGroupStart() {
@@ -77,34 +90,32 @@ export! {
     }
 }
 
-fn broadcast(count: usize, datatype: DataType, root: i32) -> impl Fn(usize) -> Result<Collective> {
-    move |ranks| {
-        let (bytes, root) = (datatype.bytes(count)?, index("root", root, ranks)?);
-        Ok(Collective::Broadcast { bytes, root })
-    }
-}
-
-/// Checks a call, and runs it or adds it to the open group. `collective` gets the number of ranks.
+/// Checks a call, and runs it or adds it to the open group. `call` gets the number of ranks.
+///
+/// A refused call counts as skipped. With a `count` of 0 nothing is launched, because NCCL does not
+/// wait for the other ranks then.
 ///
 /// # Safety
 /// As for [`Launch::new`].
 unsafe fn submit(
     comm: Handle,
-    input: Pointer,
-    output: Pointer,
-    stream: Pointer,
-    collective: impl FnOnce(usize) -> Result<Collective>,
+    count: usize,
+    stream: Stream,
+    call: impl FnOnce(usize) -> Result<Call>,
 ) -> Result<()> {
-    let address = |pointer: Pointer| pointer.expose_provenance() as DeviceAddress;
-    let buffers = Buffers { input: address(input), output: address(output) };
     let stream = RawStream::new(stream);
     group::submit(comm.lifetime().and_then(|lifetime| {
-        // SAFETY: the caller's promise.
-        let skip =
-            |_: &_| lifetime.comm().into_iter().for_each(|comm| unsafe { comm.skip(stream) });
-        let comm = lifetime.ready().inspect_err(skip)?;
-        let collective = collective(comm.world_size());
-        // SAFETY: the caller's promise.
-        unsafe { Launch::new(comm, collective, buffers, stream) }.map(Task::Launch)
+        let launch = lifetime.ready().and_then(|comm| {
+            let call = call(comm.world_size())?;
+            comm.check_usable()?;
+            comm.communicator.check(&call)?;
+            // SAFETY: the caller's promise.
+            Ok((count > 0).then(|| unsafe { Launch::new(comm, call, stream) }))
+        });
+        if let (Err(_), Some(comm)) = (&launch, lifetime.comm()) {
+            // SAFETY: the caller's promise.
+            unsafe { comm.skip(stream) };
+        }
+        launch.map(Task::Launch)
     }))
 }

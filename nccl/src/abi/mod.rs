@@ -36,6 +36,7 @@ mod lifecycle;
 mod memory;
 mod missing;
 mod queries;
+mod types;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

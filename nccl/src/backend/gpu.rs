@@ -77,7 +77,9 @@ impl Gpu {
         let mut address = 0;
         // SAFETY: writes one address.
         self.enter(|| unsafe { driver!(cuMemAlloc_v2(&mut address, bytes)) })?;
-        Ok((address, Box::new(Allocation { address, gpu: self.clone() })))
+        // SAFETY: frees what was allocated, once. If the driver refuses, the memory is only leaked.
+        let free = move |gpu: Self| _ = gpu.enter(|| unsafe { driver!(cuMemFree_v2(address)) });
+        Ok((address, Box::new(scopeguard::guard(self.clone(), free))))
     }
 }
 
@@ -104,18 +106,6 @@ impl Streams for Gpu {
                 .and_then(|()| driver!(cuStreamWaitEvent(later.as_ptr().cast(), event, 0)));
             ordered.and(driver!(cuEventDestroy_v2(event)))
         })
-    }
-}
-
-struct Allocation {
-    address: DeviceAddress,
-    gpu: Gpu,
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: frees what was allocated, once. If the driver refuses, the memory is only leaked.
-        let _ = self.gpu.enter(|| unsafe { driver!(cuMemFree_v2(self.address)) });
     }
 }
 
