@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use allfuse::{Backend, Call, Communicator, DType, Device, RmsNorm, Shape, TuneOptions, bf16};
 use criterion::{BenchmarkId, Criterion};
 
-use crate::{HIDDEN, RANKS, config};
+use crate::{HIDDEN, RANKS, config, in_batches};
 
 /// Few enough launches for the driver's queue never to fill.
 const BATCH: u64 = 100;
@@ -47,7 +47,7 @@ pub fn launching(criterion: &mut Criterion, backend: Backend) {
 
     let mut group = criterion.benchmark_group("host/launch");
     let mut bench = |name, batch: &dyn Fn() -> Duration| {
-        group.bench_function(name, |b| b.iter_custom(|count| in_batches(count, batch)));
+        group.bench_function(name, |b| b.iter_custom(|count| in_batches(count, BATCH, batch)));
     };
     if backend == Backend::Cpu {
         // The launches are captured, so that the emulator runs nothing meanwhile.
@@ -86,11 +86,4 @@ fn time_batch(launch: &dyn Fn()) -> Duration {
     let start = Instant::now();
     (0..BATCH).for_each(|_| launch());
     start.elapsed()
-}
-
-/// The time of `launches`, from as many batches as cover them.
-fn in_batches(launches: u64, batch: &dyn Fn() -> Duration) -> Duration {
-    let batches = launches.div_ceil(BATCH);
-    let total: Duration = (0..batches).map(|_| batch()).sum();
-    total.mul_f64(launches as f64 / (batches * BATCH) as f64)
 }

@@ -1,10 +1,11 @@
-//! Criterion benches: the host's time for a call, and set-up. `allfuse bench` times the device.
+//! Criterion benches: the device's time for a call, the host's, and set-up.
 //!
 //! `--features cuda` runs them all on a GPU, and `cuda-dynamic` all but the bare driver's launch.
 //! `ALLFUSE_BENCH_QUICK=1` takes only a few samples.
 
 #[cfg(feature = "cuda")]
 mod bare_launch;
+mod device;
 mod host;
 mod set_up;
 
@@ -38,7 +39,7 @@ fn main() {
         Ok(_) => Backend::Cuda,
         Err(reason) => {
             println!(
-                "Left out: the driver's launch and compiling the kernels ({reason}).\n\
+                "Left out: device time, the driver's launch and compiling the kernels ({reason}).\n\
                  The rest runs on emulated GPUs.\n"
             );
             Backend::Cpu
@@ -47,8 +48,16 @@ fn main() {
     host::planning(&mut criterion);
     host::launching(&mut criterion, backend);
     if backend == Backend::Cuda {
+        device::calls(&mut criterion);
         set_up::in_new_processes(&mut criterion, is_quick);
     }
     set_up::again(&mut criterion, backend);
     criterion.final_summary();
+}
+
+/// The time of `iterations`, from as many batches of `size` as cover them.
+fn in_batches(iterations: u64, size: u64, mut batch: impl FnMut() -> Duration) -> Duration {
+    let batches = iterations.div_ceil(size);
+    let total: Duration = (0..batches).map(|_| batch()).sum();
+    total.mul_f64(iterations as f64 / (batches * size) as f64)
 }

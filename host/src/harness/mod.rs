@@ -1,6 +1,6 @@
 //! Kernels that stage benchmarks and tests of a collective.
 //!
-//! Public only for this project's program and tests. Any release may change it.
+//! Public only for this project's program, benches and tests. Any release may change it.
 
 mod flush;
 mod gate;
