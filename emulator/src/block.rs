@@ -67,6 +67,12 @@ impl Cluster {
         Self { machine, constants, index, barrier, blocks }
     }
 
+    /// A thread's block, that block's index, and the thread's index in the block.
+    pub(crate) fn find(&self, thread: u32) -> (&Block, u32, u32) {
+        let threads = self.blocks[0].threads;
+        (&self.blocks[(thread / threads) as usize], thread / threads, thread % threads)
+    }
+
     pub(crate) fn deliver(&self, store: AsyncStore) {
         let block = &self.blocks[store.block as usize];
         assert!(block.exited.get() < block.threads, "a store to a block that has exited");
@@ -140,6 +146,7 @@ pub(crate) enum BarrierKind {
 }
 
 /// A barrier for a fixed number of threads that also combines their votes.
+#[derive(Default)]
 pub(crate) struct Barrier {
     pub threads: u32,
     arrived: Cell<u32>,
@@ -152,8 +159,12 @@ pub(crate) struct Barrier {
 
 impl Barrier {
     fn new(threads: u32) -> Self {
-        let [arrived, votes, generation, result] = Default::default();
-        Self { threads, arrived, kind: Cell::default(), votes, generation, result }
+        Self { threads, ..Self::default() }
+    }
+
+    /// Whether the next thread to arrive is the last, and none of the others has voted.
+    pub(crate) fn lacks_one_and_has_no_vote(&self) -> bool {
+        self.arrived.get() + 1 == self.threads && self.votes.get() == 0
     }
 
     /// Returns the generation that the thread has joined.

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use allfuse_kernels::abi::{Address, Pack};
 
-use crate::request::{Order, Request, Span, time};
+use crate::request::{Order, Request, Span, pack_of, u64_of};
 
 /// The addresses that do not behave as the host's ordinary memory.
 pub struct Host {
@@ -70,12 +70,8 @@ pub(crate) struct Grid {
 
 impl Grid {
     pub(crate) fn new(host: Host) -> Self {
-        Self {
-            host,
-            progress: Cell::new(false),
-            readings: RefCell::default(),
-            multicast: OnceCell::new(),
-        }
+        let (progress, readings, multicast) = Default::default();
+        Self { host, progress, readings, multicast }
     }
 
     fn store(&self, words: &[AtomicU32], pack: Pack) {
@@ -101,10 +97,10 @@ impl Grid {
         };
         match request {
             Request::Load(from, Order::RelaxedU64) => {
-                return Pack(bytemuck::cast([double_word(from).load(Ordering::Relaxed), 0]));
+                return pack_of(double_word(from).load(Ordering::Relaxed));
             }
             Request::Store(to, pack, Order::RelaxedU64) => {
-                double_word(to).store(bytemuck::cast::<_, [u64; 2]>(pack.0)[0], Ordering::Relaxed);
+                double_word(to).store(u64_of(pack), Ordering::Relaxed);
                 self.progress.set(true);
             }
             Request::Load(from, _)
@@ -119,8 +115,8 @@ impl Grid {
                 }
                 return pack;
             }
-            Request::FetchAdd(at, addend) => {
-                return Pack([words(Span::word(at))[0].fetch_add(addend, Ordering::Relaxed); 4]);
+            Request::Increment(at) => {
+                return Pack([words(Span::word(at))[0].fetch_add(1, Ordering::Relaxed); 4]);
             }
             Request::CompareAndSwap { at, expected, new } => {
                 let (word, order) = (&words(Span::word(at))[0], Ordering::Relaxed);
@@ -128,7 +124,7 @@ impl Grid {
                 self.readings.borrow_mut().0.push((Span::word(at), Pack([old, 0, 0, 0])));
                 return Pack([old; 4]);
             }
-            Request::Clock => return time(START.elapsed().as_nanos() as u64),
+            Request::Clock => return pack_of(START.elapsed().as_nanos() as u64),
             Request::Store(to, pack, _) => self.store(words(to), pack),
             Request::StoreByte(to, byte) => {
                 let shift = to % 4 * 8;

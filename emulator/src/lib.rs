@@ -17,7 +17,7 @@ mod thread;
 pub use block::Passed;
 pub use grid::Host;
 pub use native::run;
-pub use request::{AsyncStore, Order, Request, Span, time};
+pub use request::{AsyncStore, Order, Request, Span, pack_of};
 pub use running::{Entry, Launch};
 pub use stacks::{StackMapping, Stacks};
 pub use stepped::Stepped;

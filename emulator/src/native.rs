@@ -1,7 +1,7 @@
 //! Runs a whole launch as quickly as it can, with its threads taking turns on one host thread.
 
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use allfuse_kernels::abi::WARP_SIZE;
 
@@ -13,8 +13,9 @@ use crate::stacks::Stacks;
 /// The longest sleep while every thread waits for another rank, which may need this core.
 const LONGEST_BACKOFF: Duration = Duration::from_millis(2);
 const FIRST_BACKOFF: Duration = Duration::from_micros(50);
-/// How often a polling warp runs although nothing that it read has changed, to check its deadline.
-const DEADLINE_CHECK: Duration = Duration::from_millis(4);
+/// After sleeping this long, polling warps run although nothing that they polled has changed, to
+/// check their deadlines and alarms. Only sleep counts, or on a busy host every pass would check.
+const DEADLINE_CHECK: Duration = Duration::from_millis(6);
 
 /// Runs a launch to its end on the calling thread, with every block resident. Fails if there is no
 /// memory for the stacks, or the threads deadlock.
@@ -31,11 +32,11 @@ pub unsafe fn run(launch: &Launch, host: Host, stacks: &Stacks) -> Result<(), St
 
     let warps = launch.clusters * launch.cluster_size * launch.block_threads.div_ceil(WARP_SIZE);
     let mut readings: Vec<_> = (0..warps).map(|_| Readings::default()).collect();
-    let (mut backoff, mut last_check) = (Duration::ZERO, Instant::now());
+    let (mut backoff, mut slept) = (Duration::ZERO, Duration::ZERO);
     while !clusters.iter().all(Running::has_ended) {
-        let checks_deadlines = last_check.elapsed() >= DEADLINE_CHECK;
+        let checks_deadlines = slept >= DEADLINE_CHECK;
         if checks_deadlines {
-            last_check = Instant::now();
+            slept = Duration::ZERO;
         }
         // A warp at a time, because its lanes mostly wait for one another.
         let warps =
@@ -63,6 +64,7 @@ pub unsafe fn run(launch: &Launch, host: Host, stacks: &Stacks) -> Result<(), St
             backoff = FIRST_BACKOFF;
         } else {
             std::thread::sleep(backoff);
+            slept += backoff;
             backoff = LONGEST_BACKOFF.min(2 * backoff);
         }
     }

@@ -15,8 +15,8 @@ pub enum Request {
     StoreByte(Address, u8),
     /// A relaxed store to every rank.
     Multicast(Address, Pack),
-    /// A relaxed atomic addition, which returns the old word.
-    FetchAdd(Address, u32),
+    /// A relaxed atomic addition of 1, which returns the old word.
+    Increment(Address),
     /// A relaxed atomic exchange, which returns the old word.
     CompareAndSwap {
         /// The word's address.
@@ -34,7 +34,7 @@ pub enum Request {
     FenceOnGpu,
     /// A store to the shared memory of a block of the cluster.
     StoreAsync(AsyncStore),
-    /// Asks for the time. See [`time`].
+    /// Asks for the time in nanoseconds, as [`pack_of`] packs it.
     Clock,
     /// Says that a poll has failed.
     Spin,
@@ -49,7 +49,7 @@ impl Request {
     pub fn reads(self) -> Option<Span> {
         match self {
             Self::Load(from, _) => Some(from),
-            Self::FetchAdd(at, _) | Self::CompareAndSwap { at, .. } => Some(Span::word(at)),
+            Self::Increment(at) | Self::CompareAndSwap { at, .. } => Some(Span::word(at)),
             _ => None,
         }
     }
@@ -113,7 +113,11 @@ pub struct AsyncStore {
     pub mbarrier: SharedOffset,
 }
 
-/// The answer to [`Request::Clock`].
-pub fn time(ns: u64) -> Pack {
-    Pack(bytemuck::cast([ns, 0]))
+/// A pack whose first two words hold the value.
+pub fn pack_of(value: u64) -> Pack {
+    Pack(bytemuck::cast([value, 0]))
+}
+
+pub(crate) fn u64_of(Pack([low, high, ..]): Pack) -> u64 {
+    bytemuck::cast([low, high])
 }

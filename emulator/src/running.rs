@@ -8,7 +8,7 @@ use corosensei::{Coroutine, CoroutineResult};
 
 use crate::block::{Cluster, Machine, Wait};
 use crate::stacks::{Stack, Stacks};
-use crate::thread::{Emulated, ThreadState};
+use crate::thread::Emulated;
 
 /// A kernel, compiled for the CPU.
 pub type Entry = allfuse_kernels::collective::Entry<Emulated>;
@@ -54,13 +54,12 @@ impl Running {
         let cluster = Rc::new(Cluster::new(machine, constants, index, cluster_size, block_threads));
         let (shared, arguments) = (Rc::as_ptr(&cluster), Arc::as_ptr(args).cast::<()>());
         let start = |index| {
-            let (block, thread_idx) = (index / block_threads, index % block_threads);
             let coroutine = Coroutine::with_stack(stacks.take()?, move |yielder, ()| {
-                // SAFETY: `Running` keeps the cluster for as long as its threads.
-                let state = ThreadState::new(yielder, unsafe { &*shared }, block, thread_idx);
-                // SAFETY: `state` and the arguments outlive the kernel; the caller's promise.
-                unsafe { entry(Emulated::new(&state), arguments) };
-                state.exit();
+                // SAFETY: `Running` keeps the cluster and the arguments for as long as its threads, and
+                // a kernel stores its thread nowhere. The rest is the caller's promise.
+                unsafe {
+                    Emulated::run(yielder, &*shared, index, |thread| entry(thread, arguments))
+                }
             });
             Ok(Thread { coroutine, wait: Some(Wait::Nothing) })
         };

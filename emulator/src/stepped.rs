@@ -48,9 +48,8 @@ impl Stepped {
 
     /// The barriers that the thread has passed so far.
     pub fn passed(&self, thread: usize) -> Passed {
-        let blocks = &self.0.cluster.blocks;
-        let block_threads = blocks[0].threads as usize;
-        blocks[thread / block_threads].passed[thread % block_threads].get()
+        let (block, _, thread_idx) = self.0.cluster.find(thread as u32);
+        block.passed[thread_idx as usize].get()
     }
 
     /// Completes a [`Request::StoreAsync`].

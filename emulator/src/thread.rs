@@ -14,55 +14,33 @@ use corosensei::Yielder;
 use half::{bf16, f16};
 
 use crate::block::{Barrier, BarrierKind, Block, Cluster, Machine, Passed, Wait, Warp};
-use crate::request::{AsyncStore, Order, Request, Span};
+use crate::grid::Grid;
+use crate::request::{AsyncStore, Order, Request, Span, pack_of, u64_of};
 
 /// What one thread knows about itself. It lives on that thread's stack.
-pub(crate) struct ThreadState<'a> {
+struct ThreadState<'a> {
     yielder: &'a Yielder<(), Wait>,
     cluster: &'a Cluster,
     block: &'a Block,
     warp: &'a Warp,
-    block_in_cluster: u32,
+    block_idx: u32,
     thread_idx: u32,
     /// The generation of the cluster's barrier that the thread has arrived at.
     arrived: Cell<Option<u32>>,
 }
 
-impl<'a> ThreadState<'a> {
-    pub(crate) fn new(
-        yielder: &'a Yielder<(), Wait>,
-        cluster: &'a Cluster,
-        block_in_cluster: u32,
-        thread_idx: u32,
-    ) -> Self {
-        let block = &cluster.blocks[block_in_cluster as usize];
-        let warp = &block.warps[(thread_idx / WARP_SIZE) as usize];
-        Self {
-            yielder,
-            cluster,
-            block,
-            warp,
-            block_in_cluster,
-            thread_idx,
-            arrived: Cell::new(None),
-        }
-    }
-
-    pub(crate) fn exit(&self) {
-        self.block.exited.update(|exited| exited + 1);
-    }
-
-    fn suspend(&self, wait: Wait) {
-        self.yielder.suspend(wait);
-    }
-
+impl ThreadState<'_> {
     fn lane(&self) -> u32 {
         self.thread_idx % WARP_SIZE
     }
 
+    fn passed(&self) -> &Cell<Passed> {
+        &self.block.passed[self.thread_idx as usize]
+    }
+
     fn wait_for_change(&self, counter: &Cell<u32>, old: u32) {
         if counter.get() == old {
-            self.suspend(Wait::Change(counter.into(), old));
+            self.yielder.suspend(Wait::Change(counter.into(), old));
         }
     }
 
@@ -75,20 +53,25 @@ impl<'a> ThreadState<'a> {
         values
     }
 
+    /// Whether any lane votes. If none does, the warp's readings are dropped, since they come from a poll
+    /// that has succeeded or from a deadline's check. That check reads a word which changes every
+    /// millisecond, so keeping it would wake the warp for ever.
+    #[inline(never)]
+    fn any(&self, grid: &Grid, vote: bool) -> bool {
+        let barrier = &self.warp.barrier;
+        if !vote && barrier.lacks_one_and_has_no_vote() {
+            grid.readings.borrow_mut().clear();
+        }
+        self.wait_at(barrier, BarrierKind::Vote, vote.into()) != 0
+    }
+
     #[inline(never)]
     fn pass_barrier(&self, id: u32, threads: u32) {
         assert!(self.thread_idx < threads, "a thread at a barrier that is not for it");
         self.wait_at(self.block.barrier(id, threads), BarrierKind::Sync, 0);
         if id != barrier::ROW {
-            self.note_passing(|passed| &mut passed.barriers);
+            self.passed().update(|old| Passed { barriers: old.barriers.wrapping_add(1), ..old });
         }
-    }
-
-    fn note_passing(&self, count: impl FnOnce(&mut Passed) -> &mut u16) {
-        let mut passed = self.block.passed[self.thread_idx as usize].get();
-        let count = count(&mut passed);
-        *count = count.wrapping_add(1);
-        self.block.passed[self.thread_idx as usize].set(passed);
     }
 
     #[inline(never)]
@@ -103,14 +86,25 @@ impl<'a> ThreadState<'a> {
 pub struct Emulated(NonNull<()>);
 
 impl Emulated {
+    /// Runs `kernel` as the thread with this index in the cluster.
+    ///
     /// # Safety
-    /// `state` must outlive every copy of the result.
-    pub(crate) unsafe fn new(state: &ThreadState) -> Self {
-        Self(NonNull::from(state).cast())
+    /// No copy of the thread may outlive `kernel`.
+    pub(crate) unsafe fn run(
+        yielder: &Yielder<(), Wait>,
+        cluster: &Cluster,
+        index: u32,
+        kernel: impl FnOnce(Self),
+    ) {
+        let (block, block_idx, thread_idx) = cluster.find(index);
+        let (warp, arrived) = (&block.warps[(thread_idx / WARP_SIZE) as usize], Cell::new(None));
+        let state = ThreadState { yielder, cluster, block, warp, block_idx, thread_idx, arrived };
+        kernel(Self(NonNull::from(&state).cast()));
+        block.exited.update(|exited| exited + 1);
     }
 
     fn state(&self) -> &ThreadState<'_> {
-        // SAFETY: see `new`.
+        // SAFETY: `run` keeps the state for as long as any copy of the thread.
         unsafe { self.0.cast().as_ref() }
     }
 
@@ -120,11 +114,11 @@ impl Emulated {
         match (&state.cluster.machine, request) {
             (Machine::Stepped { request: asked, answer }, _) => {
                 asked.set(Some(request));
-                state.suspend(Wait::Poll);
+                state.yielder.suspend(Wait::Poll);
                 return answer.get();
             }
             (_, Request::StoreAsync(store)) => state.cluster.deliver(store),
-            (_, Request::Spin) => state.suspend(Wait::Poll),
+            (_, Request::Spin) => state.yielder.suspend(Wait::Poll),
             // SAFETY: an address comes only from an unsafe method below, whose caller answers for it.
             (Machine::Native(grid), _) => return unsafe { grid.perform(request) },
         }
@@ -184,7 +178,7 @@ impl Thread for Emulated {
     }
 
     fn block_in_cluster(self) -> u32 {
-        self.state().block_in_cluster
+        self.state().block_idx
     }
 
     fn constants(self) -> Constants {
@@ -202,7 +196,7 @@ impl Thread for Emulated {
     fn compute_now(self, _: u64) {}
 
     fn now_ns(self) -> u64 {
-        bytemuck::cast::<_, [u64; 2]>(self.request(Request::Clock).0)[0]
+        u64_of(self.request(Request::Clock))
     }
 
     fn spin(self) {
@@ -324,16 +318,15 @@ impl Thread for Emulated {
     }
 
     unsafe fn load_u64_relaxed_gpu(self, from: Target, otherwise: u64) -> u64 {
-        let otherwise = Pack(bytemuck::cast([otherwise, 0]));
-        bytemuck::cast::<_, [u64; 2]>(self.load_words(from, 2, otherwise, Order::RelaxedU64).0)[0]
+        u64_of(self.load_words(from, 2, pack_of(otherwise), Order::RelaxedU64))
     }
 
     unsafe fn store_u64_relaxed_gpu(self, to: Target, value: u64) {
-        self.store_words(to, 2, Pack(bytemuck::cast([value, 0])), Order::RelaxedU64);
+        self.store_words(to, 2, pack_of(value), Order::RelaxedU64);
     }
 
     unsafe fn increment_relaxed_gpu(self, at: Target) -> u32 {
-        if at.enabled { self.request(Request::FetchAdd(at.address, 1)).0[0] } else { 0 }
+        if at.enabled { self.request(Request::Increment(at.address)).0[0] } else { 0 }
     }
 
     unsafe fn compare_and_swap_relaxed_gpu(self, at: Target, expected: u32, new: u32) -> u32 {
@@ -363,8 +356,8 @@ impl Thread for Emulated {
     }
 
     fn spread(self, vote: bool) -> bool {
-        match self.state().cluster.machine {
-            Machine::Native(_) => self.ballot(vote) != 0,
+        match &self.state().cluster.machine {
+            Machine::Native(grid) => self.state().any(grid, vote),
             // Lanes that leave a poll one by one give more interleavings than a whole warp does.
             Machine::Stepped { .. } => vote,
         }
@@ -373,7 +366,7 @@ impl Thread for Emulated {
     fn sync_warp(self) {
         let state = self.state();
         state.wait_at(&state.warp.barrier, BarrierKind::Sync, 0);
-        state.note_passing(|passed| &mut passed.warp_syncs);
+        state.passed().update(|old| Passed { warp_syncs: old.warp_syncs.wrapping_add(1), ..old });
     }
 
     fn barrier<const ID: u32>(self, threads: u32) {

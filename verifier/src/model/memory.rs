@@ -143,9 +143,7 @@ impl Memory {
     pub fn perform(&mut self, issuer: Issuer, request: Request) -> Pack {
         match request {
             Request::Load(from, order) => return self.load(issuer, from, order),
-            Request::FetchAdd(at, addend) => {
-                return self.update(issuer, at, |old| old.wrapping_add(addend));
-            }
+            Request::Increment(at) => return self.update(issuer, at, |old| old.wrapping_add(1)),
             Request::CompareAndSwap { at, expected, new } => {
                 return self.update(issuer, at, |old| if old == expected { new } else { old });
             }

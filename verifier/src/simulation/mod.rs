@@ -6,7 +6,7 @@ mod resident;
 
 use std::time::Duration;
 
-use allfuse_emulator::{AsyncStore, Order, Request, Span, time};
+use allfuse_emulator::{AsyncStore, Order, Request, Span, pack_of};
 use allfuse_kernels::abi::{Pack, WARP_SIZE};
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
@@ -189,7 +189,7 @@ impl Simulation {
                 // must not wake the thread, since its poll would fail again.
                 _ if request.reads().is_some_and(|from| self.is_relay(issuer, from)) => {}
                 _ if let Some(from) = request.reads()
-                    && !matches!(request, Request::FetchAdd(..)) =>
+                    && !matches!(request, Request::Increment(_)) =>
                 {
                     let (location, _) = self.memory.locate(issuer, from, false);
                     cluster.polled[thread].push((location, self.memory.peek(location)));
@@ -206,7 +206,7 @@ impl Simulation {
                     self.gpus[rank].count_store(self.events.now_ns());
                 }
                 Request::Spin => self.fall_asleep(cluster, resident, thread),
-                Request::Clock => answer = time(self.events.now_ns()),
+                Request::Clock => answer = pack_of(self.events.now_ns()),
                 Request::StoreAsync(store) => {
                     let delay_ns = self.delays.latency_in_cluster();
                     self.events.schedule(delay_ns, Event::Deliver { resident, store });
