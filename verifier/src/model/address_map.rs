@@ -33,8 +33,8 @@ struct Region {
 #[derive(Default)]
 pub struct AddressMap {
     regions: Vec<Region>,
-    /// For a rank and an address, the region that the rank has mapped there.
-    views: BTreeMap<(usize, Address), u32>,
+    /// Each rank's mappings, as a start and a region. They are sorted, since every access looks one up.
+    views: Vec<Vec<(Address, u32)>>,
     /// Each rank's multicast address, and the regions behind it.
     multicast: BTreeMap<usize, (Address, Vec<u32>)>,
     /// The ranks and addresses of the words that pass a host's abort on to its blocks.
@@ -58,7 +58,8 @@ impl AddressMap {
 
     /// Sets a tensor's initial contents.
     pub fn fill(&mut self, rank: usize, tensor: Address, bytes: &[u8]) {
-        match &mut self.regions[self.views[&(rank, tensor)] as usize].contents {
+        let region = self.locate(rank, Span::word(tensor), true).region;
+        match &mut self.regions[region as usize].contents {
             Contents::Owned(packs) => {
                 bytemuck::cast_slice_mut(packs)[..bytes.len()].copy_from_slice(bytes);
             }
@@ -75,7 +76,9 @@ impl AddressMap {
     }
 
     pub fn map(&mut self, rank: usize, address: Address, region: u32) {
-        self.views.insert((rank, address), region);
+        self.views.resize_with(self.views.len().max(rank + 1), Vec::new);
+        let views = &mut self.views[rank];
+        views.insert(views.partition_point(|&(start, _)| start <= address), (address, region));
         let region = &mut self.regions[region as usize];
         region.is_shared |= region.home != rank;
     }
@@ -87,8 +90,9 @@ impl AddressMap {
     /// The location in which an ordinary access starts. Panics if the rank may not make it.
     pub fn locate(&self, rank: usize, span: Span, writes: bool) -> Location {
         let Span { address, words } = span;
-        let nearest = self.views.range((rank, 0)..=(rank, address)).next_back();
-        let inside = nearest.and_then(|(&(_, start), &region)| self.within(region, start, span));
+        let views = &self.views[rank];
+        let nearest = views[..views.partition_point(|&(start, _)| start <= address)].last();
+        let inside = nearest.and_then(|&(start, region)| self.within(region, start, span));
         let Some(location) = inside else {
             let is_multicast = self.members(rank, address).next().is_some();
             assert!(!is_multicast, "rank {rank} made a plain access to a multicast address");
