@@ -20,7 +20,8 @@ fn outputs_may_replace_inputs(machine: &Machine) {
         (Nowhere, OverResidual),
     ];
     machine.for_each_world(|group| {
-        for job in group.on_each_path(&group.job(Format::Bf16, tokens, hidden, 0)) {
+        let jobs = group.on_each_path(&group.job(Format::Bf16, tokens, hidden, 0));
+        for job in jobs.into_iter().filter(|job| group.is_worthwhile(job)) {
             let apart = group.run(&job);
             let jobs = places.map(|(total, normed)| Job { total, normed, ..job.clone() });
             for (job, outputs) in jobs.iter().zip_eq(group.run_all(Mode::Eager, &jobs)) {

@@ -4,7 +4,7 @@ use allfuse_reference::Format::{self, Bf16, F16, F32};
 use allfuse_reference::{Outputs, Tensor};
 use itertools::Itertools;
 
-use crate::rig::{Group, Job, Machine, Mode, STRATEGIES};
+use crate::rig::{Group, Job, Machine, Mode};
 
 everywhere!(
     ranks_are_summed_in_f32,
@@ -134,7 +134,7 @@ fn a_row_has_the_same_bits_anywhere_in_any_batch(machine: &Machine) {
             };
             let mut job = seven.clone().with_norm(|n| n.residual = n.residual.as_ref().map(deal));
             job.problem.inputs = seven.problem.inputs.iter().map(deal).collect();
-            for outputs in group.run_all(Mode::Eager, &STRATEGIES.map(|s| job.using(s))) {
+            for outputs in group.run_all(Mode::Eager, &group.on_each_strategy(&job)) {
                 assert_eq!(outputs.normed.unwrap(), deal(&alone), "{tokens} tokens");
             }
         }

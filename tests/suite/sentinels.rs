@@ -2,7 +2,7 @@
 
 use allfuse_reference::{Format, Problem, Tensor};
 
-use crate::rig::{Job, Machine, Mode, STRATEGIES};
+use crate::rig::{Job, Machine, Mode, STRATEGIES, aside};
 
 everywhere!(
     every_half_word_gets_through,
@@ -26,8 +26,9 @@ fn every_half_word_gets_through(machine: &Machine) {
         for (index, format) in Format::ALL.into_iter().enumerate() {
             // Each pattern is the low half beside all ones and beside a sign, then the high half.
             let halves = |p: u32| [0xffff_0000 | p, 0x8000_0000 | p, p << 16 | 0xffff, p << 16];
-            let job = sent_by(index % 2, 2, 4096, &words(format, (0..=0xffff).flat_map(halves)));
-            group.run_all(Mode::Eager, &STRATEGIES.map(|strategy| job.using(strategy)));
+            let input = || words(format, (0..=0xffff).flat_map(halves));
+            let job = aside(4 << 16, || sent_by(index % 2, 2, 4096, &input()));
+            group.run_all(Mode::Eager, &group.on_each_strategy(&job));
         }
     });
 }

@@ -7,7 +7,7 @@ use allfuse_reference::Format::{self, Bf16, F16};
 use allfuse_reference::{Outputs, Tensor};
 use itertools::iproduct;
 
-use crate::rig::{Job, Machine, Mode, STRATEGIES};
+use crate::rig::{Job, Machine, Mode, STRATEGIES, aside};
 
 everywhere!(
     the_last_pack_of_a_row_counts,
@@ -38,8 +38,7 @@ fn the_last_pack_of_a_row_counts(machine: &Machine) {
 fn common_hidden_sizes_work_in_every_pattern(machine: &Machine) {
     machine.with_group(machine.size(2, 8), |group| {
         for hidden in [4096, 5120, 7168, 8192, 12_288] {
-            for strategy in STRATEGIES {
-                let job = group.job(Bf16, machine.size(2, 17), hidden, 0).using(strategy);
+            for job in group.on_each_strategy(&group.job(Bf16, machine.size(2, 17), hidden, 0)) {
                 group.run_all(Mode::Eager, &job.patterns());
             }
         }
@@ -52,7 +51,7 @@ fn the_widest_rows_work(machine: &Machine) {
             let job = |short| group.job(format, machine.size(1, 5), Shape::MAX_HIDDEN - short, 0);
             let widest = [0, format.per_pack()].map(job);
             for job in &widest {
-                group.run_all(Mode::Eager, &STRATEGIES.map(|strategy| job.using(strategy)));
+                group.run_all(Mode::Eager, &group.on_each_strategy(job));
             }
             for (job, strategy) in STRATEGIES.cycle_with(&widest) {
                 group.run(&job.using(strategy).plain());
@@ -82,9 +81,10 @@ fn long_inputs_stream_through_the_workspace(machine: &Machine) {
     let straggler = Some((1, Duration::from_millis(1)));
     let long = Job { straggler, ..group.job(F16, tokens, hidden, 0) };
     let short = group.job(F16, 128, 64, 1);
-    for strategy in STRATEGIES {
-        let jobs = [long.clone(), short.clone(), long.clone().plain(), short.clone()];
-        group.run_all(Mode::Eager, &jobs.map(|job| Job { strategy, ..job }));
+    for long in group.on_each_strategy(&long) {
+        let (plain, short) =
+            (aside(tokens * hidden, || long.clone().plain()), short.using(long.strategy));
+        group.run_all(Mode::Eager, &[long, short.clone(), plain, short]);
     }
 }
 
@@ -109,7 +109,7 @@ mod rows_beyond_4_gib_are_reached {
             let upload = |bytes: &[u8]| rank.stream.upload(bytes).unwrap();
             let weight = upload(job.problem.norm.as_ref().unwrap().weight.bytes());
             let (window, bytes) = (upload(last_rows), last_rows.len());
-            let tensor = upload(&vec![0; skipped + bytes]);
+            let tensor = rank.stream.zeros::<u8>(skipped + bytes).unwrap();
 
             let (start, tail) = (tensor.address(), tensor.address() + skipped as u64);
             let shape = Shape::new(tensor.len() / (hidden * F16.bytes()), hidden, DType::F16);

@@ -56,7 +56,10 @@ fn rack(world_size: usize) {
         let (wide, narrow) = (group.job(Bf16, 1, 600, 0), group.job(Bf16, 3, 16, 1));
         for (mode, strategy) in STRATEGIES.cycle_with(Mode::ALL) {
             let jobs = [wide.clone(), narrow.clone().plain(), narrow.clone()];
-            group.run_all(mode, &jobs.map(|job| Job { strategy, ..job }));
+            let jobs = jobs.map(|job| Job { strategy, ..job });
+            if jobs.iter().any(|job| group.is_worthwhile(job)) {
+                group.run_all(mode, &jobs);
+            }
         }
         // The planner takes only one of the paths of `Pull`. None of them uses multicast.
         if !multicast {

@@ -110,9 +110,11 @@ fn run_every_plan(group: &Group, case: &impl Case) {
 /// Runs a case with each of these plans. All must give the same bytes.
 fn run_plans(group: &Group, case: &impl Case, plans: Vec<Plan>) -> Results {
     assert!(!plans.is_empty(), "no such plan for {}", pattern(case));
-    let automatic = run(group, case);
+    let mut tensors = Tensors::new(group, case);
+    group.perform(Mode::Eager, 1, |rank, _| rank.launch(&tensors.call(rank.index)));
+    let automatic = tensors.verify();
     for plan in plans.into_iter().filter(|&plan| group.is_worth_running(plan)) {
-        let tensors = Tensors::new(group, case);
+        tensors.restore_outputs();
         group.perform(Mode::Eager, 1, |rank, _| rank.launch(&tensors.call(rank.index).plan(plan)));
         tensors.assert_gave(&automatic, plan);
     }

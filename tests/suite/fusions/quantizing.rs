@@ -1,5 +1,7 @@
 //! The quantisers, byte for byte.
 
+use std::collections::HashMap;
+
 use allfuse_reference::Format::{self, Bf16, F16, F32};
 use allfuse_reference::Quantizer::{self, *};
 use allfuse_reference::{Fusion, Norm, Outputs, Problem, Tensor};
@@ -22,6 +24,9 @@ everywhere!(
     normed_is_optional,
     zero_and_non_finite_rows_get_their_own_scales,
     a_nan_or_an_infinity_marks_its_scale,
+);
+// These are about the rounding of one row, which comes after the exchange.
+on_both_back_ends!(
     every_16_bit_value_converts_exactly,
     f32_values_of_any_magnitude_convert_exactly,
     scales_without_a_floor_are_exact_at_both_ends_of_the_range,
@@ -38,7 +43,8 @@ fn each_of(
     base: impl Fn(Format) -> Fusion,
 ) -> Vec<Fusion> {
     let pairs = iproduct!(formats, quantizers).filter(|&(&format, &by)| takes(format, by));
-    pairs.map(|(&format, &quantizer)| base(format).quantizer(quantizer)).collect()
+    let bases: HashMap<_, _> = formats.iter().map(|&format| (format, base(format))).collect();
+    pairs.map(|(format, &quantizer)| bases[format].clone().quantizer(quantizer)).collect()
 }
 
 fn every_quantizer_is_exact_in_every_plan(machine: &Machine) {
@@ -78,9 +84,8 @@ fn a_group_may_be_any_divisor_of_the_row(machine: &Machine) {
     let hidden = 8 * 192;
     let sizes = (8..=hidden).step_by(8).filter(|size| hidden % size == 0);
     let quantizers = sizes.enumerate().map(|(i, size)| [PerGroup(size), Packed(size)][i % 2]);
-    let tokens = machine.size(11, 150);
-    let fusions: Vec<_> =
-        quantizers.map(|by| random(Bf16, 2, tokens, hidden).quantizer(by)).collect();
+    let base = random(Bf16, 2, machine.size(11, 150), hidden);
+    let fusions: Vec<_> = quantizers.map(|by| base.clone().quantizer(by)).collect();
     let group = connect(machine, &fusions);
     fusions.iter().for_each(|fusion| run_every_strategy(&group, fusion));
     // These groups cross the blocks of a cluster, round after round.

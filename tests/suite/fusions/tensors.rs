@@ -25,7 +25,14 @@ type ByName<T> = BTreeMap<&'static str, T>;
 pub struct Tensors {
     case: Placed,
     omitted: Option<&'static str>,
-    ranks: Vec<(ByName<View>, ByName<Buffer<u8>>)>,
+    ranks: Vec<OnRank>,
+}
+
+struct OnRank {
+    views: ByName<View>,
+    /// What each buffer holds before the call.
+    images: ByName<Vec<u8>>,
+    buffers: ByName<Buffer<u8>>,
 }
 
 /// Where a tensor lies, in bytes. One that can have no stride is a single row.
@@ -50,32 +57,42 @@ impl View {
         self.rows().map(|row| &buffer[row]).collect::<Vec<_>>().concat()
     }
 
-    fn scatter(self, bytes: &[u8], buffer: &mut [u8]) {
+    /// A buffer in which these bytes lie between guards.
+    fn image(self, bytes: &[u8]) -> Vec<u8> {
+        let end = self.start + self.rows * self.stride;
+        let mut image = vec![POISON; (end + GUARD_BYTES).next_multiple_of(16)];
+        image[self.start..end].fill(FILLER);
         for (index, row) in self.rows().enumerate() {
-            buffer[row].copy_from_slice(&bytes[index * self.row..][..self.row]);
+            image[row].copy_from_slice(&bytes[index * self.row..][..self.row]);
         }
+        image
     }
 }
 
 impl Tensors {
     pub fn new(group: &Group, case: &impl Case) -> Self {
-        let mut tensors =
-            Self { case: case.laid_out(case.layout()), omitted: None, ranks: Vec::new() };
+        let mut tensors = aside(case.fusion().problem.inputs[0].len(), || {
+            let bare =
+                Self { case: case.laid_out(case.layout()), omitted: None, ranks: Vec::new() };
+            Self { ranks: (0..group.size()).map(|rank| bare.lay_out(rank)).collect(), ..bare }
+        });
         for rank in &group.ranks {
-            let images = aside(tensors.elements(), || {
-                tensors.ranks.push((tensors.views(rank.index), ByName::new()));
-                tensors.images(rank.index)
-            });
-            for (name, image) in images {
-                let mut buffer = match tensors.is_registered(name) {
-                    true => rank.allocate(image.len()).unwrap(),
-                    false => rank.stream.zeros(image.len()).unwrap(),
-                };
-                buffer.write(&image).unwrap();
-                tensors.ranks[rank.index].1.insert(name, buffer);
-            }
+            let upload = |(&name, image): (&&'static str, &Vec<u8>)| {
+                (name, rank.upload(image, tensors.is_registered(name)))
+            };
+            tensors.ranks[rank.index].buffers =
+                tensors.ranks[rank.index].images.iter().map(upload).collect();
         }
         tensors
+    }
+
+    /// Undoes a call whose outputs have been read. Reading has shown that it wrote no other buffer.
+    pub fn restore_outputs(&mut self) {
+        for OnRank { views, images, buffers } in &mut self.ranks {
+            for View { home, .. } in OUTPUTS.iter().filter_map(|name| views.get(name)) {
+                buffers.get_mut(home).unwrap().write(&images[home]).unwrap();
+            }
+        }
     }
 
     /// Leaves an output out of the call, so it must stay as it is.
@@ -90,12 +107,12 @@ impl Tensors {
 
     /// A tensor with its guards, which is a whole number of packs.
     pub fn buffer(&self, rank: usize, name: &str) -> &Buffer<u8> {
-        let (views, buffers) = &self.ranks[rank];
+        let OnRank { views, buffers, .. } = &self.ranks[rank];
         &buffers[views[name].home]
     }
 
     pub fn poison(&mut self, name: &str) {
-        for buffer in self.ranks.iter_mut().map(|(_, buffers)| buffers.get_mut(name).unwrap()) {
+        for buffer in self.ranks.iter_mut().map(|rank| rank.buffers.get_mut(name).unwrap()) {
             buffer.write(&vec![POISON; buffer.len()]).unwrap();
         }
     }
@@ -107,7 +124,7 @@ impl Tensors {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.ranks[0].0.contains_key(name)
+        self.ranks[0].views.contains_key(name)
     }
 
     pub fn call(&self, rank: usize) -> Call {
@@ -145,7 +162,7 @@ impl Tensors {
     }
 
     pub fn address_of_row(&self, rank: usize, name: &str, row: usize) -> DeviceAddress {
-        let View { start, stride, .. } = self.ranks[rank].0[name];
+        let View { start, stride, .. } = self.ranks[rank].views[name];
         self.buffer(rank, name).address() + (start + row * stride) as u64
     }
 
@@ -170,21 +187,20 @@ impl Tensors {
     /// Returns one rank's outputs. Every other byte must be as it was staged.
     pub fn read(&self, rank: usize) -> Results {
         let found =
-            self.ranks[rank].1.iter().map(|(&name, it)| (name, it.read().unwrap())).collect();
+            self.ranks[rank].buffers.iter().map(|(&name, it)| (name, it.read().unwrap())).collect();
         aside(self.elements(), || self.outputs_in(rank, found))
     }
 
-    fn outputs_in(&self, rank: usize, found: ByName<Vec<u8>>) -> Results {
-        let views = &self.ranks[rank].0;
-        let (mut allowed, mut written) = (self.images(rank), ByName::new());
+    fn outputs_in(&self, rank: usize, mut found: ByName<Vec<u8>>) -> Results {
+        let (OnRank { views, images, .. }, mut written) = (&self.ranks[rank], ByName::new());
         for name in OUTPUTS.into_iter().filter(|&name| self.omitted != Some(name)) {
             let Some(view) = views.get(name) else { continue };
-            let bytes = view.gather(&found[view.home]);
-            view.scatter(&bytes, allowed.get_mut(view.home).unwrap());
-            written.insert(name, bytes);
+            let (buffer, image) = (found.get_mut(view.home).unwrap(), &images[view.home]);
+            written.insert(name, view.gather(buffer));
+            view.rows().for_each(|row| buffer[row.clone()].copy_from_slice(&image[row]));
         }
-        for (name, allowed) in allowed {
-            assert!(found[name] == allowed, "{}: a stray write at {name}", self.describe());
+        for (name, image) in images {
+            assert!(found[name] == *image, "{}: a stray write at {name}", self.describe());
         }
         let mut tensor = |name, format| Some(Tensor::from_bytes(format, written.remove(name)?));
         let problem = &self.case.fusion.problem;
@@ -215,7 +231,7 @@ impl Tensors {
             ("quantized", 1, Strides::quantized),
         ];
         setters.into_iter().fold(Strides::default(), |strides, (name, size, set)| {
-            let view = self.ranks[rank].0.get(name).filter(|view| view.stride != view.row);
+            let view = self.ranks[rank].views.get(name).filter(|view| view.stride != view.row);
             view.map_or(strides, |view| set(strides, view.stride / size))
         })
     }
@@ -224,8 +240,17 @@ impl Tensors {
         self.case.layout.registered && name == "input"
     }
 
-    fn views(&self, rank: usize) -> ByName<View> {
-        let (Placed { fusion, layout }, contents) = (&self.case, self.contents(rank));
+    /// A rank's tensors, as yet without buffers.
+    fn lay_out(&self, rank: usize) -> OnRank {
+        let contents = self.contents(rank);
+        let views = self.views(&contents);
+        let homes = contents.iter().filter(|&(name, _)| views[name].home == *name);
+        let images = homes.map(|(&name, bytes)| (name, views[name].image(bytes))).collect();
+        OnRank { views, images, buffers: ByName::new() }
+    }
+
+    fn views(&self, contents: &ByName<Vec<u8>>) -> ByName<View> {
+        let Placed { fusion, layout } = &self.case;
         let addend = if fusion.experts.is_empty() { "input" } else { "shared" };
         let mut moves = match fusion.problem.norm {
             Some(_) => vec![("total", "residual"), ("normed", addend)],
@@ -267,24 +292,6 @@ impl Tensors {
             ("residual" | "total", _) => problem.hidden * problem.total_format().bytes(),
             _ => problem.hidden * problem.format().bytes(),
         }
-    }
-
-    /// What each of a rank's buffers holds before the call.
-    fn images(&self, rank: usize) -> ByName<Vec<u8>> {
-        let views = &self.ranks[rank].0;
-        let image = |(name, bytes): (&'static str, Vec<u8>)| {
-            let view = views[name];
-            let mut image =
-                [vec![POISON; view.start], vec![FILLER; view.rows * view.stride]].concat();
-            image.resize((image.len() + GUARD_BYTES).next_multiple_of(16), POISON);
-            view.scatter(&bytes, &mut image);
-            (name, image)
-        };
-        self.contents(rank)
-            .into_iter()
-            .filter(|(name, _)| views[name].home == *name)
-            .map(image)
-            .collect()
     }
 
     /// What each of a rank's tensors holds before the call, without its gaps.

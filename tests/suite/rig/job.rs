@@ -3,10 +3,20 @@
 use std::fmt;
 use std::time::Duration;
 
-use allfuse::{Call, Plan, Release, Shape, Strategy};
+use allfuse::{Call, DeviceAddress, Plan, Release, RmsNorm, Shape, Strategy};
 use allfuse_reference::{Format, Norm, Problem, Tensor};
 
 use super::dtype;
+
+/// A buffer that a job can have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Input,
+    Residual,
+    Weight,
+    Total,
+    Normed,
+}
 
 /// Where an output goes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,6 +86,36 @@ impl Job {
 
     pub fn using(&self, strategy: Strategy) -> Self {
         Self { strategy, ..self.clone() }
+    }
+
+    /// The call on buffers at these addresses.
+    pub fn call(&self, address: impl Fn(Role) -> DeviceAddress) -> Call {
+        let [total, normed] = self.destinations().map(|role| role.map(&address));
+        let Some(values) = &self.problem.norm else {
+            return self.configure(Call::all_reduce(
+                self.shape(),
+                address(Role::Input),
+                total.unwrap(),
+            ));
+        };
+        let norm = RmsNorm::new(address(Role::Weight), normed.unwrap());
+        let norm = norm.eps(values.eps).weight_bias(values.weight_bias);
+        let residual = values.residual.as_ref().map(|_| address(Role::Residual));
+        let norm = residual.into_iter().fold(norm, RmsNorm::residual_in);
+        let norm = total.into_iter().fold(norm, RmsNorm::residual_out);
+        self.configure(Call::fused(self.shape(), address(Role::Input), norm))
+    }
+
+    /// The buffers that take the sum or residual, and the normalised rows.
+    pub(super) fn destinations(&self) -> [Option<Role>; 2] {
+        let role = |place, own| match place {
+            Place::Own => Some(own),
+            Place::OverInput => Some(Role::Input),
+            Place::OverResidual => Some(Role::Residual),
+            Place::Nowhere => None,
+        };
+        let normed = self.problem.norm.as_ref().and(role(self.normed, Role::Normed));
+        [role(self.total, Role::Total), normed]
     }
 
     /// The call with this job's strategy or plan, and its way of launching.

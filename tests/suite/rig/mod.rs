@@ -13,9 +13,9 @@ use allfuse_reference::Format;
 
 pub use demands::Demands;
 pub use group::{Group, Mode, Rank};
-pub use job::{Job, Place};
+pub use job::{Job, Place, Role};
 pub use machine::Machine;
-pub use staged::{Role, Staged};
+pub use staged::Staged;
 pub use strategies::STRATEGIES;
 pub use turn::aside;
 

@@ -2,25 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use allfuse::{Buffer, Call, DeviceAddress, Plan, Result, RmsNorm};
+use allfuse::{Buffer, Call, DeviceAddress, Plan, Result};
 use allfuse_reference::{Outputs, Problem, Tensor};
+use itertools::Itertools;
 
 use super::group::Rank;
-use super::{Group, Job, Mode, Place, aside};
+use super::{Group, Job, Mode, Role, STRATEGIES, aside};
 
 /// A NaN in every type. It fills guards and unwritten outputs, so reading one spoils the result.
 const POISON: u8 = 0xff;
 /// More than the 32 packs that a warp accesses at once. This size also leaves tensors aligned to 16 bytes and no more.
 const GUARD_BYTES: usize = 33 * 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    Input,
-    Residual,
-    Weight,
-    Total,
-    Normed,
-}
 
 pub struct Staged {
     job: Job,
@@ -29,17 +21,16 @@ pub struct Staged {
 
 impl Staged {
     pub fn new(group: &Group, job: &Job) -> Self {
-        let mut staged = Self { job: job.clone(), ranks: Vec::new() };
-        for rank in &group.ranks {
+        let (mut staged, images) = aside(job.problem.inputs[0].len(), || {
+            let staged = Self { job: job.clone(), ranks: Vec::new() };
+            let images = Vec::from_iter((0..group.size()).map(|rank| staged.images(rank)));
+            (staged, images)
+        });
+        for (rank, images) in group.ranks.iter().zip_eq(images) {
             let upload = |(role, image): (_, Vec<u8>)| {
-                if !(job.registered && role == Role::Input) {
-                    return (role, rank.stream.upload(&image).unwrap());
-                }
-                let mut buffer = rank.allocate(image.len()).unwrap();
-                buffer.write(&image).unwrap();
-                (role, buffer)
+                (role, rank.upload(&image, job.registered && role == Role::Input))
             };
-            staged.ranks.push(staged.images(rank.index).into_iter().map(upload).collect());
+            staged.ranks.push(images.into_iter().map(upload).collect());
         }
         staged
     }
@@ -72,21 +63,7 @@ impl Staged {
     }
 
     pub fn call(&self, rank: usize) -> Call {
-        let job = &self.job;
-        let address = |role| self.address(rank, role);
-        let [total, normed] = self.destinations().map(|role| role.map(address));
-        let call = match &job.problem.norm {
-            None => Call::all_reduce(job.shape(), address(Role::Input), total.unwrap()),
-            Some(values) => {
-                let norm = RmsNorm::new(address(Role::Weight), normed.unwrap());
-                let norm = norm.eps(values.eps).weight_bias(values.weight_bias);
-                let residual = values.residual.as_ref().map(|_| address(Role::Residual));
-                let norm = residual.into_iter().fold(norm, RmsNorm::residual_in);
-                let norm = total.into_iter().fold(norm, RmsNorm::residual_out);
-                Call::fused(job.shape(), address(Role::Input), norm)
-            }
-        };
-        job.configure(call)
+        self.job.call(|role| self.address(rank, role))
     }
 
     pub fn launch(&self, rank: &Rank) -> Result<()> {
@@ -98,47 +75,44 @@ impl Staged {
 
     /// Returns the outputs, which must meet the contract with the same bits on every rank.
     pub fn verify(&self) -> Outputs {
-        let (job, first) = (&self.job, self.read(0));
-        let verdict = aside(job.problem.inputs[0].len(), || job.problem.solve().check(&first));
-        verdict.unwrap_or_else(|mismatch| panic!("{job:?}: rank 0: {mismatch}"));
-        for rank in 1..self.ranks.len() {
-            let outputs = self.read(rank);
-            if !outputs.same_bits(&first) {
-                let verdict = job.problem.solve().check(&outputs);
-                panic!("{job:?}: rank {rank} differs from rank 0: {verdict:?}");
+        let job = &self.job;
+        let found = Vec::from_iter((0..self.ranks.len()).map(|rank| self.download(rank)));
+        aside(job.problem.inputs[0].len(), || {
+            let mut ranks =
+                found.into_iter().enumerate().map(|(rank, it)| self.outputs_in(rank, it));
+            let (expected, first) = (job.problem.solve(), ranks.next().unwrap());
+            expected.check(&first).unwrap_or_else(|mismatch| panic!("{job:?}: rank 0: {mismatch}"));
+            if let Some((at, other)) = ranks.find_position(|other| !other.same_bits(&first)) {
+                let verdict = expected.check(&other);
+                panic!("{job:?}: rank {} differs from rank 0: {verdict:?}", at + 1);
             }
-        }
-        first
+            first
+        })
     }
 
     /// Returns one rank's outputs. Every other byte must be as it was staged.
     pub fn read(&self, rank: usize) -> Outputs {
-        let (job, guard, destinations) = (&self.job, self.guard(), self.destinations());
+        self.outputs_in(rank, self.download(rank))
+    }
+
+    fn download(&self, rank: usize) -> BTreeMap<Role, Vec<u8>> {
+        self.ranks[rank].iter().map(|(&role, buffer)| (role, buffer.read().unwrap())).collect()
+    }
+
+    fn outputs_in(&self, rank: usize, found: BTreeMap<Role, Vec<u8>>) -> Outputs {
+        let (job, destinations) = (&self.job, self.job.destinations());
         let mut written = BTreeMap::new();
-        for (role, before) in self.images(rank) {
-            let mut after = self.ranks[rank][&role].read().unwrap();
+        for (role, mut allowed) in self.images(rank) {
             if destinations.contains(&Some(role)) {
-                let tensor = guard..after.len() - guard;
-                let bytes = after[tensor.clone()].to_vec();
-                written.insert(role, Tensor::from_bytes(job.problem.format(), bytes));
-                after[tensor.clone()].copy_from_slice(&before[tensor]);
+                let tensor = self.guard()..allowed.len() - self.guard();
+                let bytes = &found[&role][tensor.clone()];
+                written.insert(role, Tensor::from_bytes(job.problem.format(), bytes.to_vec()));
+                allowed[tensor].copy_from_slice(bytes);
             }
-            assert!(after == before, "{job:?}: rank {rank} has a stray write at {role:?}");
+            assert!(found[&role] == allowed, "{job:?}: rank {rank} has a stray write at {role:?}");
         }
         let [total, normed] = destinations.map(|role| written.remove(&role?));
         Outputs { total, normed }
-    }
-
-    /// The buffers that take the sum or residual, and the normalised rows.
-    fn destinations(&self) -> [Option<Role>; 2] {
-        let role = |place, own| match place {
-            Place::Own => Some(own),
-            Place::OverInput => Some(Role::Input),
-            Place::OverResidual => Some(Role::Residual),
-            Place::Nowhere => None,
-        };
-        let Job { problem, total, normed, .. } = &self.job;
-        [role(*total, Role::Total), problem.norm.as_ref().and(role(*normed, Role::Normed))]
     }
 
     /// What each of a rank's buffers holds before the call.
@@ -158,9 +132,39 @@ impl Staged {
     }
 }
 
+impl Rank {
+    pub fn upload(&self, bytes: &[u8], is_registered: bool) -> Buffer<u8> {
+        if !is_registered {
+            return self.stream.upload(bytes).unwrap();
+        }
+        let mut buffer = self.allocate(bytes.len()).unwrap();
+        buffer.write(bytes).unwrap();
+        buffer
+    }
+}
+
 impl Group {
     pub fn plans(&self, job: &Job) -> Vec<Plan> {
-        self.communicator().plans(&Staged::new(self, job).call(0)).unwrap()
+        self.communicator().plans(&self.call_to_plan(job)).unwrap()
+    }
+
+    /// The planner asks only whether the input is registered or replaced, so most jobs need no tensors.
+    fn call_to_plan(&self, job: &Job) -> Call {
+        match job.registered {
+            true => Staged::new(self, job).call(0),
+            false => job.call(|role| (role as u64 + 1) << 40),
+        }
+    }
+
+    /// Whether the job's plan [is worth running](Self::is_worth_running).
+    pub fn is_worthwhile(&self, job: &Job) -> bool {
+        self.is_worth_running(self.communicator().plan(&self.call_to_plan(job)).unwrap())
+    }
+
+    /// The job with each strategy that is worthwhile.
+    pub fn on_each_strategy(&self, job: &Job) -> Vec<Job> {
+        let jobs = aside(job.problem.inputs[0].len(), || STRATEGIES.map(|it| job.using(it)));
+        jobs.into_iter().filter(|job| self.is_worthwhile(job)).collect()
     }
 
     /// The job with a plan of each path that it can take.
