@@ -3,7 +3,6 @@
 mod oracle;
 mod races;
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -71,18 +70,8 @@ pub(super) struct Scenario {
     seed: u64,
 }
 
-/// Connecting is slow and no simulation changes a world, so each is made once.
-#[derive(Default)]
-pub(super) struct WorldCache(HashMap<WorldSpec, World>);
-
-impl WorldCache {
-    pub(super) fn get(&mut self, spec: WorldSpec) -> &World {
-        self.0.entry(spec).or_insert_with(|| World::connect(spec))
-    }
-}
-
 impl Scenario {
-    pub(super) fn new(seed: u64, worlds: &mut WorldCache) -> Self {
+    pub(super) fn new(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         // Beyond 8 ranks a thread polls in batches, and beyond 32 a control lane has two peers.
         let (ranks, sm_count) = match rng.usize(..200) {
@@ -101,7 +90,7 @@ impl Scenario {
             10 => in_host_memory,
             _ => WorldSpec { arch: Arch::Sm80, ..in_host_memory },
         };
-        let (world, ranks) = (worlds.get(spec), spec.ranks);
+        let (world, ranks) = (&World::lease(spec), spec.ranks);
         let job = |rng: &mut Rng| Job::random(world, (BUDGET / (ranks * ranks)).max(3), rng);
         let mut jobs: Vec<_> = (0..rng.usize(3..=MAX_CALLS)).map(|_| job(rng)).collect();
         let (faulty_rank, faulty_call) = (rng.usize(..ranks), rng.usize(..jobs.len()));

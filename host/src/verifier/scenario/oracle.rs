@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use super::{BAD_INDEX, FREEZE, InjectedFault, Scenario, WorldCache};
+use super::{BAD_INDEX, FREEZE, InjectedFault, Scenario};
 use crate::verifier::workload::job::Job;
-use crate::verifier::workload::world::TIMEOUT;
+use crate::verifier::workload::world::{TIMEOUT, World};
 use crate::{Arch, CallInfo, Fault, Release};
 
 impl Scenario {
     /// Simulates it, and panics at a wrong outcome. Returns the faults that the ranks report.
-    pub(crate) fn run(&self, worlds: &mut WorldCache) -> Vec<Fault> {
-        let world = worlds.get(self.spec);
+    pub(crate) fn run(&self) -> Vec<Fault> {
+        let world = &World::lease(self.spec);
         let (mut simulation, staged) = self.stage(world);
         let elapsed = simulation.run();
         let longest = self.longest_wait() + Duration::from_secs(1);

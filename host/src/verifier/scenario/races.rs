@@ -4,13 +4,13 @@ use allfuse_kernels::abi::needs::Buffers;
 use allfuse_reference::{Format, Fusion, Problem, Quantizer};
 use fastrand::Rng;
 
-use super::{InjectedFault, Scenario, WorldCache};
+use super::{InjectedFault, Scenario};
 use crate::verifier::workload::job::Job;
 use crate::verifier::workload::others::Kind;
 use crate::verifier::workload::paths;
 use crate::verifier::workload::planning::{plans, plans_of, plant_sentinel};
 use crate::verifier::workload::stages::{FORMS, add_forms};
-use crate::verifier::workload::world::{MAX_CALLS, WorldSpec};
+use crate::verifier::workload::world::{MAX_CALLS, World, WorldSpec};
 use crate::{Arch, Collective, Release};
 
 const AMPERE: WorldSpec = WorldSpec { arch: Arch::Sm80, ..WorldSpec::new(1, 2) };
@@ -18,22 +18,22 @@ const AMPERE: WorldSpec = WorldSpec { arch: Arch::Sm80, ..WorldSpec::new(1, 2) }
 impl Scenario {
     /// Two tiny calls on two streams of one rank. They are cheap enough to repeat until one block
     /// releases its channel just as the other checks whether it is free.
-    pub(crate) fn stream_race(seed: u64, worlds: &mut WorldCache) -> Self {
+    pub(crate) fn stream_race(seed: u64) -> Self {
         let spec = WorldSpec::new(1, 1);
         // With one row, two warps each pass half of the turn.
         let problem = Problem::random(Format::F32, 1, 1 + seed as usize % 2, 4, seed);
         Self::with_extra_stream(
             spec,
-            vec![Job::small(worlds.get(spec), problem, paths::path("one-shot")); 2],
+            vec![Job::small(&World::lease(spec), problem, paths::path("one-shot")); 2],
             seed,
         )
     }
 
     /// A call on rank 0's second stream makes its first call fail, while rank 1 may still be reading
     /// that call's registered input.
-    pub(crate) fn abandoned_input(seed: u64, worlds: &mut WorldCache) -> Self {
+    pub(crate) fn abandoned_input(seed: u64) -> Self {
         let spec = WorldSpec::new(2, 1);
-        let world = worlds.get(spec);
+        let world = &World::lease(spec);
         // A cache line for each rank to add.
         let problem = Problem::random(Format::F32, 2, 1, 36, seed).plain();
         let in_place = seed.is_multiple_of(2);
@@ -48,9 +48,9 @@ impl Scenario {
     }
 
     /// Posted calls on one channel, whose tiles shrink and grow.
-    pub(crate) fn changing_tiles(seed: u64, worlds: &mut WorldCache) -> Self {
+    pub(crate) fn changing_tiles(seed: u64) -> Self {
         let spec = WorldSpec::new(2, 1);
-        let (world, rng) = (worlds.get(spec), &mut Rng::with_seed(seed));
+        let (world, rng) = (&World::lease(spec), &mut Rng::with_seed(seed));
         let job = |_| {
             let hidden = 8 * rng.choice([8, 130]).unwrap();
             let fusion =
@@ -68,8 +68,8 @@ impl Scenario {
     }
 
     /// Any calls, with the late release and no other kernel between them.
-    pub(crate) fn late_releases(seed: u64, worlds: &mut WorldCache) -> Self {
-        let mut mixed = Self::new(seed, worlds);
+    pub(crate) fn late_releases(seed: u64) -> Self {
+        let mut mixed = Self::new(seed);
         for job in &mut mixed.jobs {
             (job.release, job.registered, job.produced) = (Release::Late, false, None);
         }
@@ -77,22 +77,22 @@ impl Scenario {
     }
 
     /// Without clusters: replays of one call, whose rows lie in two blocks.
-    pub(crate) fn replayed_rows(seed: u64, worlds: &mut WorldCache) -> Self {
-        let jobs = (0..3).map(|call| shared_rows(worlds, seed, call)).collect();
+    pub(crate) fn replayed_rows(seed: u64) -> Self {
+        let jobs = (0..3).map(|call| shared_rows(seed, call)).collect();
         let injected = InjectedFault::None;
         Self { injected, is_replayed: true, ..Self::with_extra_stream(AMPERE, jobs, seed) }
     }
 
     /// Without clusters: two such calls on two streams, each of which may get one channel first.
-    pub(crate) fn crossing_rows(seed: u64, worlds: &mut WorldCache) -> Self {
-        let jobs = (0..2).map(|call| shared_rows(worlds, seed, call)).collect();
+    pub(crate) fn crossing_rows(seed: u64) -> Self {
+        let jobs = (0..2).map(|call| shared_rows(seed, call)).collect();
         Self::with_extra_stream(AMPERE, jobs, seed)
     }
 
     /// Replays of a call that takes several sums over each of its rows, which lie in two blocks.
-    pub(crate) fn several_sums(seed: u64, worlds: &mut WorldCache) -> Self {
+    pub(crate) fn several_sums(seed: u64) -> Self {
         let spec = if seed.is_multiple_of(2) { AMPERE } else { WorldSpec::new(1, 2) };
-        let (world, rng) = (worlds.get(spec), &mut Rng::with_seed(seed));
+        let (world, rng) = (&World::lease(spec), &mut Rng::with_seed(seed));
         let (forms, rows) = (rng.choice(&FORMS[1..]).unwrap(), rng.usize(1..=4));
         let job = |_| {
             let mut fusion = Problem::random(Format::Bf16, 1, rows, 8 * 65, rng.u64(..)).into();
@@ -105,11 +105,11 @@ impl Scenario {
     }
 
     /// Replays of a sharded norm whose bands exchange maxima in a cluster. Its last warp has no run.
-    pub(crate) fn banded_maxima(seed: u64, worlds: &mut WorldCache) -> Self {
+    pub(crate) fn banded_maxima(seed: u64) -> Self {
         let arch = if seed.is_multiple_of(2) { Arch::Sm80 } else { Arch::Sm90 };
         let (spec, kind) =
             (WorldSpec { arch, ..WorldSpec::new(3, 2) }, Kind::of(Collective::ShardedNorm));
-        let (world, rows) = (worlds.get(spec), 5 + seed as usize % 3);
+        let (world, rows) = (&World::lease(spec), 5 + seed as usize % 3);
         let job = |call| {
             let problem = Problem::random(Format::F32, 3, rows, 4 * 257, 2 * seed + call);
             let fusion = Fusion { quantizer: Some(Quantizer::PerToken), ..problem.into() };
@@ -121,9 +121,9 @@ impl Scenario {
     }
 
     /// Pushed gathers of packs that hold the sentinel, so that every call needs the rows of low bits.
-    pub(crate) fn moved_sentinels(seed: u64, worlds: &mut WorldCache) -> Self {
+    pub(crate) fn moved_sentinels(seed: u64) -> Self {
         let spec = WorldSpec { multicast: seed.is_multiple_of(2), ..WorldSpec::new(2, 1) };
-        let (world, rng) = (worlds.get(spec), &mut Rng::with_seed(seed));
+        let (world, rng) = (&World::lease(spec), &mut Rng::with_seed(seed));
         let job = |_| {
             let mut problem = Problem::random(Format::F32, 2, 1, 8, rng.u64(..));
             (0..4).for_each(|_| plant_sentinel(&mut problem, rng));
@@ -152,9 +152,10 @@ impl Scenario {
 }
 
 /// One to three rounds of two blocks, which exchange sums and maxima. Only its values depend on `call`.
-fn shared_rows(worlds: &mut WorldCache, seed: u64, call: u64) -> Job {
+fn shared_rows(seed: u64, call: u64) -> Job {
     let problem = Problem::random(Format::F32, 1, 1 + seed as usize % 3, 4 * 65, 3 * seed + call);
     let fusion = Fusion { quantizer: Some(Quantizer::PerToken), ..problem.into() };
-    let plan = plans(worlds.get(AMPERE), &fusion).into_iter().find(|plan| plan.cluster_size() == 2);
+    let plan =
+        plans(&World::lease(AMPERE), &fusion).into_iter().find(|plan| plan.cluster_size() == 2);
     Job::new(fusion, plan.unwrap())
 }

@@ -132,7 +132,7 @@ fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2], 
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
         let spec = WorldSpec { multicast, ..WorldSpec::new(ranks, 1) };
         let is_all_reduce = ways[0].0 == Collective::AllReduce;
-        let world = World::connect(if is_all_reduce { spec.for_path(paths[0]) } else { spec });
+        let world = World::lease(if is_all_reduce { spec.for_path(paths[0]) } else { spec });
         let job = |(call, rows): (usize, usize)| {
             let (collective, path) = ways[2 * call / ROWS.len()];
             let format = if collective == Collective::Argmax { Format::F32 } else { Format::Bf16 };

@@ -11,7 +11,7 @@ use allfuse_kernels::abi::workspace::RING_DEPTH;
 use allfuse_kernels::collective::KERNELS;
 
 use crate::plan::{Module, Variant};
-use crate::verifier::scenario::{Scenario, WorldCache};
+use crate::verifier::scenario::Scenario;
 use crate::verifier::workload::paths;
 use crate::verifier::workload::stages::FORMS;
 use crate::{Arch, Collective, DType, Fault, Pattern};
@@ -95,25 +95,22 @@ fn a_late_release_follows_the_peers_start() {
 /// A block must not take the sums of another stream's call for those of its own row.
 #[test]
 fn an_inbox_keeps_other_streams_out() {
-    let mut worlds = WorldCache::default();
-    let faulty =
-        (0..CROSSINGS).filter(|&seed| !run(Scenario::crossing_rows, seed, &mut worlds).is_empty());
+    let faulty = (0..CROSSINGS).filter(|&seed| !run(Scenario::crossing_rows, seed).is_empty());
     assert!((1..CROSSINGS as usize).contains(&faulty.count()), "the races all end alike");
 }
 
-type Race = fn(u64, &mut WorldCache) -> Scenario;
+type Race = fn(u64) -> Scenario;
 
-fn run(race: Race, seed: u64, worlds: &mut WorldCache) -> Vec<Fault> {
-    let race = race(seed, worlds);
-    let faults = catch_unwind(AssertUnwindSafe(|| race.run(worlds)));
+fn run(race: Race, seed: u64) -> Vec<Fault> {
+    let race = race(seed);
+    let faults = catch_unwind(AssertUnwindSafe(|| race.run()));
     faults.unwrap_or_else(|_| panic!("seed {seed} fails: {race:#?}"))
 }
 
 /// Checks each scenario, and that no overlap is reported as a timeout. Returns how many had a fault.
 fn faults_in(race: Race, seeds: Range<u64>) -> usize {
-    let mut worlds = WorldCache::default();
     let faulty = seeds.filter(|&seed| {
-        let faults = run(race, seed, &mut worlds);
+        let faults = run(race, seed);
         let blames_nobody =
             |fault: &Fault| matches!(fault, Fault::Timeout { missing, .. } if missing.is_empty());
         assert!(!faults.iter().any(blames_nobody), "seed {seed} hides its cause: {faults:?}");
@@ -124,13 +121,13 @@ fn faults_in(race: Race, seeds: Range<u64>) -> usize {
 
 /// Runs seeds until they are used up, and returns what they covered.
 fn work(next: &AtomicU64, seeds: Range<u64>) -> BTreeSet<String> {
-    let (mut worlds, mut seen) = (WorldCache::default(), BTreeSet::new());
+    let mut seen = BTreeSet::new();
     // Relaxed: the counter guards no other data.
     while let Some(seed) =
         Some(next.fetch_add(1, Ordering::Relaxed)).filter(|it| seeds.contains(it))
     {
-        let scenario = Scenario::new(seed, &mut worlds);
-        let Ok(faults) = catch_unwind(AssertUnwindSafe(|| scenario.run(&mut worlds))) else {
+        let scenario = Scenario::new(seed);
+        let Ok(faults) = catch_unwind(AssertUnwindSafe(|| scenario.run())) else {
             next.store(seeds.end, Ordering::Relaxed);
             panic!(
                 "seed {seed} fails: {scenario:#?}\n\
@@ -168,7 +165,7 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
         if job.fusion.quantizer.is_some() && rounds > 2 && !has_inboxes {
             features.push(format!("maxima reused, cluster {in_cluster}"));
         }
-        let stages = job.pattern().0;
+        let stages = job.recipe(0).pattern().0;
         let forms = FORMS.iter().filter(|&&form| stages.contains(form));
         features.extend(
             forms.map(|form| format!("{form:?}, cluster {in_cluster}, inboxes {has_inboxes}")),

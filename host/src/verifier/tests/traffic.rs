@@ -20,7 +20,7 @@ fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
     let on_host =
         [2, 3].map(|ranks| WorldSpec::new(ranks, 2).for_path(paths::path("flagged one-shot")));
     for spec @ WorldSpec { ranks, multicast, .. } in on_gpus.into_iter().chain(on_host) {
-        let world = World::connect(spec);
+        let world = World::lease(spec);
         let fused = Problem::random(Format::Bf16, ranks, 2, 8 * 67, 0);
         for fusion in [fused.clone().plain(), fused].map(Fusion::from) {
             for plan in plans(&world, &fusion).into_iter().filter(|it| it.threads_per_block() < 200)
@@ -62,6 +62,6 @@ fn bytes_sent(world: &World, job: &Job) -> u64 {
 }
 
 fn tiles(job: &Job) -> u64 {
-    let tiling = Work::of(Tensors::default().call(&job.fusion).recipe(), 1).tiling(job.plan);
+    let tiling = Work::of(&job.recipe(0), 1).tiling(job.plan);
     u64::from(tiling.rows * tiling.cluster_size)
 }

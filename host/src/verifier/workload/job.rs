@@ -1,21 +1,11 @@
 //! One call: its values, and how it is launched.
 
-use allfuse_reference::{Format, Fusion, Problem};
+use allfuse_reference::Fusion;
 
 use super::others::Kind;
-use crate::{DType, Plan, Release, Shape};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Operand {
-    Input,
-    Indices,
-    Routing,
-    Shared,
-    Bias,
-    Residual,
-    Weight,
-    PreWeight,
-}
+use super::recipe::{recipe, shape};
+use crate::fixture::{Operand, Recipe};
+use crate::{Plan, Release, Shape};
 
 #[derive(Clone)]
 pub(crate) struct Job {
@@ -48,13 +38,19 @@ impl Job {
     pub(crate) fn shape(&self) -> Shape {
         shape(&self.fusion.problem)
     }
-}
 
-pub(crate) fn shape(problem: &Problem) -> Shape {
-    let dtype = match problem.format() {
-        Format::F16 => DType::F16,
-        Format::Bf16 => DType::Bf16,
-        Format::F32 => DType::F32,
-    };
-    Shape::new(problem.tokens(), problem.hidden, dtype)
+    /// The output that is written over an operand, if any is.
+    pub(super) fn replacement(&self, operand: Operand) -> Option<Operand> {
+        match operand {
+            Operand::Input if self.in_place && self.fusion.experts.is_empty() => {
+                Some(Operand::Output)
+            }
+            Operand::ResidualIn if self.in_place => Some(Operand::ResidualOut),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn recipe(&self, rank: usize) -> Recipe {
+        recipe(self.kind, &self.fusion, rank)
+    }
 }

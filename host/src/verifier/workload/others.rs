@@ -1,12 +1,12 @@
 //! The collectives other than the all-reduce of rows, on the same tensors as that.
 //!
-//! A rank's share lies at its place in a whole tensor, whose other rows are not judged.
+//! A rank's share is judged as a whole tensor whose other rows are NaN.
 
-use allfuse_kernels::abi::needs::Buffers;
 use std::ops::Range;
 
+use allfuse_kernels::abi::needs::Buffers;
 use allfuse_reference::collectives::{self as reference, SplitNorm};
-use allfuse_reference::{Expected, Format, Fusion, Norm, Outputs, Problem, Tensor};
+use allfuse_reference::{Expected, Format, Fusion, Norm, Problem, Tensor};
 use fastrand::Rng;
 
 use crate::collective::Flow;
@@ -74,16 +74,6 @@ impl Kind {
         *fusion = fusion.problem.clone().into();
     }
 
-    /// The size of its first output. An argmax has the indices there, and then the values.
-    pub(super) fn total_bytes(self, problem: &Problem) -> usize {
-        let bytes = problem.inputs[0].len() * problem.total_format().bytes();
-        match self.collective {
-            Collective::AllGather => problem.inputs.len() * bytes,
-            Collective::Argmax => problem.tokens() * 2 * size_of::<u32>(),
-            _ => bytes,
-        }
-    }
-
     pub(super) fn works_in_place(self) -> bool {
         !matches!(self.collective, Collective::AllGather | Collective::Argmax)
     }
@@ -93,7 +83,7 @@ impl Kind {
     }
 
     /// The rows that a rank keeps.
-    pub(super) fn rows(self, problem: &Problem, rank: usize) -> Range<usize> {
+    fn rows(self, problem: &Problem, rank: usize) -> Range<usize> {
         match self.collective {
             Collective::Reduce if rank != self.root => 0..0,
             it if it.definition().flow == Flow::Scattered => {
@@ -136,21 +126,6 @@ impl Kind {
                 .for_each(|(_, it)| *it = f64::NAN.into());
         }
         expected
-    }
-
-    /// A rank's outputs, in the form of [`Self::solve`].
-    pub(super) fn own_part(
-        self,
-        Outputs { total, normed }: Outputs,
-        problem: &Problem,
-        rank: usize,
-    ) -> Outputs {
-        let blank = |tensor: Option<Tensor>| tensor.map(|it| self.blank(&it, problem, rank));
-        match self.collective {
-            Collective::SplitNorm => Outputs { total: None, normed },
-            Collective::ReduceScatter => Outputs { total: blank(total), normed: blank(normed) },
-            _ => Outputs { total: blank(total), normed },
-        }
     }
 
     fn blank(self, tensor: &Tensor, problem: &Problem, rank: usize) -> Tensor {

@@ -7,13 +7,14 @@ use allfuse_kernels::abi::workspace::RING_DEPTH;
 use allfuse_reference::{Format, Fusion, Problem, Tensor};
 use fastrand::Rng;
 
-use super::job::{Job, Operand};
+use super::job::Job;
 use super::others::Kind;
-use super::tensors::Tensors;
+use super::recipe::recipe;
 use super::world::World;
 use super::{paths, stages};
+use crate::fixture::Operand;
 use crate::plan::Path;
-use crate::{CallInfo, Pattern, Plan, Release, Shape};
+use crate::{CallInfo, Plan, Release, Shape};
 
 /// Row lengths in packs, on both sides of a cache line and of what one warp covers.
 const ROWS: [usize; 15] = [1, 1, 2, 3, 8, 9, 17, 31, 33, 34, 40, 65, 97, 130, 161];
@@ -94,7 +95,17 @@ impl Job {
             let fewest = plans.iter().map(clusters).min();
             plans.retain(|plan| Some(clusters(plan)) == fewest);
         }
-        let operands = [Input, Input, Indices, Routing, Shared, Bias, Residual, Weight, PreWeight];
+        let operands = [
+            Input,
+            Input,
+            ExpertIndices,
+            ExpertWeights,
+            SharedExpert,
+            Bias,
+            ResidualIn,
+            Weight,
+            PreWeight,
+        ];
         let (plan, in_place) = (rng.choice(plans).unwrap(), rng.bool() && kind.works_in_place());
         let has_input = fusion.problem.tokens() > 0 && fusion.experts.is_empty();
         let registered = kind.can_register(plan.variant.path()) && has_input && rng.bool();
@@ -112,15 +123,11 @@ impl Job {
         }
     }
 
-    pub(crate) fn pattern(&self) -> Pattern {
-        Tensors::none(self.kind).call(&self.fusion).pattern()
-    }
-
     /// All that ranks compare, for the call with this number.
     pub(crate) fn info(&self, number: u32) -> CallInfo {
         let Kind { collective, op, root } = self.kind;
-        let call = Tensors::none(self.kind).call(&self.fusion);
-        let shape = call.recipe().extent.shape();
+        let recipe = self.recipe(0);
+        let shape = recipe.extent.shape();
         CallInfo {
             number: number % (1 << 31),
             refusals: 0,
@@ -133,7 +140,7 @@ impl Job {
             },
             op,
             root: collective.definition().has_root.then_some(root),
-            pattern: call.pattern(),
+            pattern: recipe.pattern(),
             plan: self.plan,
             registered_page: None,
         }
@@ -154,7 +161,7 @@ pub(crate) fn plans(world: &World, fusion: &Fusion) -> Vec<Plan> {
 }
 
 pub(crate) fn plans_of(kind: Kind, world: &World, fusion: &Fusion) -> Vec<Plan> {
-    world.ranks[0].communicator.plans(&Tensors::none(kind).call(fusion)).unwrap()
+    world.ranks[0].communicator.plans(&recipe(kind, fusion, 0).call(|_| None)).unwrap()
 }
 
 /// Everything but the values.

@@ -1,20 +1,23 @@
 //! A job's tensors on one simulated GPU, and the kernels that write, reduce and overwrite them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allfuse_kernels::abi::Address;
-use allfuse_reference::{Format, Fusion, Norm, Outputs, QuantizedBytes, Quantizer, Tensor};
+use allfuse_reference::{Format, Fusion, Outputs, QuantizedBytes, Tensor};
 
-use super::job::{Job, Operand, shape};
-use super::others::Kind;
+use super::job::Job;
+use super::recipe::{contents, writes};
 use super::world::World;
+use crate::fixture::{Operand, RankInfo};
 use crate::verifier::model::address_map::AddressMap;
 use crate::verifier::model::gpu::Gpu;
 use crate::verifier::model::memory::Memory;
-use crate::{Call, Collective, DType, Input, MoeFinalize, MoeReduction, Quantized, RmsNorm, Shape};
+use crate::{Call, Collective};
 
 /// Fills tensors that are yet to be written. It is not NaN, which would be accepted after a fault.
 const UNWRITTEN: u8 = 0x45;
+/// Repeated, it is a NaN in every element type.
+const NAN: u8 = 0xFF;
 const FP8_NAN: u8 = 0x7F;
 
 /// The rank and stream of a call, and its index among the rank's calls.
@@ -27,31 +30,14 @@ pub(crate) struct CallSite {
     pub is_admitted: Option<bool>,
 }
 
-/// Where a rank's tensors are. Those that the call lacks are at zero.
-#[derive(Clone, Copy, Default)]
+/// Where a rank's tensors are.
+#[derive(Clone, Copy)]
 pub(crate) struct Tensors {
-    kind: Kind,
-    rank: usize,
-    input: Address,
-    indices: Address,
-    expert_weights: Address,
-    shared_expert: Address,
-    bias: Address,
-    residual: Address,
-    weight: Address,
-    pre_weight: Address,
-    total: Address,
-    normed: Address,
-    quantized: Address,
-    scales: Address,
+    call: Call,
+    rank: RankInfo,
 }
 
 impl Tensors {
-    /// Enough to plan a call.
-    pub(crate) fn none(kind: Kind) -> Self {
-        Self { kind, ..Self::default() }
-    }
-
     /// Gives a rank the job's tensors, and queues its kernels on a stream of that rank's GPU.
     pub(crate) fn queue(
         job: &Job,
@@ -60,71 +46,46 @@ impl Tensors {
         gpu: &mut Gpu,
         address_map: &mut AddressMap,
     ) -> Self {
-        let (member, Fusion { problem, experts, bias, .. }) = (&world.ranks[rank], &job.fusion);
-        let [total, rows, quantized, scales] = output_bytes(&job.fusion, job.kind);
+        let (member, recipe) = (&world.ranks[rank], job.recipe(rank));
+        let rank_info = member.communicator.rank_info();
         let copy = |from, to, bytes, delay| {
             // SAFETY: the launch is only captured.
             member.capture(|raw| unsafe { member.producer.copy(from, to, bytes, delay, raw) })
         };
-        let buffer = job.registered.then(|| member.registered[call]);
-        let mut unwritten = |bytes| address_map.add_tensor(rank, &vec![UNWRITTEN; bytes], true);
-        let overwrite = buffer.filter(|_| !job.in_place);
-        let overwrite = overwrite.map(|buffer| copy(unwritten(rows), buffer, rows, Duration::ZERO));
-        let [total, normed, quantized, scales] = [total, rows, quantized, scales].map(unwritten);
-
-        let mut operand = |operand, values: Option<&[u8]>| {
-            let Some(values) = values else { return 0 };
+        let registered = job.registered.then(|| member.registered[call]);
+        // For each output that replaces a tensor, the start of that tensor.
+        let mut replaced = BTreeMap::new();
+        let call = recipe.call(|operand| {
+            let layout = recipe.layout(operand, rank_info)?;
+            if writes(&recipe, operand) {
+                let own = || {
+                    address_map.add_tensor(rank, &vec![UNWRITTEN; layout.bytes() as usize], true)
+                };
+                return Some(
+                    replaced.get(&operand).map_or_else(own, |start| start + layout.offset),
+                );
+            }
+            let (values, output) =
+                (contents(&job.fusion, rank, operand)?, job.replacement(operand));
             // The producer copies whole packs.
             let is_produced = job.produced == Some(operand) && values.len().is_multiple_of(16);
             let bytes = if is_produced { &vec![UNWRITTEN; values.len()] } else { values };
-            let is_replaced = match operand {
-                Operand::Input => job.in_place && experts.is_empty(),
-                Operand::Residual => job.in_place,
-                _ => false,
-            };
-            let tensor = match buffer.filter(|_| operand == Operand::Input) {
+            let start = match registered.filter(|_| operand == Operand::Input) {
                 Some(buffer) => {
                     address_map.fill(rank, buffer, bytes);
                     buffer
                 }
-                None => address_map.add_tensor(rank, bytes, is_produced || is_replaced),
+                None => address_map.add_tensor(rank, bytes, is_produced || output.is_some()),
             };
             if is_produced {
                 let source = address_map.add_tensor(rank, values, false);
-                gpu.queue(stream, copy(source, tensor, values.len(), Duration::from_micros(1)));
+                gpu.queue(stream, copy(source, start, values.len(), Duration::from_micros(1)));
             }
-            tensor
-        };
-        let (norm, experts) = (problem.norm.as_ref(), experts.get(rank));
-        let input = experts.map_or(&problem.inputs[rank], |experts| &experts.rows);
-        let indices = experts.and_then(|experts| experts.indices.as_deref());
-        let indices = operand(Operand::Indices, indices.map(bytemuck::cast_slice));
-        let mut operand =
-            |which, values: Option<&Tensor>| operand(which, values.map(Tensor::bytes));
-        let mut tensors = Self {
-            kind: job.kind,
-            rank,
-            input: operand(Operand::Input, Some(input)),
-            indices,
-            expert_weights: operand(Operand::Routing, experts.and_then(|it| it.weights.as_ref())),
-            shared_expert: operand(Operand::Shared, experts.and_then(|it| it.shared.as_ref())),
-            bias: operand(Operand::Bias, bias.as_ref()),
-            residual: operand(Operand::Residual, norm.and_then(|norm| norm.residual.as_ref())),
-            weight: operand(Operand::Weight, norm.map(|norm| &norm.weight)),
-            pre_weight: operand(
-                Operand::PreWeight,
-                norm.and_then(|it| it.forms.pre_weight.as_ref()),
-            ),
-            total,
-            normed,
-            quantized,
-            scales,
-        };
-        if job.in_place {
-            tensors.replace_operands(&job.fusion);
-        }
+            replaced.extend(output.map(|output| (output, start)));
+            Some(if operand == Operand::ResidualIn { start + layout.offset } else { start })
+        });
 
-        let call = tensors.call(&job.fusion).plan(job.plan).pdl(job.pdl).release(job.release);
+        let call = call.plan(job.plan).pdl(job.pdl).release(job.release);
         // SAFETY: the launch is only captured.
         let kernels = member.capture(|raw| unsafe {
             match is_admitted {
@@ -133,46 +94,12 @@ impl Tensors {
             }
         });
         gpu.queue(stream, kernels);
-        overwrite.into_iter().for_each(|kernels| gpu.queue(stream, kernels));
-        tensors
-    }
-
-    pub(crate) fn call(&self, fusion: &Fusion) -> Call {
-        let (Kind { collective, op, root }, Self { rank, input, total, .. }) = (self.kind, *self);
-        let shape @ Shape { tokens, hidden, dtype } = shape(&fusion.problem);
-        let (count, row_bytes) = (tokens * hidden, shape.row_bytes());
-        let first = (self.kind.rows(&fusion.problem, rank).start * hidden) as u64;
-        let share = |whole| whole + first * fusion.problem.total_format().bytes() as u64;
-        let norm = fusion.problem.norm.as_ref().map(|Norm { residual, forms, .. }| {
-            let mut norm = self.norm(fusion.quantizer).residual_out(share(self.total));
-            norm = residual.iter().map(|_| share(self.residual)).fold(norm, RmsNorm::residual_in);
-            norm = forms.pre_weight.iter().map(|_| self.pre_weight).fold(norm, RmsNorm::pre_norm);
-            norm = if forms.is_layer_norm { norm.layer_norm(None) } else { norm };
-            if fusion.problem.total_format() == Format::F32 { norm.f32_residual() } else { norm }
-        });
-        let call = match (collective, norm) {
-            (Collective::AllReduce, None) => Call::all_reduce(shape, self.input(fusion), total),
-            (Collective::AllReduce, Some(norm)) => Call::fused(shape, self.input(fusion), norm),
-            (Collective::FlatAllReduce, _) => Call::flat_all_reduce(count, dtype, op, input, total),
-            (Collective::AllGather, _) => Call::all_gather_columns(tokens, row_bytes, input, total),
-            (Collective::Broadcast, _) => Call::broadcast(tokens * row_bytes, root, input, total),
-            (Collective::Reduce, _) => Call::reduce(count, dtype, op, root, input, total),
-            (Collective::ReduceScatter, None) => {
-                Call::reduce_scatter(shape, op, input, share(total))
-            }
-            (Collective::ReduceScatter, Some(norm)) => {
-                let normed = self.normed + first * dtype.bytes() as u64;
-                Call::reduce_scatter_norm(shape, input, norm.normed(normed))
-            }
-            (Collective::ShardedNorm, _) => {
-                Call::sharded_norm(shape, self.input(fusion), norm.unwrap())
-            }
-            (Collective::SplitNorm, _) => Call::split_norm(shape, input, self.norm(None)),
-            (Collective::Argmax, _) => {
-                Call::argmax(shape, rank * hidden, input, total, total + 4 * tokens as u64)
-            }
-        };
-        if fusion.bias.is_some() { call.bias(self.bias) } else { call }
+        if let Some(buffer) = registered.filter(|_| !job.in_place) {
+            let bytes = job.fusion.problem.inputs[rank].bytes().len();
+            let source = address_map.add_tensor(rank, &vec![UNWRITTEN; bytes], false);
+            gpu.queue(stream, copy(source, buffer, bytes, Duration::ZERO));
+        }
+        Self { call, rank: rank_info }
     }
 
     /// The outputs, once the quantised ones have been found to follow from them.
@@ -200,67 +127,41 @@ impl Tensors {
         memory: &Memory,
         excuse: impl FnOnce(&mut QuantizedBytes, &Tensor),
     ) -> Outputs {
-        let starts = [self.total, self.normed, self.quantized, self.scales];
-        let sizes = output_bytes(fusion, self.kind);
-        let [total, normed, values, scales] = std::array::from_fn(|i| {
-            bytemuck::pod_collect_to_vec(&memory.read(self.rank, starts[i], sizes[i]))
-        });
-        let problem = &fusion.problem;
-        let normed = problem.norm.is_some().then(|| Tensor::from_bytes(problem.format(), normed));
-        let total = Some(Tensor::from_bytes(problem.total_format(), total));
-        let outputs = Outputs { total, normed };
+        let (problem, read) = (&fusion.problem, |operand| self.read(operand, memory));
+        let whole = |operand, format: Format| {
+            let mut bytes = read(operand);
+            bytes.resize(bytes.len().max(problem.inputs[0].len() * format.bytes()), NAN);
+            Tensor::from_bytes(format, bytes)
+        };
+        let output = || whole(Operand::Output, problem.format());
+        let total = match (self.call.collective(), &problem.norm) {
+            (Collective::SplitNorm, _) => None,
+            (Collective::Argmax, _) => {
+                let bytes = [Operand::Columns, Operand::Output].map(read).concat();
+                Some(Tensor::from_bytes(problem.format(), bytes))
+            }
+            (_, Some(_)) => Some(whole(Operand::ResidualOut, problem.total_format())),
+            (_, None) => Some(output()),
+        };
+        let outputs = Outputs { total, normed: problem.norm.is_some().then(output) };
+        let [values, scales] = [Operand::Quantized, Operand::Scales].map(read);
         let mut quantized = QuantizedBytes { values, scales };
         if let Some(normed) = &outputs.normed {
             excuse(&mut quantized, normed);
         }
         let verdict = fusion.check_quantized(&outputs, &quantized);
-        verdict.unwrap_or_else(|wrong| panic!("rank {}: {wrong}", self.rank));
-        self.kind.own_part(outputs, problem, self.rank)
+        verdict.unwrap_or_else(|wrong| panic!("rank {}: {wrong}", self.rank.rank));
+        outputs
     }
 
-    /// Points each output at the operand that it may replace.
-    fn replace_operands(&mut self, fusion: &Fusion) {
-        if self.residual != 0 {
-            self.total = self.residual;
-        }
-        if fusion.experts.is_empty() {
-            *if fusion.problem.norm.is_some() { &mut self.normed } else { &mut self.total } =
-                self.input;
-        }
+    /// An output's bytes, or none if the call lacks it. NaN stands for the rows before a share.
+    fn read(&self, output: Operand, memory: &Memory) -> Vec<u8> {
+        let recipe = self.call.recipe();
+        let layout = recipe.layout(output, self.rank).filter(|_| writes(recipe, output));
+        layout.map_or(Vec::new(), |layout| {
+            let words =
+                memory.read(self.rank.rank, self.call.address(output), layout.bytes() as usize);
+            [&vec![NAN; layout.offset as usize], bytemuck::cast_slice(&words)].concat()
+        })
     }
-
-    fn input(&self, fusion: &Fusion) -> Input {
-        let Some(experts) = fusion.experts.get(self.rank) else { return self.input.into() };
-        if experts.indices.is_none() {
-            let reduction = MoeReduction::new(self.input, self.expert_weights, experts.slots);
-            return reduction.shared_expert(self.shared_expert).into();
-        }
-        let rows = experts.rows.len() / fusion.problem.hidden;
-        let finalize = MoeFinalize::new(self.input, rows, self.indices, experts.slots);
-        finalize.weights(self.expert_weights, DType::F32).shared_expert(self.shared_expert).into()
-    }
-
-    fn norm(&self, quantizer: Option<Quantizer>) -> RmsNorm {
-        let quantized = match quantizer {
-            None => return RmsNorm::new(self.weight, self.normed),
-            Some(Quantizer::PerToken) => Quantized::fp8_per_token(self.quantized, self.scales),
-            Some(Quantizer::PerGroup(size)) => {
-                Quantized::fp8_per_group(self.quantized, self.scales, size)
-            }
-            Some(other) => panic!("no schedule draws {other:?}"),
-        };
-        RmsNorm::quantized(self.weight, quantized).normed(self.normed)
-    }
-}
-
-/// The sizes of the total, of `normed`, of the quantised values and of their scales.
-fn output_bytes(Fusion { problem, quantizer, .. }: &Fusion, kind: Kind) -> [usize; 4] {
-    let (rows, elements) = (problem.inputs[0].bytes().len(), problem.inputs[0].len());
-    let groups = quantizer.map(|quantizer| elements / quantizer.group_size(problem.hidden));
-    [
-        kind.total_bytes(problem),
-        rows,
-        groups.map_or(0, |_| elements),
-        groups.unwrap_or(0) * size_of::<f32>(),
-    ]
 }

@@ -32,7 +32,7 @@ const MAX_HIDDEN: usize = 2048;
 pub(crate) const MAX_CALLS: usize = 5;
 const REGISTERED_BYTES: usize = 32 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct WorldSpec {
     pub ranks: usize,
     pub multicast: bool,
@@ -67,10 +67,13 @@ pub(crate) struct Rank {
 
 impl Rank {
     pub(crate) fn capture(&self, launch: impl FnOnce(RawStream) -> Result<()>) -> Vec<Kernel> {
-        self.stream.begin_capture().and_then(|()| launch(self.stream.raw())).unwrap();
+        let launched = self.stream.begin_capture().and_then(|()| launch(self.stream.raw()));
+        // The capture ends even after a refusal, because other tests share the world.
+        let tasks = self.stream.take_captured();
+        launched.unwrap();
         let kernel =
             |task| if let Task::Launch(launch) = task { Some(launch.into()) } else { None };
-        self.stream.take_captured().into_iter().filter_map(kernel).collect()
+        tasks.into_iter().filter_map(kernel).collect()
     }
 }
 
