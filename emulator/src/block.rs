@@ -51,6 +51,8 @@ pub(crate) struct Cluster {
     pub index: u32,
     pub barrier: Barrier,
     pub blocks: Vec<Block>,
+    /// For each thread, in the order of their blocks.
+    pub passed: Vec<Cell<Passed>>,
 }
 
 impl Cluster {
@@ -64,13 +66,8 @@ impl Cluster {
         let barrier = Barrier::new(cluster_size * block_threads);
         let block = |_| Block::new(block_threads, shared::bytes(constants));
         let blocks = (0..cluster_size).map(block).collect();
-        Self { machine, constants, index, barrier, blocks }
-    }
-
-    /// A thread's block, that block's index, and the thread's index in the block.
-    pub(crate) fn find(&self, thread: u32) -> (&Block, u32, u32) {
-        let threads = self.blocks[0].threads;
-        (&self.blocks[(thread / threads) as usize], thread / threads, thread % threads)
+        let passed = vec![Cell::default(); barrier.threads as usize];
+        Self { machine, constants, index, barrier, blocks, passed }
     }
 
     pub(crate) fn deliver(&self, store: AsyncStore) {
@@ -85,8 +82,6 @@ pub(crate) struct Block {
     pub threads: u32,
     /// A barrier's first use fixes how many threads it waits for.
     barriers: [OnceCell<Barrier>; BARRIERS as usize],
-    /// Indexed by thread.
-    pub passed: Vec<Cell<Passed>>,
     pub warps: Vec<Warp>,
     pub shared: Vec<Cell<u32>>,
     pub exited: Cell<u32>,
@@ -98,7 +93,6 @@ impl Block {
         Self {
             threads,
             barriers: Default::default(),
-            passed: vec![Cell::default(); threads as usize],
             warps: (0..threads / WARP_SIZE).map(warp).collect(),
             shared: vec![Cell::new(UNINITIALISED); shared_bytes as usize / size_of::<u32>()],
             exited: Cell::new(0),

@@ -98,6 +98,7 @@ impl Thread {
         };
     }
 
+    #[inline]
     pub(crate) fn can_go_on(&self) -> bool {
         self.wait.is_some_and(Wait::is_over)
     }

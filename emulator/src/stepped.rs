@@ -31,12 +31,14 @@ impl Stepped {
     }
 
     /// Whether the thread has yet to start, or waits at a barrier that has opened.
+    #[inline]
     pub fn can_go_on(&self, thread: usize) -> bool {
         self.0.threads[thread].can_go_on()
     }
 
     /// Gives a thread the answer to its request, if it made one, and runs it to its next request.
     /// Returns `None` if the thread exits or stops at a barrier instead.
+    #[inline]
     pub fn resume(&mut self, thread: usize, answer: Pack) -> Option<Request> {
         let Machine::Stepped { request, answer: slot } = &self.0.cluster.machine else {
             unreachable!()
@@ -47,9 +49,9 @@ impl Stepped {
     }
 
     /// The barriers that the thread has passed so far.
+    #[inline]
     pub fn passed(&self, thread: usize) -> Passed {
-        let (block, _, thread_idx) = self.0.cluster.find(thread as u32);
-        block.passed[thread_idx as usize].get()
+        self.0.cluster.passed[thread].get()
     }
 
     /// Completes a [`Request::StoreAsync`].

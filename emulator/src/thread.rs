@@ -23,6 +23,7 @@ struct ThreadState<'a> {
     cluster: &'a Cluster,
     block: &'a Block,
     warp: &'a Warp,
+    passed: &'a Cell<Passed>,
     block_idx: u32,
     thread_idx: u32,
     /// The generation of the cluster's barrier that the thread has arrived at.
@@ -32,10 +33,6 @@ struct ThreadState<'a> {
 impl ThreadState<'_> {
     fn lane(&self) -> u32 {
         self.thread_idx % WARP_SIZE
-    }
-
-    fn passed(&self) -> &Cell<Passed> {
-        &self.block.passed[self.thread_idx as usize]
     }
 
     fn wait_for_change(&self, counter: &Cell<u32>, old: u32) {
@@ -70,7 +67,7 @@ impl ThreadState<'_> {
         assert!(self.thread_idx < threads, "a thread at a barrier that is not for it");
         self.wait_at(self.block.barrier(id, threads), BarrierKind::Sync, 0);
         if id != barrier::ROW {
-            self.passed().update(|old| Passed { barriers: old.barriers.wrapping_add(1), ..old });
+            self.passed.update(|old| Passed { barriers: old.barriers.wrapping_add(1), ..old });
         }
     }
 
@@ -96,9 +93,13 @@ impl Emulated {
         index: u32,
         kernel: impl FnOnce(Self),
     ) {
-        let (block, block_idx, thread_idx) = cluster.find(index);
+        let threads = cluster.blocks[0].threads;
+        let (block_idx, thread_idx) = (index / threads, index % threads);
+        let (block, passed) =
+            (&cluster.blocks[block_idx as usize], &cluster.passed[index as usize]);
         let (warp, arrived) = (&block.warps[(thread_idx / WARP_SIZE) as usize], Cell::new(None));
-        let state = ThreadState { yielder, cluster, block, warp, block_idx, thread_idx, arrived };
+        let state =
+            ThreadState { yielder, cluster, block, warp, passed, block_idx, thread_idx, arrived };
         kernel(Self(NonNull::from(&state).cast()));
         block.exited.update(|exited| exited + 1);
     }
@@ -366,7 +367,7 @@ impl Thread for Emulated {
     fn sync_warp(self) {
         let state = self.state();
         state.wait_at(&state.warp.barrier, BarrierKind::Sync, 0);
-        state.passed().update(|old| Passed { warp_syncs: old.warp_syncs.wrapping_add(1), ..old });
+        state.passed.update(|old| Passed { warp_syncs: old.warp_syncs.wrapping_add(1), ..old });
     }
 
     fn barrier<const ID: u32>(self, threads: u32) {
