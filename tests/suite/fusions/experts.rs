@@ -169,9 +169,9 @@ fn outputs_may_replace_the_shared_expert_and_the_residual(machine: &Machine) {
                 tensors.call_with(rank.index, &moves.map(|(output, over)| (output, at(over))));
             rank.launch(&call.strategy(strategy))?;
             moves.iter().try_for_each(|&(output, over)| {
-                let (from, to) =
-                    (tensors.buffer(rank.index, over), results.buffer(rank.index, output));
-                rank.copy_late(from.address(), to.address(), to.len(), Duration::ZERO)
+                let ((from, _), (to, bytes)) =
+                    (tensors.guarded(rank.index, over), results.guarded(rank.index, output));
+                rank.copy_late(from, to, bytes, Duration::ZERO)
             })
         });
         results.assert_gave(&(apart.clone(), Default::default()), strategy);

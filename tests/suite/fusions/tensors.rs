@@ -5,18 +5,15 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::time::Duration;
 
-use allfuse::{Buffer, Call, DeviceAddress, Input, Result, RmsNorm, Shape, Strides};
+use allfuse::{Call, DeviceAddress, Input, Result, RmsNorm, Shape, Strides};
 use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Quantizer, Tensor};
 
 use super::calls::{self, pattern, quantization};
 use super::layout::{Case, Place, Placed, STRIDED};
-use crate::rig::{Group, Rank, aside, dtype};
+use crate::rig::{Buffers, Download, GUARD_BYTES, Group, Home, POISON, Rank, aside, dtype};
 
-/// A NaN in every type, and the index -1.
-const POISON: u8 = Quantizer::UNWRITTEN;
 /// Fills gaps. It is a huge number in every type, and not what a fault leaves.
 pub const FILLER: u8 = 0x7b;
-const GUARD_BYTES: usize = 33 * 16;
 const OUTPUTS: [&str; 4] = ["total", "normed", "quantized", "scales"];
 
 pub type Results = (Outputs, QuantizedBytes);
@@ -30,15 +27,13 @@ pub struct Tensors {
 
 struct OnRank {
     views: ByName<View>,
-    /// What each buffer holds before the call.
-    images: ByName<Vec<u8>>,
-    buffers: ByName<Buffer<u8>>,
+    buffers: Buffers<&'static str>,
 }
 
 /// Where a tensor lies, in bytes. One that can have no stride is a single row.
 #[derive(Clone, Copy)]
 struct View {
-    /// The name of the tensor in whose buffer this one lies.
+    /// The name of the tensor between whose guards this one lies.
     home: &'static str,
     start: usize,
     rows: usize,
@@ -53,11 +48,7 @@ impl View {
             .map(move |at| at..at + self.row)
     }
 
-    fn gather(self, buffer: &[u8]) -> Vec<u8> {
-        self.rows().map(|row| &buffer[row]).collect::<Vec<_>>().concat()
-    }
-
-    /// A buffer in which these bytes lie between guards.
+    /// These bytes between guards, with gaps after their rows.
     fn image(self, bytes: &[u8]) -> Vec<u8> {
         let end = self.start + self.rows * self.stride;
         let mut image = vec![POISON; (end + GUARD_BYTES).next_multiple_of(16)];
@@ -76,22 +67,14 @@ impl Tensors {
                 Self { case: case.laid_out(case.layout()), omitted: None, ranks: Vec::new() };
             Self { ranks: (0..group.size()).map(|rank| bare.lay_out(rank)).collect(), ..bare }
         });
-        for rank in &group.ranks {
-            let upload = |(&name, image): (&&'static str, &Vec<u8>)| {
-                (name, rank.upload(image, tensors.is_registered(name)))
-            };
-            tensors.ranks[rank.index].buffers =
-                tensors.ranks[rank.index].images.iter().map(upload).collect();
-        }
+        group.ranks.iter().for_each(|rank| tensors.ranks[rank.index].buffers.upload(rank));
         tensors
     }
 
     /// Undoes a call whose outputs have been read. Reading has shown that it wrote no other buffer.
     pub fn restore_outputs(&mut self) {
-        for OnRank { views, images, buffers } in &mut self.ranks {
-            for View { home, .. } in OUTPUTS.iter().filter_map(|name| views.get(name)) {
-                buffers.get_mut(home).unwrap().write(&images[home]).unwrap();
-            }
+        for OnRank { views, buffers } in &mut self.ranks {
+            buffers.restore(OUTPUTS.iter().filter_map(|name| Some(views.get(name)?.home)));
         }
     }
 
@@ -105,22 +88,20 @@ impl Tensors {
         Shape::new(problem.tokens(), problem.hidden, dtype(problem.format()))
     }
 
-    /// A tensor with its guards, which is a whole number of packs.
-    pub fn buffer(&self, rank: usize, name: &str) -> &Buffer<u8> {
-        let OnRank { views, buffers, .. } = &self.ranks[rank];
-        &buffers[views[name].home]
+    /// The address and size of a tensor with its guards, which is a whole number of packs.
+    pub fn guarded(&self, rank: usize, name: &str) -> (DeviceAddress, usize) {
+        let OnRank { views, buffers } = &self.ranks[rank];
+        (buffers.address(views[name].home), buffers.bytes(views[name].home))
     }
 
     pub fn poison(&mut self, name: &str) {
-        for buffer in self.ranks.iter_mut().map(|rank| rank.buffers.get_mut(name).unwrap()) {
-            buffer.write(&vec![POISON; buffer.len()]).unwrap();
-        }
+        self.ranks.iter_mut().for_each(|rank| rank.buffers.poison(rank.views[name].home));
     }
 
     /// Queues a kernel that lets the next one start, and later copies a twin's tensor over this one.
     pub fn copy_late(&self, twin: &Self, rank: &Rank, name: &str) -> Result<()> {
-        let [from, to] = [twin, self].map(|set| set.buffer(rank.index, name));
-        rank.copy_late(from.address(), to.address(), to.len(), Duration::from_millis(1))
+        let [(from, _), (to, bytes)] = [twin, self].map(|set| set.guarded(rank.index, name));
+        rank.copy_late(from, to, bytes, Duration::from_millis(1))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -163,7 +144,7 @@ impl Tensors {
 
     pub fn address_of_row(&self, rank: usize, name: &str, row: usize) -> DeviceAddress {
         let View { start, stride, .. } = self.ranks[rank].views[name];
-        self.buffer(rank, name).address() + (start + row * stride) as u64
+        self.guarded(rank, name).0 + (start + row * stride) as u64
     }
 
     /// Returns the outputs, which must match the reference with the same bits on every rank.
@@ -186,21 +167,18 @@ impl Tensors {
 
     /// Returns one rank's outputs. Every other byte must be as it was staged.
     pub fn read(&self, rank: usize) -> Results {
-        let found =
-            self.ranks[rank].buffers.iter().map(|(&name, it)| (name, it.read().unwrap())).collect();
+        let found = self.ranks[rank].buffers.download();
         aside(self.elements(), || self.outputs_in(rank, found))
     }
 
-    fn outputs_in(&self, rank: usize, mut found: ByName<Vec<u8>>) -> Results {
-        let (OnRank { views, images, .. }, mut written) = (&self.ranks[rank], ByName::new());
+    fn outputs_in(&self, rank: usize, mut found: Download) -> Results {
+        let (OnRank { views, buffers }, mut written) = (&self.ranks[rank], ByName::new());
         for name in OUTPUTS.into_iter().filter(|&name| self.omitted != Some(name)) {
             let Some(view) = views.get(name) else { continue };
-            let (buffer, image) = (found.get_mut(view.home).unwrap(), &images[view.home]);
-            written.insert(name, view.gather(buffer));
-            view.rows().for_each(|row| buffer[row.clone()].copy_from_slice(&image[row]));
+            written.insert(name, buffers.take_output(&mut found, view.home, view.rows()));
         }
-        for (name, image) in images {
-            assert!(found[name] == *image, "{}: a stray write at {name}", self.describe());
+        if let Some(name) = buffers.stray_write(&found) {
+            panic!("{}: a stray write at {name}", self.describe());
         }
         let mut tensor = |name, format| Some(Tensor::from_bytes(format, written.remove(name)?));
         let problem = &self.case.fusion.problem;
@@ -240,13 +218,15 @@ impl Tensors {
         self.case.layout.registered && name == "input"
     }
 
-    /// A rank's tensors, as yet without buffers.
+    /// A rank's tensors, which are yet to be uploaded.
     fn lay_out(&self, rank: usize) -> OnRank {
         let contents = self.contents(rank);
         let views = self.views(&contents);
-        let homes = contents.iter().filter(|&(name, _)| views[name].home == *name);
-        let images = homes.map(|(&name, bytes)| (name, views[name].image(bytes))).collect();
-        OnRank { views, images, buffers: ByName::new() }
+        let part = |(&name, bytes): (&&'static str, &Vec<u8>)| {
+            let home = if self.is_registered(name) { Home::Registered } else { Home::Any };
+            (views[name].home == name).then(|| (name, home, views[name].image(bytes)))
+        };
+        OnRank { buffers: Buffers::new(contents.iter().filter_map(part)), views }
     }
 
     fn views(&self, contents: &ByName<Vec<u8>>) -> ByName<View> {

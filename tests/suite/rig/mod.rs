@@ -1,5 +1,6 @@
 //! What the tests stand on. Everything here panics on failure.
 
+mod buffers;
 mod demands;
 mod group;
 mod job;
@@ -11,6 +12,7 @@ mod turn;
 use allfuse::{DType, Plan};
 use allfuse_reference::Format;
 
+pub use buffers::{Buffers, Download, GUARD_BYTES, Home, POISON};
 pub use demands::Demands;
 pub use group::{Group, Mode, Rank};
 pub use job::{Job, Place, Role};

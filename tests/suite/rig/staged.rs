@@ -2,36 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use allfuse::{Buffer, Call, DeviceAddress, Plan, Result};
+use allfuse::{Call, DeviceAddress, Plan, Result};
 use allfuse_reference::{Outputs, Problem, Tensor};
 use itertools::Itertools;
 
-use super::group::Rank;
-use super::{Group, Job, Mode, Role, STRATEGIES, aside};
-
-/// A NaN in every type. It fills guards and unwritten outputs, so reading one spoils the result.
-const POISON: u8 = 0xff;
-/// More than the 32 packs that a warp accesses at once. This size also leaves tensors aligned to 16 bytes and no more.
-const GUARD_BYTES: usize = 33 * 16;
+use super::{
+    Buffers, Download, GUARD_BYTES, Group, Home, Job, Mode, POISON, Rank, Role, STRATEGIES, aside,
+};
 
 pub struct Staged {
     job: Job,
-    ranks: Vec<BTreeMap<Role, Buffer<u8>>>,
+    ranks: Vec<Buffers<Role>>,
 }
 
 impl Staged {
     pub fn new(group: &Group, job: &Job) -> Self {
-        let (mut staged, images) = aside(job.problem.inputs[0].len(), || {
-            let staged = Self { job: job.clone(), ranks: Vec::new() };
-            let images = Vec::from_iter((0..group.size()).map(|rank| staged.images(rank)));
-            (staged, images)
+        let mut staged = aside(job.problem.inputs[0].len(), || {
+            let bare = Self { job: job.clone(), ranks: Vec::new() };
+            Self { ranks: (0..group.size()).map(|rank| bare.lay_out(rank)).collect(), ..bare }
         });
-        for (rank, images) in group.ranks.iter().zip_eq(images) {
-            let upload = |(role, image): (_, Vec<u8>)| {
-                (role, rank.upload(&image, job.registered && role == Role::Input))
-            };
-            staged.ranks.push(images.into_iter().map(upload).collect());
-        }
+        group.ranks.iter().for_each(|rank| staged.ranks[rank.index].upload(rank));
         staged
     }
 
@@ -39,27 +29,23 @@ impl Staged {
     pub fn reload(&mut self, problem: Problem) {
         self.job.problem = problem;
         for rank in 0..self.ranks.len() {
-            for (role, image) in self.images(rank) {
-                self.ranks[rank].get_mut(&role).unwrap().write(&image).unwrap();
-            }
+            let contents = self.lay_out(rank);
+            self.ranks[rank].reload(contents);
         }
     }
 
     /// Fills one tensor with NaNs on every rank.
     pub fn poison(&mut self, role: Role) {
-        for buffer in self.ranks.iter_mut().filter_map(|buffers| buffers.get_mut(&role)) {
-            buffer.write(&vec![POISON; buffer.len()]).unwrap();
-        }
+        self.ranks.iter_mut().for_each(|buffers| buffers.poison(role));
     }
 
     /// Null for a tensor without elements, as an idle rank passes it.
     pub fn address(&self, rank: usize, role: Role) -> DeviceAddress {
-        let start = self.ranks[rank][&role].address() + self.guard() as u64;
-        if self.bytes(role) == 0 { 0 } else { start }
+        if self.bytes(role) == 0 { 0 } else { self.ranks[rank].address(role) + self.guard() as u64 }
     }
 
     pub fn bytes(&self, role: Role) -> usize {
-        self.ranks[0][&role].len() - 2 * self.guard()
+        self.ranks[0].bytes(role) - 2 * self.guard()
     }
 
     pub fn call(&self, rank: usize) -> Call {
@@ -76,7 +62,7 @@ impl Staged {
     /// Returns the outputs, which must meet the contract with the same bits on every rank.
     pub fn verify(&self) -> Outputs {
         let job = &self.job;
-        let found = Vec::from_iter((0..self.ranks.len()).map(|rank| self.download(rank)));
+        let found = Vec::from_iter((0..self.ranks.len()).map(|rank| self.ranks[rank].download()));
         aside(job.problem.inputs[0].len(), || {
             let mut ranks =
                 found.into_iter().enumerate().map(|(rank, it)| self.outputs_in(rank, it));
@@ -92,31 +78,27 @@ impl Staged {
 
     /// Returns one rank's outputs. Every other byte must be as it was staged.
     pub fn read(&self, rank: usize) -> Outputs {
-        self.outputs_in(rank, self.download(rank))
+        self.outputs_in(rank, self.ranks[rank].download())
     }
 
-    fn download(&self, rank: usize) -> BTreeMap<Role, Vec<u8>> {
-        self.ranks[rank].iter().map(|(&role, buffer)| (role, buffer.read().unwrap())).collect()
-    }
-
-    fn outputs_in(&self, rank: usize, found: BTreeMap<Role, Vec<u8>>) -> Outputs {
-        let (job, destinations) = (&self.job, self.job.destinations());
-        let mut written = BTreeMap::new();
-        for (role, mut allowed) in self.images(rank) {
-            if destinations.contains(&Some(role)) {
-                let tensor = self.guard()..allowed.len() - self.guard();
-                let bytes = &found[&role][tensor.clone()];
-                written.insert(role, Tensor::from_bytes(job.problem.format(), bytes.to_vec()));
-                allowed[tensor].copy_from_slice(bytes);
-            }
-            assert!(found[&role] == allowed, "{job:?}: rank {rank} has a stray write at {role:?}");
+    fn outputs_in(&self, rank: usize, mut found: Download) -> Outputs {
+        let (job, buffers) = (&self.job, &self.ranks[rank]);
+        let mut take = |role| {
+            let tensor = self.guard()..self.guard() + self.bytes(role);
+            Tensor::from_bytes(
+                job.problem.format(),
+                buffers.take_output(&mut found, role, [tensor]),
+            )
+        };
+        let [total, normed] = job.destinations().map(|role| role.map(&mut take));
+        if let Some(role) = buffers.stray_write(&found) {
+            panic!("{job:?}: rank {rank} has a stray write at {role:?}");
         }
-        let [total, normed] = destinations.map(|role| written.remove(&role?));
         Outputs { total, normed }
     }
 
-    /// What each of a rank's buffers holds before the call.
-    fn images(&self, rank: usize) -> Vec<(Role, Vec<u8>)> {
+    /// What a rank's tensors hold before the call. Unwritten outputs are NaN.
+    fn lay_out(&self, rank: usize) -> Buffers<Role> {
         let input = self.job.problem.inputs[rank].bytes();
         let (guard, unwritten) = (vec![POISON; self.guard()], vec![POISON; input.len()]);
         let mut tensors = vec![(Role::Input, input), (Role::Total, &unwritten)];
@@ -124,22 +106,20 @@ impl Staged {
             tensors.extend([(Role::Weight, norm.weight.bytes()), (Role::Normed, &unwritten)]);
             tensors.extend(norm.residual.iter().map(|tensor| (Role::Residual, tensor.bytes())));
         }
-        tensors.into_iter().map(|(role, bytes)| (role, [&guard, bytes, &guard].concat())).collect()
+        let home = |role| match role {
+            Role::Input if self.job.registered => Home::Registered,
+            _ if self.job.guarded => Home::Any,
+            _ => Home::Own,
+        };
+        Buffers::new(
+            tensors
+                .into_iter()
+                .map(|(role, bytes)| (role, home(role), [&guard, bytes, &guard].concat())),
+        )
     }
 
     fn guard(&self) -> usize {
         if self.job.guarded { GUARD_BYTES } else { 0 }
-    }
-}
-
-impl Rank {
-    pub fn upload(&self, bytes: &[u8], is_registered: bool) -> Buffer<u8> {
-        if !is_registered {
-            return self.stream.upload(bytes).unwrap();
-        }
-        let mut buffer = self.allocate(bytes.len()).unwrap();
-        buffer.write(bytes).unwrap();
-        buffer
     }
 }
 
