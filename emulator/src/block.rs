@@ -51,6 +51,8 @@ pub(crate) struct Cluster {
     pub index: u32,
     pub barrier: Barrier,
     pub blocks: Vec<Block>,
+    /// For each thread, in the order of their blocks.
+    pub passed: Vec<Cell<Passed>>,
 }
 
 impl Cluster {
@@ -64,7 +66,8 @@ impl Cluster {
         let barrier = Barrier::new(cluster_size * block_threads);
         let block = |_| Block::new(block_threads, shared::bytes(constants));
         let blocks = (0..cluster_size).map(block).collect();
-        Self { machine, constants, index, barrier, blocks }
+        let passed = vec![Cell::default(); barrier.threads as usize];
+        Self { machine, constants, index, barrier, blocks, passed }
     }
 
     pub(crate) fn deliver(&self, store: AsyncStore) {
@@ -79,8 +82,6 @@ pub(crate) struct Block {
     pub threads: u32,
     /// A barrier's first use fixes how many threads it waits for.
     barriers: [OnceCell<Barrier>; BARRIERS as usize],
-    /// Indexed by thread.
-    pub passed: Vec<Cell<Passed>>,
     pub warps: Vec<Warp>,
     pub shared: Vec<Cell<u32>>,
     pub exited: Cell<u32>,
@@ -92,7 +93,6 @@ impl Block {
         Self {
             threads,
             barriers: Default::default(),
-            passed: vec![Cell::default(); threads as usize],
             warps: (0..threads / WARP_SIZE).map(warp).collect(),
             shared: vec![Cell::new(UNINITIALISED); shared_bytes as usize / size_of::<u32>()],
             exited: Cell::new(0),
@@ -140,6 +140,7 @@ pub(crate) enum BarrierKind {
 }
 
 /// A barrier for a fixed number of threads that also combines their votes.
+#[derive(Default)]
 pub(crate) struct Barrier {
     pub threads: u32,
     arrived: Cell<u32>,
@@ -152,8 +153,12 @@ pub(crate) struct Barrier {
 
 impl Barrier {
     fn new(threads: u32) -> Self {
-        let [arrived, votes, generation, result] = Default::default();
-        Self { threads, arrived, kind: Cell::default(), votes, generation, result }
+        Self { threads, ..Self::default() }
+    }
+
+    /// Whether the next thread to arrive is the last, and none of the others has voted.
+    pub(crate) fn lacks_one_and_has_no_vote(&self) -> bool {
+        self.arrived.get() + 1 == self.threads && self.votes.get() == 0
     }
 
     /// Returns the generation that the thread has joined.

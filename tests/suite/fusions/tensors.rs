@@ -5,18 +5,15 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::time::Duration;
 
-use allfuse::{Buffer, Call, DeviceAddress, Input, Result, RmsNorm, Shape, Strides};
+use allfuse::{Call, DeviceAddress, Input, Result, RmsNorm, Shape, Strides};
 use allfuse_reference::{Fusion, Outputs, QuantizedBytes, Quantizer, Tensor};
 
 use super::calls::{self, pattern, quantization};
 use super::layout::{Case, Place, Placed, STRIDED};
-use crate::rig::{Group, Rank, aside, dtype};
+use crate::rig::{Buffers, Download, GUARD_BYTES, Group, Home, POISON, Rank, aside, dtype};
 
-/// A NaN in every type, and the index -1.
-const POISON: u8 = Quantizer::UNWRITTEN;
 /// Fills gaps. It is a huge number in every type, and not what a fault leaves.
 pub const FILLER: u8 = 0x7b;
-const GUARD_BYTES: usize = 33 * 16;
 const OUTPUTS: [&str; 4] = ["total", "normed", "quantized", "scales"];
 
 pub type Results = (Outputs, QuantizedBytes);
@@ -25,13 +22,18 @@ type ByName<T> = BTreeMap<&'static str, T>;
 pub struct Tensors {
     case: Placed,
     omitted: Option<&'static str>,
-    ranks: Vec<(ByName<View>, ByName<Buffer<u8>>)>,
+    ranks: Vec<OnRank>,
+}
+
+struct OnRank {
+    views: ByName<View>,
+    buffers: Buffers<&'static str>,
 }
 
 /// Where a tensor lies, in bytes. One that can have no stride is a single row.
 #[derive(Clone, Copy)]
 struct View {
-    /// The name of the tensor in whose buffer this one lies.
+    /// The name of the tensor between whose guards this one lies.
     home: &'static str,
     start: usize,
     rows: usize,
@@ -46,36 +48,34 @@ impl View {
             .map(move |at| at..at + self.row)
     }
 
-    fn gather(self, buffer: &[u8]) -> Vec<u8> {
-        self.rows().map(|row| &buffer[row]).collect::<Vec<_>>().concat()
-    }
-
-    fn scatter(self, bytes: &[u8], buffer: &mut [u8]) {
+    /// These bytes between guards, with gaps after their rows.
+    fn image(self, bytes: &[u8]) -> Vec<u8> {
+        let end = self.start + self.rows * self.stride;
+        let mut image = vec![POISON; (end + GUARD_BYTES).next_multiple_of(16)];
+        image[self.start..end].fill(FILLER);
         for (index, row) in self.rows().enumerate() {
-            buffer[row].copy_from_slice(&bytes[index * self.row..][..self.row]);
+            image[row].copy_from_slice(&bytes[index * self.row..][..self.row]);
         }
+        image
     }
 }
 
 impl Tensors {
     pub fn new(group: &Group, case: &impl Case) -> Self {
-        let mut tensors =
-            Self { case: case.laid_out(case.layout()), omitted: None, ranks: Vec::new() };
-        for rank in &group.ranks {
-            let images = aside(tensors.elements(), || {
-                tensors.ranks.push((tensors.views(rank.index), ByName::new()));
-                tensors.images(rank.index)
-            });
-            for (name, image) in images {
-                let mut buffer = match tensors.is_registered(name) {
-                    true => rank.allocate(image.len()).unwrap(),
-                    false => rank.stream.zeros(image.len()).unwrap(),
-                };
-                buffer.write(&image).unwrap();
-                tensors.ranks[rank.index].1.insert(name, buffer);
-            }
-        }
+        let mut tensors = aside(case.fusion().problem.inputs[0].len(), || {
+            let bare =
+                Self { case: case.laid_out(case.layout()), omitted: None, ranks: Vec::new() };
+            Self { ranks: (0..group.size()).map(|rank| bare.lay_out(rank)).collect(), ..bare }
+        });
+        group.ranks.iter().for_each(|rank| tensors.ranks[rank.index].buffers.upload(rank));
         tensors
+    }
+
+    /// Undoes a call whose outputs have been read. Reading has shown that it wrote no other buffer.
+    pub fn restore_outputs(&mut self) {
+        for OnRank { views, buffers } in &mut self.ranks {
+            buffers.restore(OUTPUTS.iter().filter_map(|name| Some(views.get(name)?.home)));
+        }
     }
 
     /// Leaves an output out of the call, so it must stay as it is.
@@ -88,26 +88,24 @@ impl Tensors {
         Shape::new(problem.tokens(), problem.hidden, dtype(problem.format()))
     }
 
-    /// A tensor with its guards, which is a whole number of packs.
-    pub fn buffer(&self, rank: usize, name: &str) -> &Buffer<u8> {
-        let (views, buffers) = &self.ranks[rank];
-        &buffers[views[name].home]
+    /// The address and size of a tensor with its guards, which is a whole number of packs.
+    pub fn guarded(&self, rank: usize, name: &str) -> (DeviceAddress, usize) {
+        let OnRank { views, buffers } = &self.ranks[rank];
+        (buffers.address(views[name].home), buffers.bytes(views[name].home))
     }
 
     pub fn poison(&mut self, name: &str) {
-        for buffer in self.ranks.iter_mut().map(|(_, buffers)| buffers.get_mut(name).unwrap()) {
-            buffer.write(&vec![POISON; buffer.len()]).unwrap();
-        }
+        self.ranks.iter_mut().for_each(|rank| rank.buffers.poison(rank.views[name].home));
     }
 
     /// Queues a kernel that lets the next one start, and later copies a twin's tensor over this one.
     pub fn copy_late(&self, twin: &Self, rank: &Rank, name: &str) -> Result<()> {
-        let [from, to] = [twin, self].map(|set| set.buffer(rank.index, name));
-        rank.copy_late(from.address(), to.address(), to.len(), Duration::from_millis(1))
+        let [(from, _), (to, bytes)] = [twin, self].map(|set| set.guarded(rank.index, name));
+        rank.copy_late(from, to, bytes, Duration::from_millis(1))
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.ranks[0].0.contains_key(name)
+        self.ranks[0].views.contains_key(name)
     }
 
     pub fn call(&self, rank: usize) -> Call {
@@ -145,8 +143,8 @@ impl Tensors {
     }
 
     pub fn address_of_row(&self, rank: usize, name: &str, row: usize) -> DeviceAddress {
-        let View { start, stride, .. } = self.ranks[rank].0[name];
-        self.buffer(rank, name).address() + (start + row * stride) as u64
+        let View { start, stride, .. } = self.ranks[rank].views[name];
+        self.guarded(rank, name).0 + (start + row * stride) as u64
     }
 
     /// Returns the outputs, which must match the reference with the same bits on every rank.
@@ -169,22 +167,18 @@ impl Tensors {
 
     /// Returns one rank's outputs. Every other byte must be as it was staged.
     pub fn read(&self, rank: usize) -> Results {
-        let found =
-            self.ranks[rank].1.iter().map(|(&name, it)| (name, it.read().unwrap())).collect();
+        let found = self.ranks[rank].buffers.download();
         aside(self.elements(), || self.outputs_in(rank, found))
     }
 
-    fn outputs_in(&self, rank: usize, found: ByName<Vec<u8>>) -> Results {
-        let views = &self.ranks[rank].0;
-        let (mut allowed, mut written) = (self.images(rank), ByName::new());
+    fn outputs_in(&self, rank: usize, mut found: Download) -> Results {
+        let (OnRank { views, buffers }, mut written) = (&self.ranks[rank], ByName::new());
         for name in OUTPUTS.into_iter().filter(|&name| self.omitted != Some(name)) {
             let Some(view) = views.get(name) else { continue };
-            let bytes = view.gather(&found[view.home]);
-            view.scatter(&bytes, allowed.get_mut(view.home).unwrap());
-            written.insert(name, bytes);
+            written.insert(name, buffers.take_output(&mut found, view.home, view.rows()));
         }
-        for (name, allowed) in allowed {
-            assert!(found[name] == allowed, "{}: a stray write at {name}", self.describe());
+        if let Some(name) = buffers.stray_write(&found) {
+            panic!("{}: a stray write at {name}", self.describe());
         }
         let mut tensor = |name, format| Some(Tensor::from_bytes(format, written.remove(name)?));
         let problem = &self.case.fusion.problem;
@@ -215,7 +209,7 @@ impl Tensors {
             ("quantized", 1, Strides::quantized),
         ];
         setters.into_iter().fold(Strides::default(), |strides, (name, size, set)| {
-            let view = self.ranks[rank].0.get(name).filter(|view| view.stride != view.row);
+            let view = self.ranks[rank].views.get(name).filter(|view| view.stride != view.row);
             view.map_or(strides, |view| set(strides, view.stride / size))
         })
     }
@@ -224,8 +218,19 @@ impl Tensors {
         self.case.layout.registered && name == "input"
     }
 
-    fn views(&self, rank: usize) -> ByName<View> {
-        let (Placed { fusion, layout }, contents) = (&self.case, self.contents(rank));
+    /// A rank's tensors, which are yet to be uploaded.
+    fn lay_out(&self, rank: usize) -> OnRank {
+        let contents = self.contents(rank);
+        let views = self.views(&contents);
+        let part = |(&name, bytes): (&&'static str, &Vec<u8>)| {
+            let home = if self.is_registered(name) { Home::Registered } else { Home::Any };
+            (views[name].home == name).then(|| (name, home, views[name].image(bytes)))
+        };
+        OnRank { buffers: Buffers::new(contents.iter().filter_map(part)), views }
+    }
+
+    fn views(&self, contents: &ByName<Vec<u8>>) -> ByName<View> {
+        let Placed { fusion, layout } = &self.case;
         let addend = if fusion.experts.is_empty() { "input" } else { "shared" };
         let mut moves = match fusion.problem.norm {
             Some(_) => vec![("total", "residual"), ("normed", addend)],
@@ -267,24 +272,6 @@ impl Tensors {
             ("residual" | "total", _) => problem.hidden * problem.total_format().bytes(),
             _ => problem.hidden * problem.format().bytes(),
         }
-    }
-
-    /// What each of a rank's buffers holds before the call.
-    fn images(&self, rank: usize) -> ByName<Vec<u8>> {
-        let views = &self.ranks[rank].0;
-        let image = |(name, bytes): (&'static str, Vec<u8>)| {
-            let view = views[name];
-            let mut image =
-                [vec![POISON; view.start], vec![FILLER; view.rows * view.stride]].concat();
-            image.resize((image.len() + GUARD_BYTES).next_multiple_of(16), POISON);
-            view.scatter(&bytes, &mut image);
-            (name, image)
-        };
-        self.contents(rank)
-            .into_iter()
-            .filter(|(name, _)| views[name].home == *name)
-            .map(image)
-            .collect()
     }
 
     /// What each of a rank's tensors holds before the call, without its gaps.

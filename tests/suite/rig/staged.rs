@@ -2,45 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use allfuse::{Buffer, Call, DeviceAddress, Plan, Result, RmsNorm};
+use allfuse::{Call, DeviceAddress, Plan, Result};
 use allfuse_reference::{Outputs, Problem, Tensor};
+use itertools::Itertools;
 
-use super::group::Rank;
-use super::{Group, Job, Mode, Place, aside};
-
-/// A NaN in every type. It fills guards and unwritten outputs, so reading one spoils the result.
-const POISON: u8 = 0xff;
-/// More than the 32 packs that a warp accesses at once. This size also leaves tensors aligned to 16 bytes and no more.
-const GUARD_BYTES: usize = 33 * 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    Input,
-    Residual,
-    Weight,
-    Total,
-    Normed,
-}
+use super::{
+    Buffers, Download, GUARD_BYTES, Group, Home, Job, Mode, POISON, Rank, Role, STRATEGIES, aside,
+};
 
 pub struct Staged {
     job: Job,
-    ranks: Vec<BTreeMap<Role, Buffer<u8>>>,
+    ranks: Vec<Buffers<Role>>,
 }
 
 impl Staged {
     pub fn new(group: &Group, job: &Job) -> Self {
-        let mut staged = Self { job: job.clone(), ranks: Vec::new() };
-        for rank in &group.ranks {
-            let upload = |(role, image): (_, Vec<u8>)| {
-                if !(job.registered && role == Role::Input) {
-                    return (role, rank.stream.upload(&image).unwrap());
-                }
-                let mut buffer = rank.allocate(image.len()).unwrap();
-                buffer.write(&image).unwrap();
-                (role, buffer)
-            };
-            staged.ranks.push(staged.images(rank.index).into_iter().map(upload).collect());
-        }
+        let mut staged = aside(job.problem.inputs[0].len(), || {
+            let bare = Self { job: job.clone(), ranks: Vec::new() };
+            Self { ranks: (0..group.size()).map(|rank| bare.lay_out(rank)).collect(), ..bare }
+        });
+        group.ranks.iter().for_each(|rank| staged.ranks[rank.index].upload(rank));
         staged
     }
 
@@ -48,45 +29,27 @@ impl Staged {
     pub fn reload(&mut self, problem: Problem) {
         self.job.problem = problem;
         for rank in 0..self.ranks.len() {
-            for (role, image) in self.images(rank) {
-                self.ranks[rank].get_mut(&role).unwrap().write(&image).unwrap();
-            }
+            let contents = self.lay_out(rank);
+            self.ranks[rank].reload(contents);
         }
     }
 
     /// Fills one tensor with NaNs on every rank.
     pub fn poison(&mut self, role: Role) {
-        for buffer in self.ranks.iter_mut().filter_map(|buffers| buffers.get_mut(&role)) {
-            buffer.write(&vec![POISON; buffer.len()]).unwrap();
-        }
+        self.ranks.iter_mut().for_each(|buffers| buffers.poison(role));
     }
 
     /// Null for a tensor without elements, as an idle rank passes it.
     pub fn address(&self, rank: usize, role: Role) -> DeviceAddress {
-        let start = self.ranks[rank][&role].address() + self.guard() as u64;
-        if self.bytes(role) == 0 { 0 } else { start }
+        if self.bytes(role) == 0 { 0 } else { self.ranks[rank].address(role) + self.guard() as u64 }
     }
 
     pub fn bytes(&self, role: Role) -> usize {
-        self.ranks[0][&role].len() - 2 * self.guard()
+        self.ranks[0].bytes(role) - 2 * self.guard()
     }
 
     pub fn call(&self, rank: usize) -> Call {
-        let job = &self.job;
-        let address = |role| self.address(rank, role);
-        let [total, normed] = self.destinations().map(|role| role.map(address));
-        let call = match &job.problem.norm {
-            None => Call::all_reduce(job.shape(), address(Role::Input), total.unwrap()),
-            Some(values) => {
-                let norm = RmsNorm::new(address(Role::Weight), normed.unwrap());
-                let norm = norm.eps(values.eps).weight_bias(values.weight_bias);
-                let residual = values.residual.as_ref().map(|_| address(Role::Residual));
-                let norm = residual.into_iter().fold(norm, RmsNorm::residual_in);
-                let norm = total.into_iter().fold(norm, RmsNorm::residual_out);
-                Call::fused(job.shape(), address(Role::Input), norm)
-            }
-        };
-        job.configure(call)
+        self.job.call(|role| self.address(rank, role))
     }
 
     pub fn launch(&self, rank: &Rank) -> Result<()> {
@@ -98,51 +61,44 @@ impl Staged {
 
     /// Returns the outputs, which must meet the contract with the same bits on every rank.
     pub fn verify(&self) -> Outputs {
-        let (job, first) = (&self.job, self.read(0));
-        let verdict = aside(job.problem.inputs[0].len(), || job.problem.solve().check(&first));
-        verdict.unwrap_or_else(|mismatch| panic!("{job:?}: rank 0: {mismatch}"));
-        for rank in 1..self.ranks.len() {
-            let outputs = self.read(rank);
-            if !outputs.same_bits(&first) {
-                let verdict = job.problem.solve().check(&outputs);
-                panic!("{job:?}: rank {rank} differs from rank 0: {verdict:?}");
+        let job = &self.job;
+        let found = Vec::from_iter((0..self.ranks.len()).map(|rank| self.ranks[rank].download()));
+        aside(job.problem.inputs[0].len(), || {
+            let mut ranks =
+                found.into_iter().enumerate().map(|(rank, it)| self.outputs_in(rank, it));
+            let (expected, first) = (job.problem.solve(), ranks.next().unwrap());
+            expected.check(&first).unwrap_or_else(|mismatch| panic!("{job:?}: rank 0: {mismatch}"));
+            if let Some((at, other)) = ranks.find_position(|other| !other.same_bits(&first)) {
+                let verdict = expected.check(&other);
+                panic!("{job:?}: rank {} differs from rank 0: {verdict:?}", at + 1);
             }
-        }
-        first
+            first
+        })
     }
 
     /// Returns one rank's outputs. Every other byte must be as it was staged.
     pub fn read(&self, rank: usize) -> Outputs {
-        let (job, guard, destinations) = (&self.job, self.guard(), self.destinations());
-        let mut written = BTreeMap::new();
-        for (role, before) in self.images(rank) {
-            let mut after = self.ranks[rank][&role].read().unwrap();
-            if destinations.contains(&Some(role)) {
-                let tensor = guard..after.len() - guard;
-                let bytes = after[tensor.clone()].to_vec();
-                written.insert(role, Tensor::from_bytes(job.problem.format(), bytes));
-                after[tensor.clone()].copy_from_slice(&before[tensor]);
-            }
-            assert!(after == before, "{job:?}: rank {rank} has a stray write at {role:?}");
+        self.outputs_in(rank, self.ranks[rank].download())
+    }
+
+    fn outputs_in(&self, rank: usize, mut found: Download) -> Outputs {
+        let (job, buffers) = (&self.job, &self.ranks[rank]);
+        let mut take = |role| {
+            let tensor = self.guard()..self.guard() + self.bytes(role);
+            Tensor::from_bytes(
+                job.problem.format(),
+                buffers.take_output(&mut found, role, [tensor]),
+            )
+        };
+        let [total, normed] = job.destinations().map(|role| role.map(&mut take));
+        if let Some(role) = buffers.stray_write(&found) {
+            panic!("{job:?}: rank {rank} has a stray write at {role:?}");
         }
-        let [total, normed] = destinations.map(|role| written.remove(&role?));
         Outputs { total, normed }
     }
 
-    /// The buffers that take the sum or residual, and the normalised rows.
-    fn destinations(&self) -> [Option<Role>; 2] {
-        let role = |place, own| match place {
-            Place::Own => Some(own),
-            Place::OverInput => Some(Role::Input),
-            Place::OverResidual => Some(Role::Residual),
-            Place::Nowhere => None,
-        };
-        let Job { problem, total, normed, .. } = &self.job;
-        [role(*total, Role::Total), problem.norm.as_ref().and(role(*normed, Role::Normed))]
-    }
-
-    /// What each of a rank's buffers holds before the call.
-    fn images(&self, rank: usize) -> Vec<(Role, Vec<u8>)> {
+    /// What a rank's tensors hold before the call. Unwritten outputs are NaN.
+    fn lay_out(&self, rank: usize) -> Buffers<Role> {
         let input = self.job.problem.inputs[rank].bytes();
         let (guard, unwritten) = (vec![POISON; self.guard()], vec![POISON; input.len()]);
         let mut tensors = vec![(Role::Input, input), (Role::Total, &unwritten)];
@@ -150,7 +106,16 @@ impl Staged {
             tensors.extend([(Role::Weight, norm.weight.bytes()), (Role::Normed, &unwritten)]);
             tensors.extend(norm.residual.iter().map(|tensor| (Role::Residual, tensor.bytes())));
         }
-        tensors.into_iter().map(|(role, bytes)| (role, [&guard, bytes, &guard].concat())).collect()
+        let home = |role| match role {
+            Role::Input if self.job.registered => Home::Registered,
+            _ if self.job.guarded => Home::Any,
+            _ => Home::Own,
+        };
+        Buffers::new(
+            tensors
+                .into_iter()
+                .map(|(role, bytes)| (role, home(role), [&guard, bytes, &guard].concat())),
+        )
     }
 
     fn guard(&self) -> usize {
@@ -160,7 +125,26 @@ impl Staged {
 
 impl Group {
     pub fn plans(&self, job: &Job) -> Vec<Plan> {
-        self.communicator().plans(&Staged::new(self, job).call(0)).unwrap()
+        self.communicator().plans(&self.call_to_plan(job)).unwrap()
+    }
+
+    /// The planner asks only whether the input is registered or replaced, so most jobs need no tensors.
+    fn call_to_plan(&self, job: &Job) -> Call {
+        match job.registered {
+            true => Staged::new(self, job).call(0),
+            false => job.call(|role| (role as u64 + 1) << 40),
+        }
+    }
+
+    /// Whether the job's plan [is worth running](Self::is_worth_running).
+    pub fn is_worthwhile(&self, job: &Job) -> bool {
+        self.is_worth_running(self.communicator().plan(&self.call_to_plan(job)).unwrap())
+    }
+
+    /// The job with each strategy that is worthwhile.
+    pub fn on_each_strategy(&self, job: &Job) -> Vec<Job> {
+        let jobs = aside(job.problem.inputs[0].len(), || STRATEGIES.map(|it| job.using(it)));
+        jobs.into_iter().filter(|job| self.is_worthwhile(job)).collect()
     }
 
     /// The job with a plan of each path that it can take.
