@@ -29,32 +29,29 @@ esac
 # A process's tests take turns on the GPU, and compile their kernels meanwhile. Tensors that malloc
 # gave back to the system would be faulted in again within each turn.
 export MALLOC_MMAP_THRESHOLD_=33000000 MALLOC_TRIM_THRESHOLD_=4000000000 CUDA_CACHE_MAXSIZE=4000000000
-tests() {
-    binary=$1
-    shift
-    "$here/$binary" --test-threads 48 --skip ::cpu "$@"
+suite() {
+    "$here/suite" --test-threads 48 --skip ::cpu "$@"
+}
+program() {
+    "$here/program" --test-threads 2 --skip ::cpu "$@"
 }
 
+status=0
 if [ $# -gt 0 ]; then
-    tests suite "$@"
-    status=$?
-    tests program "$@" && exit $status
-    exit 1
+    suite "$@" || status=1
+    program "$@" || status=1
+    exit $status
 fi
 
-# A turn mostly leaves the GPU idle, so the modules run as processes that the driver gives time
-# slices. The first two tests run alone: one counts the GPU's free memory, and the other leaves the
-# commonest kernels in the driver's cache.
-status=0 jobs= others=
-alone='gpu_memory_is_given_back aliasing::'
-tests suite $alone || status=1
-names=$(tests suite gpu --list $(printf -- '--skip %s ' $alone) | sed -n 's/: test$//p')
-for modules in 'fusions' 'collectives' 'busy|faults|lifecycle|lifetime'; do
-    tests suite --exact $(echo "$names" | grep -E "^($modules)::") &
-    jobs="$jobs $!" others="$others|$modules"
-done
-tests suite --exact $(echo "$names" | grep -vE "^($others)::") &
-jobs="$jobs $!"
-tests program gpu || status=1
-for job in $jobs; do wait "$job" || status=1; done
+# A turn mostly leaves the GPU idle, so three processes share it in time slices. Many more would
+# exhaust the driver's contexts. One test counts the GPU's free memory, and so runs alone.
+alone=gpu_memory_is_given_back
+suite $alone || status=1
+suite --exact $(suite gpu --list | sed -n 's/^\(fusions::.*\): test$/\1/p') &
+first=$!
+suite gpu --skip fusions:: --skip $alone &
+second=$!
+program gpu || status=1
+wait $first || status=1
+wait $second || status=1
 exit $status

@@ -9,8 +9,6 @@ use crate::hardware::{Target, Thread};
 pub struct GateArgs {
     /// A word of host memory: the sentinel while the gate is closed.
     pub latch: Address,
-    /// The gate opens by itself after this long.
-    pub timeout_ns: u64,
 }
 
 /// Holds its stream until the host opens the gate.
@@ -19,9 +17,9 @@ pub struct GateArgs {
 /// The latch must be readable.
 pub unsafe fn gate<T: Thread>(thread: T, args: &GateArgs) {
     // SAFETY: the caller's promise. Relaxed: the latch guards no data.
-    let is_closed =
-        || unsafe { thread.load_word_relaxed_sys(Target::at(args.latch), 0) } == SENTINEL;
-    wait_while(thread, args.timeout_ns, is_closed);
+    while unsafe { thread.load_word_relaxed_sys(Target::at(args.latch), 0) } == SENTINEL {
+        thread.spin();
+    }
 }
 
 /// The arguments of [`producer`].
@@ -49,8 +47,9 @@ pub struct ProducerArgs {
 pub unsafe fn producer<T: Thread>(thread: T, args: &ProducerArgs) {
     thread.wait_for_previous_grid();
     thread.release_next_grid();
-    if args.delay_ns != 0 {
-        wait_while(thread, args.delay_ns, || true);
+    let start_ns = thread.now_ns();
+    while thread.now_ns().saturating_sub(start_ns) < args.delay_ns {
+        thread.spin();
     }
     let mut pack = u64::from(thread.cluster_idx() * args.block_threads + thread.thread_idx());
     while pack < args.packs {
@@ -100,11 +99,4 @@ pub unsafe fn flush<T: Thread>(thread: T, args: &FlushArgs) {
     }
     // SAFETY: `zero` is zero, so the store is never enabled.
     unsafe { thread.store_word(Target::when(bits & args.zero != 0, args.from), bits) };
-}
-
-fn wait_while(thread: impl Thread, longest_ns: u64, condition: impl Fn() -> bool) {
-    let start_ns = thread.now_ns();
-    while condition() && thread.now_ns().saturating_sub(start_ns) < longest_ns {
-        thread.spin();
-    }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::pending::Pending;
@@ -25,6 +25,9 @@ const GRACE: Duration = Duration::from_secs(3);
 
 /// The calls of every communicator in the process.
 static RANKS: Mutex<Vec<Arc<Pending>>> = Mutex::new(Vec::new());
+
+/// Each self-test holds this for reading, since its calls are not among [`RANKS`].
+pub(super) static SELF_TESTS: RwLock<()> = RwLock::new(());
 
 pub(super) fn register(rank: &Arc<Pending>) {
     RANKS.lock().push(Arc::clone(rank));
@@ -100,6 +103,7 @@ pub(super) fn unpin_in_background() {
         let (start, mut earlier_calls) = (Instant::now(), Vec::new());
         while !views.is_empty() {
             sleep(LOOK_EVERY);
+            let Some(_no_self_test) = SELF_TESTS.try_write() else { continue };
             let ranks = RANKS.lock();
             // With the launches locked, none comes between this look and the driver's wait.
             let launches: Vec<_> = ranks.iter().map(|rank| rank.launches.lock()).collect();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::engine::{Engine, Planned};
+use super::quiet;
 use super::registered::Registry;
 use crate::plan::{Module, Path, RegisteredInput, Variant, Work};
 use crate::platform::sharing::Window;
@@ -64,6 +65,7 @@ impl SelfTest {
     }
 
     pub(super) fn run(&self, engine: &Engine, window: Window) -> Result<()> {
+        let _no_unpinning = quiet::SELF_TESTS.read();
         engine.private.with_timeout(self.timeout, || {
             let mut outcome = Ok(());
             // Wrong sums do not end the test, or the peers would wait out their deadline for this rank.

@@ -71,7 +71,7 @@ impl Gate {
         }
         *self.latch.deadline.lock() = Some(Deadline::after(timeout));
         self.latch.word.reset();
-        let args = GateArgs { latch: self.latch.word.address(), timeout_ns: u64::MAX };
+        let args = GateArgs { latch: self.latch.word.address() };
         let shape =
             LaunchShape { clusters: 1, cluster_size: 1, block_threads: WARP_SIZE, pdl: false };
         // SAFETY: `Drop` keeps the latch until the kernel has ended. The stream is live.

@@ -139,6 +139,9 @@ impl Choice {
         if !(1..=MAX_WARPS).contains(&warps) {
             return Err(format!("has {warps} warps; a block has 1 to {MAX_WARPS}"));
         }
+        // Releases had this kernel. Half the warps at two packs make the same tile.
+        let is_retired = (path.as_str(), packs) == ("two-shot", 1);
+        let (packs, warps) = if is_retired { (2, warps.div_ceil(2)) } else { (packs, warps) };
         // A stored plan of a plain call may name any kernel of the fused one.
         let fused = Module { pattern: Pattern::fused(), ..module };
         let known = Variant::of(module).chain(Variant::of(fused));

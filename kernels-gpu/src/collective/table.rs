@@ -140,7 +140,6 @@ kernels! {
     one_shot_once_x1 OneShot        1 One  Any  [f16 F16, bf16 Bf16, f32 F32];
     one_shot_once_x2 OneShot        2 One  Any  [f16 F16, bf16 Bf16, f32 F32];
     one_shot_x2      OneShot        2 Many Any  [f16 F16, bf16 Bf16, f32 F32];
-    two_shot_once_x1 TwoShot        1 One  Any  [f16 F16, bf16 Bf16, f32 F32];
     two_shot_once_x2 TwoShot        2 One  Any  [f16 F16, bf16 Bf16, f32 F32];
     two_shot_x2      TwoShot        2 Many Any  [f16 F16, bf16 Bf16, f32 F32];
     pull_one_x4      PullOneStage   4 Many Any  [f16 F16, bf16 Bf16, f32 F32];

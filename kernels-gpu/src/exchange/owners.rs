@@ -21,9 +21,6 @@ pub(crate) fn for_owned_runs<T: Thread, E: Element, const K: usize>(
     mut work: impl FnMut(usize, Pack) -> Elements,
 ) -> [Elements; K] {
     let (cx, mut all) = (tile.cx, packs.map(Elements::from));
-    if K == 1 {
-        return if owner(tile, 0) == cx.rank() { [work(0, packs[0]); K] } else { all };
-    }
     let mut k = cx.deal(cx.rank() + cx.world_size - owner(tile, 0)).1 as usize;
     while k < K {
         // Selecting among the packs keeps them in registers, which indexing would not.
