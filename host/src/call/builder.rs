@@ -80,11 +80,6 @@ pub(crate) trait Builder: Sized {
         self.parts().set(operand, Some(tensor.into_tensor()));
         self
     }
-
-    fn without_tensor(mut self, operand: Operand) -> Self {
-        self.parts().set(operand, None);
-        self
-    }
 }
 
 impl<Tensor> Builder for Parts<Tensor> {
@@ -95,17 +90,17 @@ impl<Tensor> Builder for Parts<Tensor> {
     }
 }
 
-/// Makes builders of tuple structs whose first field is their [`Parts`] on addresses.
-macro_rules! raw_builders {
-    ($($name:ident),*) => {$(
-        impl Builder for $name {
-            type Tensor = DeviceAddress;
+/// Makes builders of types whose `field` is a builder, such as their [`Parts`].
+macro_rules! builders {
+    ($($name:ident$(<$($generic:tt),*>)?),*; field: $field:tt, tensor: $tensor:ty) => {$(
+        impl$(<$($generic),*>)? crate::call::Builder for $name$(<$($generic),*>)? {
+            type Tensor = $tensor;
 
-            fn parts(&mut self) -> &mut Parts<DeviceAddress> {
-                &mut self.0
+            fn parts(&mut self) -> &mut crate::call::Parts<$tensor> {
+                crate::call::Builder::parts(&mut self.$field)
             }
         }
     )*};
 }
 
-pub(super) use raw_builders;
+pub(crate) use builders;

@@ -2,7 +2,7 @@
 
 use allfuse_kernels::abi::stages::Stages;
 
-use super::builder::{Builder, Parts, raw_builders};
+use super::builder::{Builder, Parts, builders};
 use super::{Number, Operand};
 use crate::{DType, DeviceAddress};
 
@@ -11,7 +11,7 @@ use crate::{DType, DeviceAddress};
 #[derive(Clone, Copy, Debug)]
 pub struct Input(pub(super) Parts<DeviceAddress>);
 
-raw_builders!(MoeFinalize, MoeReduction);
+builders!(Input, MoeFinalize, MoeReduction; field: 0, tensor: DeviceAddress);
 
 /// The setters that the raw and the typed MoE finalize share.
 macro_rules! finalize_options {
@@ -33,9 +33,9 @@ macro_rules! finalize_options {
 macro_rules! shared_expert_options {
     ($Tensor:ty) => {
         /// Also adds this `[tokens, hidden]` tensor.
-        pub fn shared_expert(self, tensor: $Tensor) -> Self {
+        pub fn shared_expert(mut self, tensor: $Tensor) -> Self {
+            self.parts().set(Operand::Gate, None);
             self.with(|recipe| recipe.stages -= Stages::SHARED_GATE)
-                .without_tensor(Operand::Gate)
                 .with_tensor(Operand::SharedExpert, tensor)
         }
 
@@ -61,9 +61,9 @@ pub(crate) use {finalize_options, shared_expert_options};
 ///
 /// The index -1 skips its slot, and so does a weight of zero. Any other index that names no row is a
 /// [`Fault::ExpertIndex`](crate::Fault::ExpertIndex), and is not followed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, derive_more::Into)]
 #[must_use]
-pub struct MoeFinalize(Parts<DeviceAddress>);
+pub struct MoeFinalize(Input);
 
 impl MoeFinalize {
     /// `rows` is `[row_count, hidden]`, and `indices` is `[tokens, top_k]` of i32.
@@ -73,7 +73,7 @@ impl MoeFinalize {
         indices: DeviceAddress,
         top_k: usize,
     ) -> Self {
-        Self(Input::from(rows).0)
+        Self(Input::from(rows))
             .with_stage(Stages::MOE_FINALIZE)
             .with_tensor(Operand::ExpertIndices, indices)
             .with(|recipe| (recipe.experts.slots, recipe.experts.rows) = (top_k, row_count))
@@ -96,14 +96,14 @@ impl MoeFinalize {
 /// total = 0;  for e in 0..experts:  total = fma(outputs[e, token], weights[e, token], total)
 /// input = rn(total + shared_expert[token])
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, derive_more::Into)]
 #[must_use]
-pub struct MoeReduction(Parts<DeviceAddress>);
+pub struct MoeReduction(Input);
 
 impl MoeReduction {
     /// `outputs` is `[experts, tokens, hidden]`, and `weights` is `[experts, tokens]` of f32.
     pub fn new(outputs: DeviceAddress, weights: DeviceAddress, experts: usize) -> Self {
-        Self(Input::from(outputs).0)
+        Self(Input::from(outputs))
             .with_stage(Stages::MOE_REDUCTION)
             .with_tensor(Operand::ExpertWeights, weights)
             .with(|recipe| recipe.experts.slots = experts)
@@ -115,17 +115,5 @@ impl MoeReduction {
 impl From<DeviceAddress> for Input {
     fn from(address: DeviceAddress) -> Self {
         Self(Parts::new().with_tensor(Operand::Input, address))
-    }
-}
-
-impl From<MoeFinalize> for Input {
-    fn from(moe: MoeFinalize) -> Self {
-        Self(moe.0)
-    }
-}
-
-impl From<MoeReduction> for Input {
-    fn from(moe: MoeReduction) -> Self {
-        Self(moe.0)
     }
 }

@@ -15,7 +15,7 @@ mod strides;
 
 use allfuse_kernels::abi::stages::Stages;
 
-pub(crate) use self::builder::{Builder, IntoTensor, Parts};
+pub(crate) use self::builder::{Builder, IntoTensor, Parts, builders};
 pub use self::input::{Input, MoeFinalize, MoeReduction};
 pub(crate) use self::input::{finalize_options, shared_expert_options};
 pub use self::layout::Layout;
@@ -47,13 +47,7 @@ pub struct Call {
     pub(crate) options: LaunchOptions,
 }
 
-impl Builder for Call {
-    type Tensor = DeviceAddress;
-
-    fn parts(&mut self) -> &mut Parts<DeviceAddress> {
-        &mut self.parts
-    }
-}
+builders!(Call; field: parts, tensor: DeviceAddress);
 
 impl Call {
     /// A call with no norm.

@@ -2,7 +2,7 @@
 
 use allfuse_kernels::abi::stages::Stages;
 
-use super::builder::{Builder, Parts, raw_builders};
+use super::builder::{Builder, Parts, builders};
 use super::{Number, Operand, Quantized, norm_forms};
 use crate::DeviceAddress;
 
@@ -19,7 +19,7 @@ use crate::DeviceAddress;
 #[must_use]
 pub struct RmsNorm(pub(super) Parts<DeviceAddress>);
 
-raw_builders!(RmsNorm);
+builders!(RmsNorm; field: 0, tensor: DeviceAddress);
 
 impl RmsNorm {
     /// The `eps` of a call that does not set one.

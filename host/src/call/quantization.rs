@@ -59,7 +59,8 @@ impl Quantization {
 
     /// The size of the scales that a call writes, padding included.
     pub fn scale_bytes(self, shape: Shape) -> usize {
-        let (tokens, groups) = (shape.tokens, self.groups(shape));
+        let Shape { tokens, hidden, .. } = shape;
+        let groups = hidden.checked_div(self.group_size(shape)).unwrap_or(0);
         let padded = |count: usize, to| count.div_ceil(to).saturating_mul(to);
         match self {
             Self::Fp8Static => 0,
@@ -114,10 +115,6 @@ impl Quantization {
             Self::Nvfp4 | Self::Nvfp4Swizzled | Self::Nvfp4Swizzled8x4 => NVFP4_GROUP,
             Self::Mxfp8 | Self::Mxfp8Swizzled | Self::Mxfp4 | Self::Mxfp4Swizzled => MX_GROUP,
         }
-    }
-
-    fn groups(self, shape: Shape) -> usize {
-        shape.hidden.checked_div(self.group_size(shape)).unwrap_or(0)
     }
 
     /// Refuses rows that cannot be quantised so. The shape must be a supported one.

@@ -1,6 +1,6 @@
 //! The quantised output of a fused call.
 
-use super::builder::{Builder, Parts, raw_builders};
+use super::builder::{Builder, Parts, builders};
 use super::{Operand, Quantization};
 use crate::DeviceAddress;
 
@@ -12,7 +12,7 @@ use crate::DeviceAddress;
 #[must_use]
 pub struct Quantized(pub(super) Parts<DeviceAddress>);
 
-raw_builders!(Quantized);
+builders!(Quantized; field: 0, tensor: DeviceAddress);
 
 /// The constructors and setters of the raw and the typed `Quantized`, given the types of a tensor of
 /// bytes and one of f32 that are written, and of an f32 that is read.

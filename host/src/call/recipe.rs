@@ -221,19 +221,16 @@ impl Recipe {
     }
 
     pub(super) fn check_numbers(&self) -> Result<()> {
-        Number::VARIANTS.iter().try_for_each(|&number| match (number, self.number(number)) {
-            (Number::Eps, value) if !(value.is_finite() && value >= 0.0) => {
-                Err(Error::InvalidNumber {
-                    name: number.into(),
-                    value,
-                    expected: "finite and not negative",
-                })
-            }
-            (_, value) if !value.is_finite() => {
-                Err(Error::InvalidNumber { name: number.into(), value, expected: "finite" })
-            }
-            _ => Ok(()),
-        })
+        for &number in Number::VARIANTS {
+            let value = self.number(number);
+            let expected = match number {
+                Number::Eps if !(value.is_finite() && value >= 0.0) => "finite and not negative",
+                _ if !value.is_finite() => "finite",
+                _ => continue,
+            };
+            return Err(Error::InvalidNumber { name: number.into(), value, expected });
+        }
+        Ok(())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::tensor::Tensor;
-use crate::call::{LaunchOptions, Operand, Parts};
+use crate::call::{LaunchOptions, Operand, Parts, builders};
 use crate::shape::Extent;
 use crate::{Call, Collective, Communicator, Error, Result, Stream};
 
@@ -14,6 +14,8 @@ pub(super) struct Draft<'a, T> {
     pub tokens: Option<usize>,
     element: PhantomData<T>,
 }
+
+builders!(Draft<'a, T>; field: parts, tensor: Tensor<'a>);
 
 impl<'a, T> Draft<'a, T> {
     pub(super) fn new(collective: Collective, mut parts: Parts<Tensor<'a>>) -> Self {
@@ -88,13 +90,7 @@ impl<'a, T> Draft<'a, T> {
 /// that all have.
 macro_rules! typed_call {
     ($name:ident<$($parameter:ident),*>) => {
-        impl<'a, $($parameter),*> crate::call::Builder for $name<'a, $($parameter),*> {
-            type Tensor = super::tensor::Tensor<'a>;
-
-            fn parts(&mut self) -> &mut crate::call::Parts<Self::Tensor> {
-                &mut self.draft.parts
-            }
-        }
+        crate::call::builders!($name<'a, $($parameter),*>; field: draft, tensor: super::tensor::Tensor<'a>);
 
         impl<$($parameter),*> $name<'_, $($parameter),*> {
             /// Uses only the first `tokens` rows, of tensors that were allocated for the largest batch.
@@ -109,17 +105,4 @@ macro_rules! typed_call {
     };
 }
 
-/// Makes builders of tuple structs whose first field is their [`Parts`].
-macro_rules! typed_builders {
-    ($($name:ident$(<$parameter:ident>)?),*) => {$(
-        impl<'a, $($parameter)?> Builder for $name<'a, $($parameter)?> {
-            type Tensor = Tensor<'a>;
-
-            fn parts(&mut self) -> &mut Parts<Tensor<'a>> {
-                &mut self.0
-            }
-        }
-    )*};
-}
-
-pub(super) use {typed_builders, typed_call};
+pub(super) use typed_call;

@@ -4,24 +4,27 @@ use std::marker::PhantomData;
 
 use allfuse_kernels::abi::stages::Stages;
 
-use super::draft::typed_builders;
 use super::tensor::Tensor;
 use super::{DeviceSlice, Element};
 use crate::DType;
-use crate::call::{Builder, Number, Operand, Parts, finalize_options, shared_expert_options};
+use crate::call::{
+    Builder, Number, Operand, Parts, builders, finalize_options, shared_expert_options,
+};
 
 /// What a rank adds to the sum. It comes from a `&tensor`, a [`MoeFinalize`] or a [`MoeReduction`].
 pub struct Input<'a, T>(pub(super) Parts<Tensor<'a>>, PhantomData<&'a T>);
 
 /// [`allfuse::MoeFinalize`](crate::MoeFinalize), on typed tensors.
+#[derive(derive_more::Into)]
 #[must_use]
-pub struct MoeFinalize<'a, T>(Parts<Tensor<'a>>, PhantomData<&'a T>);
+pub struct MoeFinalize<'a, T>(Input<'a, T>);
 
 /// [`allfuse::MoeReduction`](crate::MoeReduction), on typed tensors.
+#[derive(derive_more::Into)]
 #[must_use]
-pub struct MoeReduction<'a, T>(Parts<Tensor<'a>>, PhantomData<&'a T>);
+pub struct MoeReduction<'a, T>(Input<'a, T>);
 
-typed_builders!(MoeFinalize<T>, MoeReduction<T>);
+builders!(Input<'a, T>, MoeFinalize<'a, T>, MoeReduction<'a, T>; field: 0, tensor: Tensor<'a>);
 
 impl<'a, T: Element> MoeFinalize<'a, T> {
     /// `indices` is `[tokens, top_k]`, and names rows of `rows`.
@@ -30,7 +33,7 @@ impl<'a, T: Element> MoeFinalize<'a, T> {
         indices: &'a impl DeviceSlice<i32>,
         top_k: usize,
     ) -> Self {
-        Self(Input::from(rows).0, PhantomData)
+        Self(Input::from(rows))
             .with_stage(Stages::MOE_FINALIZE)
             .with_tensor(Operand::ExpertIndices, indices)
             .with(|recipe| recipe.experts.slots = top_k)
@@ -60,7 +63,7 @@ impl<'a, T: Element> MoeReduction<'a, T> {
         weights: &'a impl DeviceSlice<f32>,
         experts: usize,
     ) -> Self {
-        Self(Input::from(outputs).0, PhantomData)
+        Self(Input::from(outputs))
             .with_stage(Stages::MOE_REDUCTION)
             .with_tensor(Operand::ExpertWeights, weights)
             .with(|recipe| recipe.experts.slots = experts)
@@ -72,17 +75,5 @@ impl<'a, T: Element> MoeReduction<'a, T> {
 impl<'a, T, S: DeviceSlice<T>> From<&'a S> for Input<'a, T> {
     fn from(tensor: &'a S) -> Self {
         Self(Parts::new().with_tensor(Operand::Input, tensor), PhantomData)
-    }
-}
-
-impl<'a, T> From<MoeFinalize<'a, T>> for Input<'a, T> {
-    fn from(moe: MoeFinalize<'a, T>) -> Self {
-        Self(moe.0, PhantomData)
-    }
-}
-
-impl<'a, T> From<MoeReduction<'a, T>> for Input<'a, T> {
-    fn from(moe: MoeReduction<'a, T>) -> Self {
-        Self(moe.0, PhantomData)
     }
 }

@@ -1,10 +1,9 @@
 //! The quantised output of a fused call.
 
 use super::DeviceSlice;
-use super::draft::typed_builders;
 use super::tensor::Tensor;
 use crate::Quantization;
-use crate::call::{Builder, Operand, Parts, quantizers};
+use crate::call::{Builder, Operand, Parts, builders, quantizers};
 
 /// [`allfuse::Quantized`](crate::Quantized), on typed tensors. FP8, FP4 and INT8 are held as bytes.
 ///
@@ -12,7 +11,7 @@ use crate::call::{Builder, Operand, Parts, quantizers};
 #[must_use]
 pub struct Quantized<'a>(pub(super) Parts<Tensor<'a>>);
 
-typed_builders!(Quantized);
+builders!(Quantized<'a>; field: 0, tensor: Tensor<'a>);
 
 impl<'a> Quantized<'a> {
     quantizers!(

@@ -4,10 +4,9 @@ use std::marker::PhantomData;
 
 use allfuse_kernels::abi::stages::Stages;
 
-use super::draft::typed_builders;
 use super::tensor::Tensor;
 use super::{DeviceSlice, Element};
-use crate::call::{Builder, Operand, Parts, norm_forms};
+use crate::call::{Builder, Operand, Parts, builders, norm_forms};
 use crate::{DType, Error, Result, Shape};
 
 /// Which norms a call has, and their rows of `W`: the call's element type, or f32.
@@ -16,7 +15,7 @@ use crate::{DType, Error, Result, Shape};
 #[must_use]
 pub struct Weights<'a, W>(pub(super) Parts<Tensor<'a>>, PhantomData<&'a W>);
 
-typed_builders!(Weights<W>);
+builders!(Weights<'a, W>; field: 0, tensor: Tensor<'a>);
 
 impl<'a, W: Element> Weights<'a, W> {
     /// An RMSNorm. Rows are as long as `weight`.
