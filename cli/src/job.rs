@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use allfuse::bootstrap::Threads;
+use allfuse::harness::together;
 use allfuse::{Backend, Bootstrap, Communicator, Config, CpuOptions, CudaDriver, Device, Error};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
@@ -13,7 +13,7 @@ use crate::console::{note, say};
 use crate::device::DeviceChoice;
 use crate::processes;
 use crate::signals::take_pause;
-use crate::team::{Team, in_parallel};
+use crate::team::Team;
 
 const NO_GPU: &str = "cannot use the GPU (`--device cpu` runs on an emulated one)";
 /// Allows for the host work between two exchanges, however short a call's timeout is.
@@ -93,10 +93,8 @@ impl<'a> Job<'a> {
         if let Some(bootstrap) = &mut self.bootstrap {
             return Ok(step(&mut team.ranks[0].communicator, *bootstrap)?);
         }
-        let ranks = Threads::group(self.world_size).into_iter().zip(&mut team.ranks);
-        let results =
-            in_parallel(ranks, |(mut own, rank)| Ok(step(&mut rank.communicator, &mut own)?));
-        Ok(results?.swap_remove(0))
+        let ranks = team.ranks.iter_mut().map(|rank| &mut rank.communicator);
+        Ok(together(ranks, |rank, mut own| step(rank, &mut own))?.swap_remove(0))
     }
 
     /// Every process's value, in rank order.

@@ -1,11 +1,9 @@
 //! The ranks that this process holds: all of a communicator's, or only some.
 
 use std::fmt::{self, Display};
-use std::panic::resume_unwind;
-use std::thread;
 
 use allfuse::{Arch, Buffer, Communicator, Graph, Stream};
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 pub struct Rank {
     // Fields drop in order, and the communicator must go before its stream.
@@ -91,20 +89,4 @@ impl Display for Team {
             _ => Ok(()),
         }
     }
-}
-
-/// Does some host work for each item, such as a rank, on a thread of its own.
-pub fn in_parallel<T: Send, R: Send>(
-    items: impl IntoIterator<Item = T>,
-    work: impl Fn(T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
-    thread::scope(|scope| {
-        let spawn = |item| thread::Builder::new().spawn_scoped(scope, || work(item));
-        let threads: Result<Vec<_>, _> = items.into_iter().map(spawn).collect();
-        threads
-            .context("cannot start a thread")?
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-            .collect()
-    })
 }

@@ -1,7 +1,5 @@
 //! Connecting on a candle device.
 
-use std::ops::Deref;
-
 use allfuse::adapter::Rank;
 use allfuse::bootstrap::{BoxError, Rendezvous};
 use allfuse::{Bootstrap, Communicator, Config, CpuOptions, Result, Stream};
@@ -16,8 +14,9 @@ use crate::{Id, config};
 ///
 /// On a GPU a call is queued on the device's stream. On the CPU it returns when it is done, so each
 /// rank needs a thread.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 pub struct Comm {
+    #[deref(forward)]
     pub(crate) rank: Rank,
     pub(crate) device: Device,
     #[cfg(feature = "cuda")]
@@ -47,7 +46,8 @@ impl Comm {
 
     /// As [`from_devices`](Self::from_devices), with your own settings.
     pub fn connect_all(config: &Config, devices: &[Device]) -> Result<Vec<Self>> {
-        let ranks = Rank::connect_all(&with_flat_sums(config), devices, open)?.into_iter().zip(devices);
+        let ranks =
+            Rank::connect_all(&with_flat_sums(config), devices, open)?.into_iter().zip(devices);
         Ok(ranks.map(|(rank, device)| Self::new(rank, device)).collect())
     }
 
@@ -71,14 +71,6 @@ impl Comm {
         step: impl FnOnce(&mut Communicator, &mut dyn Bootstrap) -> R,
     ) -> R {
         self.rank.together(step)
-    }
-}
-
-impl Deref for Comm {
-    type Target = Communicator;
-
-    fn deref(&self) -> &Communicator {
-        self.rank.communicator()
     }
 }
 

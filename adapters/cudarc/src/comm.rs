@@ -1,6 +1,5 @@
 //! Connecting on a cudarc stream.
 
-use std::ops::Deref;
 use std::sync::Arc;
 
 use allfuse::adapter::Rank;
@@ -14,8 +13,9 @@ use crate::{Id, config};
 ///
 /// A `Comm` has the methods of its [`Communicator`], such as `rank`, `world_size`, `supports`,
 /// `status` and `on_fault`. If set-up fails it fails on every rank, so all can fall back to NCCL.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 pub struct Comm {
+    #[deref(forward)]
     pub(crate) rank: Rank,
     stream: Arc<CudaStream>,
 }
@@ -77,14 +77,6 @@ impl Comm {
         step: impl FnOnce(&mut Communicator, &mut dyn Bootstrap) -> R,
     ) -> R {
         self.rank.together(step)
-    }
-}
-
-impl Deref for Comm {
-    type Target = Communicator;
-
-    fn deref(&self) -> &Communicator {
-        self.rank.communicator()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Every path on one transport.
 
+use allfuse::harness::each_on_a_thread;
 use allfuse::{Collective, Config, Error, Plan};
 use allfuse_reference::Format;
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,7 +13,7 @@ use super::report::{Findings, PathResult, Verdict};
 use super::workload::{INPUTS, Workload};
 use crate::job::{Job, same_bits};
 use crate::task::{Task, dtype};
-use crate::team::{Team, in_parallel};
+use crate::team::Team;
 
 /// The calls that are made on each transport.
 #[derive(Clone, Copy)]
@@ -68,7 +69,7 @@ impl Method {
 
     /// One kind of call, on each of the inputs.
     fn tasks(self, ranks: usize, tokens: usize, is_fused: bool) -> Result<Vec<Task>> {
-        in_parallel(0..INPUTS as u64, |seed| {
+        each_on_a_thread(0..INPUTS as u64, |seed| {
             let (kind, rng) = (Collective::AllReduce.into(), &mut Rng::with_seed(seed));
             let mut task = Task::random(kind, self.format, tokens, vec![self.hidden; ranks], rng);
             if is_fused {

@@ -2,12 +2,13 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
+use allfuse::harness::each_on_a_thread;
 use allfuse::{Call, Plan};
 use anyhow::Result;
 use fastrand::Rng;
 
 use crate::task::{Judge, Staged, Task};
-use crate::team::{Rank, Team, in_parallel};
+use crate::team::{Rank, Team};
 
 /// Two inputs are for direct launches and two for a graph, so that neither hides the other's mistake.
 pub const INPUTS: usize = 4;
@@ -32,7 +33,7 @@ impl<'a> Workload<'a> {
             // SAFETY: the caller's promise.
             Ok(Sample { staged: unsafe { Staged::on_team(team, task, is_registered) }?, judge })
         };
-        let samples = tasks.iter().zip(in_parallel(tasks, Judge::new)?).map(sample);
+        let samples = tasks.iter().zip(each_on_a_thread(tasks, Judge::new)?).map(sample);
         Ok(Self { samples: samples.collect::<Result<_>>()?, rng: Rng::with_seed(0) })
     }
 

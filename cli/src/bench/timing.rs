@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use allfuse::harness::{Flush, Gate, Producer};
+use allfuse::harness::{Flush, Gate, Producer, each_on_a_thread};
 use allfuse::{Buffer, Cache, Graph};
 use anyhow::Result;
 
 use crate::task::tile;
-use crate::team::{Rank, Team, in_parallel};
+use crate::team::{Rank, Team};
 
 /// How much is run for one figure.
 #[derive(Clone, Copy)]
@@ -117,14 +117,15 @@ impl<'a> Rig<'a> {
     pub fn new(team: &'a Team, cache: Cache) -> Result<Self> {
         let devices =
             Vec::from_iter(team.ranks.iter().map(|rank| rank.communicator.device().clone()));
-        let stations = in_parallel(&team.ranks, |rank| {
+        let stations = each_on_a_thread(&team.ranks, |rank| {
             let device = rank.communicator.device();
             let flush = (cache == Cache::Cold).then(|| {
                 let flush = Flush::new(device, &devices)?;
                 rank.stream.zeros(flush.bytes()).map(|memory| (flush, memory))
             });
             let flush = flush.transpose()?;
-            Ok(Station { rank, producer: Producer::new(device)?, gate: Gate::new(device)?, flush })
+            let (producer, gate) = (Producer::new(device)?, Gate::new(device)?);
+            anyhow::Ok(Station { rank, producer, gate, flush })
         })?;
         Ok(Self { team, stations })
     }
@@ -134,9 +135,9 @@ impl<'a> Rig<'a> {
         if self.stations[0].flush.is_none() {
             return Ok(method);
         }
-        let graphs = in_parallel(&self.stations, |station| {
+        let graphs = each_on_a_thread(&self.stations, |station| {
             let flushes = || (0..method.calls).try_for_each(|_| station.flush());
-            Ok(station.rank.stream.capture(flushes)?)
+            station.rank.stream.capture(flushes)
         })?;
         Ok(Method { flush_micros: self.time(&graphs, method, f64::INFINITY)?.micros, ..method })
     }
@@ -161,19 +162,11 @@ impl<'a> Rig<'a> {
         Ok(Time { micros: sorted_micros(replays)?[replays / 2], replays })
     }
 
-    /// The slowest rank's time. Gates hold the streams until all are queued, so that the time
-    /// which the host takes to get from rank to rank does not count.
     fn replay(&self, graphs: &[Graph]) -> Result<Duration> {
-        let mut spans = Vec::with_capacity(graphs.len());
-        for (Station { rank, gate, .. }, graph) in self.stations.iter().zip(graphs) {
-            gate.hold(&rank.stream)?;
-            let start = rank.stream.record()?;
-            // SAFETY: the buffers that the graph uses outlive this wait for it.
-            unsafe { graph.launch(&rank.stream) }?;
-            spans.push((start, rank.stream.record()?));
-        }
-        self.stations.iter().for_each(|station| station.gate.open());
-        self.team.finish()?;
-        spans.iter().try_fold(Duration::ZERO, |most, (start, end)| Ok(end.since(start)?.max(most)))
+        let ranks = self.stations.iter().zip(graphs);
+        let ranks = Vec::from_iter(ranks.map(|(own, graph)| (&own.gate, &own.rank.stream, graph)));
+        // SAFETY: the buffers that the graphs use outlive this wait for them.
+        let time = unsafe { Gate::replay(&ranks) }?;
+        self.team.finish().map(|()| time)
     }
 }

@@ -4,12 +4,12 @@
 //! A row's bits depend on that row alone, so the timed calls must repeat that call's outputs.
 
 use allfuse::fixture::Operand;
+use allfuse::harness::each_on_a_thread;
 use allfuse::{Buffer, Call, Graph, Strategy};
 use anyhow::{Result, anyhow, ensure};
 
 use super::timing::{Rig, Station};
 use crate::task::{Holds, Judge, Spread, Staged, Task, UNWRITTEN, Written, rotate, run_once, tile};
-use crate::team::in_parallel;
 
 /// The rows in a block. The number is prime, so that no thread gets the same row twice running.
 pub const DISTINCT_ROWS: usize = 67;
@@ -69,7 +69,7 @@ impl<'a> Workload<'a> {
             let quantized = quantized(task, &written[0], tokens);
             blocks.push((task, written, quantized));
         }
-        let ranks = in_parallel(&rig.stations, |station| {
+        let ranks = each_on_a_thread(&rig.stations, |station| {
             let (rank, mut sets) = (station.rank, Vec::new());
             for (task, written, quantized) in &blocks {
                 let repeat = |block: &[u8], len| station.repeat(block, len);
@@ -92,7 +92,7 @@ impl<'a> Workload<'a> {
                 unsafe { rank.register(input) }?;
             }
             let unwritten = rank.stream.upload(&vec![UNWRITTEN; WIPE_BYTES])?;
-            Ok(RankTensors { station, sets, produced, unwritten })
+            anyhow::Ok(RankTensors { station, sets, produced, unwritten })
         })?;
         Ok(Self { ranks, mismatch })
     }
@@ -110,7 +110,7 @@ impl<'a> Workload<'a> {
         configure: impl Fn(Call) -> Call + Sync,
         coverage: Coverage,
     ) -> Result<Vec<Graph>> {
-        in_parallel(&mut self.ranks, |own| {
+        each_on_a_thread(&mut self.ranks, |own| {
             own.wipe(coverage)?;
             let mut sets = own.sets.iter().cycle().take(calls);
             let launches = || sets.try_for_each(|(staged, _)| own.launch(staged, &configure));
@@ -120,7 +120,7 @@ impl<'a> Workload<'a> {
 
     pub fn verify(&self, coverage: Coverage) -> Result<()> {
         self.mismatch.clone().map_or(Ok(()), |mismatch| Err(anyhow!(mismatch)))?;
-        in_parallel(&self.ranks, |own| own.verify(coverage)).map(drop)
+        each_on_a_thread(&self.ranks, |own| own.verify(coverage)).map(drop)
     }
 }
 

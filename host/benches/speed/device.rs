@@ -82,17 +82,9 @@ impl Rank {
 }
 
 fn replay(ranks: &[Rank], graphs: &[Graph]) -> Duration {
-    let queue = |(rank, graph): (&Rank, &Graph)| {
-        rank.gate.hold(&rank.stream).unwrap();
-        let start = rank.stream.record().unwrap();
-        // SAFETY: the ranks outlive their graphs.
-        unsafe { graph.launch(&rank.stream) }.unwrap();
-        (start, rank.stream.record().unwrap())
-    };
-    let spans: Vec<_> = ranks.iter().zip(graphs).map(queue).collect();
-    ranks.iter().for_each(|rank| rank.gate.open());
-    for rank in ranks {
-        rank.stream.synchronize().and_then(|()| rank.communicator.status()).unwrap();
-    }
-    spans.iter().map(|(start, end)| end.since(start).unwrap()).max().unwrap()
+    let each = ranks.iter().zip(graphs).map(|(rank, graph)| (&rank.gate, &rank.stream, graph));
+    // SAFETY: the ranks outlive their graphs.
+    let time = unsafe { Gate::replay(&Vec::from_iter(each)) }.unwrap();
+    ranks.iter().for_each(|rank| rank.communicator.status().unwrap());
+    time
 }

@@ -2,17 +2,18 @@
 
 use parking_lot::Mutex;
 
-use crate::bootstrap::{BoxError, Threads};
+use crate::bootstrap::BoxError;
 use crate::config::check_world_size;
 use crate::setup::Group;
-use crate::threads::each_on_a_thread;
+use crate::threads::together;
 use crate::{Bootstrap, Communicator, Config, Error, Result, Stream};
 
 /// One rank of an inference stack: a communicator that keeps its stream and its bootstrap.
-#[derive(derive_more::Debug)]
+#[derive(derive_more::Debug, derive_more::Deref)]
 #[debug("rank {} of {}, {stream:?}", communicator.rank(), communicator.world_size())]
 pub struct Rank {
     // Declared first, because its drop waits for calls on the stream.
+    #[deref]
     communicator: Communicator,
     stream: Stream,
     /// The lock is never taken. It is there to make a `Rank` `Sync`.
@@ -43,9 +44,7 @@ impl Rank {
         devices: &[D],
         open: impl Fn(&D) -> Result<Stream, BoxError> + Sync,
     ) -> Result<Vec<Self>> {
-        check_world_size(devices.len())?;
-        let ranks = devices.iter().zip(Threads::group(devices.len()));
-        each_on_a_thread(ranks, |(device, rank)| Self::connect(config, rank, || open(device)))
+        together(devices.iter(), |device, own| Self::connect(config, own, || open(device)))
     }
 
     /// The rank's communicator.

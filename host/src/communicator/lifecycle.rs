@@ -4,6 +4,7 @@
 //! their counts are erased.
 
 use super::Communicator;
+use crate::fault::header::RefusalDigest;
 use crate::setup::{Group, LocalMemory};
 use crate::{Bootstrap, Result};
 
@@ -131,10 +132,11 @@ impl Communicator {
         }
     }
 
-    /// Zeroes the host's counters. Call this whenever the private memory is rewritten.
+    /// Zeroes the host's counters. Call this, with no call running, before the private memory is
+    /// rewritten, which zeroes the device's.
     fn restart_counts(&mut self) {
-        self.pending.restart_count();
-        self.refusals.get_mut().restart_count();
+        self.pending.launches.lock().blocks = 0;
+        self.refusals.get_mut().digest = RefusalDigest::new();
     }
 
     /// Waits for this rank's calls, and has any later one give up before it touches a workspace.

@@ -55,8 +55,10 @@ const MAX_TENSOR_BYTES: u64 = 1 << 39;
 /// Dropping a communicator aborts its unfinished calls and waits for them to end, but for no peer
 /// and no other work. Calls that other work holds up for half a second end after the drop, so keep
 /// their tensors until their stream is done. A graph that is replayed afterwards writes NaN.
+#[derive(derive_more::Debug)]
+#[debug("Communicator(rank {} of {})", self.rank(), self.world_size())]
 pub struct Communicator {
-    config: Config,
+    pub(crate) config: Config,
     watcher: Watcher,
     pending: Arc<Pending>,
     /// The drop takes the memory, which may have to outlive it.
@@ -329,12 +331,6 @@ impl Communicator {
             return Ok(());
         };
         Err(Error::UnsupportedShape { shape, reason })
-    }
-}
-
-impl std::fmt::Debug for Communicator {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Communicator(rank {} of {})", self.rank(), self.world_size())
     }
 }
 

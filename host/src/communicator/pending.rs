@@ -30,8 +30,8 @@ pub(super) struct Launches {
     /// The calls that have been launched or captured, modulo 2^32.
     pub calls: u32,
     /// The blocks of eager calls launched since the private memory was last rewritten.
-    blocks: u32,
-    timeline: Box<dyn Timeline>,
+    pub blocks: u32,
+    pub timeline: Box<dyn Timeline>,
 }
 
 impl Pending {
@@ -66,15 +66,6 @@ impl Pending {
         unsafe { timeline.add(stream, &mut count_and_launch) }
     }
 
-    /// As [`Timeline::captured_calls`].
-    ///
-    /// # Safety
-    /// As for [`add`](Self::add).
-    pub(super) unsafe fn captured_calls(&self, stream: RawStream) -> Result<Option<u32>> {
-        // SAFETY: the caller's promise.
-        unsafe { self.launches.lock().timeline.captured_calls(stream) }
-    }
-
     /// Whether a call has been waiting for so long that it has told the host.
     pub(super) fn waits_for_a_peer(&self) -> bool {
         self.monitor.waits().next().is_some()
@@ -91,10 +82,5 @@ impl Pending {
     /// Waits for at most `limit`. Returns whether every call has ended.
     pub(super) fn wait(&self, limit: Duration) -> Result<bool> {
         poll_until(limit, || self.is_idle())
-    }
-
-    /// Call this, with no call running, before rewriting the private memory zeroes its exit counts.
-    pub(super) fn restart_count(&self) {
-        self.launches.lock().blocks = 0;
     }
 }

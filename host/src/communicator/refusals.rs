@@ -13,16 +13,9 @@ use crate::{RawStream, Result, Stream};
 /// The calls that a rank has skipped.
 #[derive(Default)]
 pub(super) struct Refusals {
-    digest: RefusalDigest,
+    pub digest: RefusalDigest,
     /// Carries the digest to the device. Unlike set-up's stream, it may wait for earlier calls.
     stream: Option<Stream>,
-}
-
-impl Refusals {
-    /// Call this before rewriting the private memory zeroes the device's digest.
-    pub(super) fn restart_count(&mut self) {
-        self.digest = RefusalDigest::new();
-    }
 }
 
 impl Communicator {
@@ -77,7 +70,8 @@ impl Communicator {
     unsafe fn tell_device(&self, refused_on: RawStream) -> Result<()> {
         let Refusals { digest, stream } = &mut *self.refusals.lock();
         // SAFETY: the caller's promise.
-        *digest = digest.add(unsafe { self.pending.captured_calls(refused_on) }?);
+        let position = unsafe { self.pending.launches.lock().timeline.captured_calls(refused_on) }?;
+        *digest = digest.add(position);
         let stream = match stream {
             Some(stream) => stream,
             none => none.insert(self.device().stream()?),

@@ -51,17 +51,12 @@ impl SelfTest {
         let len = engine.world_size as usize * LINE_WORDS;
         let words = Pool::take(&*engine.stream.device.0, Class::Device(len * WORD_BYTES))?.into();
         let dtype = config.dtypes.iter().copied().min_by_key(|dtype| dtype.bytes());
+        let dtype = dtype.expect("a configuration has a type");
         // The limit is below the set-up timeout: a rank whose test fails at once must still be waiting when the
         // others' tests time out, or they could not fall back together.
         let timeout = watchdogs.cap((config.setup_timeout / 2).min(LONGEST));
         let registered = registry.first_page().map(|page| (page, registry.bytes() / WORD_BYTES));
-        Ok(Self {
-            words,
-            len,
-            dtype: dtype.expect("a configuration has a type"),
-            timeout,
-            registered,
-        })
+        Ok(Self { words, len, dtype, timeout, registered })
     }
 
     pub(super) fn run(&self, engine: &Engine, window: Window) -> Result<()> {

@@ -53,7 +53,7 @@ impl Drop for Communicator {
         // Calls may still use the memory, so leak it if no thread can be started.
         let remains = ManuallyDrop::new(remains);
         // The caller may destroy a context of its own as soon as the drop returns.
-        let may_leave_thread = self.device().0.owns_context();
+        let may_leave_thread = self.device().0.own_context().is_some();
         match remains.close(if may_leave_thread { PATIENCE } else { Duration::MAX }) {
             Ok(false) => {
                 let wait = move || Remains::release(remains.close(Duration::MAX), remains);

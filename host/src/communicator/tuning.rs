@@ -3,11 +3,10 @@
 use std::time::Instant;
 
 use super::Communicator;
-use crate::bootstrap::Threads;
 use crate::plan::Limits;
-use crate::threads::each_on_a_thread;
+use crate::threads::together;
 use crate::tune::{self, Hardware};
-use crate::{Bootstrap, Call, Config, Plan, Result, TuneOptions, Tuning};
+use crate::{Bootstrap, Call, Plan, Result, TuneOptions, Tuning};
 
 impl Communicator {
     /// Times the likely plans for some shapes, and from then on uses those that were fastest on the
@@ -50,7 +49,7 @@ impl Communicator {
 
     /// [`tune`](Self::tune) for all the ranks of [`connect_all`](Self::connect_all), in rank order.
     pub fn tune_all(ranks: &mut [Self], options: &TuneOptions) -> Result<Tuning> {
-        Ok(together(ranks, |rank, bootstrap| rank.tune(options, bootstrap))?.swap_remove(0))
+        Ok(together(ranks.iter_mut(), |rank, mut own| rank.tune(options, &mut own))?.swap_remove(0))
     }
 
     /// Uses the plans of an earlier [`tune`](Self::tune), in place of any others. Every rank must
@@ -70,11 +69,7 @@ impl Communicator {
     /// [`load_tuning`](Self::load_tuning) for all the ranks of [`connect_all`](Self::connect_all),
     /// in rank order.
     pub fn load_tuning_all(ranks: &mut [Self], tuning: &Tuning) -> Result<()> {
-        together(ranks, |rank, bootstrap| rank.load_tuning(tuning, bootstrap)).map(drop)
-    }
-
-    pub(crate) fn config(&self) -> &Config {
-        &self.config
+        together(ranks.iter_mut(), |rank, mut own| rank.load_tuning(tuning, &mut own)).map(drop)
     }
 
     pub(crate) fn limits(&self) -> &Limits {
@@ -84,15 +79,6 @@ impl Communicator {
     pub(crate) fn candidates(&self, call: &Call) -> Result<Vec<Plan>> {
         Ok(self.engine.limits.candidates(self.work(call)?))
     }
-}
-
-fn together<T: Send>(
-    ranks: &mut [Communicator],
-    step: impl Fn(&mut Communicator, &mut Threads) -> Result<T> + Sync,
-) -> Result<Vec<T>> {
-    crate::config::check_world_size(ranks.len())?;
-    let bootstraps = Threads::group(ranks.len());
-    each_on_a_thread(ranks.iter_mut().zip(bootstraps), |(rank, mut own)| step(rank, &mut own))
 }
 
 /// Stands for a text that may be too long to exchange.

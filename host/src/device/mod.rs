@@ -9,9 +9,10 @@ pub use buffer::Buffer;
 pub use stream::{Event, Graph, Stream};
 
 use crate::Result;
+use crate::platform::Platform;
 use crate::platform::cpu::Cpu;
+use crate::platform::cuda::{Context, Cuda};
 pub use crate::platform::{Backend, CpuOptions, RawStream};
-use crate::platform::{Platform, cuda};
 
 /// A CUDA context, or an emulated GPU. Clones refer to the same device.
 ///
@@ -32,7 +33,7 @@ impl Device {
     ///
     /// Without a GPU, a driver or one of the CUDA features, the error says which is missing.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Ok(Self(Arc::new(cuda::Cuda::primary(ordinal)?)))
+        Ok(Self(Arc::new(Cuda::new(Context::primary(ordinal)?)?)))
     }
 
     /// The CUDA context that is current on this thread. It must not be a green context.
@@ -41,7 +42,7 @@ impl Device {
     /// The context must outlive this device and everything made from it.
     pub unsafe fn current_cuda() -> Result<Self> {
         // SAFETY: the caller's promise.
-        Ok(Self(Arc::new(unsafe { cuda::Cuda::current() }?)))
+        Ok(Self(Arc::new(Cuda::new(unsafe { Context::current() }?)?)))
     }
 
     /// One device for each of `world_size` ranks in this process.
@@ -55,7 +56,7 @@ impl Device {
         match backend {
             Backend::Cpu => Ok((0..world_size).map(|_| Self::cpu(CpuOptions::new())).collect()),
             Backend::Cuda => {
-                let platforms = cuda::Cuda::for_ranks(world_size)?.into_iter();
+                let platforms = Cuda::for_ranks(world_size)?.into_iter();
                 Ok(platforms.map(|platform| Self(Arc::new(platform))).collect())
             }
         }

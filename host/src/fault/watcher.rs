@@ -13,7 +13,7 @@ use super::late_ranks::LateRanks;
 use super::{FaultReport, Monitor};
 use crate::Result;
 use crate::setup::Lifelines;
-use crate::threads::{Ticker, spawn};
+use crate::threads::{Ticker, spawn, ticker};
 
 /// A thread that watches one rank. Dropping the watcher reports any losses not reported yet.
 pub(crate) struct Watcher {
@@ -44,7 +44,7 @@ impl Watcher {
             Watch { monitor, late_ranks, departures, reported: None, callbacks: Vec::new() };
         let watch = Arc::new(Mutex::new(watch));
         let shared = Arc::clone(&watch);
-        let ticker = Some(Ticker::start("watcher", move || shared.lock().look())?);
+        let ticker = Some(ticker("watcher", move || shared.lock().look())?);
         Ok(Self { watch, ticker })
     }
 

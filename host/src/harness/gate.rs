@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use super::load;
 use crate::deadline::Deadline;
 use crate::platform::{HostWords, Kernel, LaunchShape};
-use crate::threads::Ticker;
-use crate::{Device, Error, Result, Stream};
+use crate::threads::{Ticker, ticker};
+use crate::{Device, Error, Graph, Result, Stream};
 
 /// Holds a stream while the host queues work on every rank, so that launch skew is not timed.
 pub struct Gate {
@@ -55,7 +55,7 @@ impl Gate {
         let word = HostWords::new(&*device.0, size_of::<u32>() as u32)?;
         let latch = Arc::new(Latch { word, deadline: Mutex::new(None) });
         let (kernel, timed) = (load(device, "gate")?, Arc::clone(&latch));
-        let _timer = Ticker::start("gate", move || timed.open_if_overdue())?;
+        let _timer = ticker("gate", move || timed.open_if_overdue())?;
         Ok(Self { kernel, latch, _timer, device: device.clone() })
     }
 
@@ -81,6 +81,24 @@ impl Gate {
     /// Lets the stream go on.
     pub fn open(&self) {
         self.latch.open();
+    }
+
+    /// Replays each rank's graph behind its gate, waits for all, and returns the slowest one's time.
+    ///
+    /// # Safety
+    /// As for [`Graph::launch`].
+    pub unsafe fn replay(ranks: &[(&Self, &Stream, &Graph)]) -> Result<Duration> {
+        let mut spans = Vec::with_capacity(ranks.len());
+        for (gate, stream, graph) in ranks {
+            gate.hold(stream)?;
+            let start = stream.record()?;
+            // SAFETY: the caller's promise.
+            unsafe { graph.launch(stream) }?;
+            spans.push((start, stream.record()?));
+        }
+        ranks.iter().for_each(|(gate, ..)| gate.open());
+        ranks.iter().try_for_each(|(_, stream, _)| stream.synchronize())?;
+        spans.iter().try_fold(Duration::ZERO, |most, (start, end)| Ok(end.since(start)?.max(most)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Kernels that stage benchmarks and tests of a collective.
+//! Kernels and threads that stage benchmarks and tests of a collective.
 //!
 //! Public only for this project's program, benches and tests. Any release may change it.
 
@@ -17,6 +17,7 @@ use crate::communicator::entries;
 use crate::plan::Link;
 pub use crate::platform::cpu::Defect;
 use crate::platform::{Entry, Kernel, LaunchShape};
+pub use crate::threads::{each_on_a_thread, together};
 use crate::{Arch, Config, Device, DeviceAddress, Error, RawStream, Result, TransportKind};
 
 /// A job for each kernel that connecting would compile. The jobs do not disturb work on the GPU.

@@ -14,7 +14,7 @@ pub(crate) struct HostWords {
     memory: Box<dyn Memory>,
     len: usize,
     /// Keeps the memory valid, since a monitor can outlive its communicator and its device.
-    _context: Shared,
+    _context: Option<Shared>,
 }
 
 impl HostWords {
@@ -23,7 +23,7 @@ impl HostWords {
         let words = Self {
             memory: Pool::take(platform, Class::Host(bytes))?,
             len: bytes / size_of::<u32>(),
-            _context: platform.share_context(),
+            _context: platform.own_context(),
         };
         words.reset();
         Ok(words)

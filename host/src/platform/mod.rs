@@ -71,13 +71,10 @@ pub(crate) trait Platform: Send + Sync {
     /// New memory for the [`pool`](Self::pool). Running kernels reach host memory at its host address.
     fn allocate_for_pool(&self, class: Class) -> Result<Box<dyn Memory>>;
     fn pool(&self) -> &Pool;
-    /// Keeps the context alive, and so the pool's memory, unless the context is the caller's.
-    fn share_context(&self) -> Shared {
-        Arc::new(())
-    }
-    /// False if the context is the caller's, who may destroy it once the device is gone.
-    fn owns_context(&self) -> bool {
-        true
+    /// Keeps the context alive, and so the pool's memory. `None` if the context is the caller's, who
+    /// may destroy it once the device is gone.
+    fn own_context(&self) -> Option<Shared> {
+        Some(Arc::new(()))
     }
     /// The ranks that run on this device's SMs.
     fn tenancy(&self) -> &Arc<Tenancy>;
@@ -225,10 +222,6 @@ pub(crate) struct LaunchShape {
 /// A kernel's one parameter.
 pub(crate) trait Arguments: Send + Sync {
     fn to_shared(&self) -> Arc<dyn Arguments>;
-
-    fn as_ptr(&self) -> *const () {
-        std::ptr::from_ref(self).cast()
-    }
 }
 
 impl<T: Copy + Send + Sync + 'static> Arguments for T {

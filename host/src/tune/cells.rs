@@ -40,7 +40,7 @@ impl TuneOptions {
             let reason = "tuning needs a budget and token counts, none of them zero".into();
             return Err(Error::InvalidConfig { reason });
         }
-        let config = communicator.config();
+        let config = &communicator.config;
         let configured =
             config.modules().filter(|module| module.collective == Collective::AllReduce);
         let configured = BTreeSet::from_iter(configured);
@@ -71,11 +71,8 @@ impl TuneOptions {
         // Flat tensors of different shapes can have one size.
         let mut buckets = BTreeSet::new();
         cells.sort_by_key(|&(tokens, _)| tokens);
-        Ok(cells
-            .into_iter()
-            .map(|(_, cell)| cell)
-            .filter(|cell| buckets.insert(cell.bucket))
-            .collect())
+        cells.retain(|(_, cell)| buckets.insert(cell.bucket));
+        Ok(cells.into_iter().map(|(_, cell)| cell).collect())
     }
 
     /// A collective's cells for the type and pattern of `base`, each after its token count.
@@ -98,7 +95,7 @@ impl TuneOptions {
         let can_register = collective == Collective::AllReduce
             && !pattern.0.intersects(Stages::EXPERTS)
             && communicator.transport().kind == TransportKind::Peer;
-        let registered_room = if can_register { communicator.config().registered_bytes } else { 0 };
+        let registered_room = if can_register { communicator.config.registered_bytes } else { 0 };
 
         let mut cells = Vec::new();
         for hidden in widths {

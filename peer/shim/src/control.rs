@@ -1,8 +1,6 @@
 //! The functions that only some sides need: forced settings, tuning, abort and reset.
 
-use std::thread;
-
-use allfuse::bootstrap::Threads;
+use allfuse::harness::together;
 use allfuse::{Arch, Cache, Communicator, DType, TransportKind, TuneOptions};
 
 use crate::{Devices, Group, Pattern, config_for, example, reported};
@@ -81,13 +79,5 @@ pub extern "C" fn allfuse_abort(group: &Group) -> bool {
 /// Resets every rank after an abort, so that the graphs that hold its calls can be replayed.
 #[unsafe(no_mangle)]
 pub extern "C" fn allfuse_reset(group: &mut Group) -> bool {
-    let bootstraps = Threads::group(group.0.len());
-    thread::scope(|scope| {
-        let ranks = group.0.iter_mut().zip(bootstraps);
-        let resets =
-            Vec::from_iter(ranks.map(|(rank, mut threads)| {
-                scope.spawn(move || reported(rank.reset(&mut threads)))
-            }));
-        resets.into_iter().all(|reset| matches!(reset.join(), Ok(Some(()))))
-    })
+    reported(together(group.0.iter_mut(), |rank, mut own| rank.reset(&mut own))).is_some()
 }

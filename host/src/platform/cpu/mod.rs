@@ -100,7 +100,8 @@ impl Platform for Cpu {
     }
 
     fn timeline(&self, order: Order, needed_by_replays: Shared) -> Result<Box<dyn Timeline>> {
-        Ok(Box::new(timeline::CpuTimeline::new(self.streams.clone(), order, needed_by_replays)))
+        let calls = Arc::new(calls::Calls::new(order, needed_by_replays));
+        Ok(Box::new(timeline::CpuTimeline { streams: self.streams.clone(), calls }))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -4,18 +4,12 @@ use std::sync::Arc;
 
 use super::calls::Calls;
 use super::stream::{Streams, Task};
-use crate::platform::{Order, Shared, Timeline};
+use crate::platform::{Order, Timeline};
 use crate::{RawStream, Result};
 
 pub(super) struct CpuTimeline {
-    streams: Streams,
-    calls: Arc<Calls>,
-}
-
-impl CpuTimeline {
-    pub(super) fn new(streams: Streams, order: Order, needed_by_replays: Shared) -> Self {
-        Self { streams, calls: Arc::new(Calls::new(order, needed_by_replays)) }
-    }
+    pub streams: Streams,
+    pub calls: Arc<Calls>,
 }
 
 impl Timeline for CpuTimeline {

@@ -1,7 +1,7 @@
 //! Loading and launching kernels.
 
 use std::collections::HashMap;
-use std::ptr::null_mut;
+use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
 use allfuse_kernels::abi::Constants;
@@ -13,6 +13,7 @@ use super::driver::*;
 use super::module::Module;
 use super::ptx;
 use crate::platform::{Arguments, Entry, Kernel, LaunchShape};
+use crate::threads::each_on_a_thread;
 use crate::{RawStream, Result};
 
 /// The kernels of one context. They stay loaded until it ends, because loading and unloading wait for
@@ -31,7 +32,8 @@ impl Kernels {
         context: &Arc<Context>,
         entries: &[Entry],
     ) -> Result<Vec<Box<dyn Kernel>>> {
-        let cubins = ptx::compile_all(context, entries)?;
+        // The driver's linker works in parallel, and its module loader does not.
+        let cubins = each_on_a_thread(entries, |entry| ptx::compile(context, entry))?;
         let mut loaded = self.0.lock();
         for (entry, cubin) in entries.iter().zip(cubins) {
             if !loaded.contains_key(entry) {
@@ -103,7 +105,7 @@ impl Kernel for Function {
         let used = usize::from(self.constants.generation.has_dependent_launch())
             + usize::from(runs_in_clusters(self.constants));
         let config = launch_config(shape, stream.as_ptr().cast(), &mut attributes[..used]);
-        let mut parameters = [args.as_ptr().cast_mut().cast()];
+        let mut parameters = [from_ref(args).cast_mut().cast()];
         // SAFETY: the caller's promise. The driver copies the configuration and the parameter.
         self.context.enter_to_launch(|driver| unsafe {
             driver.cuLaunchKernelEx(&config, self.raw, parameters.as_mut_ptr(), null_mut())

@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allfuse_kernels::abi::Generation;
-use context::Context;
+pub(crate) use context::Context;
 pub(crate) use driver::version;
 use driver::*;
 pub(crate) use gpu::Gpu;
@@ -60,17 +60,6 @@ impl Kept {
 }
 
 impl Cuda {
-    pub(crate) fn primary(ordinal: usize) -> Result<Self> {
-        Self::new(Context::primary(ordinal)?)
-    }
-
-    /// # Safety
-    /// The current context must outlive the result.
-    pub(crate) unsafe fn current() -> Result<Self> {
-        // SAFETY: the caller's promise.
-        Self::new(unsafe { Context::current() }?)
-    }
-
     /// Gives each GPU an equal run of consecutive ranks, and splits a GPU that gets several.
     pub(crate) fn for_ranks(world_size: usize) -> Result<Vec<Self>> {
         let gpus = Gpu::count()?;
@@ -90,7 +79,7 @@ impl Cuda {
         Ok(ranks)
     }
 
-    fn new(context: Arc<Context>) -> Result<Self> {
+    pub(crate) fn new(context: Arc<Context>) -> Result<Self> {
         let name = context.gpu.name()?;
         let (major, minor) = context.gpu.compute_capability()?;
         let (sm_count, generation) = (context.sm_count()?, Generation((10 * major + minor) as u32));
@@ -138,10 +127,9 @@ impl Platform for Cuda {
         let context = Arc::clone(&self.context);
         // SAFETY: writes one address.
         let address = context.query(|driver, out| unsafe { driver.cuMemAlloc(out, bytes) })?;
-        Ok(Box::new(Held::new(address, move || {
+        Ok(Box::new(Held::infallible(address, move || {
             // SAFETY: frees what was allocated, once.
             log_failure(context.enter(|driver| unsafe { driver.cuMemFree(address) }));
-            Ok(())
         })))
     }
 
@@ -164,12 +152,8 @@ impl Platform for Cuda {
         &self.kept.pool
     }
 
-    fn share_context(&self) -> Shared {
-        Arc::<Context>::clone(self.context.whole())
-    }
-
-    fn owns_context(&self) -> bool {
-        !self.context.is_borrowed()
+    fn own_context(&self) -> Option<Shared> {
+        (!self.context.is_borrowed()).then(|| Arc::clone(self.context.whole()) as _)
     }
 
     fn tenancy(&self) -> &Arc<Tenancy> {

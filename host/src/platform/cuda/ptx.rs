@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use super::context::Context;
 use super::linker;
 use crate::platform::Entry;
-use crate::threads::each_on_a_thread;
 use crate::{Error, Result};
 
 macro_rules! embed {
@@ -30,11 +29,6 @@ pub(super) static CHECKSUM: LazyLock<u32> = LazyLock::new(|| {
     MODULES.iter().for_each(|(_, ptx)| hasher.update(ptx.as_bytes()));
     hasher.finalize()
 });
-
-/// Compiles in parallel, which the driver's linker allows and its module loader does not.
-pub(super) fn compile_all(context: &Arc<Context>, entries: &[Entry]) -> Result<Vec<Arc<[u8]>>> {
-    each_on_a_thread(entries, |entry| compile(context, entry))
-}
 
 /// One kernel's machine code. A process compiles it once, and other ranks wait for the result.
 pub(super) fn compile(context: &Arc<Context>, entry: &Entry) -> Result<Arc<[u8]>> {
