@@ -5,7 +5,6 @@
 use std::ops::Range;
 
 pub use crate::mismatch::{check_bytes, check_exact};
-use crate::problem::add;
 pub use crate::tensor::rows_of;
 use crate::{Expected, Mismatch, Norm, Outputs, Problem, Tensor};
 
@@ -35,10 +34,8 @@ pub fn reduce(op: Op, inputs: &[Tensor]) -> Tensor {
         };
         combined.expect("there is a rank")
     };
-    match op {
-        Op::Sum => add(inputs[0].format(), inputs),
-        _ => Tensor::from_values(inputs[0].format(), (0..inputs[0].len()).map(combine)),
-    }
+    assert!(inputs.iter().all(|input| input.len() == inputs[0].len()), "tensors differ in length");
+    Tensor::from_values(inputs[0].format(), (0..inputs[0].len()).map(combine))
 }
 
 fn mean(values: Vec<f32>) -> f32 {

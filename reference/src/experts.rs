@@ -96,16 +96,12 @@ impl Experts {
         };
         let shared = self.shared.as_ref().map(|shared| stretch(shared, 1));
         let gate = self.gate.as_ref().map(|gate| stretch(gate, 1));
+        // A reduction's weights, like its rows, lie slot by slot.
+        let parts = if self.indices.is_some() { 1 } else { slots };
+        let weights = self.weights.as_ref().map(|weights| stretch(weights, parts));
         let Some(indices) = &self.indices else {
-            let weights = self.weights.as_ref().map(|weights| stretch(weights, slots));
-            return Self {
-                rows: stretch(&self.rows, slots),
-                weights,
-                shared,
-                gate,
-                indices: None,
-                ..*self
-            };
+            let rows = stretch(&self.rows, slots);
+            return Self { rows, weights, shared, gate, indices: None, ..*self };
         };
         let rows = (self.rows.len() / hidden) as i32;
         let moved = |copy| {
@@ -114,7 +110,7 @@ impl Experts {
         Self {
             rows: Tensor::from_bytes(self.rows.format(), self.rows.bytes().repeat(repeats)),
             indices: Some((0..repeats as i32).flat_map(moved).take(to * slots).collect()),
-            weights: self.weights.as_ref().map(|weights| stretch(weights, 1)),
+            weights,
             shared,
             gate,
             valid_rows: self.valid_rows.map(|_| repeats as i32 * rows),

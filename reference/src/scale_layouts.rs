@@ -14,11 +14,8 @@ pub(crate) fn pack(exponents: &[u8], groups: usize) -> Vec<u8> {
 
 /// Lays the scales out in tiles of 128 tokens by 4 groups.
 pub(crate) fn swizzle(codes: &[u8], groups: usize) -> Vec<u8> {
-    tile(
-        codes,
-        groups,
-        &Vec::from_iter((0..32).flat_map(|row| [row, row + 32, row + 64, row + 96])),
-    )
+    let order = (0..32).flat_map(|row| [row, row + 32, row + 64, row + 96]);
+    tile(codes, groups, &Vec::from_iter(order))
 }
 
 /// Lays the scales out in tiles of 8 tokens by 4 groups.
