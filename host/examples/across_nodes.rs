@@ -6,7 +6,8 @@
 use std::error::Error;
 
 use allfuse::bootstrap::from_mpi;
-use allfuse::{Buffer, Call, Collective, Communicator, Config, DType, Device, Op, Shape};
+use allfuse::typed::{Movement, Reduction};
+use allfuse::{Buffer, Collective, Communicator, Config, CpuOptions, DType, Device};
 use mpi::collective::SystemOperation;
 use mpi::topology::{Color, SimpleCommunicator};
 use mpi::traits::{Communicator as _, CommunicatorCollectives};
@@ -27,7 +28,10 @@ struct Groups {
 impl Groups {
     fn connect(world: &SimpleCommunicator, node_size: Option<i32>) -> Result<Self> {
         let host = world.split_shared(world.rank());
-        let device = device(host.rank() as usize)?;
+        let device = match cfg!(feature = "cuda") {
+            true => Device::cuda(host.rank() as usize)?,
+            false => Device::cpu(CpuOptions::new()),
+        };
         let node = match node_size {
             Some(size) => split(&host, host.rank() / size),
             None => host,
@@ -47,25 +51,19 @@ impl Groups {
     /// The sum of every rank's `input`, on every node.
     fn all_reduce(&self, input: &Buffer<f32>) -> Result<Vec<f32>> {
         let (stream, ranks) = (input.stream(), self.node.world_size());
-        // An all-gather takes equal parts, so a short share is padded.
-        let share_len = input.len().div_ceil(ranks);
-        let mut share = stream.zeros::<f32>(share_len)?;
-        let gathered = stream.zeros::<f32>(share_len * ranks)?;
-
-        let shape = Shape::new(input.len(), 1, DType::F32);
-        let scatter = Call::reduce_scatter(shape, Op::Sum, input.address(), share.address());
-        // SAFETY: the buffers fit the call, and wait for this stream before they are freed.
-        unsafe { self.node.launch(&scatter, stream.raw()) }?;
-
-        // Any MPI can sum host memory. A CUDA-aware one could take the share's address instead.
-        let (of_node, mut of_all) = (share.read()?, vec![0.0; share_len]);
+        let mut share = stream.zeros(self.node.share(input.len()).len())?;
+        Reduction::scatter(input, 1, &mut share).launch(&self.node, stream)?;
+        let of_node = share.read()?;
         self.node.status()?;
-        self.across.all_reduce_into(&of_node[..], &mut of_all[..], SystemOperation::sum());
-        share.write(&of_all)?;
 
-        let gather = Call::all_gather(size_of_val(&*of_all), share.address(), gathered.address());
-        // SAFETY: as for the reduce-scatter.
-        unsafe { self.node.launch(&gather, stream.raw()) }?;
+        // An all-gather takes equal parts, so a short share is padded.
+        let mut of_all = vec![0.0; input.len().div_ceil(ranks)];
+        // Any MPI can sum host memory. A CUDA-aware one could take the share's address instead.
+        let unpadded = &mut of_all[..of_node.len()];
+        self.across.all_reduce_into(&of_node[..], unpadded, SystemOperation::sum());
+
+        let (part, mut gathered) = (stream.upload(&of_all)?, stream.zeros(of_all.len() * ranks)?);
+        Movement::all_gather(&part, &mut gathered).launch(&self.node, stream)?;
         let mut sum = gathered.read()?;
         self.node.status()?;
         sum.truncate(input.len());
@@ -75,16 +73,6 @@ impl Groups {
 
 fn split(ranks: &SimpleCommunicator, group: i32) -> SimpleCommunicator {
     ranks.split_by_color(Color::with_value(group)).expect("a rank with a colour has a group")
-}
-
-#[cfg(feature = "cuda")]
-fn device(rank_on_host: usize) -> allfuse::Result<Device> {
-    Device::cuda(rank_on_host)
-}
-
-#[cfg(not(feature = "cuda"))]
-fn device(_rank_on_host: usize) -> allfuse::Result<Device> {
-    Ok(Device::cpu(allfuse::CpuOptions::new()))
 }
 
 /// Small whole numbers, whose sum is exact in any order.

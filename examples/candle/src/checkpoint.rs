@@ -1,6 +1,5 @@
 //! A model's weights on the host: from the Hub, from a folder, or made up.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -47,7 +46,8 @@ impl Checkpoint {
             let tensors = candle_core::safetensors::load_buffer(bytes, &Device::Cpu)?.into_iter();
             tensors.map(|(name, tensor)| Ok((name, tensor.to_dtype(dtype)?))).collect()
         })?;
-        Ok(Self::new(config.into_config(false), tensors, dtype, Some(tokenizer)))
+        let weights = VarBuilder::from_tensors(tensors, dtype, &Device::Cpu);
+        Ok(Self { config: config.into_config(false), weights, tokenizer: Some(tokenizer) })
     }
 
     /// Seeded weights.
@@ -95,17 +95,9 @@ impl Checkpoint {
                 Tensor::from_iter(values, &Device::Cpu)?.reshape(dims)?.to_dtype(dtype)?,
             ))
         });
-        Ok(Self::new(config, tensors.collect::<Result<_>>()?, dtype, None))
-    }
-
-    fn new(
-        config: Config,
-        tensors: HashMap<String, Tensor>,
-        dtype: DType,
-        tokenizer: Option<Tokenizer>,
-    ) -> Self {
-        let weights = VarBuilder::from_tensors(tensors, dtype, &Device::Cpu);
-        Self { config, weights, tokenizer }
+        let weights =
+            VarBuilder::from_tensors(tensors.collect::<Result<_>>()?, dtype, &Device::Cpu);
+        Ok(Self { config, weights, tokenizer: None })
     }
 
     /// The tokens of a chat in which the user has said `prompt`.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use candle_core::{D, Device, Module, Tensor};
+use candle_nn::kv_cache::ConcatKvCache;
 use candle_nn::{Embedding, Linear, VarBuilder, ops, rotary_emb};
 use candle_transformers::models::llama::Config;
 use candle_transformers::utils::repeat_kv;
@@ -108,7 +109,7 @@ impl Llama {
         comm: &dyn Collectives,
     ) -> Result<Prediction> {
         if start == 0 {
-            self.layers.iter_mut().for_each(|layer| layer.attention.past = None);
+            self.layers.iter_mut().for_each(|layer| layer.attention.past.reset());
         }
         let (device, eps) = (self.first_norm.device(), self.eps);
         let positions = Positions::new(start, tokens.len(), &self.frequencies, &self.first_norm)?;
@@ -158,7 +159,7 @@ struct Attention {
     output: Linear,
     head_size: usize,
     /// The keys and values so far.
-    past: Option<[Tensor; 2]>,
+    past: ConcatKvCache,
 }
 
 impl Attention {
@@ -172,7 +173,7 @@ impl Attention {
             value: shard.linear(weights.pp("v_proj"), key_shape, 0)?,
             output: shard.linear(weights.pp("o_proj"), (hidden, hidden), 1)?,
             head_size,
-            past: None,
+            past: ConcatKvCache::new(2),
         })
     }
 
@@ -185,12 +186,8 @@ impl Attention {
         };
         let rotate = |heads| rotary_emb::rope(&heads, &positions.cos, &positions.sin);
         let queries = rotate(heads(&self.query)?)?;
-        let (mut keys, mut values) = (rotate(heads(&self.key)?)?, heads(&self.value)?);
-        if let Some([past_keys, past_values]) = &self.past {
-            keys = Tensor::cat(&[past_keys, &keys], 2)?;
-            values = Tensor::cat(&[past_values, &values], 2)?;
-        }
-        self.past = Some([keys.clone(), values.clone()]);
+        let (new_keys, new_values) = (rotate(heads(&self.key)?)?, heads(&self.value)?);
+        let (keys, values) = self.past.append(&new_keys, &new_values)?;
 
         let group = queries.dim(1)? / keys.dim(1)?;
         let scores = queries.matmul(&repeat_kv(keys, group)?.t()?)?;
