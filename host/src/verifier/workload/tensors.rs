@@ -54,7 +54,7 @@ impl Tensors {
         };
         let registered = job.registered.then(|| member.registered[call]);
         // For each output that replaces a tensor, the start of that tensor.
-        let mut replaced = BTreeMap::new();
+        let mut replaced = BTreeMap::<_, u64>::new();
         let call = recipe.call(|operand| {
             let layout = recipe.layout(operand, rank_info)?;
             if writes(&recipe, operand) {
