@@ -163,7 +163,8 @@ fn a_version_1_tuning_decides_the_plans_of_its_shapes_alone() {
             (1, OneShot, "one-shot on 1x4 blocks of 96 threads x1"),
             (2, Auto, "two-stage pull on 2x1 blocks of 64 threads x4"),
             (4, Auto, "two-stage pull on 4x1 blocks of 64 threads x4"),
-            (3, TwoShot, "two-shot on 3x2 blocks of 128 threads x1"),
+            // Saved with two warps at one pack a thread, a kernel that is retired.
+            (3, TwoShot, "two-shot on 3x2 blocks of 96 threads x2"),
         ] {
             assert_eq!(plan(rank, tokens, 1024, strategy), expected);
         }

@@ -58,8 +58,9 @@ extern "C" fn unlock() {
 
 /// Puts a blank socket in place of each, so that the child's own drops close nothing else.
 extern "C" fn disown() {
-    let Ok(Some(descriptors)) = DURING_FORK.try_with(Cell::take) else { return };
-    for &descriptor in descriptors.iter() {
+    let Ok(Some(mut descriptors)) = DURING_FORK.try_with(Cell::take) else { return };
+    // The list is emptied, since the child may give these numbers to other files and fork again.
+    for descriptor in descriptors.drain(..) {
         // SAFETY: the descriptor is open while it is listed, and stays so. `blank` is closed once.
         unsafe {
             let blank = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM, 0);

@@ -135,7 +135,8 @@ impl Communicator {
     /// Zeroes the host's counters. Call this, with no call running, before the private memory is
     /// rewritten, which zeroes the device's.
     fn restart_counts(&mut self) {
-        self.pending.launches.lock().blocks = 0;
+        let launches = &mut *self.pending.launches.lock();
+        (launches.blocks, launches.captured_calls) = (0, 0);
         self.refusals.get_mut().digest = RefusalDigest::new();
     }
 

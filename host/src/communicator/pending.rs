@@ -29,6 +29,8 @@ pub(super) struct Pending {
 pub(super) struct Launches {
     /// The calls that have been launched or captured, modulo 2^32.
     pub calls: u32,
+    /// Those of them that were captured.
+    pub captured_calls: u32,
     /// The blocks of eager calls launched since the private memory was last rewritten.
     pub blocks: u32,
     pub timeline: Box<dyn Timeline>,
@@ -41,7 +43,7 @@ impl Pending {
             tenant: Arc::clone(&engine.tenant),
             private: engine.private.clone(),
             monitor: engine.monitor.clone(),
-            launches: Mutex::new(Launches { calls: 0, blocks: 0, timeline }),
+            launches: Mutex::new(Launches { calls: 0, captured_calls: 0, blocks: 0, timeline }),
         })
     }
 
@@ -55,10 +57,11 @@ impl Pending {
         call_blocks: u32,
         mut launch: impl FnMut(bool) -> Result<()>,
     ) -> Result<()> {
-        let Launches { calls, blocks, timeline } = &mut *self.launches.lock();
+        let Launches { calls, captured_calls, blocks, timeline } = &mut *self.launches.lock();
         *calls = calls.wrapping_add(1);
         let mut count_and_launch = |is_captured: bool| {
             launch(!is_captured)?;
+            *captured_calls = captured_calls.wrapping_add(is_captured.into());
             *blocks = blocks.wrapping_add(if is_captured { 0 } else { call_blocks });
             Ok(())
         };
@@ -73,7 +76,11 @@ impl Pending {
 
     /// Whether every call that has been launched or replayed has ended.
     pub(super) fn is_idle(&self) -> Result<bool> {
-        let mut launches = self.launches.lock();
+        self.is_idle_with(&mut self.launches.lock())
+    }
+
+    /// As `is_idle`, for a thread that holds the lock.
+    pub(super) fn is_idle_with(&self, launches: &mut Launches) -> Result<bool> {
         let have_all_exited = |exits: u32| (exits ^ launches.blocks) & COUNT_MASK == 0;
         let have_eager_calls_ended = have_all_exited(self.private.exits()?);
         Ok(launches.timeline.is_idle()? && have_eager_calls_ended)

@@ -18,7 +18,7 @@ use crate::{Error, Result, threads};
 
 /// Longer than the time between a kernel's reports of its wait.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// A server's calls may never pause. After this long it is enough that none waits for a peer.
+/// A server's calls may never pause for long, so after this a shorter lull will do.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
 /// How long another thread gets to launch the call that a load is held up by.
 const GRACE: Duration = Duration::from_secs(3);
@@ -105,12 +105,16 @@ pub(super) fn unpin_in_background() {
             sleep(LOOK_EVERY);
             let Some(_no_self_test) = SELF_TESTS.try_write() else { continue };
             let ranks = RANKS.lock();
-            // With the launches locked, none comes between this look and the driver's wait.
-            let launches: Vec<_> = ranks.iter().map(|rank| rank.launches.lock()).collect();
+            // With the launches locked, none comes between this look and the driver's wait. A lock is
+            // only tried, since its holder may be waiting for a launch of a rank that is locked here.
+            let launches: Option<Vec<_>> =
+                ranks.iter().map(|rank| rank.launches.try_lock()).collect();
+            let Some(mut launches) = launches else { continue };
             let calls: Vec<_> = launches.iter().map(|launches| launches.calls).collect();
             let have_paused = std::mem::replace(&mut earlier_calls, calls) == earlier_calls;
-            let is_time = have_paused || start.elapsed() > LONGEST_SEARCH;
-            if is_time && !ranks.iter().any(|rank| rank.waits_for_a_peer()) {
+            let are_idle = (ranks.iter().zip(&mut launches))
+                .all(|(rank, launches)| rank.is_idle_with(launches).unwrap_or(true));
+            if are_idle && (have_paused || start.elapsed() > LONGEST_SEARCH) {
                 views.clear();
             }
         }

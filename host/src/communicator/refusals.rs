@@ -69,9 +69,11 @@ impl Communicator {
     /// As for `skip_on`.
     unsafe fn tell_device(&self, refused_on: RawStream) -> Result<()> {
         let Refusals { digest, stream } = &mut *self.refusals.lock();
+        let launches = self.pending.launches.lock();
         // SAFETY: the caller's promise.
-        let position = unsafe { self.pending.launches.lock().timeline.captured_calls(refused_on) }?;
-        *digest = digest.add(position);
+        let is_capturing = unsafe { launches.timeline.is_capturing(refused_on) }?;
+        *digest = digest.add(is_capturing.then_some(launches.captured_calls));
+        drop(launches);
         let stream = match stream {
             Some(stream) => stream,
             none => none.insert(self.device().stream()?),

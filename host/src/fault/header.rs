@@ -51,7 +51,7 @@ struct Fields {
 #[bitfield(u32)]
 pub(crate) struct RefusalDigest {
     count: u16,
-    /// A hash of where in their captures the calls were refused. Replays come after the whole
+    /// A hash of where among the captured calls some were refused. Replays come after the whole
     /// capture, so the count alone would be equal on ranks that had refused different calls.
     #[bits(15)]
     positions: u32,
@@ -60,7 +60,7 @@ pub(crate) struct RefusalDigest {
 }
 
 impl RefusalDigest {
-    /// `captured_calls` is how many calls preceded the refused one in its capture, if it had one.
+    /// `captured_calls` is how many calls the rank had captured in all, if this one was to be captured.
     pub(crate) fn add(self, captured_calls: Option<u32>) -> Self {
         let position = captured_calls.map_or(0, |calls| calls.wrapping_add(1));
         let hash = self.positions().wrapping_mul(1021).wrapping_add(position);

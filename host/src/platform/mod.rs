@@ -172,11 +172,11 @@ pub(crate) trait Timeline: Send {
         call: &mut dyn FnMut(bool) -> Result<()>,
     ) -> Result<()>;
 
-    /// How many of the rank's calls the stream's capture holds, if it is capturing.
+    /// Whether the stream is capturing.
     ///
     /// # Safety
     /// As for `add`.
-    unsafe fn captured_calls(&self, stream: RawStream) -> Result<Option<u32>>;
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
 
     /// Whether every replay so far has ended. With [`Order::OfIssue`] eager calls count too.
     fn is_idle(&mut self) -> Result<bool>;

@@ -12,6 +12,7 @@ everywhere!(
     refusals_on_all_ranks_and_checks_are_harmless,
     a_replay_after_a_refusal_is_a_fault_in_issue_order,
     refusals_in_a_capture_must_be_of_the_same_call,
+    refusals_in_different_captures_are_a_fault,
 );
 
 /// The ways to refuse a call: in the raw layer, in the typed one, and by the caller's own checks.
@@ -79,6 +80,23 @@ fn a_replay_after_a_refusal_is_a_fault_in_issue_order(machine: &Machine) {
     let graphs = group.capture(|rank| rank.launch(&sums[rank.index].call()));
     REFUSALS[0](&group.ranks[0]);
     group.replay(&graphs);
+    assert_mismatch(&group, &sums);
+}
+
+/// Each rank refuses the first call of another graph, and both are captured before either runs.
+fn refusals_in_different_captures_are_a_fault(machine: &Machine) {
+    let group = machine.connect(2, config().issue_order());
+    let sums = sums(&group);
+    let graphs = [0, 1].map(|refuser| {
+        group.capture(|rank| {
+            match rank.index == refuser {
+                true => REFUSALS[0](rank),
+                false => rank.launch(&sums[rank.index].call())?,
+            }
+            rank.launch(&sums[rank.index].call())
+        })
+    });
+    group.replay(&graphs[0]);
     assert_mismatch(&group, &sums);
 }
 

@@ -118,11 +118,6 @@ impl Stream {
         self.captured.lock().is_some()
     }
 
-    pub(super) fn captured_calls(&self, calls: &Arc<Calls>) -> Option<u32> {
-        let is_call = |task: &&Task| matches!(task, Task::EndCall(of) if Arc::ptr_eq(of, calls));
-        Some(self.captured.lock().as_ref()?.iter().filter(is_call).count() as u32)
-    }
-
     /// Ends a capture, and returns what it holds.
     pub(crate) fn take_captured(&self) -> Vec<Task> {
         self.captured.lock().take().unwrap_or_default()

@@ -29,9 +29,9 @@ impl Timeline for CpuTimeline {
         launched
     }
 
-    unsafe fn captured_calls(&self, stream: RawStream) -> Result<Option<u32>> {
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         // Another device's stream is refused, and that refusal is counted too.
-        Ok(self.streams.find(stream).ok().and_then(|stream| stream.captured_calls(&self.calls)))
+        Ok(self.streams.find(stream).is_ok_and(|stream| stream.is_capturing()))
     }
 
     fn is_idle(&mut self) -> Result<bool> {

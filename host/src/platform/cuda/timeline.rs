@@ -36,7 +36,6 @@ struct Graph {
     record: CUgraphNode,
     last_call: Vec<CUgraphNode>,
     last_stream: CUstream,
-    calls: u32,
 }
 
 struct Held {
@@ -114,8 +113,7 @@ impl CudaTimeline {
             // SAFETY: the caller's promise.
             None => unsafe { self.begin_graph(stream, &capture) }?,
         };
-        let Graph { record, last_call, last_stream, calls, .. } = &mut self.graphs[index];
-        *calls += 1;
+        let Graph { record, last_call, last_stream, .. } = &mut self.graphs[index];
         // SAFETY: the caller's promise. The nodes are of the graph that is being captured.
         unsafe {
             if std::mem::replace(last_stream, stream) != stream && self.latest.is_some() {
@@ -162,7 +160,7 @@ impl CudaTimeline {
             })?
         };
         let (capture, last_call) = (capture.id, Vec::new());
-        self.graphs.push(Graph { capture, held, record, last_call, last_stream: stream, calls: 0 });
+        self.graphs.push(Graph { capture, held, record, last_call, last_stream: stream });
         Ok(self.graphs.len() - 1)
     }
 
@@ -192,11 +190,10 @@ impl Timeline for CudaTimeline {
         })
     }
 
-    unsafe fn captured_calls(&self, stream: RawStream) -> Result<Option<u32>> {
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         // SAFETY: the caller's promise.
         let capture = |driver: &Driver| unsafe { Capture::of(driver, stream.as_ptr().cast()) };
-        let calls = |capture| self.index_of(&capture).map_or(0, |index| self.graphs[index].calls);
-        Ok(self.context.enter_to_launch(capture)?.map(calls))
+        Ok(self.context.enter_to_launch(capture)?.is_some())
     }
 
     fn is_idle(&mut self) -> Result<bool> {
