@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use allfuse::{Arch, Broadcast, Cache, Config, Strategy, TransportKind};
-use anyhow::{Result, ensure};
+use allfuse::{Arch, Broadcast, Cache, Collective, Config, Strategy, TransportKind, Wire};
+use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use itertools::chain;
 
@@ -29,6 +29,9 @@ pub struct Demands {
     /// memory. It never changes the results
     #[arg(long, default_value = "auto", value_parser = auto_or(TRANSPORTS))]
     transport: OrAuto<TransportKind>,
+    /// How addends and sums travel. Only `int8` changes the results
+    #[arg(long, value_enum, default_value_t)]
+    pub wire: WireChoice,
     /// Use no newer instructions than this GPU has. It never changes the results [default: the
     /// oldest GPU's]
     #[arg(long, value_parser = one_of(Arch::ALL))]
@@ -41,8 +44,52 @@ pub struct Demands {
     pub device: DeviceChoice,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum WireChoice {
+    /// Lossless where that should be faster, and else raw
+    #[default]
+    Auto,
+    /// As they are
+    Raw,
+    /// bf16 in about 12 bits, with every bit kept
+    Lossless,
+    /// An all-reduce's addends as INT8, with a scale for each 32
+    Int8,
+}
+
 impl Demands {
+    /// Whether the all-reduces of rows have the INT8 wire.
+    pub fn has_int8_wire(&self) -> bool {
+        self.wire == WireChoice::Int8
+    }
+
+    /// Refuses the INT8 wire for any collective that lacks it.
+    pub fn check_wire(&self, collectives: &[Collective]) -> Result<()> {
+        let other = collectives.iter().find(|&&collective| collective != Collective::AllReduce);
+        match other.filter(|_| self.has_int8_wire()) {
+            Some(other) => {
+                bail!("--wire int8 is for all-reduce's sum of rows of whole 16 bytes, not {other}")
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses the INT8 wire for an input that peers would read as it is.
+    pub fn check_registered(&self, is_registered: bool) -> Result<()> {
+        ensure!(
+            !(is_registered && self.has_int8_wire()),
+            "--wire int8 reads no --registered input"
+        );
+        Ok(())
+    }
+
     pub fn apply(&self, config: Config) -> Config {
+        let config = config.wire(match self.wire {
+            WireChoice::Auto | WireChoice::Int8 => Wire::Auto,
+            WireChoice::Raw => Wire::Raw,
+            WireChoice::Lossless => Wire::Lossless,
+        });
         let config = self.broadcast.into_iter().fold(config, Config::broadcast);
         let config = self.transport.into_iter().fold(config, Config::transport);
         let config = self.arch.into_iter().fold(config, Config::arch);

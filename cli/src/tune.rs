@@ -72,6 +72,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
+        self.demands.check_wire(&self.collective)?;
+        self.demands.check_registered(self.registered)?;
         let collectives = &self.collective;
         check_flag("--vocabulary", self.vocabulary.is_some(), collectives, Kind::picks_column)?;
         check_flag("--registered", self.registered, collectives, Kind::is_all_reduce)?;
@@ -105,7 +107,7 @@ impl Args {
             .max_hidden(self.hidden.iter().copied().fold(1, usize::max))
             .registered_bytes(if self.registered { REGISTERED_BYTES } else { 0 });
         let settings = (self.demands.apply(config), options);
-        with_calls(settings, self.dtype, &self.collective, &self.pattern)
+        with_calls(settings, self.dtype, &self.collective, &self.pattern, &self.demands)
     }
 }
 
@@ -115,12 +117,15 @@ pub fn with_calls(
     format: Format,
     collectives: &[Collective],
     patterns: &[Pattern],
+    demands: &Demands,
 ) -> (Config, TuneOptions) {
     for &collective in collectives {
         (config, options) = (config.collective(collective), options.collective(collective));
     }
     for &pattern in patterns {
-        let (dtype, pattern) = (dtype(format), Task::example(format, &[pattern]).pattern());
+        let task =
+            Task { has_int8_wire: demands.has_int8_wire(), ..Task::example(format, &[pattern]) };
+        let (dtype, pattern) = (dtype(format), task.pattern());
         (config, options) = (config.pattern(dtype, pattern), options.pattern(dtype, pattern));
     }
     (config, options)

@@ -11,7 +11,7 @@ use crate::platform::Order;
 use crate::setup::Policy;
 use crate::{
     Arch, Broadcast, Collective, DType, Error, HandleKind, Interconnect, Pattern, Result, Shape,
-    TransportKind,
+    TransportKind, Wire,
 };
 
 /// Keeps every offset in a rank's memory within 32 bits.
@@ -32,6 +32,7 @@ pub struct Config {
     pub(crate) collectives: BTreeSet<Collective>,
     pub(crate) is_plain_only: bool,
     pub(crate) order: Order,
+    pub(crate) wire: Wire,
     pub(crate) max_sms: Option<usize>,
     pub(crate) max_hidden: usize,
     pub(crate) registered_bytes: usize,
@@ -58,6 +59,7 @@ impl Config {
             collectives: BTreeSet::new(),
             is_plain_only: false,
             order: Order::OfStreams,
+            wire: Wire::Auto,
             max_sms: None,
             max_hidden: Shape::MAX_HIDDEN,
             registered_bytes: 0,
@@ -119,6 +121,11 @@ impl Config {
     /// whether they come from different graphs or from none.
     pub fn issue_order(self) -> Self {
         Self { order: Order::OfIssue, ..self }
+    }
+
+    /// Demands or forbids compression, in place of each plan's own choice.
+    pub fn wire(self, wire: Wire) -> Self {
+        Self { wire, ..self }
     }
 
     /// Caps the SMs that a call occupies, so that it can run beside a GEMM: it has at most this many

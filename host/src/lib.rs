@@ -99,7 +99,7 @@ pub use device::{Backend, Buffer, CpuOptions, Device, Event, Graph, RawStream, S
 pub use error::{Error, Result};
 pub use fault::{CallInfo, Fault, FaultReport, Monitor};
 pub use half::{bf16, f16};
-pub use plan::{Plan, Strategy};
+pub use plan::{Plan, Strategy, Wire};
 pub use platform::sharing::{HandleKind, Interconnect};
 pub use probe::CudaDriver;
 pub use setup::{Broadcast, Transport, TransportKind};

@@ -1,5 +1,7 @@
 //! A problem with the optional stages around it.
 
+use std::borrow::Cow;
+
 use crate::problem::add;
 use crate::{Expected, Experts, Mismatch, Outputs, Problem, QuantizedBytes, Quantizer, Tensor};
 
@@ -10,6 +12,8 @@ pub struct Fusion {
     pub problem: Problem,
     /// Each rank's experts, or none.
     pub experts: Vec<Experts>,
+    /// Whether each addend is [rounded](Tensor::over_int8_wire) before the sum.
+    pub has_int8_wire: bool,
     /// One row, added to the sum.
     pub bias: Option<Tensor>,
     /// Quantises `normed`, so the problem must have a norm.
@@ -18,22 +22,31 @@ pub struct Fusion {
 
 impl From<Problem> for Fusion {
     fn from(problem: Problem) -> Self {
-        Self { problem, experts: Vec::new(), bias: None, quantizer: None }
+        Self { problem, experts: Vec::new(), has_int8_wire: false, bias: None, quantizer: None }
     }
 }
 
 impl Fusion {
     /// What every rank must get, before any quantising.
     pub fn solve(&self) -> Expected {
-        let problem @ Problem { hidden, inputs, .. } = &self.problem;
+        let problem = &self.problem;
         let (tokens, format) = (problem.tokens(), problem.total_format());
-        let combined = Vec::from_iter(self.experts.iter().map(|own| own.combine(tokens, *hidden)));
-        let mut sum = add(format, if combined.is_empty() { inputs } else { &combined });
+        let mut sum = add(format, self.addends().iter());
         if let Some(row) = &self.bias {
             sum =
                 add(format, [&sum, &Tensor::from_bytes(row.format(), row.bytes().repeat(tokens))]);
         }
         problem.solve_from(sum)
+    }
+
+    /// Each rank's input, or what its experts make of it.
+    fn addends(&self) -> Cow<'_, [Tensor]> {
+        let Problem { hidden, inputs, .. } = &self.problem;
+        let combined = self.experts.iter().map(|own| own.combine(self.problem.tokens(), *hidden));
+        let own: Cow<[Tensor]> =
+            if self.experts.is_empty() { inputs.into() } else { combined.collect() };
+        let rounded = own.iter().map(|addend| addend.over_int8_wire(*hidden));
+        if self.has_int8_wire { rounded.collect() } else { own }
     }
 
     /// Demands every quantised byte that follows from the `normed` among these outputs.

@@ -9,6 +9,7 @@ mod expected;
 mod experts;
 mod format;
 mod fusion;
+mod int8_wire;
 mod minifloat;
 mod mismatch;
 mod norm;

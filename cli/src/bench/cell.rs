@@ -68,6 +68,8 @@ impl Args {
             clap::Error::raw(ErrorKind::ValueValidation, message).exit();
         }
         let (source, collective) = (self.source, cell.kind.collective);
+        self.demands.check_wire(&[collective])?;
+        self.demands.check_registered(source.registered)?;
         if !cell.kind.is_all_reduce() {
             ensure!(!source.producer, "--producer is for all-reduce, not {collective}");
             ensure!(!source.registered, "--registered is for all-reduce, not {collective}");
@@ -98,6 +100,7 @@ impl Args {
             |rank| unit * if is_split { share(columns, ranks, rank).len() } else { columns };
         let (widths, rng) = ((0..ranks).map(width).collect(), &mut Rng::with_seed(seed));
         let mut task = Task::random(kind, self.dtype, rows * tokens_per_row, widths, rng);
+        task.has_int8_wire = self.demands.has_int8_wire();
         if pattern != Pattern::Plain {
             task.add_norm(rng);
             task.follow(pattern, self.numbers(), &mut Rng::with_seed(!seed));

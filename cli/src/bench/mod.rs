@@ -85,7 +85,7 @@ impl Args {
         let options = shapes().map(|shape| shape.hidden).fold(options, TuneOptions::hidden);
         let settings = (self.demands.apply(config), options.vocabulary(widest).cache(self.cache));
         let collectives = cells.iter().map(|cell| cell.kind.collective).collect_vec();
-        tune::with_calls(settings, self.dtype, &collectives, &self.pattern)
+        tune::with_calls(settings, self.dtype, &collectives, &self.pattern, &self.demands)
     }
 
     /// The automatic plan of a cell, before its tensors exist.

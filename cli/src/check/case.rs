@@ -7,9 +7,10 @@ use allfuse::{Call, Collective, Config, Op, Plan, Release, Strategy};
 use allfuse_reference::Format;
 use anyhow::Result;
 use fastrand::Rng;
+use itertools::iproduct;
 
 use crate::options::STRATEGIES;
-use crate::task::{Along, Flags, Kind, MIXES, Numbers, Pattern, Staged, Task, dtype};
+use crate::task::{Along, Flags, Kind, MIXES, Numbers, Pattern, Staged, Task};
 use crate::team::Team;
 
 /// The type whose fused all-reduces may have strides.
@@ -30,9 +31,12 @@ pub struct Bounds {
 }
 
 /// Makes set-up load the kernels for every combination of stages that may be drawn.
-pub fn allow_stages(config: Config) -> Config {
-    let config = config.pattern(dtype(STRIDED), allfuse::Pattern::fused().strides());
-    MIXES.iter().fold(config, |config, &(format, mix)| Task::example(format, mix).allow(config))
+pub fn allow_stages(config: Config, has_int8_wire: bool) -> Config {
+    let basic = iproduct!(Format::ALL, [Pattern::Plain, Pattern::Fused]);
+    let basic = basic.map(|(format, pattern)| Task::example(format, &[pattern]));
+    let mixes = MIXES.iter().map(|&(format, mix)| Task::example(format, mix));
+    let tasks = basic.chain(mixes).chain([Task { gap: Some(0), ..Task::example(STRIDED, &[]) }]);
+    tasks.fold(config, |config, task| Task { has_int8_wire, ..task }.allow(config))
 }
 
 pub struct Case {
@@ -84,6 +88,11 @@ impl Case {
         let is_registered = number % 2 == 1 && task.can_be_registered();
         let (release, pdl) = (any(&[Release::Early, Release::Late], rng), rng.u8(..4) != 0);
         Self { task, is_registered, strategy, plan_index, release, pdl }
+    }
+
+    /// This all-reduce with the INT8 wire, which reads no input in registered memory.
+    pub fn over_int8_wire(self) -> Self {
+        Self { task: Task { has_int8_wire: true, ..self.task }, is_registered: false, ..self }
     }
 
     /// Puts the tensors of the team's ranks in device memory, and finds the plan to force, if any.

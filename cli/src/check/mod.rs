@@ -46,7 +46,7 @@ pub struct Args {
     #[arg(long, value_name = "K", default_value_t = 100)]
     #[arg(value_parser = options::up_to(usize::MAX))]
     iterations: usize,
-    /// Make only calls of this collective [default: a mix of all]
+    /// Make only calls of this collective [default: a mix of all; with --wire int8, all-reduce]
     #[arg(long, value_name = "NAME", value_parser = one_of(Collective::ALL))]
     collective: Option<Collective>,
     #[command(flatten)]
@@ -63,6 +63,7 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         self.options.check(&self.collectives())?;
+        self.demands.check_wire(&self.collectives())?;
         let (start, device, timeout) = (Instant::now(), self.demands.device, self.deadline.timeout);
         let passed =
             || format!("ok: all {} calls were right, in {:.1?}", self.iterations, start.elapsed());
@@ -86,7 +87,7 @@ impl Args {
 
     /// The collectives to draw. An all-reduce with another operation than the sum must be flat.
     fn collectives(&self) -> Vec<Collective> {
-        match self.collective {
+        match self.collective.or(self.demands.has_int8_wire().then_some(Collective::AllReduce)) {
             None => Collective::ALL.into(),
             Some(Collective::AllReduce)
                 if !self.options.kind(Collective::AllReduce).allows_stages() =>
@@ -105,7 +106,8 @@ impl Args {
             }
             all => all[0],
         };
-        Case::draw(number, collective, self.options, bounds, rng)
+        let case = Case::draw(number, collective, self.options, bounds, rng);
+        if self.demands.has_int8_wire() { case.over_int8_wire() } else { case }
     }
 
     fn bounds(&self, ranks: usize) -> Bounds {
@@ -124,7 +126,8 @@ impl Args {
         let collectives = self.collectives();
         let has_stages =
             collectives.iter().any(|&collective| Kind::from(collective).takes(Stages::NORM));
-        let config = if has_stages { allow_stages(config) } else { config };
+        let config =
+            if has_stages { allow_stages(config, self.demands.has_int8_wire()) } else { config };
         let config = collectives.into_iter().fold(config, Config::collective);
         self.demands
             .apply(config)

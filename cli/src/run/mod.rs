@@ -68,6 +68,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         mpi::refuse("run")?;
         let (dumped, account) = self.read()?;
+        self.demands.check_wire(&[dumped.task.kind.collective])?;
         let destination =
             self.out.as_deref().map(|out| Destination::new(out, &self.files)).transpose()?;
         let (description, written) = self.call(&dumped.task)?;
@@ -115,7 +116,7 @@ impl Args {
         let (mut dumped, account) = input::read(&self.files, &self.names, kind)?;
         let (task, op) = (&mut dumped.task, kind.op.unwrap_or_default());
         self.options.check_root(task.ranks())?;
-        task.quantizer = quantizer;
+        (task.quantizer, task.has_int8_wire) = (quantizer, self.demands.has_int8_wire());
         if let Some(norm) = &mut task.norm {
             ensure!(op == Op::Sum, "--op {op} cannot come before a norm, but {path} has a weight");
             self.norm.apply(norm)?;
@@ -129,7 +130,7 @@ impl Args {
             bail!("{flag} is for the norm, but {cause}");
         }
         ensure!(quantizer.is_none(), "--quant follows the norm, but {cause}");
-        let stages = task.stages();
+        let stages = task.stages() - Stages::INT8_WIRE;
         ensure!(op == Op::Sum || stages.is_empty(), "--op {op} takes neither --bias nor --experts");
         ensure!(kind.takes(stages), "{collective} takes --bias only before a norm, but {cause}");
         task.kind = kind.flat_if_needed(task.format, task.widths[0]);

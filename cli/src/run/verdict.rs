@@ -83,6 +83,11 @@ impl Verdict {
             self.find(task, "normed", &finding);
             self.warn_of_non_finite("normed", normed, problem.hidden);
         }
+        if task.has_int8_wire {
+            let percent = 100.0 * worst_row_error(&fusion);
+            self.findings
+                .push(format!("INT8 wire: at most {percent:.2}% of error on a row of the sum"));
+        }
         if task.quantizer.is_some() {
             self.find(task, "quantized, scales", "exact for that normed");
         }
@@ -114,8 +119,23 @@ impl Verdict {
 
 /// The first row of the sum that a norm before the add cannot be right for.
 fn first_sum_beyond_f32(fusion: &Fusion) -> Option<usize> {
-    let sum = Fusion { problem: fusion.problem.clone().plain(), ..fusion.clone() }.solve().total;
-    first_row_beyond_f32(&fusion.problem, &sum, false)
+    first_row_beyond_f32(&fusion.problem, &sum(fusion), false)
+}
+
+fn sum(fusion: &Fusion) -> Tensor {
+    Fusion { problem: fusion.problem.clone().plain(), ..fusion.clone() }.solve().total
+}
+
+/// The largest ratio of the L2 norms of a row's error and of that row, among finite rows of the sum.
+fn worst_row_error(rounded: &Fusion) -> f64 {
+    let exact = &Fusion { has_int8_wire: false, ..rounded.clone() };
+    let [found, right] = [rounded, exact].map(|it| Vec::from_iter(sum(it).values().map(f64::from)));
+    let rows = found.chunks(exact.problem.hidden).zip(right.chunks(exact.problem.hidden));
+    let error = |(found, right): (&[f64], &[f64])| {
+        let squares: f64 = found.iter().zip(right).map(|(a, b)| (a - b).powi(2)).sum();
+        (squares / right.iter().map(|value| value * value).sum::<f64>()).sqrt()
+    };
+    rows.map(error).fold(0.0, f64::max)
 }
 
 /// The first row of numbers that a norm, which works in f32, cannot be right for.

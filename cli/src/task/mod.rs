@@ -39,6 +39,7 @@ pub struct Task {
     pub inputs: Vec<Vec<u8>>,
     /// Each rank's experts, or none.
     pub experts: Vec<Experts>,
+    pub has_int8_wire: bool,
     pub bias: Option<Tensor>,
     /// A split norm has every rank's weights, end to end.
     pub norm: Option<Norm>,
@@ -62,8 +63,20 @@ impl Task {
             false => Tensor::random(format, tokens * width, rng).bytes().to_vec(),
         };
         let inputs = widths.iter().map(input).collect();
-        let (experts, bias, norm, quantizer, gap) = Default::default();
-        Self { kind, format, tokens, widths, inputs, experts, bias, norm, quantizer, gap }
+        let (experts, has_int8_wire, bias, norm, quantizer, gap) = Default::default();
+        Self {
+            kind,
+            format,
+            tokens,
+            widths,
+            inputs,
+            experts,
+            has_int8_wire,
+            bias,
+            norm,
+            quantizer,
+            gap,
+        }
     }
 
     /// Adds a norm with random weights, and a residual if the collective takes one.
@@ -89,9 +102,12 @@ impl Task {
         self.kind.is_all_reduce() || self.norm.is_some()
     }
 
-    /// Whether peers could read the input in registered memory. They read no experts' rows or gaps.
+    /// Whether peers could read the input in registered memory. They read it only as it is.
     pub fn can_be_registered(&self) -> bool {
-        self.kind.is_all_reduce() && self.experts.is_empty() && self.gap.is_none()
+        self.kind.is_all_reduce()
+            && self.experts.is_empty()
+            && self.gap.is_none()
+            && !self.has_int8_wire
     }
 
     /// Reads bytes as elements of the inputs' type.
@@ -115,7 +131,13 @@ impl Task {
         };
         let problem = Problem { hidden, inputs, norm: self.norm.clone() };
         let (experts, bias) = (self.experts.clone(), self.bias.clone());
-        Fusion { problem, experts, bias, quantizer: self.quantizer }
+        Fusion {
+            problem,
+            experts,
+            has_int8_wire: self.has_int8_wire,
+            bias,
+            quantizer: self.quantizer,
+        }
     }
 
     /// Makes set-up load the kernels that this task needs.

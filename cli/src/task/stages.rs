@@ -219,6 +219,7 @@ impl Task {
             recipe.stages |= Stages::STRIDED;
             recipe.strides = Strides::default().input(stride).residual(stride).output(stride);
         }
+        recipe.stages.set(Stages::INT8_WIRE, self.has_int8_wire);
         recipe.stages.set(Stages::BIAS, self.bias.is_some());
         if let Some(experts) = experts {
             recipe.stages.set(Stages::MOE_FINALIZE, experts.indices.is_some());

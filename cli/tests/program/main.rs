@@ -22,3 +22,4 @@ mod support;
 mod topology;
 mod transport;
 mod tune;
+mod wire;

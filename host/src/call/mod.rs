@@ -80,6 +80,17 @@ impl Call {
         self.with_stage(Stages::BIAS).with_tensor(Operand::Bias, bias)
     }
 
+    /// Rounds each rank's addend to INT8 before the sum, so that one byte an element crosses a slow
+    /// link. **This changes the result.** It suits the all-reduce of rows, plain or fused, and needs
+    /// [`Pattern::int8_wire`].
+    ///
+    /// Each 32 elements of a row are scaled by their largest magnitude, `amax`, and each then errs by
+    /// at most `amax / 180` and a rounding. An infinity or a NaN turns all 32 into NaN. The sum and
+    /// the residual are not rounded further, and all ranks, plans and transports give the same bits.
+    pub fn int8_wire(self) -> Self {
+        self.with_stage(Stages::INT8_WIRE)
+    }
+
     /// Says which tensors are views whose rows lie apart. It suits the all-reduce of rows and every
     /// call with a norm, and needs [`Pattern::strides`]. All ranks must call it, or none.
     pub fn strides(self, strides: Strides) -> Self {

@@ -17,6 +17,7 @@ const STAGES: &[(Stages, &str, &str)] = &[
     (Stages::MOE_REDUCTION, "moe_reduction", "MoE reduction"),
     (Stages::VALID_ROWS, "valid_rows", "valid rows"),
     (Stages::SHARED_GATE, "shared_gate", "shared gate"),
+    (Stages::INT8_WIRE, "int8_wire", "INT8 wire"),
     (Stages::BIAS, "bias", "bias"),
     (Stages::NORM, "norm", "norm"),
     (Stages::PRE_NORM, "pre_norm", "norm before the add"),
@@ -298,6 +299,11 @@ impl Pattern {
     /// With a [`MoeReduction`](crate::MoeReduction) for its input, in place of any other.
     pub fn moe_reduction(self) -> Self {
         self.with_source(Stages::MOE_REDUCTION)
+    }
+
+    /// With the [INT8 wire](crate::Call::int8_wire).
+    pub fn int8_wire(self) -> Self {
+        Self(self.0 | Stages::INT8_WIRE)
     }
 
     /// With a [`bias`](crate::Call::bias).

@@ -13,7 +13,7 @@ pub(super) const DEFINITION: Definition = Definition {
     moves_bytes: false,
     has_root: false,
     without_norm: None,
-    with_norm: Some(Stages::ANY),
+    with_norm: Some(Stages::ANY.difference(Stages::INT8_WIRE)),
     part: |operand| match operand {
         Operand::ResidualIn | Operand::ResidualOut => Part::Share,
         _ => Part::Whole,

@@ -51,6 +51,7 @@ impl Communicator {
             ("plain_only", &config.is_plain_only),
             ("issue_order", &(config.order == Order::OfIssue)),
             ("max_sms", &config.max_sms.map_or("no limit".into(), |sms| sms.to_string())),
+            ("the wire", &config.wire),
             ("max_hidden", &config.max_hidden),
             ("registered_bytes", &config.registered_bytes),
         ])?;

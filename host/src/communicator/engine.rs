@@ -15,7 +15,7 @@ use super::private::{PrivateMemory, Settings};
 use super::quiet;
 use crate::call::Operand;
 use crate::fault::header;
-use crate::plan::{Limits, Link, Module, Residency, Sms, Variant, Work};
+use crate::plan::{Limits, Link, Module, Residency, Route, Sms, Variant, Work};
 use crate::platform::sharing::{Window, random};
 use crate::platform::{Entry, Kernel, LaunchShape, Order, Platform, RankId, Shared, Tenant};
 use crate::setup::Group;
@@ -253,7 +253,9 @@ fn load(
     let mut loaded = platform.load(entries)?.into_iter();
     let take = |module| {
         let mut kernels: Kernels = (0..Variant::COUNT).map(|_| None).collect();
-        Variant::over(link, module).for_each(|variant| kernels[variant.index()] = loaded.next());
+        Route { link, wire: config.wire }
+            .variants(module)
+            .for_each(|variant| kernels[variant.index()] = loaded.next());
         (module, kernels)
     };
     let modules = config.modules().map(take).collect();
@@ -267,13 +269,16 @@ pub(crate) fn entries(
     link: Link,
     world_size: u32,
 ) -> Vec<Entry> {
-    let entry = |name, stages: Stages| Entry {
-        name,
-        constants: Constants::new(generation, world_size, stages),
-    };
+    let constants = Constants::new(generation, world_size, Stages::NONE);
     let kernels = config.modules().flat_map(|module| {
-        let name = move |variant: Variant| format!("{}__{}", module.dtype, variant.listing().name);
-        Variant::over(link, module).map(move |variant| entry(name(variant), module.pattern.0))
+        Route { link, wire: config.wire }.variants(module).map(move |variant| Entry {
+            name: format!("{}__{}", module.dtype, variant.listing().name),
+            constants: Constants {
+                stages: module.pattern.0,
+                compresses: variant.needs().compresses,
+                ..constants
+            },
+        })
     });
-    kernels.chain([entry(ADMISSION.into(), Stages::NONE)]).collect()
+    kernels.chain([Entry { name: ADMISSION.into(), constants }]).collect()
 }

@@ -26,7 +26,7 @@ const WORD_BYTES: usize = size_of::<u32>();
 pub(super) struct SelfTest {
     words: Arc<dyn Memory>,
     len: usize,
-    /// The configuration's narrowest type, which has kernels for the most paths.
+    /// The configuration's type that has kernels for the most paths.
     dtype: DType,
     timeout: Duration,
     /// The start of the registered memory, if there is any, and its number of words.
@@ -50,7 +50,9 @@ impl SelfTest {
     ) -> Result<Self> {
         let len = engine.world_size as usize * LINE_WORDS;
         let words = Pool::take(&*engine.stream.device.0, Class::Device(len * WORD_BYTES))?.into();
-        let dtype = config.dtypes.iter().copied().min_by_key(|dtype| dtype.bytes());
+        let kernels =
+            |&dtype: &DType| Variant::of(Module::all_reduce(dtype, Pattern::all_reduce())).count();
+        let dtype = config.dtypes.iter().copied().max_by_key(kernels);
         let dtype = dtype.expect("a configuration has a type");
         // The limit is below the set-up timeout: a rank whose test fails at once must still be waiting when the
         // others' tests time out, or they could not fall back together.
@@ -109,6 +111,7 @@ impl SelfTest {
         let shape = Shape::new(1, len * WORD_BYTES / self.dtype.bytes(), self.dtype);
         let call = Call::all_reduce(shape, input, output);
         let mut work = Work::of(call.recipe(), engine.world_size as usize);
+        work.tests_paths = true;
         work.registered = route.registered.map(|(input, _)| input);
         let plans = engine.limits.plans(work).filter(|plan| plan.variant.path() == route.path);
         let threads = |plan: &Plan| plan.blocks() * plan.threads_per_block();

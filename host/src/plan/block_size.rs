@@ -50,7 +50,7 @@ impl Limits {
 
     /// Each block of a cluster costs a handshake, so only a lone row is worth the largest.
     fn worthwhile_cluster(&self, work: Work, needs: Needs, row_warps: u32) -> u32 {
-        if self.link == Link::HostMemory {
+        if self.route.link == Link::HostMemory {
             1
         } else if !self.arch.generation().has_clusters() {
             let received = work.row_packs * PACK_BYTES * (self.world_size - 1);
@@ -71,9 +71,7 @@ impl Limits {
         let in_slots = for_each_rank(self.layout.narrow_bytes() / PACK_BYTES);
         let most = match (needs.buffers, needs.adder) {
             (Buffers::Lamport, Adder::EveryRank | Adder::RowOwner) => in_slots,
-            (Buffers::Lamport, Adder::Nobody) => {
-                (in_slots / 2).min(needs.longest_tile / warp_packs)
-            }
+            (Buffers::Lamport, Adder::Nobody) => in_slots / 2,
             // A band should have a row of every rank, if a cluster can then cover the row.
             (Buffers::Flagged, Adder::RowOwner) if work.module.flow() == Flow::Scattered => {
                 let covering = work.row_packs.div_ceil(warp_packs * MAX_CLUSTER_SIZE);
@@ -81,8 +79,8 @@ impl Limits {
             }
             // Small blocks share an SM, and each fills a buffer for a handshake.
             (Buffers::Flagged, Adder::Nobody) => FEWEST_WARPS,
-            _ => self.longest_tile(work, needs) / warp_packs,
+            _ => MAX_WARPS,
         };
-        most.clamp(1, MAX_WARPS)
+        most.min(self.longest_tile(work, needs) / warp_packs).clamp(1, MAX_WARPS)
     }
 }

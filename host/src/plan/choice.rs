@@ -59,14 +59,14 @@ impl Limits {
     /// The model does not know that with experts a posted pull takes a third longer, or that over PCIe a
     /// reader that comes too early polls across the link.
     fn is_posting_slow(&self, work: Work) -> bool {
-        work.module.pattern.0.intersects(Stages::EXPERTS) || self.link == Link::Pcie
+        work.module.pattern.0.intersects(Stages::EXPERTS) || self.route.link == Link::Pcie
     }
 
     /// The paths that the work can take, each after the model's time for it, fastest first.
     pub(super) fn rank_paths(&self, work: Work) -> impl Iterator<Item = (u64, Path)> + Clone {
         let mut ranked = ArrayVec::<(u64, Variant), { Variant::COUNT }>::new();
         for variant in
-            Variant::over(self.link, work.module).filter(|variant| work.allows(variant.needs()))
+            self.route.variants(work.module).filter(|variant| self.allows(work, variant.needs()))
         {
             if ranked.iter().all(|(_, earlier)| earlier.needs() != variant.needs()) {
                 ranked.push((self.predict(work, variant.needs()), variant));
@@ -79,7 +79,7 @@ impl Limits {
     /// The model's time for a path, in nanoseconds.
     pub(super) fn predict(&self, work: Work, needs: Needs) -> u64 {
         let (ranks, sm_count) = (self.world_size.into(), self.useful_sms(work).into());
-        let fabric = Fabric { link: self.link, ranks, sm_count };
+        let fabric = Fabric { link: self.route.link, ranks, sm_count };
         // The root of a reduce does all that a rank of an all-reduce does, and the others wait for it.
         let has_one_owner =
             needs.adder == Adder::RowOwner && work.module.collective.definition().has_root;
@@ -88,7 +88,9 @@ impl Limits {
         } else {
             needs.adder
         };
-        fabric.nanoseconds(Needs { adder, ..needs }, work.bytes(), work.registered.is_some())
+        let (bytes, is_registered) = (work.wire_bytes(needs), work.registered.is_some());
+        let risk = work.risked_hops(needs) * fabric.link.hop_ns();
+        fabric.nanoseconds(Needs { adder, ..needs }, bytes, is_registered) + risk
     }
 
     /// Few rows are spread over many SMs, and many rows packed into few blocks.

@@ -2,11 +2,11 @@
 
 use allfuse_kernels::abi::WARP_SIZE;
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
-use allfuse_kernels::abi::needs::{Buffers, Needs};
+use allfuse_kernels::abi::needs::{Buffers, MAX_COMPRESSING_THREADS, Needs};
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::workspace::{longest_registered_tile, longest_tile_of_f32_sums};
 
-use super::{Choice, Limits, MAX_WARPS, Plan, Strategy, Variant, Work};
+use super::{Choice, Limits, MAX_WARPS, Plan, Strategy, Variant, Wire, Work};
 use crate::{Arch, Error, Result};
 
 impl Limits {
@@ -34,13 +34,12 @@ impl Limits {
     }
 
     pub(super) fn has_strategy(&self, work: Work, strategy: Strategy) -> bool {
-        Variant::over(self.link, work.module)
-            .any(|variant| work.is_served(strategy, variant.needs()))
+        self.route.variants(work.module).any(|variant| work.is_served(strategy, variant.needs()))
     }
 
     /// Every plan that fits and wastes no whole warp.
     pub(crate) fn plans(&self, work: Work) -> impl Iterator<Item = Plan> {
-        Variant::over(self.link, work.module).flat_map(move |variant| {
+        self.route.variants(work.module).flat_map(move |variant| {
             let warps =
                 move |&warps: &u32| match work.module.has_rows() && !work.module.scans_rows() {
                     true => {
@@ -53,6 +52,16 @@ impl Limits {
                 };
             (1..=MAX_WARPS).filter(warps).filter_map(move |warps| self.fit(work, variant, warps))
         })
+    }
+
+    /// Whether the work may take a path. [`Wire::Lossless`] allows a raw one only if no other fits.
+    pub(super) fn allows(&self, work: Work, needs: Needs) -> bool {
+        let must_try = self.route.wire == Wire::Lossless && !needs.compresses && !work.tests_paths;
+        let fits_compressed = |variant: Variant| {
+            variant.needs().compresses
+                && self.fit(work, variant, MAX_COMPRESSING_THREADS / WARP_SIZE).is_some()
+        };
+        work.allows(needs) && !(must_try && Variant::of(work.module).any(fits_compressed))
     }
 
     pub(super) fn longest_tile(&self, work: Work, needs: Needs) -> u32 {
@@ -72,7 +81,7 @@ impl Limits {
         let is_multicast = self.multicast.suits(variant.needs(), self.world_size, work.bytes());
         let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1, is_multicast };
         let is_too_long = plan.tile_packs() > self.longest_tile(work, variant.needs());
-        if !variant.is_in(work.module) || !work.allows(variant.needs()) || is_too_long {
+        if !variant.is_in(work.module) || !self.allows(work, variant.needs()) || is_too_long {
             return None;
         }
         if work.module.has_rows() {

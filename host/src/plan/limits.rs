@@ -9,7 +9,7 @@ use allfuse_kernels::abi::workspace::{self, LINE_BYTES, Layout, RUN_BYTES, WIDE_
 use allfuse_kernels::abi::{PACK_BYTES, WARP_SIZE};
 use serde::{Deserialize, Serialize};
 
-use super::{Link, MAX_WARPS, Module, Multicast, Plan, Strategy, Table, Variant, Work};
+use super::{Link, MAX_WARPS, Module, Multicast, Plan, Route, Strategy, Table, Variant, Work};
 use crate::platform::Kernel;
 use crate::{Arch, Config, Error, Result};
 
@@ -89,7 +89,7 @@ pub(crate) struct Limits {
     pub(super) most_blocks: u32,
     /// Whether there is multicast is known once the workspaces are shared.
     pub(crate) multicast: Multicast,
-    pub(super) link: Link,
+    pub(super) route: Route,
     pub(crate) table: Table,
     channels: u32,
     residency: Vec<(Module, Residency)>,
@@ -125,7 +125,7 @@ impl Limits {
         Self {
             arch,
             layout: layout(channels),
-            link,
+            route: Route { link, wire: config.wire },
             world_size,
             sm_count: sms.own.min(config.most_blocks()),
             waiting_sms: sms.while_waiting,
@@ -171,7 +171,7 @@ impl Limits {
     /// The number of channels whose packs fit in this much of the L2 cache, beside all the channels'
     /// tickets and headers.
     pub(crate) fn channels_in_cache(&self, bytes: usize) -> u16 {
-        if self.link == Link::HostMemory {
+        if self.route.link == Link::HostMemory {
             return 0;
         }
         let headers = workspace::header(self.world_size, self.channels, 0);
@@ -244,7 +244,7 @@ mod tests {
         ];
         assert_eq!(
             table,
-            [[198, 198, 219, 232, 159], [198, 195, 211, 212, 95], [195, 190, 201, 190, 23]]
+            [[197, 197, 219, 231, 159], [197, 195, 211, 212, 95], [195, 190, 200, 189, 22]]
         );
     }
 

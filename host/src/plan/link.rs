@@ -28,6 +28,11 @@ impl Link {
         if self == Self::HostMemory { is_flagged } else { kernel.has_spans || !is_flagged }
     }
 
+    /// Whether bytes cost enough here to be worth compressing.
+    pub(super) fn is_slow(self) -> bool {
+        matches!(self, Self::Pcie | Self::HostMemory)
+    }
+
     /// The number of blocks that fill the link. Each further block only adds its handshakes.
     pub(super) fn most_blocks(self) -> u32 {
         match self {

@@ -16,6 +16,7 @@ mod strategy;
 mod table;
 mod variant;
 mod waiting;
+mod wire;
 mod work;
 
 use std::fmt;
@@ -30,6 +31,8 @@ pub(crate) use module::Module;
 pub use strategy::Strategy;
 pub(crate) use table::{Bucket, Table, Timed};
 pub(crate) use variant::Variant;
+pub(crate) use wire::Route;
+pub use wire::Wire;
 pub(crate) use work::{RegisteredInput, Work};
 
 use crate::Broadcast;
@@ -66,6 +69,11 @@ impl Plan {
     /// How it sends one pack to all ranks. A pull sends none, and counts as unicast.
     pub fn broadcast(&self) -> Broadcast {
         if self.is_multicast { Broadcast::Multicast } else { Broadcast::Unicast }
+    }
+
+    /// [`Wire::Lossless`] if it compresses what it sends, and else [`Wire::Raw`].
+    pub fn wire(&self) -> Wire {
+        if self.variant.needs().compresses { Wire::Lossless } else { Wire::Raw }
     }
 
     /// The number of blocks in the grid. All are resident at once.

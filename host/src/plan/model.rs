@@ -100,15 +100,15 @@ impl Fabric {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::{Module, Path, Variant};
+    use crate::plan::{Module, Path, Route, Variant, Wire};
     use crate::{DType, Pattern};
 
     /// The paths that win in turn for 1 to 8192 tokens of 16 KiB, each with its first token count.
     fn winners(fabric: Fabric, registered: bool) -> Vec<(u64, &'static str)> {
         let winner = |tokens: u64| {
             let cost = |path: &Path| fabric.nanoseconds(path.needs, tokens << 14, registered);
-            let variants =
-                Variant::over(fabric.link, Module::all_reduce(DType::Bf16, Pattern::fused()));
+            let variants = Route { link: fabric.link, wire: Wire::Raw }
+                .variants(Module::all_reduce(DType::Bf16, Pattern::fused()));
             (tokens, variants.map(Variant::path).min_by_key(cost).unwrap().name)
         };
         let mut winners: Vec<_> = (0..=13).map(|log| winner(1 << log)).collect();

@@ -50,8 +50,20 @@ impl Module {
         self.flow() == Flow::Summarized && !self.pattern.0.contains(Stages::NORM)
     }
 
+    pub(super) fn has_int8_wire(self) -> bool {
+        self.pattern.0.contains(Stages::INT8_WIRE)
+    }
+
+    /// Whether its data has a compressed format.
+    fn is_compressible(self) -> bool {
+        self.dtype == DType::Bf16
+            || self.collective.definition().moves_bytes
+            || self.has_int8_wire()
+    }
+
     pub(super) fn has(self, listing: &Listing) -> bool {
         listing.elements.contains(&self.dtype.kind())
+            && (!listing.path.needs.compresses || self.is_compressible())
             && listing.kernel.stages.contains(self.pattern.0)
             && (self.collective.definition().is_run_by)(listing, self.pattern.0)
     }

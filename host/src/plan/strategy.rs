@@ -16,7 +16,7 @@ pub enum Strategy {
     TwoShot,
     /// Ranks read from one another after a handshake: the fewest stores, for all but short inputs.
     /// When asked for, it reads a [registered](crate::Communicator::allocate) input where it lies,
-    /// which `Auto` may find slower. Any other input is copied first.
+    /// which `Auto` may find slower. Any other input is copied first, as is one that is compressed.
     ///
     /// Every plan through host memory pulls, and so do the other [`Collective`](crate::Collective)s' for all but short
     /// inputs. This one allows any of those.

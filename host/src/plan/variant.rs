@@ -5,7 +5,7 @@ use allfuse_kernels::abi::kernel::{Kernel, Rounds};
 use allfuse_kernels::abi::needs::Needs;
 use allfuse_kernels::collective::{KERNELS, Listing, Path};
 
-use super::{Link, Module};
+use super::Module;
 
 /// A kernel, by its index in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,11 +17,6 @@ impl Variant {
     /// The kernels that a module has, in the table's order.
     pub(crate) fn of(module: Module) -> impl Iterator<Item = Self> + Clone {
         (0..Self::COUNT as u8).map(Self).filter(move |variant| variant.is_in(module))
-    }
-
-    /// The module's kernels that are loaded for a link.
-    pub(crate) fn over(link: Link, module: Module) -> impl Iterator<Item = Self> + Clone {
-        Self::of(module).filter(move |variant| link.carries(variant.kernel()))
     }
 
     pub(super) fn is_in(self, module: Module) -> bool {

@@ -31,6 +31,8 @@ pub(crate) struct Work {
     pub registered: Option<RegisteredInput>,
     /// Whether an output replaces a registered input, which one-stage peers would still be reading.
     pub overwrites_registered: bool,
+    /// Whether this is the self-test, which takes every path whatever wire the user demands.
+    pub tests_paths: bool,
 }
 
 impl Work {
@@ -65,6 +67,7 @@ impl Work {
             shares: 1,
             registered: None,
             overwrites_registered: false,
+            tests_paths: false,
         }
     }
 

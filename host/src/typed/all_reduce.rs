@@ -60,6 +60,11 @@ impl<'a, T: Element, Fusion> AllReduce<'a, T, Fusion> {
         self.with_stage(Stages::BIAS).with_tensor(Operand::Bias, bias)
     }
 
+    /// As [`Call::int8_wire`](crate::Call::int8_wire).
+    pub fn int8_wire(self) -> Self {
+        self.with_stage(Stages::INT8_WIRE)
+    }
+
     /// As [`Call::strides`](crate::Call::strides). A tensor that is written in place needs both of its strides.
     pub fn strides(self, strides: Strides) -> Self {
         self.with_stage(Stages::STRIDED).with(|recipe| recipe.strides = strides)

@@ -14,12 +14,20 @@ pub struct Constants {
     pub per_rank: Divisor,
     /// The stages that the kernel runs. The driver compiles no others.
     pub stages: Stages,
+    /// Whether the kernel compresses what it posts in flagged buffers.
+    pub compresses: bool,
 }
 
 impl Constants {
     /// `world_size` must not be zero.
     pub const fn new(generation: Generation, world_size: u32, stages: Stages) -> Self {
-        Self { generation, world_size, per_rank: Divisor::new(world_size), stages }
+        Self {
+            generation,
+            world_size,
+            per_rank: Divisor::new(world_size),
+            stages,
+            compresses: false,
+        }
     }
 }
 

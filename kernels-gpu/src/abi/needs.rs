@@ -45,10 +45,14 @@ pub struct Needs {
     pub holds_f32_sums: bool,
     /// The most packs in a tile that is copied to the buffers. A registered input may have more.
     pub longest_tile: u32,
+    /// Whether packs are compressed on their way, which only flagged buffers can do.
+    pub compresses: bool,
 }
 
 /// The most threads of a block that carry data.
 pub const MAX_DATA_THREADS: u32 = 512;
+/// The most in a kernel that compresses, whose threads need the registers of a smaller block.
+pub const MAX_COMPRESSING_THREADS: u32 = MAX_DATA_THREADS / 2;
 /// The most packs in a tile that goes through a staging buffer.
 pub const STAGING_PACKS: u32 = 2 * MAX_DATA_THREADS;
 /// The most packs in a tile that goes through any other buffer.
@@ -66,7 +70,13 @@ impl Needs {
             streams: matches!(buffers, Buffers::Ring),
             holds_f32_sums: true,
             longest_tile: if is_staged { STAGING_PACKS } else { MAX_TILE_PACKS },
+            compresses: false,
         }
+    }
+
+    /// Whether the packs are bytes of any type.
+    pub fn moves_bytes(self) -> bool {
+        self.adder == Adder::Nobody
     }
 
     /// Whether the algorithm stores the same pack to every peer, which one multicast can do.

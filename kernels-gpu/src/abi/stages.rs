@@ -17,6 +17,8 @@ bitflags::bitflags! {
         const VALID_ROWS = 1 << 9;
         /// The shared expert is multiplied by the sigmoid of a gate.
         const SHARED_GATE = 1 << 10;
+        /// Each addend is rounded to INT8, with a scale for each 32 elements.
+        const INT8_WIRE = 1 << 21;
         /// One row is added to the sum.
         const BIAS = 1 << 2;
         /// Each tensor has its own row stride.

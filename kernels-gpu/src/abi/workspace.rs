@@ -4,6 +4,7 @@
 //! alarm, a fault record for each rank
 //! two sets of slots for admission, each with a slot for each rank
 //! for each channel: two sets of header slots, each with a slot for each rank
+//! for each channel: a spare word for each run of its two flagged buffers
 //! for each channel: three Lamport buffers, each of rows that hold a run from each rank
 //! for each channel: two staging buffers, the ring of addends, the ring of sums
 //! ```
@@ -68,6 +69,16 @@ pub const fn channel_alarm(world_size: u32, channel: u32) -> u32 {
     header(world_size, 2 * HOST_CHANNELS + channel, 0)
 }
 
+/// The spare word of the run at `offset` in a channel's flagged buffer 0 or 1.
+pub const fn spare(world_size: u32, channel: u32, buffer: u32, offset: u32) -> u32 {
+    let run = ((2 * channel + buffer) * FLAGGED_BYTES + offset) / RUN_BYTES;
+    header(world_size, MAX_CHANNELS, 0) + 4 * run
+}
+
+const fn first_buffer(world_size: u32) -> u32 {
+    spare(world_size, MAX_CHANNELS, 0, 0)
+}
+
 /// The size of a set of header slots.
 pub const fn header_set_bytes(world_size: u32) -> u32 {
     (world_size * HEADER_BYTES).next_multiple_of(LINE_BYTES)
@@ -124,7 +135,7 @@ impl Layout {
 
     /// A layout for host memory, which has only [flagged buffers](Self::flagged_buffer).
     pub const fn in_host_memory(world_size: u32) -> Self {
-        let pull_start = header(world_size, MAX_CHANNELS, 0);
+        let pull_start = first_buffer(world_size);
         Self { narrow_bytes: 0, wide_bytes: 0, pull_start, pull_bytes: 2 * FLAGGED_BYTES }
     }
 
@@ -157,7 +168,7 @@ impl Layout {
     pub fn lamport_buffers(self, world_size: u32, channel: u32) -> u32 {
         let widening = channel.min(WIDE_CHANNELS) * (self.wide_bytes - self.narrow_bytes);
         let before = LAMPORT_BUFFERS * (channel * self.narrow_bytes + widening);
-        header(world_size, MAX_CHANNELS, 0) + before
+        first_buffer(world_size) + before
     }
 
     /// The start of a channel's staging buffer 0 or 1.

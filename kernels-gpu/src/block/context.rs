@@ -115,6 +115,11 @@ impl<T: Thread> Context<T> {
         self.thread.constants().stages & self.kernel.stages
     }
 
+    /// Whether the kernel was loaded to compress. On the device its [`Needs`] never say so.
+    pub(crate) fn compresses(self) -> bool {
+        self.needs().buffers == Buffers::Flagged && self.thread.constants().compresses
+    }
+
     pub(crate) fn needs(self) -> Needs {
         self.kernel.needs
     }

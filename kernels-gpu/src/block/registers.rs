@@ -9,10 +9,10 @@ use crate::abi::{Constants, Generation, WARP_SIZE};
 use crate::hardware::{Element, Thread};
 
 impl Kernel {
-    /// The launch bound, which decides how many registers a thread may have. Older GPUs' code needs
-    /// more registers, so there the bound is only as large as the longest tile requires.
+    /// The launch bound, which decides how many registers a thread may have. Older GPUs' code and
+    /// compression need more, so there the bound is only as large as the longest tile requires.
     pub fn most_threads(&self, generation: Generation) -> u32 {
-        match generation < Generation::HOPPER {
+        match generation < Generation::HOPPER || self.needs.compresses {
             true => self.block_threads(MAX_DATA_THREADS.min(self.needs.longest_tile / self.packs)),
             false => MAX_BLOCK_THREADS,
         }

@@ -10,8 +10,9 @@ use crate::hardware::specialize::{Launches, Malformed, specialize};
 
 /// Takes an entry point out of its module's text, and settles its constants and its launch bounds.
 pub fn ptx_of(module: &str, entry: &str, constants: Constants) -> Result<String, Malformed> {
-    let kernel = KERNELS.iter().find(|kernel| entry.rsplit("__").next() == Some(kernel.name));
-    let kernel = kernel.map(|listing| listing.kernel);
+    let listings = KERNELS.iter().filter(|listing| entry.rsplit("__").next() == Some(listing.name));
+    let mut kernels = listings.map(|listing| listing.kernel);
+    let kernel = kernels.find(|kernel| kernel.needs.compresses == constants.compresses);
     let most_threads =
         kernel.map_or(MAX_BLOCK_THREADS, |kernel| kernel.most_threads(constants.generation));
     let (in_clusters, shared_bytes) = (runs_in_clusters(constants), shared::bytes(constants));

@@ -1,11 +1,12 @@
 //! The top of every kernel: each warp takes up its role.
 
 use super::Algorithm;
+use crate::abi::Pack;
 use crate::abi::args::LaunchFlags;
 use crate::abi::layout::private;
 use crate::block::{Context, Role, Tile};
-use crate::exchange::clear_beside_the_call;
-use crate::fusion::{Fusion, Idle};
+use crate::exchange::{clear_beside_the_call, round_addends};
+use crate::fusion::{Fusion, Idle, Prologue};
 use crate::hardware::{Element, Target, Thread};
 use crate::sync::{ControlWarp, DataWarp, Warp};
 
@@ -17,7 +18,7 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
         Role::Data => {
             fusion.prepare(cx);
             let mut warp = DataWarp::start(cx);
-            A::run::<E, K>(&mut warp, fusion, fusion);
+            A::run::<E, K>(&mut warp, ForWire(fusion), fusion);
             warp.await_row();
             cx.thread.release_next_grid();
             await_exit(cx);
@@ -50,6 +51,16 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
             // One thread's release counts for its block, and this warp has not waited for the peers.
             await_exit(cx);
         }
+    }
+}
+
+/// A prologue whose addends are rounded to what the call's wire can carry.
+#[derive(Clone, Copy)]
+struct ForWire<P>(P);
+
+impl<P: Prologue> Prologue for ForWire<P> {
+    fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
+        round_addends::<T, E, K>(tile.cx, self.0.load(tile))
     }
 }
 

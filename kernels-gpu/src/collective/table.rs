@@ -12,7 +12,7 @@ use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
 use crate::abi::args::Args;
 use crate::abi::kernel::{Kernel, Rounds};
-use crate::abi::needs::Adder;
+use crate::abi::needs::{Adder, MAX_COMPRESSING_THREADS, Needs};
 use crate::abi::stages::Stages;
 use crate::block::Context;
 use crate::hardware::{Bf16, Element, ElementKind, F16, F32, Thread};
@@ -75,9 +75,8 @@ mod fusion {
     pub(super) use crate::fusion::{Selected as Any, Selected as Norm, Selected as Staged, *};
 }
 
-const fn kernel<A: Algorithm>(packs: u32, rounds: Rounds, family: Family) -> Kernel {
-    let (needs, is_of_rows) =
-        (A::NEEDS, matches!(family, Family::Any | Family::Staged | Family::Plain));
+const fn kernel(needs: Needs, packs: u32, rounds: Rounds, family: Family) -> Kernel {
+    let is_of_rows = matches!(family, Family::Any | Family::Staged | Family::Plain);
     let unfit = if needs.holds_f32_sums { Stages::NONE } else { Stages::F32_RESIDUAL };
     Kernel {
         needs,
@@ -89,8 +88,17 @@ const fn kernel<A: Algorithm>(packs: u32, rounds: Rounds, family: Family) -> Ker
     }
 }
 
+impl Listing {
+    /// The row for the same entry point, loaded to [compress](crate::abi::Constants::compresses).
+    const fn compressed(self, name: &'static str) -> Self {
+        let longest_tile = self.kernel.packs * MAX_COMPRESSING_THREADS;
+        let needs = Needs { compresses: true, longest_tile, ..self.path.needs };
+        Self { path: Path { needs, name }, kernel: Kernel { needs, ..self.kernel }, ..self }
+    }
+}
+
 /// Admission poses as a flat, flagged kernel, which can report any call's fault on any transport.
-const ADMISSION_KERNEL: Kernel = kernel::<FlaggedOneStage>(1, Rounds::One, Family::Flat);
+const ADMISSION_KERNEL: Kernel = kernel(FlaggedOneStage::NEEDS, 1, Rounds::One, Family::Flat);
 
 type OfSquares = Summarize<fusion::SplitNorm>;
 type OfBest = Summarize<fusion::Argmax>;
@@ -100,6 +108,7 @@ type PushedBest = PushedSummary<fusion::Argmax>;
 macro_rules! kernels {
     (
         $($name:ident $algorithm:ident $packs:literal $rounds:ident $family:ident [$($module:ident $element:ident),*];)*
+        @compressed $($($twin:ident),* => $path:literal;)*
         @harness $($helper:ident $helper_args:ident),*
     ) => {
         #[allow(non_upper_case_globals, reason = "each is named as its entry point is")]
@@ -110,12 +119,12 @@ macro_rules! kernels {
                 path: Path { needs: $algorithm::NEEDS, name: $algorithm::NAME },
                 family: Family::$family,
                 elements: &[$($element::KIND),*],
-                kernel: kernel::<$algorithm>($packs, Rounds::$rounds, Family::$family),
+                kernel: kernel($algorithm::NEEDS, $packs, Rounds::$rounds, Family::$family),
             };)*
         }
 
         /// The kernels of the collectives.
-        pub const KERNELS: &[Listing] = &[$(rows::$name),*];
+        pub const KERNELS: &[Listing] = &[$(rows::$name,)* $($(rows::$twin.compressed($path),)*)*];
 
         /// The kernel whose entry point has this name, for an emulator.
         pub fn find<T: Thread>(name: &str) -> Option<Entry<T>> {
@@ -175,5 +184,12 @@ kernels! {
     argmax_once_x1   PushedBest     1 One  Argmax [f16 F16, bf16 Bf16, f32 F32];
     // Long flat tensors, with peer access.
     flat_pull_x4     PullTwoStage   4 Many Flat [f16 F16, bf16 Bf16, f32 F32];
+    // The kernels that can also be loaded to compress, and their paths then.
+    @compressed
+    flagged_one_x2, flagged_one_x4, flat_one_x2 => "compressed one-shot";
+    flagged_two_x2, flagged_two_x4, flat_two_x2 => "compressed two-shot";
+    flat_scatter_x4, scatter_x4 => "compressed scatter";
+    sharded_x4 => "compressed scatter and gather";
+    gather_x4 => "compressed gather";
     @harness flush FlushArgs, gate GateArgs, producer ProducerArgs
 }

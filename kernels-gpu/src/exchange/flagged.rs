@@ -12,8 +12,9 @@
 use core::array::from_fn;
 
 use super::posting::{Buffers, Posting, Slot};
+use super::wire::{Format, Run};
 use crate::abi::kernel::MAX_LOADS;
-use crate::abi::workspace::FLAGGED_BYTES;
+use crate::abi::workspace::{self, FLAGGED_BYTES, RUN_BYTES};
 use crate::abi::{PACK_BYTES, Pack, WARP_SIZE};
 use crate::block::{Elements, Select, Tile};
 use crate::hardware::{Element, Target, Thread};
@@ -86,7 +87,8 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
 
     /// Like [`Self::sum_of_all`], but a run at a time: with few registers that takes fewer trips.
     fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
-        if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 {
+        let lacks_registers = tile.cx.compresses() && tile.cx.kernel.has_operation;
+        if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 && !lacks_registers {
             return self.sum_of_all(tile, own);
         }
         // `opaque` prevents unrolling, which would start all the loads at once and spill.
@@ -172,6 +174,10 @@ impl Buffers for FlaggedBuffers {
         slot: Slot,
         pack: Pack,
     ) {
+        if let Some(format) = Format::of::<T, E>(tile.cx, slot.holds_sum) {
+            let [run] = Buffer::Next.runs(channel, tile, [slot]);
+            return format.store::<T, E>(run, pack);
+        }
         let to = Buffer::Next.target(channel, tile, slot);
         // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
         unsafe { channel.cx.uncached().store_relaxed_sys(to, pack) };
@@ -183,6 +189,9 @@ impl Buffers for FlaggedBuffers {
         slots: [Slot; N],
         own: [Pack; N],
     ) -> [Pack; N] {
+        if let Some(format) = Format::of::<T, E>(tile.cx, slots[0].holds_sum) {
+            return format.load::<T, E, N>(Buffer::Previous.runs(channel, tile, slots), own);
+        }
         let from = |i: usize| Buffer::Previous.target(channel, tile, slots[i]);
         // SAFETY: slots of the ranks' buffers. Relaxed: `announce` has acquired them.
         from_fn(|i| unsafe { channel.cx.uncached().load_relaxed_sys(from(i), own[i]) })
@@ -208,15 +217,39 @@ enum Buffer {
 }
 
 impl Buffer {
-    /// A band's tiles lie end to end. The second halves of f32 sums take the buffer's later half.
     fn target<T: Thread, E: Element, const K: usize>(
         self,
         channel: &Channel<T>,
         tile: Tile<T, E, K>,
         slot: Slot,
     ) -> Target {
-        let buffer = self.offset(channel) + tile.half * FLAGGED_BYTES / 2;
-        slot.target(channel, tile, buffer + tile.slot * tile.capacity() * PACK_BYTES)
+        slot.target(channel, tile, self.offset(channel) + offset_in_buffer(tile))
+    }
+
+    /// The whole warp: the runs that the slots lie in.
+    fn runs<T: Thread, E: Element, const K: usize, const N: usize>(
+        self,
+        channel: &Channel<T>,
+        tile: Tile<T, E, K>,
+        slots: [Slot; N],
+    ) -> [Run<T>; N] {
+        // Lanes depend on one another's words, so if one has seen a fault, none may access the run.
+        let is_whole = tile.cx.thread.ballot(channel.is_broken()) == 0;
+        let (cx, buffer) = (tile.cx, self.offset(channel) + offset_in_buffer(tile));
+        let spare = workspace::spare(
+            cx.world_size,
+            cx.channel,
+            self.index(channel),
+            offset_in_buffer(tile),
+        );
+        slots.map(|slot| Run {
+            cx,
+            rank: slot.rank,
+            start: buffer + tile.run(slot.k) * RUN_BYTES,
+            spare: spare + tile.run(slot.k) * 4,
+            is_used: is_whole & slot.is_used & (tile.run(slot.k) * WARP_SIZE < tile.len),
+            has_pack: tile.holds(slot.k),
+        })
     }
 
     /// The first slot in this buffer of `rank`.
@@ -225,7 +258,15 @@ impl Buffer {
     }
 
     fn offset<T: Thread>(self, channel: &Channel<T>) -> u32 {
-        let index = (channel.epoch.handshakes % 2) ^ self as u32;
-        channel.cx.args.group.layout.flagged_buffer(channel.cx.channel, index)
+        channel.cx.args.group.layout.flagged_buffer(channel.cx.channel, self.index(channel))
     }
+
+    fn index<T: Thread>(self, channel: &Channel<T>) -> u32 {
+        (channel.epoch.handshakes % 2) ^ self as u32
+    }
+}
+
+/// A band's tiles lie end to end. The second halves of f32 sums take the buffer's later half.
+fn offset_in_buffer<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> u32 {
+    tile.half * FLAGGED_BYTES / 2 + tile.slot * tile.capacity() * PACK_BYTES
 }

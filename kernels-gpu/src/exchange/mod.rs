@@ -18,6 +18,7 @@ mod reduce;
 mod ring;
 mod slices;
 mod staging;
+mod wire;
 
 pub(crate) use flagged::Flagged;
 pub(crate) use lamport::Slots;
@@ -25,3 +26,4 @@ pub(crate) use lamport_buffer::clear_beside_the_call;
 pub(crate) use owners::for_owned_runs;
 pub(crate) use ring::Ring;
 pub(crate) use staging::Staging;
+pub(crate) use wire::round_addends;

@@ -21,6 +21,8 @@ pub(crate) struct Slot {
     pub rank: u32,
     /// The slot is that of the thread's `k`th pack.
     pub k: usize,
+    /// False if it holds an addend, or data that is only moved.
+    pub holds_sum: bool,
 }
 
 impl Slot {
@@ -31,11 +33,19 @@ impl Slot {
         tile: Tile<T, E, K>,
         buffer: u32,
     ) -> Target {
-        let (Self { is_used, rank, k }, cx) = (self, tile.cx);
+        let (Self { is_used, rank, k, .. }, cx) = (self, tile.cx);
         // `opaque` keeps one address in registers, instead of one for each rank and run.
         let first = cx.thread.opaque(cx.remote(0, buffer + tile.position(0) * PACK_BYTES));
         let address = first + cx.distance_to(rank) + u64::from(k as u32 * RUN_BYTES);
         channel.target(is_used & tile.holds(k), address)
+    }
+
+    fn own<T: Thread, E, const K: usize>(tile: Tile<T, E, K>, is_used: bool, k: usize) -> Self {
+        Self { is_used, rank: tile.cx.rank(), k, holds_sum: false }
+    }
+
+    fn for_sum(self) -> Self {
+        Self { holds_sum: true, ..self }
     }
 
     /// The slot of `rank`, used only if `is_used` and that rank is a peer.
@@ -45,7 +55,7 @@ impl Slot {
         rank: u32,
         k: usize,
     ) -> Self {
-        Self { is_used: is_used & (rank != tile.cx.rank()), rank, k }
+        Self { is_used: is_used & (rank != tile.cx.rank()), rank, k, holds_sum: false }
     }
 }
 
@@ -88,20 +98,22 @@ where
     /// Posts this thread's packs.
     pub(crate) fn post(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) {
         for k in 0..K {
-            self.post_if(true, tile, k, own[k]);
+            self.store(tile, Slot::own(tile, true, k), own[k]);
         }
     }
 
     /// Posts this thread's packs of the runs that other ranks own.
     pub(crate) fn post_for_owners(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) {
         for k in 0..K {
-            self.post_if(owner(tile, k) != tile.cx.rank(), tile, k, own[k]);
+            self.store(tile, Slot::own(tile, owner(tile, k) != tile.cx.rank(), k), own[k]);
         }
     }
 
     /// Posts the sum of a run that this rank owns, in the slots that its addend has left free.
     pub(crate) fn post_sum(&mut self, tile: Tile<T, E, K>, k: usize, sum: Elements) {
-        tile.for_halves(sum, |tile, pack| self.post_if(true, tile, k, pack));
+        tile.for_halves(sum, |tile, pack| {
+            self.store(tile, Slot::own(tile, true, k).for_sum(), pack)
+        });
     }
 
     /// Reads every other rank's announced packs, and adds them and `own` in rank order.
@@ -125,15 +137,14 @@ where
                 B::load(
                     channel,
                     tile,
-                    from_fn(|k| Slot::of_peer(tile, true, owner(tile, k), k)),
+                    from_fn(|k| Slot::of_peer(tile, true, owner(tile, k), k).for_sum()),
                     own,
                 )
             })
         })
     }
 
-    fn post_if(&mut self, is_used: bool, tile: Tile<T, E, K>, k: usize, pack: Pack) {
-        let slot = Slot { is_used, rank: tile.cx.rank(), k };
+    fn store(&mut self, tile: Tile<T, E, K>, slot: Slot, pack: Pack) {
         self.warp.carry((), |channel| B::store(channel, tile, slot, pack));
     }
 
@@ -144,7 +155,7 @@ where
         own: [Pack; N],
     ) -> [Elements; N] {
         self.warp.carry([Elements::ZERO; N], |channel| {
-            Addends::with_few_registers(tile.cx).reduce::<E>(|batch| {
+            Addends::for_posting(tile.cx).reduce::<E>(|batch| {
                 let slot = |Addend { rank, k, exists }| Slot::of_peer(tile, exists, rank, runs[k]);
                 B::load(channel, tile, batch.map(slot), batch.map(|addend| addend.stand_in(own)))
             })

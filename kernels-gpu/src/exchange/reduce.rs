@@ -59,6 +59,11 @@ impl<T: Thread, const K: usize> Addends<T, K> {
         Self { cx, most_at_once: MAX_LOADS as u32 / 2 }
     }
 
+    /// For a thread that holds its next tile meanwhile, and may have packs to expand too.
+    pub(super) fn for_posting(cx: Context<T>) -> Self {
+        if cx.compresses() { Self::with_fewest_registers(cx) } else { Self::with_few_registers(cx) }
+    }
+
     /// Returns the `K` sums of the batches that `fetch` loads.
     pub(super) fn reduce<E: Element>(
         self,

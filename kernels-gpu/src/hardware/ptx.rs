@@ -112,6 +112,7 @@ impl Ptx {
             world_size: constant!("world_size"),
             per_rank: Divisor(constant!("per_rank")),
             stages: Stages::from_bits_retain(constant!("stages")),
+            compresses: constant!("compresses") != 0,
         };
         let shared_memory = from_lane_0(compute!("mov.u32 {}, allfuse_shared;"));
         let fixed = Fixed { constants, shared_memory };

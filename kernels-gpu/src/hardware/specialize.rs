@@ -51,7 +51,7 @@ pub fn specialize(
     constants: Constants,
     launches: Launches,
 ) -> Result<String, Malformed> {
-    let Constants { generation, world_size, per_rank, stages } = constants;
+    let Constants { generation, world_size, per_rank, stages, compresses } = constants;
     let start = format!("{ENTRY}{kernel}(");
     let (_, rest) = split_at_only(module, &start)?;
     let [preamble, body] = [module, rest].map(|text| text.split(ENTRY).next().unwrap_or(text));
@@ -66,6 +66,7 @@ pub fn specialize(
         ("world_size", world_size),
         ("per_rank", per_rank.0),
         ("stages", stages.bits()),
+        ("compresses", compresses.into()),
     ];
     for (name, value) in values {
         body = replace_only(&body, &format!("/*={name}*/"), &format!("{value}"))?;
@@ -103,7 +104,7 @@ mod tests {
     use crate::abi::stages::Stages;
 
     const BODY: &str = ")\n/*=bounds*/\n{\nmov r1,/*=generation*/;\nmov r2,/*=world_size*/;\n\
-        mov r3,/*=per_rank*/;\nmov r4,/*=stages*/;\n/*sm_89*/ada;\n/*sm_90*/hopper;\n}\n";
+        mov r3,/*=per_rank*/;\nmov r4,/*=stages*/;\nmov r5,/*=compresses*/;\n/*sm_89*/ada;\n/*sm_90*/hopper;\n}\n";
 
     const ALONE: Launches =
         Launches { most_threads: 32, blocks_per_sm: 1, in_clusters: false, shared_bytes: 64 };
@@ -128,7 +129,7 @@ mod tests {
         assert_eq!(
             load(&module(BODY), 100).unwrap(),
             ".target sm_90\ns[64];\n.visible .entry a()\n.maxntid 32\n.minnctapersm 1\n{\nmov r1,100;\nmov r2,4;\n\
-             mov r3,536870912;\nmov r4,24;\n/*sm_89*/ada;\n/*sm_90*/hopper;\n}\n"
+             mov r3,536870912;\nmov r4,24;\nmov r5,0;\n/*sm_89*/ada;\n/*sm_90*/hopper;\n}\n"
         );
     }
 
@@ -152,7 +153,7 @@ mod tests {
 
     #[test]
     fn a_mark_that_is_missing_or_doubled_is_refused_by_name() {
-        for name in ["generation", "world_size", "per_rank", "stages", "bounds"] {
+        for name in ["generation", "world_size", "per_rank", "stages", "compresses", "bounds"] {
             let mark = format!("/*={name}*/");
             for count in [0, 2] {
                 let damaged = module(&BODY.replace(&mark, &mark.repeat(count)));

@@ -3,6 +3,7 @@
 mod case;
 mod faults;
 mod layouts;
+mod lossless;
 mod mean;
 mod numerics;
 mod part;

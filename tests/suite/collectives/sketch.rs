@@ -53,6 +53,10 @@ pub enum Values {
     Among(&'static [f32]),
     /// Every bit is set: a NaN, the index -1 and the all-reduce's sentinel.
     Ones,
+    /// Normal values, but one in this many is replaced by random bits.
+    Outliers(usize),
+    /// Random bits, but each word has this low byte.
+    LowByte(u8),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -262,6 +266,16 @@ impl Sketch {
                 Tensor::from_values(self.format, (0..len).map(|_| *rng.choice(values).unwrap()))
             }
             Values::Ones => Tensor::from_bits(self.format, vec![u32::MAX; len]),
+            Values::Outliers(one_in) => {
+                let normal = Tensor::random(self.format, len, rng);
+                let bits =
+                    |at| if rng.usize(..one_in) == 0 { rng.u32(..) } else { normal.bits(at) };
+                Tensor::from_bits(self.format, (0..len).map(bits))
+            }
+            Values::LowByte(low) => {
+                let byte = |at| if at % 4 == 0 { low } else { rng.u8(..) };
+                Tensor::from_bytes(self.format, (0..len * self.format.bytes()).map(byte).collect())
+            }
         }
     }
 

@@ -12,7 +12,7 @@ use crate::rig::dtype;
 pub type Find<'a> = &'a dyn Fn(&str) -> Option<DeviceAddress>;
 
 pub fn pattern(case: &impl Case) -> Pattern {
-    let Fusion { problem, experts, bias, quantizer } = case.fusion();
+    let Fusion { problem, experts, has_int8_wire, bias, quantizer } = case.fusion();
     let output = match (&problem.norm, quantizer) {
         (_, Some(quantizer)) => Pattern::quantized(quantization(*quantizer)),
         (Some(_), None) => Pattern::fused(),
@@ -26,6 +26,7 @@ pub fn pattern(case: &impl Case) -> Pattern {
     };
     let has = |form: &dyn Fn(&Norm) -> bool| problem.norm.as_ref().is_some_and(form);
     let stages: [(bool, fn(_) -> _); _] = [
+        (*has_int8_wire, Pattern::int8_wire),
         (bias.is_some(), Pattern::bias),
         (experts.iter().any(|experts| experts.gate.is_some()), Pattern::shared_gate),
         (case.layout().gaps.is_some(), Pattern::strides),

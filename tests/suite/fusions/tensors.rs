@@ -135,6 +135,7 @@ impl Tensors {
             Some(norm) => with_norm(self.shape(), input, norm),
         };
         let call = self.case.layout.gaps.map_or(call, |_| call.strides(self.strides(rank)));
+        let call = if self.case.fusion.has_int8_wire { call.int8_wire() } else { call };
         find("bias").into_iter().fold(call, Call::bias)
     }
 
@@ -276,7 +277,7 @@ impl Tensors {
 
     /// What each of a rank's tensors holds before the call, without its gaps.
     fn contents(&self, rank: usize) -> ByName<Vec<u8>> {
-        let Fusion { problem, experts, bias, quantizer } = &self.case.fusion;
+        let Fusion { problem, experts, bias, quantizer, .. } = &self.case.fusion;
         let (norm, experts) = (problem.norm.as_ref(), experts.get(rank));
         let bytes = |tensor: Option<&Tensor>| tensor.map(|tensor| tensor.bytes().to_vec());
         let unwritten = |bytes| vec![self.case.layout.stale; bytes];

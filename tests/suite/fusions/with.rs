@@ -6,6 +6,7 @@ use fastrand::Rng;
 /// Adds stages with random operands.
 pub trait With {
     fn quantizer(self, quantizer: Quantizer) -> Self;
+    fn int8_wire(self) -> Self;
     fn bias(self) -> Self;
     fn reduction(self, experts: usize) -> Self;
     /// Every fifth slot is skipped.
@@ -30,6 +31,10 @@ pub trait With {
 impl With for Fusion {
     fn quantizer(self, quantizer: Quantizer) -> Self {
         Self { quantizer: Some(quantizer), ..self }
+    }
+
+    fn int8_wire(self) -> Self {
+        Self { has_int8_wire: true, ..self }
     }
 
     fn bias(self) -> Self {

@@ -144,6 +144,11 @@ pub const BUGS: &[Patch] = &[
         edits: &[("(channel.epoch.handshakes % 2) ^ self as u32", "0")],
     },
     Patch {
+        name: "keep-a-false-tag",
+        file: "kernels-gpu/src/exchange/wire/lossless.rs",
+        edits: &[("matches!(words[2] & 0xFF, CODED | DISPLACED)", "false")],
+    },
+    Patch {
         name: "flagged-buffers-early-in-the-ring",
         file: "kernels-gpu/src/abi/workspace.rs",
         edits: &[("(RING_DEPTH / 2 + buffer)", "buffer")],
@@ -243,13 +248,14 @@ pub const ADMISSION_BUGS: &[Patch] = &[
 ];
 
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
-/// second block or tiles of several sizes. It would take minutes to say so.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 23] = [
+/// compression, second block or tiles of several sizes. It would take minutes to say so.
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 24] = [
     "admit-without-the-lock",
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
     "compare-no-root-or-operation",
     "flagged-buffers-early-in-the-ring",
+    "keep-a-false-tag",
     "leave-before-the-last-epilogue",
     "leave-the-inbox-full",
     "leave-the-low-bits",

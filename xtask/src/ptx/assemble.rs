@@ -36,7 +36,7 @@ pub struct Args {
     /// The compute capabilities to compile for.
     #[arg(long, value_delimiter = ',', default_values_t = GENERATIONS)]
     generations: Vec<u32>,
-    /// Only the kernels whose names contain this.
+    /// Only the kernels whose labels contain this, such as `gather_x4-compressed-sm_90`.
     #[arg(long, default_value = "")]
     only: String,
     /// Keep each kernel's PTX and machine code in this folder.
@@ -68,7 +68,7 @@ impl Args {
             let constants = Constants::new(Generation(generation), ranks, Stages::NONE);
             cases.push(("admission", ADMISSION.into(), constants));
         }
-        cases.retain(|(_, name, _)| name.contains(&self.only));
+        cases.retain(|(_, name, constants)| label(name, *constants).contains(&self.only));
         let failures = cases.par_iter().filter_map(|(module, name, constants)| {
             assemble(&modules[*module], name, *constants, &folder).err()
         });
@@ -101,7 +101,9 @@ impl Args {
         let whole = hopper.iter().flat_map(|gpu| sets.iter().map(move |set| (gpu, set)));
         let constants = |(&generation, &(stages, ranks)): (&Generation, &(Stages, u32))| {
             let most = if generation < Generation::HOPPER { MOST_OLDER_GPUS } else { ranks };
-            Constants::new(generation, ranks.min(most), stages & listing.kernel.stages)
+            let constants =
+                Constants::new(generation, ranks.min(most), stages & listing.kernel.stages);
+            Constants { compresses: listing.path.needs.compresses, ..constants }
         };
         whole.chain(dealt.take(sets.len().max(others.len()))).map(constants).collect()
     }
@@ -127,7 +129,7 @@ const EVERY_FORM: Stages = Stages::STRIDED
     .difference(Stages::ROUND_BEFORE_WEIGHT);
 
 /// Sets in which every stage appears, beside others that compete with it for registers.
-fn sample_of_stages() -> [Stages; 9] {
+fn sample_of_stages() -> [Stages; 10] {
     let (finalize, reduction) = (Stages::MOE_FINALIZE, Stages::MOE_REDUCTION);
     let fused = Stages::BIAS | Stages::NORM;
     let gemma = Stages::NORM | Stages::PRE_NORM | Stages::ROUND_BEFORE_WEIGHT;
@@ -141,12 +143,19 @@ fn sample_of_stages() -> [Stages; 9] {
         gemma | Stages::F32_WEIGHTS | Stages::MXFP8,
         Stages::NORM | Stages::MULTIPLIER | Stages::F32_RESIDUAL | Stages::MXFP4,
         fused | Stages::LAYER_NORM | Stages::INT8_TOKEN,
+        Stages::NORM | Stages::INT8_WIRE,
     ]
 }
 
-fn assemble(module: &str, kernel: &str, constants: Constants, folder: &Path) -> Result<()> {
+fn label(kernel: &str, constants: Constants) -> String {
     let Constants { generation: Generation(generation), world_size, stages, .. } = constants;
-    let name = format!("{kernel}-sm_{generation}-{world_size}-ranks-stages-{stages:x}");
+    let wire = if constants.compresses { "-compressed" } else { "" };
+    format!("{kernel}{wire}-sm_{generation}-{world_size}-ranks-stages-{stages:x}")
+}
+
+fn assemble(module: &str, kernel: &str, constants: Constants, folder: &Path) -> Result<()> {
+    let (name, Constants { generation: Generation(generation), stages, .. }) =
+        (label(kernel, constants), constants);
     let [ptx, cubin] = ["ptx", "cubin"].map(|kind| folder.join(format!("{name}.{kind}")));
     let shell = Shell::new()?;
     shell.write_file(&ptx, ptx_of(module, kernel, constants)?)?;

@@ -22,9 +22,9 @@ const ROWS: [usize; 4] = [5, 1, 1, 2];
 
 #[test]
 fn two_ranks() {
-    let pairs = paths::all_reduces()
+    let pairs = raw_all_reduces()
         .into_iter()
-        .flat_map(|first| paths::all_reduces().into_iter().map(move |second| [first, second]));
+        .flat_map(|first| raw_all_reduces().into_iter().map(move |second| [first, second]));
     // A communicator has one transport.
     for pair in
         pairs.filter(|[first, second]| paths::is_flagged(*first) == paths::is_flagged(*second))
@@ -98,6 +98,12 @@ fn admitted_calls_on_two_ranks() {
     }
 }
 
+/// Every lane reads a word of a compressed run, which is too many reads to interleave. Those paths have
+/// their raw twins' handshakes, and are left to the seeded schedules.
+fn raw_all_reduces() -> Vec<Path> {
+    paths::all_reduces().into_iter().filter(|path| !path.needs.compresses).collect()
+}
+
 /// Whether a rank has a call admitted.
 type Admits = fn(usize, usize) -> bool;
 
@@ -107,17 +113,13 @@ fn all_reduce(path: Path) -> (Collective, Path) {
 
 #[test]
 fn three_ranks() {
-    paths::all_reduces()
-        .into_iter()
-        .for_each(|path| explore_each_broadcast(3, [all_reduce(path); 2]));
+    raw_all_reduces().into_iter().for_each(|path| explore_each_broadcast(3, [all_reduce(path); 2]));
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn four_ranks() {
-    paths::all_reduces()
-        .into_iter()
-        .for_each(|path| explore_each_broadcast(4, [all_reduce(path); 2]));
+    raw_all_reduces().into_iter().for_each(|path| explore_each_broadcast(4, [all_reduce(path); 2]));
 }
 
 fn explore_each_broadcast(ranks: usize, ways: [(Collective, Path); 2]) {

@@ -8,7 +8,7 @@ use std::thread;
 
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::workspace::RING_DEPTH;
-use allfuse_kernels::collective::KERNELS;
+use allfuse_kernels::collective::{KERNELS, Listing};
 
 use crate::plan::{Module, Variant};
 use crate::verifier::scenario::Scenario;
@@ -149,11 +149,12 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
         let (plan, fused) = (job.plan, job.fusion.problem.norm.is_some());
         let (variant, multicast) = (plan.variant, scenario.spec.multicast);
         if job.kind.collective != Collective::AllReduce {
-            features.push(variant.listing().name.into());
+            features.push(kernel_name(variant.listing()));
             features.push(format!("{}, {}", job.kind.collective, scenario.spec.transport));
             continue;
         }
-        features.push(format!("{}, multicast {multicast}", variant.listing().name));
+        features.push(format!("{}, multicast {multicast}", kernel_name(variant.listing())));
+        features.extend(job.fusion.has_int8_wire.then(|| format!("INT8, {}", variant.path().name)));
         features.extend(job.registered.then(|| format!("registered, {}", variant.path().name)));
         let rounds = job.shape().tokens.div_ceil(plan.blocks() / plan.cluster_size());
         let in_cluster = plan.cluster_size() > 1;
@@ -184,13 +185,18 @@ fn features(scenario: &Scenario, faults: &[Fault]) -> Vec<String> {
     features
 }
 
+fn kernel_name(listing: &Listing) -> String {
+    format!("{} ({})", listing.name, listing.path.name)
+}
+
 /// Keeps a change of the planner from quietly narrowing the test.
 fn required() -> impl Iterator<Item = String> {
     let variants = [DType::F32, DType::Bf16]
         .into_iter()
         .flat_map(|dtype| Variant::of(Module::all_reduce(dtype, Pattern::fused())));
     let launches = variants.flat_map(|variant| {
-        let kernel = |multicast| format!("{}, multicast {multicast}", variant.listing().name);
+        let kernel =
+            |multicast| format!("{}, multicast {multicast}", kernel_name(variant.listing()));
         let reuse = |cluster| format!("{:?} reused, cluster {cluster}", variant.path());
         let experts = format!("experts, {:?}", variant.path());
         let inboxes = format!("inboxes, {:?}", variant.path());
@@ -201,8 +207,7 @@ fn required() -> impl Iterator<Item = String> {
                   ExtraStream LowOccupancy Overlap";
     let registered = ["registered, one-stage pull", "registered, two-stage pull"];
     let reused = ["maxima reused, cluster false", "maxima reused, cluster true", "inboxes reused"];
-    let others =
-        KERNELS.iter().filter(|kernel| kernel.kernel.has_spans).map(|it| it.name.to_owned());
+    let others = KERNELS.iter().filter(|kernel| kernel.kernel.has_spans).map(kernel_name);
     let transports = Collective::ALL[1..]
         .iter()
         .flat_map(|it| ["peer", "host"].map(|way| format!("{it}, {way}")));
@@ -212,6 +217,8 @@ fn required() -> impl Iterator<Item = String> {
         [(false, false), (true, false), (true, true)]
             .map(|(cluster, inboxes)| format!("{form:?}, cluster {cluster}, inboxes {inboxes}"))
     });
-    let launches = launches.chain(others).chain(transports).chain(wide_sums).chain(forms);
+    let int8 = paths::all_reduces().into_iter().map(|path| format!("INT8, {}", path.name));
+    let launches =
+        launches.chain(int8).chain(others).chain(transports).chain(wide_sums).chain(forms);
     launches.chain(faults.split(' ').chain(registered).chain(reused).map(String::from))
 }

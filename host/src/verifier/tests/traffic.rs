@@ -5,11 +5,12 @@ use allfuse_kernels::abi::needs::Buffers;
 use allfuse_reference::{Format, Fusion, Problem};
 use fastrand::Rng;
 
+use crate::Wire;
 use crate::plan::Work;
 use crate::verifier::simulation::Simulation;
 use crate::verifier::workload::job::Job;
 use crate::verifier::workload::paths;
-use crate::verifier::workload::planning::plans;
+use crate::verifier::workload::planning::{defeat_compression, plans};
 use crate::verifier::workload::tensors::{CallSite, Tensors};
 use crate::verifier::workload::world::{World, WorldSpec};
 
@@ -23,8 +24,8 @@ fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
         let world = World::lease(spec);
         let fused = Problem::random(Format::Bf16, ranks, 2, 8 * 67, 0);
         for fusion in [fused.clone().plain(), fused].map(Fusion::from) {
-            for plan in plans(&world, &fusion).into_iter().filter(|it| it.threads_per_block() < 200)
-            {
+            let raw = plans(&world, &fusion).into_iter().filter(|it| it.wire() == Wire::Raw);
+            for plan in raw.filter(|it| it.threads_per_block() < 200) {
                 let job = Job::new(fusion.clone(), plan);
                 let (w, size) = (ranks as u64, fusion.problem.inputs[0].bytes().len() as u64);
                 // Over all ranks.
@@ -46,6 +47,25 @@ fn peers_get_the_strategys_bytes_and_a_header_for_each_tile() {
             }
         }
     }
+}
+
+#[test]
+fn a_compressed_element_takes_12_bits_or_8_and_never_more_than_a_word_a_run_over_16() {
+    let [raw, compressed] = ["flagged one-shot", "compressed one-shot"].map(paths::path);
+    let world = World::lease(WorldSpec::new(2, 2).for_path(raw));
+    let (normal, runs) = (Problem::random(Format::Bf16, 2, 2, 1024, 0).plain(), 2 * 4);
+    let sent = |path, problem: &Problem, has_int8_wire| {
+        let fusion = Fusion { has_int8_wire, ..problem.clone().into() };
+        let plan = plans(&world, &fusion).into_iter().find(|plan| plan.variant.path() == path);
+        bytes_sent(&world, &Job::new(fusion, plan.unwrap()))
+    };
+    let whole = sent(raw, &normal, false);
+    assert_eq!(sent(compressed, &normal, false), whole - 2 * runs * 128);
+    assert_eq!(sent(compressed, &normal, true), whole - 2 * runs * 256);
+
+    let mut spread = normal.clone();
+    defeat_compression(&mut spread, &mut Rng::with_seed(0));
+    assert_eq!(sent(compressed, &spread, false), whole - runs * 128 + runs * 4);
 }
 
 fn bytes_sent(world: &World, job: &Job) -> u64 {

@@ -54,7 +54,11 @@ impl Job {
             (if is_idle { 0 } else { rng.usize(1..=11.min(most_packs / packs)) }, packs)
         };
         let hidden = packs * format.per_pack();
-        let mut problem = Problem::random(format, world.ranks.len(), tokens, hidden, rng.u64(..));
+        let seed = rng.u64(..);
+        let mut problem = Problem::random(format, world.ranks.len(), tokens, hidden, seed);
+        if seed.is_multiple_of(4) && format == Format::Bf16 {
+            defeat_compression(&mut problem, &mut Rng::with_seed(seed));
+        }
         match rng.usize(..8) {
             0..3 if !is_long => problem.norm = None,
             3 => problem.norm.iter_mut().for_each(|norm| norm.residual = None),
@@ -63,12 +67,13 @@ impl Job {
         if tokens > 0 && rng.usize(..8) == 0 {
             plant_sentinel(&mut problem, rng);
         }
-        let mut fusion = problem.into();
-        if rng.usize(..3) == 0 {
+        let (mut fusion, has_stages) = (Fusion::from(problem), rng.usize(..3) == 0);
+        if has_stages {
             stages::add_any(&mut fusion, rng);
         }
         let kind =
             if rng.usize(..4) == 0 { Kind::random(&mut fusion, rng) } else { Kind::default() };
+        fusion.has_int8_wire = seed.is_multiple_of(5) && !has_stages && kind == Kind::default();
         Self::with_random_launch(kind, world, fusion, is_long, rng)
     }
 
@@ -107,8 +112,9 @@ impl Job {
             PreWeight,
         ];
         let (plan, in_place) = (rng.choice(plans).unwrap(), rng.bool() && kind.works_in_place());
-        let has_input = fusion.problem.tokens() > 0 && fusion.experts.is_empty();
-        let registered = kind.can_register(plan.variant.path()) && has_input && rng.bool();
+        let is_sent_as_it_is =
+            fusion.problem.tokens() > 0 && fusion.experts.is_empty() && !fusion.has_int8_wire;
+        let registered = kind.can_register(plan.variant.path()) && is_sent_as_it_is && rng.bool();
         Self {
             kind,
             fusion,
@@ -153,6 +159,13 @@ pub(crate) fn plant_sentinel(problem: &mut Problem, rng: &mut Rng) {
     let mut words: Vec<u32> = bytemuck::pod_collect_to_vec(input.bytes());
     *rng.choice(&mut words).unwrap() = SENTINEL;
     *input = Tensor::from_bytes(input.format(), bytemuck::pod_collect_to_vec(&words));
+}
+
+/// Spreads one rank's exponents, so that its runs travel as they are. Each begins like a compressed one.
+pub(crate) fn defeat_compression(problem: &mut Problem, rng: &mut Rng) {
+    let input = rng.choice(&mut problem.inputs).unwrap();
+    let bits = (0..input.len()).map(|_| rng.u32(0x30..0x40) << 8 | 0xA4);
+    *input = Tensor::from_bits(input.format(), bits);
 }
 
 /// Every plan that the production planner has for an all-reduce.

@@ -22,6 +22,7 @@ pub(super) fn recipe(kind: Kind, fusion: &Fusion, rank: usize) -> Recipe {
     let mut stages = Stages::NONE;
     stages.set(Stages::MOE_FINALIZE, experts.is_some_and(|experts| experts.indices.is_some()));
     stages.set(Stages::MOE_REDUCTION, experts.is_some_and(|experts| experts.indices.is_none()));
+    stages.set(Stages::INT8_WIRE, fusion.has_int8_wire);
     stages.set(Stages::BIAS, bias.is_some());
     stages.set(Stages::NORM, norm.is_some());
     stages.set(Stages::PRE_NORM, norm.is_some_and(|norm| norm.forms.pre_weight.is_some()));

@@ -20,7 +20,7 @@ pub(crate) fn patterns() -> impl Iterator<Item = Pattern> {
     let inputs = sources.flat_map(|source| [source, source | Stages::BIAS]);
     let norms = [Stages::NONE, Stages::FP8_TOKEN, Stages::FP8_GROUP].map(|it| Stages::NORM | it);
     let fused = inputs.clone().chain(FORMS).flat_map(move |stages| norms.map(|norm| stages | norm));
-    inputs.chain(fused).map(Pattern)
+    inputs.chain(fused).chain([Stages::INT8_WIRE, Stages::INT8_WIRE | Stages::NORM]).map(Pattern)
 }
 
 /// Adds each stage now and then.
@@ -56,6 +56,7 @@ pub(crate) fn add_forms(Fusion { problem, .. }: &mut Fusion, stages: Stages, rng
 }
 
 pub(crate) fn add_routed_experts(fusion: &mut Fusion, rng: &mut Rng) {
+    fusion.has_int8_wire = false;
     add_forms(fusion, Stages::NONE, rng);
     add_experts(fusion, rng);
     let route = |experts: Experts| experts.shuffled(fusion.problem.hidden, rng);
