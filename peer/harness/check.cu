@@ -13,6 +13,7 @@ constexpr float kFar = 0.4f, kFarPart = 1.f / 32, kRootMeanSquare = 0.01f;
 
 struct Calls {
   int ranks;
+  bool rounds_addends;
   Call of[kMostRanks];
 };
 
@@ -46,6 +47,17 @@ __device__ float sum_over_ranks(Calls const& calls, int token, int column) {
     }
   }
   return sum;
+}
+
+// The most that rounding each rank's addend to INT8 can change an element of the sum by.
+__device__ float rounding_slack(Calls const& calls, size_t row, int column) {
+  float slack = 0;
+  for (int rank = 0; rank < calls.ranks && calls.rounds_addends; rank++) {
+    float amax = 0;
+    for (int i = 0; i < 32; i++) amax = fmaxf(amax, fabsf((float)calls.of[rank].input[row + column / 32 * 32 + i]));
+    slack += amax / 180;
+  }
+  return slack;
 }
 
 // Every thread of the block gets the sum.
@@ -95,6 +107,7 @@ __device__ Errors check_sums(Calls const& calls, int token) {
   for (int column = threadIdx.x; column < hidden; column += kThreads) {
     const size_t at = row + column;
     const float total = is(Pattern::Plain) ? sum(column) : residual(column);
+    const float slack = rounding_slack(calls, row, column);
     float norm = (total - mean) * scale;
     norm *= is(Pattern::F32Weights) ? first.f32_weight[column] : (float)first.weight[column];
     if (is(Pattern::LayerNorm)) norm += (float)first.second_row[column];
@@ -102,13 +115,14 @@ __device__ Errors check_sums(Calls const& calls, int token) {
     for (int rank = 0; rank < calls.ranks; rank++) {
       Call const& call = calls.of[rank];
       if (is(Pattern::Plain)) {
-        errors.add((float)call.sum[at], total);
+        errors.add((float)call.sum[at], total, slack);
         continue;
       }
       if (!is(Pattern::ShardedNorm) || token / share == rank)
-        errors.add(is(Pattern::F32Residual) ? call.f32_residual_out[at] : (float)call.residual_out[at], total);
+        errors.add(is(Pattern::F32Residual) ? call.f32_residual_out[at] : (float)call.residual_out[at], total, slack);
       const Reading found = normed::read(call, token, column);
-      errors.add(found.value, norm, found.slack + found.relative_slack * fabsf(norm));
+      const float normed_slack = slack * scale * fabsf((float)first.weight[column]);
+      errors.add(found.value, norm, found.slack + normed_slack + found.relative_slack * fabsf(norm));
     }
   }
   return errors;
@@ -178,9 +192,9 @@ void dump(const void* tensor, size_t bytes, std::string const& path) {
 
 }  // namespace
 
-bool outputs_are_right(std::vector<Call> const& calls) {
+bool outputs_are_right(std::vector<Call> const& calls, bool rounds_addends) {
   static Errors* total = zeros<Errors>(1);
-  Calls all{(int)calls.size()};
+  Calls all{(int)calls.size(), rounds_addends};
   std::copy(calls.begin(), calls.end(), all.of);
   REQUIRE(cudaMemset(total, 0, sizeof(Errors)));
   check<<<calls[0].tokens, kThreads>>>(all, total);

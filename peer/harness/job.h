@@ -4,6 +4,7 @@
 //   side NAME [LIBRARY]
 //   cell SETTING PATTERN HIDDEN TOKENS
 //   skip KEY          a case that is done, or a variant that has failed
+//   inputs FILE       bf16 elements to repeat as the inputs, in place of normal numbers
 //   dump FOLDER       for the FP8 outputs of each right case
 #pragma once
 #include <algorithm>
@@ -47,7 +48,7 @@ struct Job {
   std::vector<Entry> sides;
   std::vector<Trial> cells;
   std::set<std::string> skipped;
-  std::string dump_folder;
+  std::string dump_folder, inputs_file;
 
   explicit Job(std::istream& text) {
     const auto rest_of_line = [&] {
@@ -61,6 +62,7 @@ struct Job {
       else if (item == "cell") cells.push_back(read_cell(text));
       else if (item == "skip") skipped.insert(rest_of_line());
       else if (item == "dump") dump_folder = rest_of_line();
+      else if (item == "inputs") inputs_file = rest_of_line();
       else give_up("error");
     }
     REQUIRE((ranks != 2 && ranks != 4 && ranks != 8) || cells.empty());

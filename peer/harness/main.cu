@@ -21,7 +21,8 @@ constexpr unsigned kPatternSeconds = 10;
 static const std::string kLayer = "gemms";
 // The variant's name in the row of a failure that concerns all cells.
 static const std::string kSetUp = "set-up";
-static const std::set<std::string> kOurSides{"allfuse", "tuned", "baseline", "host", "host-tuned", "sm80", "sm90"};
+static const std::set<std::string> kOurSides{"allfuse", "tuned", "baseline", "host", "host-tuned", "host-raw",
+                                             "host-int8", "sm80", "sm90"};
 static const std::set<std::string> kSidesWithCollectives{"allfuse", "nccl-plain", "nccl-window"};
 static const std::set<std::string> kSidesWithSingleCalls{"allfuse", "host", "baseline", "nccl"};
 
@@ -38,6 +39,8 @@ static Entrant make_side(Job::Entry const& side, World const& world) {
   if (side.name == "memory-floor") return {memory_floor(world)};
   if (side.name == "host") return untuned_side(world, side.library, Demand::HostTransport);
   if (side.name == "host-tuned") return {tuned_side(world, side.library, Demand::HostTransport)};
+  if (side.name == "host-raw") return untuned_side(world, side.library, Demand::HostRaw);
+  if (side.name == "host-int8") return untuned_side(world, side.library, Demand::HostInt8);
   if (side.name == "flagged") return {flagged_floor(world)};
   if (side.name == "llama") return llama_side(world);
   if (side.name == "link-write") return {link_floor(world, Direction::ToHost)};
@@ -69,7 +72,7 @@ static World make_world(Job const& job) {
 class Bench {
  public:
   explicit Bench(Job const& job)
-      : job_(job), world_(make_world(job)), timer_(world_.streams), workload_(world_, timer_) {
+      : job_(job), world_(make_world(job)), timer_(world_.streams), workload_(world_, timer_, job.inputs_file) {
     const auto needs_it = [](Trial const& cell) { return has_single_call(cell.setting); };
     if (std::any_of(job.cells.begin(), job.cells.end(), needs_it)) late_rank_.emplace(world_, timer_);
   }
@@ -158,7 +161,7 @@ class Bench {
     if (time.status != "ok" || !variant.has_result || cell.setting == Setting::Abort) return time;
 
     const std::vector<Call> last = last_calls(cell, variant);
-    if (!outputs_are_right(last)) time.status = "wrong";
+    if (!outputs_are_right(last, side.rounds_addends)) time.status = "wrong";
     else if (!job_.dump_folder.empty())
       dump_outputs(last[0], job_.dump_folder + "/" + kPatternNames[(int)cell.pattern] + "." + name + "." + variant.name);
     return time;

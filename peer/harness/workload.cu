@@ -1,6 +1,8 @@
 #include "workload.h"
 
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 
 // The number of weights in one GEMM, over all ranks. A layer's two GEMMs stream 64 MiB.
 constexpr int kWeights = 16 << 20;
@@ -41,6 +43,11 @@ static T* filled(size_t count, uint64_t seed) {
   return tensor;
 }
 
+static __global__ void repeat(bf16* tensor, size_t count, const bf16* given, size_t given_count, size_t first) {
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+    tensor[i] = given[(first + i) % given_count];
+}
+
 // Every slot of every token has a row of its own. A tensor has fewer tokens than `capacity / 1024`.
 static void add_experts(Call& tensors, size_t capacity) {
   std::vector<int32_t> indices(kTopK * capacity / 1024);
@@ -57,7 +64,13 @@ static void add_model_forms(Call& tensors, size_t capacity) {
   tensors.amax_bound = upload(std::vector{kAmaxBound});
 }
 
-Workload::Workload(World const& world, Timer const& timer) : world_(world), timer_(timer), ranks_(world.ranks) {
+Workload::Workload(World const& world, Timer const& timer, std::string const& inputs_file)
+    : world_(world), timer_(timer), ranks_(world.ranks) {
+  if (!inputs_file.empty()) {
+    std::vector<bf16> given(std::filesystem::file_size(inputs_file) / sizeof(bf16));
+    REQUIRE(!std::ifstream(inputs_file, std::ios::binary).read((char*)given.data(), given.size() * sizeof(bf16)));
+    given_inputs_ = upload(given), given_count_ = given.size();
+  }
   const size_t capacity = world.capacity;
   const auto any_pattern = [&](auto test) { return std::any_of(world.patterns.begin(), world.patterns.end(), test); };
   std::vector<void*> blas_workspaces;
@@ -89,6 +102,13 @@ Workload::Workload(World const& world, Timer const& timer) : world_(world), time
 
 int Workload::inner_width(int hidden) const { return kWeights / (hidden * world_.ranks) / 32 * 32; }
 
+// Each of the ranks' inputs has a `number`, which picks its seed or where it starts in the given elements.
+void Workload::fill_input(bf16* input, size_t count, int number) const {
+  if (!given_inputs_) return fill(input, count, kInput + number);
+  repeat<<<1024, 256>>>(input, count, given_inputs_, given_count_, given_count_ * number / (2 * world_.ranks));
+  REQUIRE(cudaGetLastError());
+}
+
 void Workload::prepare_layer(Cell const& cell) const {
   const int inner = inner_width(cell.hidden);
   // The weights are scaled so that a GEMM's output is as large as its input.
@@ -110,7 +130,7 @@ void Workload::prepare_layer(Cell const& cell) const {
 void Workload::reset(Cell const& cell, Variant const& variant) const {
   const size_t count = cell.elements();
   for (int rank = 0; rank < world_.ranks; rank++) {
-    for (int set : {0, 1}) fill(call(cell, variant, rank, set).input, count, kInput + 2 * rank + set);
+    for (int set : {0, 1}) fill_input(call(cell, variant, rank, set).input, count, 2 * rank + set);
     const Call tensors = call(cell, variant, rank, 0);
     fill(tensors.normed, count, kNormed);  // the first GEMM reads it
     for (bf16* output : {tensors.sum, tensors.residual_out}) REQUIRE(cudaMemset(output, 0xff, count * sizeof(bf16)));

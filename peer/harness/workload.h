@@ -6,7 +6,7 @@
 
 class Workload {
  public:
-  Workload(World const& world, Timer const& timer);
+  Workload(World const& world, Timer const& timer, std::string const& inputs_file);
 
   // Makes the GEMMs' weights for a cell, and has cuBLAS load its kernels.
   void prepare_layer(Cell const& cell) const;
@@ -27,8 +27,12 @@ class Workload {
   };
 
   int inner_width(int hidden) const;
+  void fill_input(bf16* input, size_t count, int number) const;
 
   World const& world_;
   Timer const& timer_;
   std::vector<Rank> ranks_;
+  // The elements that the inputs repeat, if the job names any.
+  const bf16* given_inputs_ = nullptr;
+  size_t given_count_ = 0;
 };

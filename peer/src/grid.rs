@@ -160,6 +160,10 @@ pub enum Side {
     Host,
     /// allfuse through host memory, tuned for each cell
     HostTuned,
+    /// allfuse through host memory, untuned, with compression forbidden
+    HostRaw,
+    /// allfuse through host memory, untuned, with the INT8 wire
+    HostInt8,
     /// A bare exchange through host memory: write, raise a flag, poll, read
     Flagged,
     /// A copy to host memory, from 2048 tokens
@@ -183,8 +187,16 @@ impl Side {
     pub const PEERS: [Self; 3] = [Self::Sglang, Self::Flashinfer, Self::Nccl];
     pub const NCCL: [Self; 3] = [Self::Nccl, Self::NcclPlain, Self::NcclWindow];
     /// The sides that use this commit's allfuse, and not the baseline's.
-    pub const CURRENT: [Self; 6] =
-        [Self::Allfuse, Self::Tuned, Self::Host, Self::HostTuned, Self::Sm80, Self::Sm90];
+    pub const CURRENT: [Self; 8] = [
+        Self::Allfuse,
+        Self::Tuned,
+        Self::Host,
+        Self::HostTuned,
+        Self::HostRaw,
+        Self::HostInt8,
+        Self::Sm80,
+        Self::Sm90,
+    ];
 
     /// Whether this side has a column in the table of this pattern's times.
     pub fn covers(self, pattern: Pattern) -> bool {
@@ -197,6 +209,7 @@ impl Side {
             Self::Baseline | Self::Flashinfer if pattern.is_model_form() => false,
             Self::Tuned | Self::Baseline => true,
             Self::Host | Self::HostTuned | Self::Sm80 | Self::Sm90 => true,
+            Self::HostRaw | Self::HostInt8 => matches!(pattern, Pattern::Fused | Pattern::Plain),
             Self::Flagged | Self::Llama => pattern == Pattern::Fused,
             Self::Sglang => {
                 matches!(pattern, Pattern::Fused | Pattern::MoeFinalize | Pattern::PreNorm)
@@ -241,6 +254,8 @@ impl Side {
             Self::MemoryFloor => "Memory floor",
             Self::Host => "allfuse, host",
             Self::HostTuned => "Tuned, host",
+            Self::HostRaw => "Raw wire",
+            Self::HostInt8 => "INT8 wire",
             Self::Flagged => "Bare exchange",
             Self::LinkWrite => "To the host",
             Self::LinkRead => "From the host",

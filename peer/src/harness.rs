@@ -1,7 +1,7 @@
 //! Unpacks and runs the harness, which lies gzipped beside this program with the sides' libraries.
 
 use std::env;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -12,9 +12,11 @@ use itertools::Itertools;
 use tempfile::TempDir;
 
 use crate::grid::{Cell, Side};
+use crate::inputs::Inputs;
 use crate::row::Row;
 
 const PROGRAM: &str = "harness";
+const INPUTS: &str = "inputs";
 /// The harness's exit status after a case hung or failed. That case's row is the last one printed.
 const GAVE_UP: i32 = 3;
 /// Added to the library path, in case the dynamic loader does not know where cuBLAS is.
@@ -39,7 +41,7 @@ pub struct Harness(TempDir);
 
 impl Harness {
     /// Unpacks what these sides need.
-    pub fn new(sides: &[Side]) -> Result<Self> {
+    pub fn new(sides: &[Side], inputs: Inputs) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         for name in sides.iter().copied().filter_map(library).chain([PROGRAM]).sorted().dedup() {
             let packed = env::current_exe()?.with_file_name(name).with_added_extension("gz");
@@ -48,6 +50,10 @@ impl Harness {
             ensure!(packed.exists(), "{path} is missing: run `cargo xtask peer{hint}`");
             unpack(&packed, &folder.path().join(name))?;
         }
+        inputs
+            .bytes()?
+            .iter()
+            .try_for_each(|bytes| fs::write(folder.path().join(INPUTS), bytes))?;
         Ok(Self(folder))
     }
 
@@ -90,6 +96,8 @@ impl Harness {
         }
         job.skipped.iter().try_for_each(|key| writeln!(file, "skip {key}"))?;
         job.dump.iter().try_for_each(|folder| writeln!(file, "dump {}", folder.display()))?;
+        let inputs = Some(self.0.path().join(INPUTS)).filter(|path| path.exists());
+        inputs.iter().try_for_each(|path| writeln!(file, "inputs {}", path.display()))?;
         file.rewind()?;
         Ok(file)
     }

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::grid::{Cell, Side};
-use crate::markdown::{self, Entry, micros, ratio};
+use crate::markdown::{self, Entry, blank_unless, micros, ratio};
 use crate::ratios::Ratios;
 use crate::times::Times;
 
@@ -58,6 +58,27 @@ pub fn rivals_table(times: &Times) -> String {
     let title = "Through host memory: allfuse's untuned time over its rival's, up to 256 tokens";
     let rows = TARGETS.iter().zip(TARGET_NAMES).map(|(target, name)| target.row(times, name));
     markdown::table(title, rows.flatten())
+}
+
+pub fn wires_table(times: &Times) -> String {
+    let pairs = [
+        ("Raw over default", Side::HostRaw, Side::Host),
+        ("llama.cpp over default", Side::Llama, Side::Host),
+        ("Raw over INT8", Side::HostRaw, Side::HostInt8),
+        ("llama.cpp over INT8", Side::Llama, Side::HostInt8),
+    ];
+    let cells =
+        times.cells_where(|&cell| times.has([Side::HostRaw]) && Side::HostRaw.is_due_in(cell));
+    let rows = cells.into_iter().map(|cell| {
+        let entry = |(heading, slower, faster): (_, Side, _)| {
+            (
+                heading,
+                blank_unless(slower.is_due_in(cell), ratio(times.ratio(cell, slower, faster))),
+            )
+        };
+        [cell.entries(), pairs.map(entry).into()].concat()
+    });
+    markdown::table("Through host memory: what each wire gains", rows)
 }
 
 /// allfuse's time over a rival's, marked if it misses a target. Empty where the rival is not timed.

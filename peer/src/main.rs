@@ -10,6 +10,7 @@ mod forms;
 mod grid;
 mod harness;
 mod host;
+mod inputs;
 mod late;
 mod markdown;
 mod ratios;
@@ -31,6 +32,7 @@ use itertools::Itertools;
 
 use crate::grid::{Grid, Side};
 use crate::harness::Harness;
+use crate::inputs::Inputs;
 use crate::row::Row;
 use crate::suite::Suite;
 use crate::times::Times;
@@ -47,6 +49,9 @@ struct Args {
     suite: Suite,
     #[command(flatten)]
     grid: Grid,
+    /// The numbers that calls alone sum. In a layer they are the GEMMs' outputs
+    #[arg(long, default_value = "normal")]
+    inputs: Inputs,
     /// What to time
     #[arg(long, value_delimiter = ',')]
     #[arg(default_value = "allfuse,tuned,sglang,flashinfer,nccl,flag-floor,memory-floor")]
@@ -59,7 +64,7 @@ struct Args {
     agreement: bool,
     /// Time nothing, and report on these times.csv files from one card. It needs no GPU
     #[arg(long, value_name = "FILE", num_args = 1..)]
-    #[arg(conflicts_with_all = ["suite", "Grid", "sides", "baseline", "agreement"])]
+    #[arg(conflicts_with_all = ["suite", "Grid", "inputs", "sides", "baseline", "agreement"])]
     from: Vec<PathBuf>,
 }
 
@@ -72,7 +77,7 @@ fn main() -> Result<()> {
         ensure!(!times.cells.is_empty(), "these flags leave no cell: see --pattern in --help");
         times.sides.extend(args.sides.iter().chain(args.baseline.then_some(&Side::Baseline)));
         let needed = times.sides.iter().copied().chain(args.agreement.then_some(Side::Allfuse));
-        let harness = Harness::new(&Vec::from_iter(needed))?;
+        let harness = Harness::new(&Vec::from_iter(needed), args.inputs)?;
         args.measure(&harness, &mut times)?;
         if args.agreement {
             agreed = args.check_agreement(&harness);

@@ -19,8 +19,13 @@ pub enum Suite {
 }
 
 /// A suite, a flag, and the flag's default in that suite. `peers` uses the flags' own defaults.
-const DEFAULTS: [(&str, &str, &str); 21] = [
-    ("host", "sides", "host,host-tuned,flagged,link-write,link-read,link-both,llama"),
+const DEFAULTS: [(&str, &str, &str); 22] = [
+    (
+        "host",
+        "sides",
+        "host,host-tuned,host-raw,host-int8,flagged,link-write,link-read,link-both,llama",
+    ),
+    ("host", "inputs", "real"),
     ("host", "ranks", "2,4"),
     ("host", "hidden", "4096"),
     ("host", "setting", "alone"),

@@ -40,6 +40,7 @@ pub fn tables(times: &Times) -> String {
         table(times, sm80_title, over(Sm80, Sm90), most),
         table(times, host_title, over(Host, HostTuned), most),
         host::rivals_table(times),
+        host::wires_table(times),
         host::link_table(times),
         collectives::table(times),
         forms::table(times),

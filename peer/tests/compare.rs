@@ -130,10 +130,11 @@ fn calls_through_host_memory_are_held_against_their_targets_and_the_link() {
         "| Bare exchange, 4 ranks, from 64 tokens | 0.80 | 0 of 2 | 1.20 |",
         "| llama.cpp | 1.05 | 4 of 5 | 0.25 | 4.00 (2, 4096, 1) | 4.00 / 1.00 / 0.25 / 0.06 / 0.02 |",
         "| fused, whole grid, alone | 12 | 1.50 |",
-        "| 2 | 4096 | 1 | 12.0 | 8.00 | 10.0 | 3.00 | 1.20 | **4.00, misses** |",
-        "| 4 | 4096 | 16 | 12.0 | 8.00 | 10.0 | | 1.20 | |",
-        "| 4 | 4096 | 64 | 12.0 | 8.00 | 10.0 | | **1.20, misses** | |",
-        "| 2 | 4096 | 2048 | 2400 | 1600 | 10.0 | 6144 | 240.00 | 0.39 |",
+        "| 2 | 4096 | 1 | 12.0 | 8.00 | 15.0 | 6.00 | 10.0 | 3.00 | 1.20 | **4.00, misses** |",
+        "| 4 | 4096 | 16 | 12.0 | 8.00 | 15.0 | 6.00 | 10.0 | | 1.20 | |",
+        "| 4 | 4096 | 64 | 12.0 | 8.00 | 15.0 | 6.00 | 10.0 | | **1.20, misses** | |",
+        "| 2 | 4096 | 2048 | 2400 | 1600 | 3000 | 1200 | 10.0 | 6144 | 240.00 | 0.39 |",
+        "| fused | alone | 2 | 4096 | 16 | 1.25 | 4.00 | 2.50 | 8.00 |",
         // Two ranks move 2 tensors each in both directions together; four read 1.5 and move 2.5.
         "| 2 | 4096 | 2048 | 41.94 | 33.55 | 55.92 | 1200 | 2400 | 2.00 |",
         "| 4 | 4096 | 2048 | 83.89 | 67.11 | 111.85 | 1500 | 2400 | 1.60 |",
@@ -150,7 +151,7 @@ fn a_target_is_not_met_without_its_rivals_time() {
     assert!(status == 1 && said.contains("2 times are missing"), "{said}");
     folder.assert_rows(&[
         "| llama.cpp | 1.05 | 1 of 2 | 0.25 | 0.25 (2, 4096, 16) | 0.25 / missing |",
-        "| 2 | 4096 | 64 | 12.0 | 8.00 | 10.0 | missing | 1.20 | missing |",
+        "| 2 | 4096 | 64 | 12.0 | 8.00 | 15.0 | 6.00 | 10.0 | missing | 1.20 | missing |",
         "| 2 | 4096 | 2048 | 41.94 | missing | 55.92 | missing | 2400 | missing |",
     ]);
     assert!(!folder.read("tables.md").contains("4 ranks"));

@@ -12,7 +12,7 @@ while read -r item rest; do
 done
 declare -A us=([allfuse]=4 [tuned]=2 [baseline]=6 [sglang]=3 [flashinfer]=8 [nccl]=16 [flag-floor]=1)
 us+=([host]=12 [host-tuned]=8 [flagged]=10 [llama]=3 [link-write]=800 [link-read]=1000 [link-both]=600 [sm80]=5 [sm90]=4)
-us+=([nccl-plain]=9 [nccl-window]=6)
+us+=([host-raw]=15 [host-int8]=6 [nccl-plain]=9 [nccl-window]=6)
 
 begin() {
     key=$setting,$pattern,$ranks,$hidden,$tokens,$side,$1,$2

@@ -71,6 +71,7 @@ Entrant untuned_side(World const& world, std::string const& path, std::optional<
   Build const& build = open(world.ranks, path);
   Group* group = connect(world, build, demand);
   Entrant side{[variants = variants_of(build, group)](Cell const&) { return variants; }};
+  side.rounds_addends = demand == Demand::HostInt8;
   side.abort = [&build, group] { REQUIRE(!FROM(build.library, allfuse_abort)(group)); };
   side.reset = [&build, group] { REQUIRE(!FROM(build.library, allfuse_reset)(group)); };
   return side;

@@ -15,6 +15,8 @@ struct Entrant {
   bool only_sums = false;
   // Whether the side gathers the logits where the cell has an argmax.
   bool only_gathers = false;
+  // Whether the side rounds its addends to INT8, with a scale for each 32.
+  bool rounds_addends = false;
   // `abort` aborts the first rank, and `reset` revives all ranks and their graphs. Empty if the side cannot abort.
   std::function<void()> abort = {}, reset = {};
 };
@@ -30,7 +32,7 @@ Entrant nccl_collectives_side(World const& world, std::string const& path, Buffe
 Entrant llama_side(World const& world);
 
 // A setting that a side forces in allfuse's `Config`. peer/shim mirrors this enumeration.
-enum class Demand : int32_t { HostTransport, Sm80, Sm90 };
+enum class Demand : int32_t { HostTransport, Sm80, Sm90, HostRaw, HostInt8 };
 
 // allfuse splits the GPU itself, so where it is timed all sides use its streams.
 std::vector<cudaStream_t> allfuse_streams(int ranks, std::string const& path);

@@ -1,7 +1,7 @@
 //! The functions that only some sides need: forced settings, tuning, abort and reset.
 
 use allfuse::harness::together;
-use allfuse::{Arch, Cache, Communicator, DType, TransportKind, TuneOptions};
+use allfuse::{Arch, Cache, Communicator, Config, DType, TransportKind, TuneOptions, Wire};
 
 use crate::{Devices, Group, Pattern, config_for, example, reported};
 
@@ -19,6 +19,10 @@ pub enum Demand {
     Sm80,
     /// Hopper's code.
     Sm90,
+    /// Workspaces in host memory, and no compression.
+    HostRaw,
+    /// Workspaces in host memory, and the INT8 wire in every call.
+    HostInt8,
 }
 
 /// As [`allfuse_connect`](crate::allfuse_connect), with one setting forced. Fails unless every rank
@@ -35,13 +39,23 @@ pub unsafe extern "C" fn allfuse_connect_demanding(
 ) -> Option<Box<Group>> {
     // SAFETY: the caller promises `count` patterns.
     let config = config_for(unsafe { std::slice::from_raw_parts(patterns, count) });
-    let group = devices.connect(&match demand {
+    let with_int8_wire = |config: Config, pattern: allfuse::Pattern| {
+        config.pattern(DType::Bf16, pattern.int8_wire())
+    };
+    let mut group = devices.connect(&match demand {
         Demand::HostTransport => config.transport(TransportKind::Host),
+        Demand::HostRaw => config.transport(TransportKind::Host).wire(Wire::Raw),
+        Demand::HostInt8 => [allfuse::Pattern::all_reduce(), allfuse::Pattern::fused()]
+            .into_iter()
+            .fold(config.transport(TransportKind::Host), with_int8_wire),
         Demand::Sm80 => config.arch(Arch::Sm80),
         Demand::Sm90 => config.arch(Arch::Sm90),
     })?;
-    let is_met = group.0.iter().all(|rank| match demand {
-        Demand::HostTransport => rank.transport().kind == TransportKind::Host,
+    group.has_int8_wire = matches!(demand, Demand::HostInt8);
+    let is_met = group.ranks.iter().all(|rank| match demand {
+        Demand::HostTransport | Demand::HostRaw | Demand::HostInt8 => {
+            rank.transport().kind == TransportKind::Host
+        }
         Demand::Sm80 => rank.arch() == Arch::Sm80,
         Demand::Sm90 => rank.arch() == Arch::Sm90,
     });
@@ -66,18 +80,18 @@ pub extern "C" fn allfuse_tune(
         .pattern(DType::Bf16, example(pattern).pattern())
         .cache(if cold { Cache::Cold } else { Cache::Hot })
         .budget(TuneOptions::DEFAULT_BUDGET / TUNED_SHAPES);
-    reported(Communicator::tune_all(&mut group.0, &options)).is_some()
+    reported(Communicator::tune_all(&mut group.ranks, &options)).is_some()
 }
 
 /// Aborts the first rank. Fails after a fault, because no call would then be waiting.
 #[unsafe(no_mangle)]
 pub extern "C" fn allfuse_abort(group: &Group) -> bool {
-    let monitor = group.0[0].monitor();
+    let monitor = group.ranks[0].monitor();
     reported(monitor.status()).map(|()| monitor.abort()).is_some()
 }
 
 /// Resets every rank after an abort, so that the graphs that hold its calls can be replayed.
 #[unsafe(no_mangle)]
 pub extern "C" fn allfuse_reset(group: &mut Group) -> bool {
-    reported(together(group.0.iter_mut(), |rank, mut own| rank.reset(&mut own))).is_some()
+    reported(together(group.ranks.iter_mut(), |rank, mut own| rank.reset(&mut own))).is_some()
 }

@@ -40,12 +40,15 @@ impl Devices {
             eprintln!("allfuse: {reason}");
             return None;
         }
-        Some(Box::new(Group(ranks)))
+        Some(Box::new(Group { ranks, has_int8_wire: false }))
     }
 }
 
 /// The ranks of one communicator.
-pub struct Group(Vec<Communicator>);
+pub struct Group {
+    ranks: Vec<Communicator>,
+    has_int8_wire: bool,
+}
 
 /// Splits the GPU, and writes a stream for each rank.
 ///
@@ -92,7 +95,9 @@ fn config_for(patterns: &[Pattern]) -> Config {
 /// As for [`Communicator::launch`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn allfuse_launch(group: &Group, call: &HarnessCall) -> bool {
-    let (communicator, ours) = (&group.0[call.rank as usize], call.in_library(group.0.len()));
+    let (communicator, ours) =
+        (&group.ranks[call.rank as usize], call.in_library(group.ranks.len()));
+    let ours = if group.has_int8_wire { ours.int8_wire() } else { ours };
     // SAFETY: this function has the same requirements as `launch`.
     reported(unsafe { communicator.launch(&ours, call.stream()) }).is_some()
 }

@@ -154,9 +154,9 @@ fn a_reset_revives_all_ranks_after_an_abort() {
     // SAFETY: there is one pattern.
     let mut group = unsafe { allfuse_connect(&devices, &Pattern::Plain, 1) }.unwrap();
     for _ in 0..2 {
-        assert!(control::allfuse_abort(&group) && group.0[0].status().is_err());
+        assert!(control::allfuse_abort(&group) && group.ranks[0].status().is_err());
         assert!(!control::allfuse_abort(&group), "no call would be waiting");
         assert!(control::allfuse_reset(&mut group));
-        assert!(group.0.iter().all(|rank| rank.status().is_ok()));
+        assert!(group.ranks.iter().all(|rank| rank.status().is_ok()));
     }
 }
