@@ -89,8 +89,8 @@ impl Limits {
             needs.adder
         };
         let (bytes, is_registered) = (work.wire_bytes(needs), work.registered.is_some());
-        let risk = work.risked_hops(needs) * fabric.link.hop_ns();
-        fabric.nanoseconds(Needs { adder, ..needs }, bytes, is_registered) + risk
+        let extra = (work.risked_hops(needs) + work.coding_hops(needs)) * fabric.link.hop_ns();
+        fabric.nanoseconds(Needs { adder, ..needs }, bytes, is_registered) + extra
     }
 
     /// Few rows are spread over many SMs, and many rows packed into few blocks.

@@ -9,7 +9,8 @@ use crate::DType;
 ///
 /// bf16 takes 12 bits an element where nearly all exponents of 256 neighbours lie close together, as
 /// those of activations do. Any other data travels as it is, but for the addends of a call with
-/// [`int8_wire`](crate::Call::int8_wire). An all-gather or a broadcast tries its bytes as bf16.
+/// [`int8_wire`](crate::Call::int8_wire). An all-gather or a broadcast tries its bytes as bf16, but
+/// only if that is demanded.
 /// A fused all-reduce compresses rows of up to 32,768 elements.
 #[derive(Clone, Copy, Debug, Default, strum::Display, PartialEq, Eq, Hash)]
 #[strum(serialize_all = "lowercase")]
@@ -53,7 +54,9 @@ impl Work {
         let (dtype, has_int8_wire) = (self.module.dtype, self.module.has_int8_wire());
         let lossless = if has_int8_wire && dtype != DType::Bf16 { 16 } else { 12 };
         let addends = if has_int8_wire { 16 / dtype.bytes() as u64 } else { lossless };
-        let sixteenths = match (needs.compresses, needs.has_second_hop) {
+        // Moved bytes may be of any type, and those of most types do not compress.
+        let shrinks = needs.compresses && !needs.moves_bytes();
+        let sixteenths = match (shrinks, needs.has_second_hop) {
             (false, _) => 16,
             (true, false) => addends,
             (true, true) => (addends + lossless) / 2,
@@ -61,8 +64,13 @@ impl Work {
         self.bytes() * sixteenths / 16
     }
 
+    /// The time that a path spends on coding INT8, in hops.
+    pub(super) fn coding_hops(&self, needs: Needs) -> u64 {
+        (needs.compresses && self.module.has_int8_wire()).into()
+    }
+
     /// The hops that a path is charged for the risk that its data does not compress. Each stage then
-    /// takes a second trip, which counts double so that it stays within 5% of the call.
+    /// takes a second trip, which counts double so that short calls never risk it.
     pub(super) fn risked_hops(&self, needs: Needs) -> u64 {
         let is_at_risk = needs.compresses && !self.module.has_int8_wire();
         if is_at_risk { 2 * (1 + u64::from(needs.has_second_hop)) } else { 0 }

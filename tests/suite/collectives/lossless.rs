@@ -2,7 +2,7 @@
 
 use allfuse::harness::Defect;
 use allfuse::{
-    Call, Communicator, Config, CpuOptions, DType, Device, Error, Interconnect, Op, Shape,
+    Call, Communicator, Config, CpuOptions, DType, Device, Error, Interconnect, Op, Pattern, Shape,
     TransportKind, Wire,
 };
 use allfuse_reference::Format::Bf16;
@@ -91,6 +91,18 @@ fn long_bf16_is_compressed_on_a_slow_link_and_nothing_else_is() {
     ] {
         assert_eq!(raw, [Wire::Raw; 2]);
     }
+}
+
+#[test]
+fn moved_bytes_and_short_int8_calls_are_not_compressed_unasked() {
+    let config = config(DType::Bf16).pattern(DType::Bf16, Pattern::all_reduce().int8_wire());
+    let group = Machine::cpu(false).connect(2, config.transport(TransportKind::Host));
+    let (from, to) = (1 << 40, 2 << 40);
+    let int8 =
+        |tokens| Call::all_reduce(Shape::new(tokens, 4096, DType::Bf16), from, to).int8_wire();
+    let wires = [Call::all_gather(16 << 20, from, to), int8(4), int8(16)]
+        .map(|call| group.communicator().plan(&call).unwrap().wire());
+    assert_eq!(wires, [Wire::Raw, Wire::Raw, Wire::Lossless]);
 }
 
 #[test]
