@@ -4,10 +4,11 @@
 //! is those readings, and each step is found once, by running the block again from its start.
 
 use std::collections::BTreeMap;
+use std::mem::replace;
 use std::rc::Rc;
 
 use allfuse_emulator::Request;
-use allfuse_kernels::abi::Pack;
+use allfuse_kernels::abi::{PACK_BYTES, Pack, workspace};
 use rustc_hash::FxHashMap;
 
 use crate::model::memory::{ALL_WORDS, Issuer, LaunchId, Memory, each_of};
@@ -15,7 +16,7 @@ use crate::model::stepper::{Kernel, SteppedCluster};
 
 pub(super) type StateId = usize;
 
-/// Loads of shared packs that a thread makes with nothing between them.
+/// Loads of shared packs or words that a thread makes with nothing between them.
 pub(super) struct Poll {
     pub thread: usize,
     pub issuer: Issuer,
@@ -39,6 +40,7 @@ type OldAndNew = Vec<[Pack; 2]>;
 pub(super) struct Automaton {
     kernel: Kernel,
     launch: LaunchId,
+    world_size: u32,
     /// Memory as it was when the launch started.
     memory: Memory,
     start: Option<Step>,
@@ -52,11 +54,21 @@ pub(super) struct Automaton {
 }
 
 impl Automaton {
-    pub(super) fn new(kernel: &Kernel, launch: LaunchId, memory: &Memory) -> Self {
+    pub(super) fn new(kernel: &Kernel, launch: LaunchId, world_size: u32, memory: &Memory) -> Self {
         assert_eq!(kernel.launch.clusters * kernel.launch.cluster_size, 1, "one block");
         let (kernel, memory) = (kernel.clone(), memory.clone());
         let (states, ids, steps) = Default::default();
-        Self { kernel, launch, memory, start: None, states, ids, steps, failed_polls: 0 }
+        Self {
+            kernel,
+            launch,
+            world_size,
+            memory,
+            start: None,
+            states,
+            ids,
+            steps,
+            failed_polls: 0,
+        }
     }
 
     /// What the block does before its first poll.
@@ -97,15 +109,21 @@ impl Automaton {
 
     /// Runs a path, and returns its last step. Records the state that it ends in, if that is new.
     fn learn(&mut self, path: Path) -> Step {
-        let (threads, effects) = self.replay(&path);
+        let (mut threads, effects) = self.replay(&path);
         let answers = path.last().map_or(Vec::new(), |(_, answers)| answers.clone());
         let mut readings = BTreeMap::<_, Vec<_>>::new();
         path.iter().for_each(|(thread, read)| readings.entry(*thread).or_default().extend(read));
         let to = *self.ids.entry(readings).or_insert(self.states.len());
         if to == self.states.len() {
             let has_ended = threads.has_ended();
-            let waiting: Vec<_> =
+            let mut waiting: Vec<_> =
                 (0..threads.thread_count()).filter(|&it| threads.can_act(it)).collect();
+            // A compressed run's words are read without a retry, so the lanes' order cannot matter.
+            let mut has_word_reader = false;
+            waiting.retain(|&thread| {
+                let span = threads.request(thread).and_then(|request| request.reads());
+                span.is_none_or(|span| span.words > 1) || !replace(&mut has_word_reader, true)
+            });
             assert!(has_ended || !waiting.is_empty(), "every thread waits at a barrier");
             let polls = waiting.into_iter().map(|thread| self.probe(&path, thread)).collect();
             self.states.push((path, polls));
@@ -166,11 +184,14 @@ impl Automaton {
     }
 
     /// Whether the answer can depend on the schedule. Without a fault no peer writes a rank's
-    /// tensors or single words, so they are read as the launch found them; the explorer checks that.
+    /// tensors or alarm words, so they are read as the launch found them; the explorer checks that.
     fn depends_on_schedule(&self, issuer: Issuer, request: Request) -> bool {
-        let is_shared =
-            |span| self.memory.address_map.is_shared(self.memory.locate(issuer, span, false).0);
-        request.reads().is_some_and(|span| span.words > 1 && is_shared(span))
+        let first_data_pack = workspace::spare(self.world_size, 0, 0, 0) / PACK_BYTES;
+        request.reads().is_some_and(|span| {
+            let (location, _) = self.memory.locate(issuer, span, false);
+            self.memory.address_map.is_shared(location)
+                && (span.words > 1 || location.pack >= first_data_pack)
+        })
     }
 }
 

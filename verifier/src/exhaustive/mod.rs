@@ -80,7 +80,8 @@ impl Explorer<'_> {
         state.positions[rank] = (launch, 0);
         if let Some(kernel) = self.launches[rank].get(launch) {
             let id = launch_id(rank, launch);
-            let automaton = || Automaton::new(kernel, id, &state.memory);
+            let world_size = self.launches.len() as u32;
+            let automaton = || Automaton::new(kernel, id, world_size, &state.memory);
             let automaton = self.automata.entry(id).or_insert_with(automaton);
             state.follow(rank, automaton.start());
         }

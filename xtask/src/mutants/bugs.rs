@@ -248,7 +248,7 @@ pub const ADMISSION_BUGS: &[Patch] = &[
 ];
 
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
-/// compression, second block or tiles of several sizes. It would take minutes to say so.
+/// long runs, second block or tiles of several sizes. It would take minutes to say so.
 pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 24] = [
     "admit-without-the-lock",
     "clear-only-this-tiles-rows",

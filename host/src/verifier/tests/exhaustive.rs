@@ -22,9 +22,9 @@ const ROWS: [usize; 4] = [5, 1, 1, 2];
 
 #[test]
 fn two_ranks() {
-    let pairs = raw_all_reduces()
+    let pairs = paths::all_reduces()
         .into_iter()
-        .flat_map(|first| raw_all_reduces().into_iter().map(move |second| [first, second]));
+        .flat_map(|first| paths::all_reduces().into_iter().map(move |second| [first, second]));
     // A communicator has one transport.
     for pair in
         pairs.filter(|[first, second]| paths::is_flagged(*first) == paths::is_flagged(*second))
@@ -72,6 +72,19 @@ fn the_other_collectives_in_lamport_slots() {
     }
 }
 
+/// Each follows its raw twin, which leaves whole packs in the same buffers.
+#[test]
+fn the_other_collectives_compressed() {
+    let twins = [
+        (Collective::AllGather, "gather", "compressed gather"),
+        (Collective::ReduceScatter, "scatter", "compressed scatter"),
+        (Collective::ShardedNorm, "scatter and gather", "compressed scatter and gather"),
+    ];
+    for (collective, raw, compressed) in twins {
+        explore_each_broadcast(2, [raw, compressed].map(|name| (collective, paths::path(name))));
+    }
+}
+
 /// Two-stage paths then send two packs for each.
 #[test]
 fn sums_in_f32_on_two_ranks() {
@@ -98,8 +111,7 @@ fn admitted_calls_on_two_ranks() {
     }
 }
 
-/// Every lane reads a word of a compressed run, which is too many reads to interleave. Those paths have
-/// their raw twins' handshakes, and are left to the seeded schedules.
+/// Every lane reads a word of a compressed run, which makes too many states beyond two ranks.
 fn raw_all_reduces() -> Vec<Path> {
     paths::all_reduces().into_iter().filter(|path| !path.needs.compresses).collect()
 }
@@ -133,8 +145,8 @@ fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2], 
     let broadcasts = paths.iter().any(|path| path.needs.broadcasts());
     for multicast in [false, true].into_iter().filter(|&multicast| broadcasts || !multicast) {
         let spec = WorldSpec { multicast, ..WorldSpec::new(ranks, 1) };
-        let is_all_reduce = ways[0].0 == Collective::AllReduce;
-        let world = World::lease(if is_all_reduce { spec.for_path(paths[0]) } else { spec });
+        let picks_transport = ways[0].0 == Collective::AllReduce || paths[1].needs.compresses;
+        let world = World::lease(if picks_transport { spec.for_path(paths[0]) } else { spec });
         let job = |(call, rows): (usize, usize)| {
             let (collective, path) = ways[2 * call / ROWS.len()];
             let format = if collective == Collective::Argmax { Format::F32 } else { Format::Bf16 };
