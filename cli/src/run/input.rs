@@ -96,20 +96,7 @@ fn assemble(kind: Kind, files: &[Taken], rows: &Rows, mut widths: Vec<usize>) ->
         widths.fill(rows.hidden * dtype.bitsize() / 8);
     }
     let format = format_of(dtype).unwrap_or(Format::F32);
-    let (bias, norm, quantizer, gap) = Default::default();
-    let mut task = Task {
-        kind,
-        format,
-        tokens,
-        widths,
-        inputs,
-        experts,
-        has_int8_wire: false,
-        bias,
-        norm,
-        quantizer,
-        gap,
-    };
+    let mut task = Task { experts, ..Task::new(kind, format, tokens, widths, inputs) };
     add_common(&mut task, |role| files[0].get(&role).map(|(dtype, bytes)| tensor(*dtype, bytes)));
     Ok(Dumped { task, dtype, width: rows.hidden })
 }

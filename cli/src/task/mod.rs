@@ -63,6 +63,17 @@ impl Task {
             false => Tensor::random(format, tokens * width, rng).bytes().to_vec(),
         };
         let inputs = widths.iter().map(input).collect();
+        Self::new(kind, format, tokens, widths, inputs)
+    }
+
+    /// A task without stages.
+    pub fn new(
+        kind: Kind,
+        format: Format,
+        tokens: usize,
+        widths: Vec<usize>,
+        inputs: Vec<Vec<u8>>,
+    ) -> Self {
         let (experts, has_int8_wire, bias, norm, quantizer, gap) = Default::default();
         Self {
             kind,

@@ -81,6 +81,6 @@ impl Limits {
             (Buffers::Flagged, Adder::Nobody) => FEWEST_WARPS,
             _ => MAX_WARPS,
         };
-        most.min(self.longest_tile(work, needs) / warp_packs).clamp(1, MAX_WARPS)
+        most.min(self.longest_tile(work, needs) / warp_packs).clamp(1, variant.most_warps())
     }
 }

@@ -2,7 +2,7 @@
 
 use allfuse_kernels::abi::WARP_SIZE;
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
-use allfuse_kernels::abi::needs::{Buffers, MAX_COMPRESSING_THREADS, Needs};
+use allfuse_kernels::abi::needs::{Buffers, Needs};
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::workspace::{longest_registered_tile, longest_tile_of_f32_sums};
 
@@ -58,8 +58,7 @@ impl Limits {
     pub(super) fn allows(&self, work: Work, needs: Needs) -> bool {
         let must_try = self.route.wire == Wire::Lossless && !needs.compresses && !work.tests_paths;
         let fits_compressed = |variant: Variant| {
-            variant.needs().compresses
-                && self.fit(work, variant, MAX_COMPRESSING_THREADS / WARP_SIZE).is_some()
+            variant.needs().compresses && self.fit(work, variant, variant.most_warps()).is_some()
         };
         work.allows(needs) && !(must_try && Variant::of(work.module).any(fits_compressed))
     }
@@ -80,7 +79,8 @@ impl Limits {
     pub(super) fn fit(&self, work: Work, variant: Variant, warps: u32) -> Option<Plan> {
         let is_multicast = self.multicast.suits(variant.needs(), self.world_size, work.bytes());
         let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1, is_multicast };
-        let is_too_long = plan.tile_packs() > self.longest_tile(work, variant.needs());
+        let is_too_long = plan.tile_packs() > self.longest_tile(work, variant.needs())
+            || warps > variant.most_warps();
         if !variant.is_in(work.module) || !self.allows(work, variant.needs()) || is_too_long {
             return None;
         }

@@ -19,6 +19,11 @@ impl Variant {
         (0..Self::COUNT as u8).map(Self).filter(move |variant| variant.is_in(module))
     }
 
+    /// The most warps of a block that carry data.
+    pub(super) fn most_warps(self) -> u32 {
+        self.needs().most_data_threads() / WARP_SIZE
+    }
+
     pub(super) fn is_in(self, module: Module) -> bool {
         module.has(self.listing())
     }
@@ -59,4 +64,10 @@ impl Variant {
     pub(crate) fn is_one_round(self) -> bool {
         self.kernel().rounds == Rounds::One
     }
+}
+
+#[test]
+fn a_name_stands_for_one_path_as_saved_tunings_assume() {
+    use itertools::Itertools;
+    assert!(KERNELS.iter().map(|listing| listing.path).unique().map(|path| path.name).all_unique());
 }

@@ -51,8 +51,6 @@ pub struct Needs {
 
 /// The most threads of a block that carry data.
 pub const MAX_DATA_THREADS: u32 = 512;
-/// The most in a kernel that compresses, whose threads need the registers of a smaller block.
-pub const MAX_COMPRESSING_THREADS: u32 = MAX_DATA_THREADS / 2;
 /// The most packs in a tile that goes through a staging buffer.
 pub const STAGING_PACKS: u32 = 2 * MAX_DATA_THREADS;
 /// The most packs in a tile that goes through any other buffer.
@@ -72,6 +70,11 @@ impl Needs {
             longest_tile: if is_staged { STAGING_PACKS } else { MAX_TILE_PACKS },
             compresses: false,
         }
+    }
+
+    /// The most threads that carry data. Compression needs the registers of a smaller block.
+    pub fn most_data_threads(self) -> u32 {
+        if self.compresses { MAX_DATA_THREADS / 2 } else { MAX_DATA_THREADS }
     }
 
     /// Whether the packs are bytes of any type.

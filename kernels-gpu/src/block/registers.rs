@@ -3,7 +3,7 @@
 
 use super::{Context, Elements, Tile};
 use crate::abi::kernel::{Kernel, MAX_BLOCK_THREADS, MAX_LOADS, Rounds};
-use crate::abi::needs::{Adder, Buffers, MAX_DATA_THREADS, Needs};
+use crate::abi::needs::{Adder, Buffers, Needs};
 use crate::abi::stages::Stages;
 use crate::abi::{Constants, Generation, WARP_SIZE};
 use crate::hardware::{Element, Thread};
@@ -13,7 +13,9 @@ impl Kernel {
     /// compression need more, so there the bound is only as large as the longest tile requires.
     pub fn most_threads(&self, generation: Generation) -> u32 {
         match generation < Generation::HOPPER || self.needs.compresses {
-            true => self.block_threads(MAX_DATA_THREADS.min(self.needs.longest_tile / self.packs)),
+            true => self.block_threads(
+                self.needs.most_data_threads().min(self.needs.longest_tile / self.packs),
+            ),
             false => MAX_BLOCK_THREADS,
         }
     }

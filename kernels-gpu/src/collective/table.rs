@@ -12,7 +12,7 @@ use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
 use crate::abi::args::Args;
 use crate::abi::kernel::{Kernel, Rounds};
-use crate::abi::needs::{Adder, MAX_COMPRESSING_THREADS, Needs};
+use crate::abi::needs::{Adder, Needs};
 use crate::abi::stages::Stages;
 use crate::block::Context;
 use crate::hardware::{Bf16, Element, ElementKind, F16, F32, Thread};
@@ -91,8 +91,7 @@ const fn kernel(needs: Needs, packs: u32, rounds: Rounds, family: Family) -> Ker
 impl Listing {
     /// The row for the same entry point, loaded to [compress](crate::abi::Constants::compresses).
     const fn compressed(self, name: &'static str) -> Self {
-        let longest_tile = self.kernel.packs * MAX_COMPRESSING_THREADS;
-        let needs = Needs { compresses: true, longest_tile, ..self.path.needs };
+        let needs = Needs { compresses: true, ..self.path.needs };
         Self { path: Path { needs, name }, kernel: Kernel { needs, ..self.kernel }, ..self }
     }
 }
