@@ -118,7 +118,7 @@ impl Recipe {
     /// Whether peers could read the addend where it lies.
     pub(crate) fn has_contiguous_addend(&self) -> bool {
         let (row_bytes, stride) = self.pitch(Operand::Input);
-        !self.stages.intersects(Stages::EXPERTS | Stages::INT8_WIRE) && row_bytes == stride
+        self.pattern().adds_input_as_it_is() && row_bytes == stride
     }
 
     pub(super) fn check_strides(&self) -> Result<()> {

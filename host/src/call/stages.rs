@@ -301,6 +301,11 @@ impl Pattern {
         self.with_source(Stages::MOE_REDUCTION)
     }
 
+    /// Whether a rank's addend is its input unchanged, so that peers could read it where it lies.
+    pub(crate) fn adds_input_as_it_is(self) -> bool {
+        !self.0.intersects(Stages::EXPERTS | Stages::INT8_WIRE)
+    }
+
     /// With the [INT8 wire](crate::Call::int8_wire).
     pub fn int8_wire(self) -> Self {
         Self(self.0 | Stages::INT8_WIRE)

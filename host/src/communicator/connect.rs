@@ -10,13 +10,12 @@ use super::registered::Registry;
 use super::self_test::SelfTest;
 use super::teardown::Estate;
 use super::{Communicator, quiet};
-use crate::bootstrap::Threads;
 use crate::config::check_world_size;
 use crate::fault::Watcher;
 use crate::plan::Multicast;
 use crate::platform::Order;
 use crate::setup::{Attempt, Group, Lifelines, SharedMemory, first_that_works};
-use crate::threads::each_on_a_thread;
+use crate::threads::together;
 use crate::{Bootstrap, Broadcast, Config, Device, Result, TransportKind};
 
 impl Communicator {
@@ -92,9 +91,7 @@ impl Communicator {
 
     /// Connects a rank on each device, all in this process, and returns them in rank order.
     pub fn connect_all(config: &Config, devices: &[Device]) -> Result<Vec<Self>> {
-        check_world_size(devices.len())?;
-        let ranks = devices.iter().zip(Threads::group(devices.len()));
-        each_on_a_thread(ranks, |(device, mut rank)| Self::connect(config, device, &mut rank))
+        together(devices.iter(), |device, mut own| Self::connect(config, device, &mut own))
     }
 }
 

@@ -12,9 +12,9 @@ impl Limits {
     /// The likeliest plans come first: the automatic grid of each path, then those nearest to them.
     pub(crate) fn candidates(&self, work: Work) -> Vec<Plan> {
         let paths = self.rank_paths(work);
-        let best = paths.clone().next().map_or(0, |(time, _)| time);
+        let Some((best, best_path)) = paths.clone().next() else { return Vec::new() };
         // The timed data always compresses, so only the model can weigh the risk that a call's does not.
-        let is_worth_the_risk = paths.clone().next().is_some_and(|(_, path)| path.needs.compresses);
+        let is_worth_the_risk = best_path.needs.compresses;
         let paths =
             paths.filter(|(_, path)| is_worth_the_risk || work.risked_hops(path.needs) == 0);
         let hopeful = paths.filter(|&(time, _)| time <= HOPELESS * best);

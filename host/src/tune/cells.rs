@@ -93,7 +93,7 @@ impl TuneOptions {
             _ => self.hidden.clone(),
         };
         let can_register = collective == Collective::AllReduce
-            && !pattern.0.intersects(Stages::EXPERTS | Stages::INT8_WIRE)
+            && pattern.adds_input_as_it_is()
             && communicator.transport().kind == TransportKind::Peer;
         let registered_room = if can_register { communicator.config.registered_bytes } else { 0 };
 
