@@ -81,9 +81,8 @@ impl Engine {
         let share = entries.iter().skip(rank as usize).step_by(world_size as usize);
         let compiled = each_on_a_thread(share, |entry| platform.compile(entry));
         group.confirm("compiling its kernels", compiled)?;
-        quiet::await_loading(platform, &entries, group)?;
-        let kernels = load(platform, config, link, &entries);
-        let (modules, admission) = group.confirm("loading its kernels", kernels)?;
+        let load_all = || load(platform, config, link, &entries);
+        let (modules, admission) = quiet::load_when_quiet(device, &entries, group, load_all)?;
         let mut residency = Vec::new();
         for &(module, ref kernels) in &modules {
             let mine = Ok(Residency::query(module, kernels, sharers));

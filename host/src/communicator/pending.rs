@@ -12,7 +12,7 @@ use super::engine::Engine;
 use super::private::PrivateMemory;
 use crate::deadline::poll_until;
 use crate::platform::{Order, Shared, Tenant, Timeline};
-use crate::{Monitor, RawStream, Result};
+use crate::{Device, Monitor, RawStream, Result};
 
 /// The device counts exits modulo 2^31.
 const COUNT_MASK: u32 = u32::MAX >> 1;
@@ -22,14 +22,13 @@ pub(super) struct Pending {
     pub tenant: Arc<Tenant>,
     pub private: PrivateMemory,
     pub monitor: Monitor,
+    pub device: Device,
     /// Locked for the whole of a launch.
     pub launches: Mutex<Launches>,
 }
 
 pub(super) struct Launches {
-    /// The calls that have been launched or captured, modulo 2^32.
-    pub calls: u32,
-    /// Those of them that were captured.
+    /// The calls that have been captured, modulo 2^32.
     pub captured_calls: u32,
     /// The blocks of eager calls launched since the private memory was last rewritten.
     pub blocks: u32,
@@ -43,7 +42,8 @@ impl Pending {
             tenant: Arc::clone(&engine.tenant),
             private: engine.private.clone(),
             monitor: engine.monitor.clone(),
-            launches: Mutex::new(Launches { calls: 0, captured_calls: 0, blocks: 0, timeline }),
+            device: engine.stream.device.clone(),
+            launches: Mutex::new(Launches { captured_calls: 0, blocks: 0, timeline }),
         })
     }
 
@@ -57,8 +57,7 @@ impl Pending {
         call_blocks: u32,
         mut launch: impl FnMut(bool) -> Result<()>,
     ) -> Result<()> {
-        let Launches { calls, captured_calls, blocks, timeline } = &mut *self.launches.lock();
-        *calls = calls.wrapping_add(1);
+        let Launches { captured_calls, blocks, timeline } = &mut *self.launches.lock();
         let mut count_and_launch = |is_captured: bool| {
             launch(!is_captured)?;
             *captured_calls = captured_calls.wrapping_add(is_captured.into());

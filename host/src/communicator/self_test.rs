@@ -62,7 +62,7 @@ impl SelfTest {
     }
 
     pub(super) fn run(&self, engine: &Engine, window: Window) -> Result<()> {
-        let _no_unpinning = quiet::SELF_TESTS.read();
+        let _undisturbed = quiet::begin_self_test(&engine.stream.device);
         engine.private.with_timeout(self.timeout, || {
             let mut outcome = Ok(());
             // Wrong sums do not end the test, or the peers would wait out their deadline for this rank.

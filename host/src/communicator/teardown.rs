@@ -42,7 +42,6 @@ struct Remains {
 impl Drop for Communicator {
     fn drop(&mut self) {
         self.engine.monitor.abort();
-        quiet::unregister(&self.pending);
         let remains = Remains {
             pending: Arc::clone(&self.pending),
             // SAFETY: the field is taken only here, and no other field's drop uses it.
@@ -54,6 +53,9 @@ impl Drop for Communicator {
         let remains = ManuallyDrop::new(remains);
         // The caller may destroy a context of its own as soon as the drop returns.
         let may_leave_thread = self.device().0.own_context().is_some();
+        if !may_leave_thread {
+            quiet::unregister(&self.pending);
+        }
         match remains.close(if may_leave_thread { PATIENCE } else { Duration::MAX }) {
             Ok(false) => {
                 let wait = move || Remains::release(remains.close(Duration::MAX), remains);

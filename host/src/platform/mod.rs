@@ -178,6 +178,9 @@ pub(crate) trait Timeline: Send {
     /// As for `add`.
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
 
+    /// Whether a graph that holds one of the calls may still be replayed.
+    fn has_graphs(&self) -> bool;
+
     /// Whether every replay so far has ended. With [`Order::OfIssue`] eager calls count too.
     fn is_idle(&mut self) -> Result<bool>;
 }

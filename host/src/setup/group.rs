@@ -59,6 +59,11 @@ impl<'a> Group<'a> {
         self.bootstrap.world_size()
     }
 
+    /// How long each exchange waits for the other ranks.
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     /// Returns every rank's value, or on every rank the same [`Error::Setup`] if one failed.
     ///
     /// `step` completes the words "failed while".

@@ -1,7 +1,8 @@
 //! Set-up on a GPU whose driver loads no kernel while another runs.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{scope, sleep};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allfuse::harness::Defect;
 use allfuse::{Arch, Communicator, Config, CpuOptions, DType, Device, Error};
@@ -40,6 +41,50 @@ fn connect_while_a_call_waits(devices: &[Device]) {
         group.ranks[0].launch(&sums[0].call()).unwrap();
         connecting.join().unwrap().unwrap();
     });
+    group.finish();
+    sums.iter().for_each(|sum| sum.assert_is(2.0));
+}
+
+#[test]
+fn a_load_never_comes_between_the_launches_of_one_call() {
+    let device = Device::cpu(CpuOptions::new().defect(Defect::WaitsToLoad));
+    connect_between_launches(&[device.clone(), device]);
+}
+
+#[gpu_test::gpu_test]
+fn gpu_a_load_never_comes_between_the_launches_of_one_call() {
+    let machine = Machine::gpu();
+    connect_between_launches(&machine.devices_in_one_context(2));
+}
+
+/// Rank 1 launches each call 5 ms after rank 0, which has launched its next by then for 6 s. So there is
+/// first no moment without a waiting call, and then only short ones.
+fn connect_between_launches(devices: &[Device]) {
+    let group = Group::connect(devices, &config().timeout(Duration::from_secs(4)));
+    let sums = Vec::from_iter(group.ranks.iter().map(|rank| Sum::new(rank, 1, 1.0)));
+    let launch = |rank: usize| group.ranks[rank].launch(&sums[rank].call()).unwrap();
+    let (start, has_connected) = (Instant::now(), AtomicBool::new(false));
+    launch(0);
+    scope(|scope| {
+        scope.spawn(|| {
+            // No other test loads these kernels.
+            let new = Config::new(DType::F32).plain_only().arch(Arch::Sm89);
+            let connected = Communicator::connect_all(&new, devices);
+            has_connected.store(true, Ordering::Relaxed);
+            connected.unwrap();
+        });
+        while !has_connected.load(Ordering::Relaxed) {
+            sleep(Duration::from_millis(5));
+            if start.elapsed() < Duration::from_secs(6) {
+                (0..2).for_each(launch);
+            } else {
+                launch(1);
+                sleep(Duration::from_millis(5));
+                launch(0);
+            }
+        }
+    });
+    launch(1);
     group.finish();
     sums.iter().for_each(|sum| sum.assert_is(2.0));
 }

@@ -11,7 +11,7 @@ pub enum Defect {
     },
     /// A kernel whose peers' workspaces lie on their GPUs never ends.
     WedgesOnPeerAccess,
-    /// Its driver loads kernels only while none runs, as CUDA's does the first time.
+    /// Its driver loads kernels only once none runs, and blocks launches meanwhile, as CUDA's does.
     WaitsToLoad,
     /// Its driver fails when asked how many clusters of one size are resident.
     FailsOccupancyQuery {

@@ -118,6 +118,9 @@ impl Platform for Cpu {
     }
 
     fn load(&self, entries: &[Entry]) -> Result<Vec<Box<dyn Kernel>>> {
+        if self.waits_to_load(entries) {
+            self.streams.synchronize_and_block_launches()?;
+        }
         let kernel = |Entry { name, constants }: &Entry| {
             let program = Program::find(name, *constants, self.options.defect);
             let program = program.expect("a kernel of the table");
@@ -157,6 +160,7 @@ impl Kernel for Function {
         let launch = Launch { program: self.program.clone(), shape, args: args.to_shared() };
         let stream = self.streams.find(stream)?;
         stream.reserve_stacks(launch.threads())?;
+        let _not_loading = self.streams.launching.read();
         stream.submit(Task::Launch(launch));
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use allfuse_emulator::{StackMapping, Stacks};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::calls::Calls;
 use super::executor::Launch;
@@ -39,6 +39,8 @@ pub(crate) struct Streams {
     members: Arc<Mutex<HashMap<RawStream, Member>>>,
     /// Why the first kernel to crash did so.
     crash: Arc<OnceLock<String>>,
+    /// Each launch holds this for reading.
+    pub(super) launching: Arc<RwLock<()>>,
 }
 
 /// A stream's entry. It stays until the last kernel has ended, so that `synchronize` also waits for
@@ -72,6 +74,12 @@ impl Streams {
     /// Fails once a kernel has crashed, as every call in a GPU's context does.
     pub(super) fn check(&self) -> Result<()> {
         self.crash.get().map_or(Ok(()), |cause| Err(Error::Emulation { cause: cause.clone() }))
+    }
+
+    /// What CUDA's driver does for each kernel that it loads.
+    pub(super) fn synchronize_and_block_launches(&self) -> Result<()> {
+        let _blocked = self.launching.write();
+        self.synchronize()
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {

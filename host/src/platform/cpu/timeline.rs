@@ -34,6 +34,10 @@ impl Timeline for CpuTimeline {
         Ok(self.streams.find(stream).is_ok_and(|stream| stream.is_capturing()))
     }
 
+    fn has_graphs(&self) -> bool {
+        Arc::strong_count(&self.calls) > 1
+    }
+
     fn is_idle(&mut self) -> Result<bool> {
         let is_idle = self.calls.have_all_ended();
         self.streams.check().map(|()| is_idle)

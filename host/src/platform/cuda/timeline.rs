@@ -196,6 +196,10 @@ impl Timeline for CudaTimeline {
         Ok(self.context.enter_to_launch(capture)?.is_some())
     }
 
+    fn has_graphs(&self) -> bool {
+        self.graphs.iter().any(|graph| Arc::strong_count(&graph.held) > 1)
+    }
+
     fn is_idle(&mut self) -> Result<bool> {
         self.forget_destroyed_graphs();
         let of_graphs = self.graphs.iter().map(|graph| &graph.held.event);
