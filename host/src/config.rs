@@ -33,6 +33,7 @@ pub struct Config {
     pub(crate) is_plain_only: bool,
     pub(crate) order: Order,
     pub(crate) wire: Wire,
+    pub(crate) has_copy_engines: bool,
     pub(crate) max_sms: Option<usize>,
     pub(crate) max_hidden: usize,
     pub(crate) registered_bytes: usize,
@@ -60,6 +61,7 @@ impl Config {
             is_plain_only: false,
             order: Order::OfStreams,
             wire: Wire::Auto,
+            has_copy_engines: false,
             max_sms: None,
             max_hidden: Shape::MAX_HIDDEN,
             registered_bytes: 0,
@@ -128,8 +130,18 @@ impl Config {
         Self { wire, ..self }
     }
 
-    /// Caps the SMs that a call occupies, so that it can run beside a GEMM: it has at most this many
-    /// blocks. The widest rows need 8; with fewer, lower [`max_hidden`](Self::max_hidden).
+    /// Readies the GPU's copy engines to exchange the addends of the all-reduce of rows: for calls in
+    /// [two halves](crate::Communicator::begin), and for ordinary ones where tuning finds them faster.
+    ///
+    /// It takes two streams and 16 MiB of each rank's workspace, which suspending does not release.
+    /// The ranks must be on one host: see [`has_copy_engines`](crate::Communicator::has_copy_engines).
+    pub fn copy_engines(self) -> Self {
+        Self { has_copy_engines: true, ..self }
+    }
+
+    /// Caps the SMs that a call occupies: it has at most this many blocks. The widest rows need 8; with
+    /// fewer, lower [`max_hidden`](Self::max_hidden). To hide a call behind GEMMs, use
+    /// [`begin`](crate::Communicator::begin) instead.
     pub fn max_sms(self, max_sms: usize) -> Self {
         Self { max_sms: Some(max_sms), ..self }
     }

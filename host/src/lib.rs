@@ -48,6 +48,7 @@
 //! | add quantised outputs, MoE inputs or a bias | [`Config::pattern`], [`Quantized`], [`MoeFinalize`], [`Call::bias`] |
 //! | serve Gemma, Granite or StarCoder2, f32 norm weights, or views | [`RmsNorm::pre_norm`] and the forms after it, [`Strides`] |
 //! | gather, scatter, broadcast or take an argmax, in place of NCCL | [`Collective`], [`Config::collective`] |
+//! | hide a prefill's call behind its GEMMs | [`Config::copy_engines`], [`Communicator::begin`], [`Communicator::bands`] |
 //! | have peers read a GEMM's output where it lies | [`Communicator::allocate`] |
 //! | time the plans on your hardware, and keep the result | [`Communicator::tune`], [`Tuning`] |
 //! | notice a missing rank, and recover | [`Fault`], [`Communicator::on_fault`], [`Call::label`], [`Monitor`], [`Communicator::reset`] |
@@ -67,6 +68,7 @@ mod call;
 mod collective;
 mod communicator;
 mod config;
+mod copies;
 mod deadline;
 mod device;
 mod error;
@@ -93,7 +95,7 @@ pub use call::{
     Strides,
 };
 pub use collective::{Collective, Op};
-pub use communicator::Communicator;
+pub use communicator::{Communicator, Flight};
 pub use config::Config;
 pub use device::{Backend, Buffer, CpuOptions, Device, Event, Graph, RawStream, Stream};
 pub use error::{Error, Result};

@@ -83,6 +83,7 @@ mod deployment;
 mod faults;
 mod fusions;
 mod generations;
+mod halves;
 mod host_memory;
 mod lifecycle;
 mod lifetime;

@@ -30,6 +30,20 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The layout of the memory that is lent to a call in two halves.
+    pub(super) fn of_scratch(bytes: u64) -> Self {
+        Self {
+            name: "scratch",
+            rows: 1,
+            row_bytes: bytes,
+            stride: bytes,
+            offset: 0,
+            alignment: PACK_BYTES.into(),
+            access: Access::WrittenApart,
+            grows_with_tokens: true,
+        }
+    }
+
     /// From the start of the first row to the end of the last.
     pub fn bytes(&self) -> u64 {
         self.rows.checked_sub(1).map_or(0, |gaps| gaps * self.stride + self.row_bytes)

@@ -13,6 +13,8 @@ mod recipe;
 mod stages;
 mod strides;
 
+use std::ops::Range;
+
 use allfuse_kernels::abi::stages::Stages;
 
 pub(crate) use self::builder::{Builder, IntoTensor, Parts, builders};
@@ -123,6 +125,17 @@ impl Call {
     /// Kernels take 0 for a tensor that the call lacks.
     pub(crate) fn address(&self, operand: Operand) -> DeviceAddress {
         self.parts.get(operand).unwrap_or(0)
+    }
+
+    /// The call on some of its rows, as far as its shape, its input and its output go.
+    pub(crate) fn narrowed(mut self, tokens: Range<usize>) -> Self {
+        let shape = Shape { tokens: tokens.len(), ..self.recipe().extent.shape() };
+        self.parts.recipe.extent = Extent::Rows(shape);
+        for operand in [Operand::Input, Operand::Output] {
+            let skip = |address: DeviceAddress| address + (tokens.start * shape.row_bytes()) as u64;
+            self.parts.set(operand, self.parts.get(operand).map(skip));
+        }
+        self
     }
 
     pub(crate) fn overwrites_input(&self) -> bool {

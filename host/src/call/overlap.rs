@@ -44,6 +44,29 @@ impl Call {
         Ok(())
     }
 
+    /// Refuses scratch memory that is null, misaligned, or overlaps one of the call's tensors.
+    pub(crate) fn check_scratch(
+        &self,
+        address: DeviceAddress,
+        bytes: usize,
+        rank: RankInfo,
+    ) -> Result<()> {
+        let scratch = Tensor { address, layout: Layout::of_scratch(bytes as u64) };
+        scratch.check_address()?;
+        let tensors = self.parts.tensors().filter_map(|(operand, address)| {
+            Some(Tensor { address, layout: self.recipe().layout(operand, rank)? })
+        });
+        match tensors
+            .filter(|other| other.layout.bytes() > 0)
+            .find(|other| scratch.conflicts(other))
+        {
+            Some(other) => {
+                Err(Error::Overlap { first: other.layout.name, second: scratch.layout.name })
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Refuses a tensor that the call would ignore on every rank.
     pub(crate) fn check_operands(&self) -> Result<()> {
         let recipe = self.recipe();

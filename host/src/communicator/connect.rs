@@ -4,11 +4,12 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
+use super::copier::Copier;
 use super::engine::Engine;
+use super::estate::Estate;
 use super::pending::Pending;
 use super::registered::Registry;
 use super::self_test::SelfTest;
-use super::teardown::Estate;
 use super::{Communicator, quiet};
 use crate::config::check_world_size;
 use crate::fault::Watcher;
@@ -51,13 +52,16 @@ impl Communicator {
             ("issue_order", &(config.order == Order::OfIssue)),
             ("max_sms", &config.max_sms.map_or("no limit".into(), |sms| sms.to_string())),
             ("the wire", &config.wire),
+            ("copy_engines", &config.has_copy_engines),
             ("max_hidden", &config.max_hidden),
             ("registered_bytes", &config.registered_bytes),
         ])?;
 
-        let attempt =
-            |group: &mut Group, attempt: &mut _| Parts::new(config, device, group, attempt);
-        let Parts { memory, registry, self_test, mut engine } =
+        let estate = Arc::new(Estate::default());
+        let attempt = |group: &mut Group, attempt: &mut _| {
+            Parts::new(config, device, &estate, group, attempt)
+        };
+        let Parts { memory, registry, self_test, mut engine, copier } =
             first_that_works(device.0.sharing(), group, config.policy, attempt)?;
         engine.limits.multicast = match (memory.window().multicast, config.policy.broadcast) {
             (None, _) => Multicast::Unavailable,
@@ -69,9 +73,9 @@ impl Communicator {
         let shortest = config.usual_timeout().min(config.first_timeout());
         let watcher = Watcher::start(&engine.monitor, shortest, Lifelines::exchange(group)?);
         let watcher = group.confirm("starting its watcher", watcher)?;
-        let estate = Arc::new(Estate::default());
         engine.needed_by_replays().into_iter().for_each(|part| estate.keep(part));
-        let pending = Pending::new(&engine, config.order, estate.clone());
+        engine.limits.route.has_copy_engines = copier.is_some();
+        let pending = Pending::new(&engine, copier, config.order, estate.clone());
         let pending = Arc::new(group.confirm("making its events", pending)?);
         quiet::register(&pending);
         Ok(Self {
@@ -101,6 +105,7 @@ struct Parts {
     registry: Registry,
     self_test: SelfTest,
     engine: Engine,
+    copier: Option<Copier>,
 }
 
 impl Parts {
@@ -108,6 +113,7 @@ impl Parts {
     fn new(
         config: &Config,
         device: &Device,
+        estate: &Arc<Estate>,
         group: &mut Group,
         attempt: &mut Attempt,
     ) -> Result<Option<Self>> {
@@ -132,6 +138,7 @@ impl Parts {
         if let Some(warning) = attempt.watchdogs.warning(group.rank(), longest) {
             tracing::warn!("{warning}");
         }
-        Ok(Some(Self { memory, registry, self_test, engine }))
+        let copier = Copier::connect(config, &engine, estate, group, attempt)?;
+        Ok(Some(Self { memory, registry, self_test, engine, copier }))
     }
 }

@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use allfuse_kernels::abi::admission::owner_id;
 use allfuse_kernels::abi::args::{self, Args, LaunchFlags};
+use allfuse_kernels::abi::copies::CopyArgs;
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
 use allfuse_kernels::abi::layout::private;
 use allfuse_kernels::abi::needs::Buffers;
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::abi::{Constants, Generation, SENTINEL, WARP_SIZE};
+use allfuse_kernels::abi::{Constants, Generation, Pack, SENTINEL, WARP_SIZE};
 use allfuse_kernels::collective::ADMISSION;
 
 use super::private::{PrivateMemory, Settings};
 use super::quiet;
-use crate::call::Operand;
+use crate::call::{Operand, Recipe};
 use crate::fault::header;
 use crate::plan::{Limits, Link, Module, Residency, Route, Sms, Variant, Work};
 use crate::platform::sharing::{Window, random};
@@ -24,6 +25,7 @@ use crate::threads::each_on_a_thread;
 use crate::{Arch, Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Stream};
 
 /// A checked call, and how it will run.
+#[derive(Clone, Copy)]
 pub(super) struct Planned<'a> {
     pub call: &'a Call,
     pub work: Work,
@@ -172,22 +174,41 @@ impl Engine {
     /// As for `Communicator::launch`; the window has been initialised on every rank.
     pub(super) unsafe fn launch(
         &self,
-        Planned { call, work, plan, number, is_admitted, counts_exits }: Planned,
+        planned: Planned,
         window: Window,
         stream: RawStream,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(planned, &self.args(planned, window), stream) }
+    }
+
+    /// The header in which the ranks compare a call.
+    pub(super) fn header(
+        &self,
+        number: u32,
+        recipe: &Recipe,
+        plan: Plan,
+        page: Option<u32>,
+    ) -> (Pack, [u32; 2]) {
+        header::encode(number, recipe, self.index_of(Module::of(recipe)), plan, page)
+    }
+
+    pub(super) fn args(
+        &self,
+        Planned { call, work, plan, number, is_admitted, counts_exits }: Planned,
+        window: Window,
+    ) -> Args {
         let registered = work.registered.filter(|_| plan.variant.needs().buffers == Buffers::Ring);
         let (rank, tiling) = (self.rank_info(), work.tiling(plan));
         let (sum, (norm, staged, more)) = call.operand_args(rank);
-        let (module, page) =
-            (self.index_of(Module::of(call.recipe())), registered.map(|input| input.page));
-        let (header, more_header) = header::encode(number, call.recipe(), module, plan, page);
+        let page = registered.map(|input| input.page);
+        let (header, more_header) = self.header(number, call.recipe(), plan, page);
         let mut launch = LaunchFlags::empty();
         launch.set(LaunchFlags::RELEASES_EARLY, call.options.release == Release::Early);
         launch.set(LaunchFlags::ADMITTED, is_admitted);
         launch.set(LaunchFlags::COUNTS_EXITS, counts_exits);
         launch.set(LaunchFlags::IGNORES_NUMBERS, self.order == Order::OfIssue);
-        let args = Args {
+        Args {
             call: header,
             label: call.options.label,
             private: self.private.address(),
@@ -208,7 +229,18 @@ impl Engine {
             staged,
             more,
             spans: call.span_args(rank.world_size, tiling, plan, more_header),
-        };
+            copies: CopyArgs::default(),
+        }
+    }
+
+    /// # Safety
+    /// As for `launch`, and `args` must suit the plan's kernel and grid.
+    pub(super) unsafe fn launch_with(
+        &self,
+        Planned { call, work, plan, is_admitted, .. }: Planned,
+        args: &Args,
+        stream: RawStream,
+    ) -> Result<()> {
         let (_, kernels) = &self.modules[self.index_of(work.module)];
         let kernel = kernels[plan.variant.index()].as_ref().expect("a plan's kernel is loaded");
         // Older code does not wait for the previous kernel, also where a newer GPU runs it.
@@ -218,11 +250,11 @@ impl Engine {
             let one_warp =
                 LaunchShape { clusters: 1, cluster_size: 1, block_threads: WARP_SIZE, pdl };
             // SAFETY: the caller's promise. It touches no tensor.
-            unsafe { self.admission.launch(one_warp, &args, stream) }?;
+            unsafe { self.admission.launch(one_warp, args, stream) }?;
         }
         let shape = plan.launch_shape(has_pdl && (call.options.pdl || is_admitted));
         // SAFETY: the caller's promise.
-        unsafe { kernel.launch(shape, &args, stream) }
+        unsafe { kernel.launch(shape, args, stream) }
     }
 
     fn index_of(&self, module: Module) -> usize {
@@ -252,7 +284,7 @@ fn load(
     let mut loaded = platform.load(entries)?.into_iter();
     let take = |module| {
         let mut kernels: Kernels = (0..Variant::COUNT).map(|_| None).collect();
-        Route { link, wire: config.wire }
+        Route::new(config, link)
             .variants(module)
             .for_each(|variant| kernels[variant.index()] = loaded.next());
         (module, kernels)
@@ -270,7 +302,7 @@ pub(crate) fn entries(
 ) -> Vec<Entry> {
     let constants = Constants::new(generation, world_size, Stages::NONE);
     let kernels = config.modules().flat_map(|module| {
-        Route { link, wire: config.wire }.variants(module).map(move |variant| Entry {
+        Route::new(config, link).variants(module).map(move |variant| Entry {
             name: format!("{}__{}", module.dtype, variant.listing().name),
             constants: Constants {
                 stages: module.pattern.0,

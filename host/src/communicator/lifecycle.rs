@@ -116,6 +116,7 @@ impl Communicator {
             .and_then(|()| group.confirm("setting its deadlines", self.restore_first_call()))
             .inspect_err(|_| {
                 self.engine.monitor.reset_to(fault);
+                self.engine.monitor.cancel_copies();
                 let closed = self.engine.private.suspend();
                 if let Err(error) = closed.and(self.suspend_memories()) {
                     tracing::warn!(%error, "could not suspend again, so no graph may be replayed");
@@ -137,6 +138,7 @@ impl Communicator {
     fn restart_counts(&mut self) {
         let launches = &mut *self.pending.launches.lock();
         (launches.blocks, launches.captured_calls) = (0, 0);
+        self.pending.copier.iter().for_each(|it| it.lanes.lock().forget_landings());
         self.refusals.get_mut().digest = RefusalDigest::new();
     }
 
@@ -148,6 +150,7 @@ impl Communicator {
         let _pause = self.watcher.pause();
         // A replay counts its lost calls from zero, and writes a report of its own.
         self.engine.monitor.reset_to(self.engine.monitor.fault());
+        self.engine.monitor.cancel_copies();
         self.engine.private.suspend().inspect_err(|_| self.engine.monitor.abort())
     }
 

@@ -1,7 +1,11 @@
 //! One rank's end of a group.
 
 mod connect;
+mod copied;
+mod copier;
 mod engine;
+mod estate;
+mod halves;
 mod lifecycle;
 mod pending;
 mod private;
@@ -23,11 +27,12 @@ use parking_lot::Mutex;
 
 pub(crate) use self::engine::entries;
 use self::engine::{Engine, Planned};
-use self::pending::Pending;
+use self::estate::Estate;
+pub use self::halves::Flight;
+use self::pending::{Pending, Tally};
 use self::refusals::Refusals;
 use self::registered::Registry;
 use self::self_test::SelfTest;
-use self::teardown::Estate;
 use crate::call::Recipe;
 use crate::fault::Watcher;
 use crate::plan::{Module, Work};
@@ -35,7 +40,7 @@ use crate::setup::SharedMemory;
 use crate::shape::{Extent, RankInfo};
 use crate::{
     Arch, Call, Collective, Config, DType, Device, Error, FaultReport, Monitor, Op, Pattern, Plan,
-    RawStream, Result, Shape, Transport,
+    RawStream, Result, Shape, Transport, copies,
 };
 
 /// The largest tensor: far above any GPU's memory, and small enough to count its tiles in 31 bits.
@@ -95,7 +100,8 @@ impl Communicator {
     /// device or on the host, as the [`transport`](Self::transport) says. Registered memory comes
     /// on top.
     pub fn workspace_bytes(&self) -> usize {
-        self.memory.window().stride as usize - self.registry.range().len()
+        let for_copies = if self.has_copy_engines() { copies::WORKSPACE_BYTES } else { 0 };
+        self.memory.window().stride as usize - self.registry.range().len() + for_copies
     }
 
     /// How the ranks reach one another, and which better ways set-up tried in vain.
@@ -183,19 +189,40 @@ impl Communicator {
         let work = self.work(call)?;
         let plan = self.engine.limits.plan(work, call.options.choice)?;
         call.check(self.rank_info())?;
-        let is_admitted = is_admitted(work, plan);
-        let launch = |counts_exits| {
-            // Relaxed: the counter guards no other data, and `pending` lets one launch in at a time.
-            let number = self.next_call.load(Ordering::Relaxed);
-            let planned = Planned { call, work, plan, number, is_admitted, counts_exits };
+        if plan.variant.is_copied() {
             // SAFETY: the caller's promise, and the checks above.
-            unsafe { self.engine.launch(planned, self.memory.window(), stream) }?;
-            // Relaxed: as above.
+            return unsafe { self.launch_in_chunks(call, work, plan, stream) };
+        }
+        let is_admitted = is_admitted(work, plan);
+        // SAFETY: the caller's promise, and the checks above.
+        unsafe {
+            self.add_call(stream, |number, tally| {
+                let counts_exits = !tally.is_captured;
+                let planned = Planned { call, work, plan, number, is_admitted, counts_exits };
+                self.engine.launch(planned, self.memory.window(), stream)?;
+                tally.blocks += plan.blocks() as u32;
+                Ok(())
+            })
+        }
+    }
+
+    /// Runs `launch` with the next call's number, which is used up if it succeeds.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this device.
+    unsafe fn add_call(
+        &self,
+        stream: RawStream,
+        mut launch: impl FnMut(u32, &mut Tally) -> Result<()>,
+    ) -> Result<()> {
+        // Relaxed: the counter guards no other data, and `pending` lets one launch in at a time.
+        let number_and_launch = |tally: &mut Tally| {
+            launch(self.next_call.load(Ordering::Relaxed), tally)?;
             self.next_call.fetch_add(1, Ordering::Relaxed);
             Ok(())
         };
         // SAFETY: the caller's promise.
-        unsafe { self.pending.add(stream, plan.blocks() as u32, launch) }
+        unsafe { self.pending.add(stream, number_and_launch) }
     }
 
     /// Whether all of this rank's calls have ended, on any stream and in any graph.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::copier::Copier;
 use super::engine::Engine;
 use super::private::PrivateMemory;
 use crate::deadline::poll_until;
@@ -25,6 +26,7 @@ pub(super) struct Pending {
     pub device: Device,
     /// Locked for the whole of a launch.
     pub launches: Mutex<Launches>,
+    pub copier: Option<Copier>,
 }
 
 pub(super) struct Launches {
@@ -35,8 +37,19 @@ pub(super) struct Launches {
     pub timeline: Box<dyn Timeline>,
 }
 
+/// The blocks that one call has launched. They must count their exits unless they are captured.
+pub(super) struct Tally {
+    pub is_captured: bool,
+    pub blocks: u32,
+}
+
 impl Pending {
-    pub(super) fn new(engine: &Engine, order: Order, needed_by_replays: Shared) -> Result<Self> {
+    pub(super) fn new(
+        engine: &Engine,
+        copier: Option<Copier>,
+        order: Order,
+        needed_by_replays: Shared,
+    ) -> Result<Self> {
         let timeline = engine.stream.device.0.timeline(order, needed_by_replays)?;
         Ok(Self {
             tenant: Arc::clone(&engine.tenant),
@@ -44,25 +57,25 @@ impl Pending {
             monitor: engine.monitor.clone(),
             device: engine.stream.device.clone(),
             launches: Mutex::new(Launches { captured_calls: 0, blocks: 0, timeline }),
+            copier,
         })
     }
 
-    /// Runs `launch`, which queues `call_blocks` blocks and is told if they must count exits.
+    /// Runs `launch`, which queues a call and counts its blocks in the tally.
     ///
     /// # Safety
     /// `stream` is a live stream of the rank's device.
     pub(super) unsafe fn add(
         &self,
         stream: RawStream,
-        call_blocks: u32,
-        mut launch: impl FnMut(bool) -> Result<()>,
+        mut launch: impl FnMut(&mut Tally) -> Result<()>,
     ) -> Result<()> {
         let Launches { captured_calls, blocks, timeline } = &mut *self.launches.lock();
         let mut count_and_launch = |is_captured: bool| {
-            launch(!is_captured)?;
-            *captured_calls = captured_calls.wrapping_add(is_captured.into());
-            *blocks = blocks.wrapping_add(if is_captured { 0 } else { call_blocks });
-            Ok(())
+            let mut tally = Tally { is_captured, blocks: 0 };
+            let launched = launch(&mut tally);
+            *blocks = blocks.wrapping_add(if is_captured { 0 } else { tally.blocks });
+            launched.inspect(|()| *captured_calls = captured_calls.wrapping_add(is_captured.into()))
         };
         // SAFETY: the caller's promise.
         unsafe { timeline.add(stream, &mut count_and_launch) }
@@ -82,7 +95,9 @@ impl Pending {
     pub(super) fn is_idle_with(&self, launches: &mut Launches) -> Result<bool> {
         let have_all_exited = |exits: u32| (exits ^ launches.blocks) & COUNT_MASK == 0;
         let have_eager_calls_ended = have_all_exited(self.private.exits()?);
-        Ok(launches.timeline.is_idle()? && have_eager_calls_ended)
+        let have_copies_ended =
+            self.copier.as_ref().map_or(Ok(true), |it| it.lanes.lock().are_idle())?;
+        Ok(launches.timeline.is_idle()? && have_eager_calls_ended && have_copies_ended)
     }
 
     /// Waits for at most `limit`. Returns whether every call has ended.

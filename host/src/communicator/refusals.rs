@@ -81,8 +81,8 @@ impl Communicator {
         let address = self.engine.private.address_of(private::REFUSALS);
         // SAFETY: the stream is this device's. The private memory outlives the pending calls.
         unsafe {
-            let store = |_| stream.queue.store_later(address, digest.into_bits());
-            self.pending.add(stream.raw(), 0, store)
+            self.pending
+                .add(stream.raw(), |_| stream.queue.store_later(address, digest.into_bits()))
         }
     }
 }

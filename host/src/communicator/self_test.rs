@@ -85,6 +85,8 @@ impl SelfTest {
         let mut paths = Vec::from_iter(
             Variant::of(Module::all_reduce(self.dtype, Pattern::all_reduce())).map(Variant::path),
         );
+        // The copy engines touch no workspace, and have a test of their own.
+        paths.retain(|path| path.needs.buffers != Buffers::Copied);
         paths.sort_by_key(|path| (path.needs.buffers as u8, path.needs.has_second_hop));
         paths.dedup();
         paths.into_iter().flat_map(move |path| {
@@ -111,7 +113,7 @@ impl SelfTest {
         let shape = Shape::new(1, len * WORD_BYTES / self.dtype.bytes(), self.dtype);
         let call = Call::all_reduce(shape, input, output);
         let mut work = Work::of(call.recipe(), engine.world_size as usize);
-        work.tests_paths = true;
+        work.has_its_path = true;
         work.registered = route.registered.map(|(input, _)| input);
         let plans = engine.limits.plans(work).filter(|plan| plan.variant.path() == route.path);
         let threads = |plan: &Plan| plan.blocks() * plan.threads_per_block();

@@ -8,27 +8,15 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
+use super::estate::Estate;
 use super::pending::Pending;
 use super::{Communicator, quiet};
-use crate::platform::Shared;
 use crate::setup::{LocalMemory, SharedMemory};
 use crate::{Result, threads};
 
 /// How long a drop waits. An aborted call ends within milliseconds, or once it has found out which
 /// ranks are missing. A slower one is queued behind other work, and a thread waits for it instead.
 const PATIENCE: Duration = Duration::from_millis(500);
-
-/// What outlives a communicator for as long as one of its graphs or registered buffers does.
-#[derive(Default)]
-pub(super) struct Estate(Mutex<Vec<Shared>>);
-
-impl Estate {
-    pub(super) fn keep(&self, part: Shared) {
-        self.0.lock().push(part);
-    }
-}
 
 /// The parts of a dropped communicator that its calls may still use.
 struct Remains {

@@ -1,8 +1,8 @@
 //! The host's view of a rank's running kernels.
 
 use std::array::from_fn;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use allfuse_kernels::abi::fault::{Cause, Finding, Header, Record};
@@ -11,6 +11,7 @@ use allfuse_kernels::abi::{Pack, SENTINEL};
 use parking_lot::Mutex;
 
 use super::{Fault, header};
+use crate::copies::Gates;
 use crate::plan::Module;
 use crate::platform::{HostWords, Platform};
 use crate::{DeviceAddress, Error, Result};
@@ -24,6 +25,8 @@ pub struct Monitor {
     world_size: u32,
     /// What the headers in the kernels' reports refer to.
     modules: Arc<[Module]>,
+    /// Where the rank's copies wait, if it has copy engines.
+    gates: Arc<OnceLock<Gates>>,
 }
 
 /// What the page no longer holds.
@@ -46,7 +49,27 @@ impl Monitor {
         modules: Arc<[Module]>,
     ) -> Result<Self> {
         let page = Arc::new(HostWords::new(platform, host_page::BYTES)?);
-        Ok(Self { page, past: Arc::default(), rank: rank as usize, world_size, modules })
+        let (past, gates) = Default::default();
+        Ok(Self { page, past, rank: rank as usize, world_size, modules, gates })
+    }
+
+    /// From now on, whatever ends the kernels' waits ends those at these gates too.
+    pub(crate) fn watch(&self, gates: Gates) {
+        self.gates.set(gates).expect("a rank has one set of gates");
+    }
+
+    pub(crate) fn cancel_copies(&self) {
+        self.gates.get().into_iter().for_each(Gates::cancel);
+    }
+
+    /// Gives the copies' waits their deadline, when it is called regularly.
+    pub(super) fn end_vain_copies(&self) {
+        if self.gates.get().is_some_and(Gates::are_waits_vain) {
+            self.expire();
+        }
+        if self.is_reported() || self.word(host_page::STOP).is_some() {
+            self.cancel_copies();
+        }
     }
 
     /// Reports a [`Fault`] of any call that has run so far.
@@ -65,11 +88,17 @@ impl Monitor {
     pub fn abort(&self) {
         // Relaxed: this word guards no other data.
         self.page.at(host_page::STOP).store(host_page::ABORT, Ordering::Relaxed);
+        self.cancel_copies();
     }
 
-    /// Has every wait time out now, because `peer` has left. An abort takes precedence.
+    /// Has every wait time out now, because `peer` has left.
     pub(super) fn expire_for(&self, peer: usize) {
         self.past.lock().departed.get_or_insert(peer);
+        self.expire();
+    }
+
+    /// Has every wait time out now. An abort takes precedence.
+    fn expire(&self) {
         // Relaxed: this word guards no other data.
         let (stop, order) = (self.page.at(host_page::STOP), Ordering::Relaxed);
         let _ = stop.compare_exchange(SENTINEL, host_page::EXPIRE, order, order);
@@ -79,8 +108,10 @@ impl Monitor {
         self.page.address()
     }
 
+    /// No rank may be running a call.
     pub(crate) fn reset(&self) {
         self.reset_to(None);
+        self.gates.get().into_iter().for_each(Gates::reset);
     }
 
     /// Clears the page of what kernels have written, but goes on reporting `fault`.
@@ -113,8 +144,10 @@ impl Monitor {
     /// The peers that a call has long been waiting for, and for how long.
     pub(crate) fn waits(&self) -> impl Iterator<Item = (usize, Duration)> {
         (0..self.world_size).filter_map(|peer| {
-            let waited = u64::from(self.word(host_page::waiting_for(peer))?);
-            Some((peer as usize, Duration::from_nanos(waited << 20)))
+            let in_kernel = self.word(host_page::waiting_for(peer));
+            let in_kernel = in_kernel.map(|waited| Duration::from_nanos(u64::from(waited) << 20));
+            let at_gates = self.gates.get().and_then(|gates| gates.wait_for(peer));
+            Some((peer as usize, in_kernel.max(at_gates)?))
         })
     }
 

@@ -99,6 +99,7 @@ impl Watch {
         if self.monitor.is_counting() {
             self.late_ranks.warn(&self.monitor);
             self.departures.end_vain_waits(&self.monitor);
+            self.monitor.end_vain_copies();
             // Report only a new fault, or a graph that is replayed in a loop would flood the log.
             if self.reported.is_none() {
                 self.report_losses();

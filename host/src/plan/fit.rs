@@ -1,6 +1,7 @@
 //! The plans that the workspace and the GPUs can hold.
 
 use allfuse_kernels::abi::WARP_SIZE;
+use allfuse_kernels::abi::args::Tiling;
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
 use allfuse_kernels::abi::needs::{Buffers, Needs};
 use allfuse_kernels::abi::stages::Stages;
@@ -56,7 +57,7 @@ impl Limits {
 
     /// Whether the work may take a path. [`Wire::Lossless`] allows a raw one only if no other fits.
     pub(super) fn allows(&self, work: Work, needs: Needs) -> bool {
-        let must_try = self.route.wire == Wire::Lossless && !needs.compresses && !work.tests_paths;
+        let must_try = self.route.wire == Wire::Lossless && !needs.compresses && !work.has_its_path;
         let fits_compressed = |variant: Variant| {
             variant.needs().compresses && self.fit(work, variant, variant.most_warps()).is_some()
         };
@@ -87,7 +88,10 @@ impl Limits {
         if work.module.has_rows() {
             plan.cluster_size = work.row_packs.div_ceil(plan.tile_packs()).max(1);
         }
-        let rows = work.tiling(plan).rows;
+        let Tiling { rows, row_packs, .. } = work.tiling(plan);
+        if variant.is_copied() && !work.has_its_path && self.chunk_rows(row_packs) == 0 {
+            return None;
+        }
         plan.clusters =
             self.most_clusters(work.module, plan).min(rows).min(self.widest_grid(work, plan));
         let has_rounds = plan.clusters < rows;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Link, MAX_WARPS, Module, Multicast, Plan, Route, Strategy, Table, Variant, Work};
 use crate::platform::Kernel;
-use crate::{Arch, Config, Error, Result};
+use crate::{Arch, Config, Error, Result, copies};
 
 /// Leaves room below 64 MiB for rounding to the driver's granularity.
 const WORKSPACE_BUDGET: u32 = 62 << 20;
@@ -89,9 +89,11 @@ pub(crate) struct Limits {
     pub(super) most_blocks: u32,
     /// Whether there is multicast is known once the workspaces are shared.
     pub(crate) multicast: Multicast,
-    pub(super) route: Route,
+    pub(crate) route: Route,
     pub(crate) table: Table,
     channels: u32,
+    /// The most blocks of a kernel that talks to no peer, and so needs no channel of the workspace.
+    most_local_blocks: u32,
     residency: Vec<(Module, Residency)>,
 }
 
@@ -118,14 +120,16 @@ impl Limits {
         };
         let most_blocks = sms.most_blocks.min(link.most_blocks()).min(config.most_blocks());
         let resident = residency.iter().map(|(_, table)| table.most_blocks()).max().unwrap_or(0);
+        let for_copies = if config.has_copy_engines { copies::WORKSPACE_BYTES as u32 } else { 0 };
         let fits = |&channels: &u32| {
-            layout(channels).bytes(channels) + inbox_bytes(arch, channels) <= WORKSPACE_BUDGET
+            layout(channels).bytes(channels) + inbox_bytes(arch, channels) + for_copies
+                <= WORKSPACE_BUDGET
         };
         let channels = (1..=resident.min(most_blocks)).take_while(fits).count() as u32;
         Self {
             arch,
             layout: layout(channels),
-            route: Route { link, wire: config.wire },
+            route: Route::new(config, link),
             world_size,
             sm_count: sms.own.min(config.most_blocks()),
             waiting_sms: sms.while_waiting,
@@ -133,6 +137,7 @@ impl Limits {
             multicast: Multicast::Unavailable,
             table: Table::new(),
             channels,
+            most_local_blocks: MAX_CHANNELS.min(config.most_blocks()),
             residency,
         }
     }
@@ -186,10 +191,17 @@ impl Limits {
             let by_size = table.0.get(&plan.variant.index())?.get(plan.warps as usize - 1)?;
             by_size.get(plan.cluster_size as usize - 1)
         };
-        let channels = if self.is_wide(module, plan) { WIDE_CHANNELS } else { MAX_CHANNELS };
+        let has_inboxes = plan.cluster_size > 1 && !self.arch.generation().has_clusters();
+        let channels = if self.is_wide(module, plan) {
+            WIDE_CHANNELS.min(self.channels)
+        } else if plan.variant.is_copied() && !has_inboxes {
+            self.most_local_blocks
+        } else {
+            self.channels
+        };
         match resident() {
             Some(&clusters) if self.lamport_bytes(module, plan) <= self.layout.lamport_bytes(0) => {
-                u32::from(clusters).min(channels.min(self.channels) / plan.cluster_size)
+                u32::from(clusters).min(channels / plan.cluster_size)
             }
             _ => 0,
         }

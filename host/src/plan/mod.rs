@@ -7,6 +7,7 @@ mod block_size;
 mod broadcast;
 mod candidates;
 mod choice;
+mod copies;
 mod fit;
 mod limits;
 mod link;

@@ -12,6 +12,8 @@ const STORED_BYTES_PER_NS: u64 = 4250;
 const LOADED_BYTES_PER_NS: u64 = 14_000;
 /// A flagged round has nothing else to do while it adds each rank's tile. Fitted on an H200.
 const FLAGGED_ADDEND_NS: u64 = 500;
+/// Starting the copy engines, and their first piece's way out and in, take as long as this many hops.
+const COPY_HOPS: u64 = 40;
 
 /// The ranks, as far as the model knows them.
 #[derive(Clone, Copy, Debug)]
@@ -92,6 +94,7 @@ impl Fabric {
             }
             (Buffers::Flagged, _) if needs.has_second_hop => (2, 2, bytes, 2 * peers * slice),
             (Buffers::Flagged, _) => (1, 1, bytes, peers * bytes),
+            (Buffers::Copied, _) => (1, COPY_HOPS, 2 * ranks * bytes, 2 * ranks * bytes),
         };
         Demand { handshakes, hops, stored_bytes, loaded_bytes }
     }
@@ -107,7 +110,7 @@ mod tests {
     fn winners(fabric: Fabric, registered: bool) -> Vec<(u64, &'static str)> {
         let winner = |tokens: u64| {
             let cost = |path: &Path| fabric.nanoseconds(path.needs, tokens << 14, registered);
-            let variants = Route { link: fabric.link, wire: Wire::Raw }
+            let variants = Route { link: fabric.link, wire: Wire::Raw, has_copy_engines: true }
                 .variants(Module::all_reduce(DType::Bf16, Pattern::fused()));
             (tokens, variants.map(Variant::path).min_by_key(cost).unwrap().name)
         };

@@ -28,7 +28,7 @@ impl Strategy {
         match needs.buffers {
             Buffers::Staging | Buffers::Ring => Self::Pull,
             Buffers::Lamport | Buffers::Flagged if needs.has_second_hop => Self::TwoShot,
-            Buffers::Lamport | Buffers::Flagged => Self::OneShot,
+            Buffers::Lamport | Buffers::Flagged | Buffers::Copied => Self::OneShot,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use allfuse_kernels::abi::WARP_SIZE;
 use allfuse_kernels::abi::kernel::{Kernel, Rounds};
-use allfuse_kernels::abi::needs::Needs;
+use allfuse_kernels::abi::needs::{Buffers, Needs};
 use allfuse_kernels::collective::{KERNELS, Listing, Path};
 
 use super::Module;
@@ -59,6 +59,11 @@ impl Variant {
     /// The number of packs that a warp carries at a time.
     pub(super) fn warp_packs(self) -> u32 {
         WARP_SIZE * self.packs()
+    }
+
+    /// Whether the copy engines exchange its addends.
+    pub(crate) fn is_copied(self) -> bool {
+        self.needs().buffers == Buffers::Copied
     }
 
     pub(crate) fn is_one_round(self) -> bool {

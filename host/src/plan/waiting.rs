@@ -28,7 +28,8 @@ impl Limits {
 
     /// The most clusters like the plan's that a call should have.
     pub(super) fn widest_grid(&self, work: Work, plan: Plan) -> u32 {
-        self.short_call_sms(work).map_or(u32::MAX, |sms| (sms / plan.cluster_size).max(1))
+        let waiting_sms = self.short_call_sms(work).filter(|_| !plan.variant.is_copied());
+        waiting_sms.map_or(u32::MAX, |sms| (sms / plan.cluster_size).max(1))
     }
 
     /// The SMs that a short call keeps to, if those are not all that the rank has.

@@ -3,7 +3,7 @@
 use allfuse_kernels::abi::needs::Needs;
 
 use super::{Link, Module, Variant, Work};
-use crate::DType;
+use crate::{Config, DType};
 
 /// Whether data is compressed on its way to other ranks. It never changes a result's bits.
 ///
@@ -11,7 +11,8 @@ use crate::DType;
 /// those of activations do. Any other data travels as it is, but for the addends of a call with
 /// [`int8_wire`](crate::Call::int8_wire). An all-gather or a broadcast tries its bytes as bf16, but
 /// only if that is demanded.
-/// A fused all-reduce compresses rows of up to 32,768 elements.
+/// A fused all-reduce compresses rows of up to 32,768 elements. The
+/// [copy engines](crate::Config::copy_engines) compress nothing.
 #[derive(Clone, Copy, Debug, Default, strum::Display, PartialEq, Eq, Hash)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
@@ -30,12 +31,18 @@ pub enum Wire {
 pub(crate) struct Route {
     pub link: Link,
     pub wire: Wire,
+    pub has_copy_engines: bool,
 }
 
 impl Route {
+    pub(crate) fn new(config: &Config, link: Link) -> Self {
+        Self { link, wire: config.wire, has_copy_engines: config.has_copy_engines }
+    }
+
     /// The module's kernels that are loaded, in the table's order.
     pub(crate) fn variants(self, module: Module) -> impl Iterator<Item = Variant> + Clone {
         let is_loaded = move |variant: &Variant| match (self.wire, variant.needs().compresses) {
+            _ if variant.is_copied() => self.has_copy_engines,
             (_, false) => self.link.carries(variant.kernel()),
             (Wire::Raw, true) => false,
             (Wire::Lossless, true) => true,

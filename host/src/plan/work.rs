@@ -31,8 +31,9 @@ pub(crate) struct Work {
     pub registered: Option<RegisteredInput>,
     /// Whether an output replaces a registered input, which one-stage peers would still be reading.
     pub overwrites_registered: bool,
-    /// Whether this is the self-test, which takes every path whatever wire the user demands.
-    pub tests_paths: bool,
+    /// Whether the path has been chosen already, so that neither the wire that the user demands nor the
+    /// size of the communicator's own scratch matters: in the self-test, and in a call of two halves.
+    pub has_its_path: bool,
 }
 
 impl Work {
@@ -67,7 +68,7 @@ impl Work {
             shares: 1,
             registered: None,
             overwrites_registered: false,
-            tests_paths: false,
+            has_its_path: false,
         }
     }
 
@@ -120,7 +121,7 @@ impl Work {
     }
 
     /// The bytes that a rank has for its peers.
-    pub(super) fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         let is_summarized = self.module.flow() == Flow::Summarized;
         u64::from(PACK_BYTES) * if is_summarized { self.tokens.into() } else { self.packs() }
     }

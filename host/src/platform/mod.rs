@@ -85,6 +85,7 @@ pub(crate) trait Platform: Send + Sync {
     unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Arc<dyn Queue>>;
     /// A new rank's timeline. Each graph that captures one of its calls holds `needed_by_replays`.
     fn timeline(&self, order: Order, needed_by_replays: Shared) -> Result<Box<dyn Timeline>>;
+    fn signal(&self) -> Result<Box<dyn Signal>>;
     /// Waits for the work on all of the device's streams.
     fn synchronize(&self) -> Result<()>;
 
@@ -119,8 +120,8 @@ impl Memory for sharing::Held<DeviceAddress> {
     }
 }
 
-/// A stream. Its copies and fills wait for earlier work, and return when they are done.
-pub(crate) trait Queue: Send + Sync {
+/// A stream. Its reads, writes and fills wait for earlier work, and return when they are done.
+pub(crate) trait Queue: Lane + Send + Sync {
     fn raw(&self) -> RawStream;
     fn synchronize(&self) -> Result<()>;
     /// Waits for at most `limit`. Returns whether all work has ended.
@@ -144,6 +145,43 @@ pub(crate) trait Queue: Send + Sync {
     fn begin_capture(&self) -> Result<()>;
     fn end_capture(&self) -> Result<Box<dyn GraphExec>>;
     fn record_event(&self) -> Result<Box<dyn Timestamp>>;
+}
+
+/// The work that a stream can queue without an SM.
+pub(crate) trait Lane {
+    /// # Safety
+    /// Both ranges must lie in memory that the device can reach, until the copy has run.
+    unsafe fn copy(&self, to: DeviceAddress, from: DeviceAddress, bytes: usize) -> Result<()>;
+
+    /// Queues fewer than 256 accesses, which run in their order.
+    ///
+    /// # Safety
+    /// Each address must be aligned, and lie in pinned host memory until the access has run.
+    unsafe fn access(&self, accesses: &[Access]) -> Result<()>;
+}
+
+/// A stream's access to a word.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Access {
+    /// Holds the stream, with no deadline, until these 64 bits are at least this value.
+    Await(DeviceAddress, u32),
+    /// Stores 32 bits, which may overtake the stream's earlier copies and stores.
+    Store(DeviceAddress, u32),
+    /// Stores 32 bits, after all that the stream has copied and stored.
+    Release(DeviceAddress, u32),
+}
+
+/// An event by which one stream waits for another. A stream that waits for a captured record joins
+/// that capture.
+pub(crate) trait Signal: Send {
+    /// # Safety
+    /// `stream` is a live stream of the device.
+    unsafe fn record(&mut self, stream: RawStream) -> Result<()>;
+    /// Has `stream` wait for the latest record so far.
+    ///
+    /// # Safety
+    /// As for `record`.
+    unsafe fn hold(&self, stream: RawStream) -> Result<()>;
 }
 
 /// A value of any type, held only to keep it alive.

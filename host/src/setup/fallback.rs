@@ -12,6 +12,7 @@ use crate::plan::Link;
 use crate::platform::sharing::{Identity, Interconnect, Sharing};
 
 /// A kind of transport that is worth a try, and what the ranks have found out so far.
+#[derive(Clone)]
 pub(crate) struct Attempt {
     pub kind: TransportKind,
     pub watchdogs: Watchdogs,

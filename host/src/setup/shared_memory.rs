@@ -7,7 +7,7 @@ use super::host_window::HostWindow;
 use super::peer_window::PeerWindow;
 use super::placement::{Attached, Hook, Placement, Trial};
 use super::transport::Declined;
-use super::{Attempt, Group, Policy, Transport, TransportKind, scratch};
+use super::{Attempt, Broadcast, Group, Policy, Transport, TransportKind, scratch};
 use crate::platform::sharing::{Held, Sharing, Window, random};
 use crate::shape::RankInfo;
 use crate::{Arch, Error, Result};
@@ -69,6 +69,22 @@ impl SharedMemory {
         tracing::info!(%transport, ranks = me.world_size, bytes = window.stride, "connected");
         let (scratch, sharing) = (Vec::new(), Arc::clone(sharing));
         Ok(Some(Self { scratch, placement, sharing, window, me, policy, transport, id }))
+    }
+
+    /// As [`establish`](Self::establish), for more memory of any kind beside the attempt's workspaces.
+    /// Its contents are unspecified and untested, and it has no multicast.
+    pub(crate) fn beside(
+        attempt: &Attempt,
+        group: &mut Group,
+        kind: TransportKind,
+        bytes_per_rank: usize,
+    ) -> Result<Self> {
+        let policy = Policy { broadcast: Some(Broadcast::Unicast), ..attempt.policy };
+        let attempt =
+            &mut Attempt { kind, policy, declined: Declined::default(), ..attempt.clone() };
+        let nothing = &|_| Ok(());
+        let memory = Self::establish(attempt, group, bytes_per_rank, Arch::Sm80, nothing, nothing)?;
+        memory.ok_or_else(|| attempt.declined.give_up())
     }
 
     /// The window's addresses never change, even while the memory is suspended.

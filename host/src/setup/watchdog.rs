@@ -9,6 +9,7 @@ use crate::platform::sharing::Identity;
 const LONGEST_SAFE_WAIT: Duration = Duration::from_secs(2);
 
 /// The ranks whose GPUs have a watchdog.
+#[derive(Clone)]
 pub(crate) struct Watchdogs(Vec<usize>);
 
 impl Watchdogs {

@@ -22,6 +22,53 @@ pub struct AllReduce<'a, T, Fusion> {
 
 typed_call!(AllReduce<T, Fusion>);
 
+/// The ways to launch an [`AllReduce`], whose method `checked` gives its draft and its extent.
+macro_rules! launches {
+    () => {
+        /// Queues the call on the stream that its tensors belong to.
+        ///
+        /// # Errors
+        /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
+        pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
+            let (draft, extent) = self.checked();
+            draft.launch(extent, communicator, stream)
+        }
+
+        /// Queues the call in [two halves](Communicator::begin), with the work that `meanwhile` queues
+        /// between them. `scratch` has at least [`Communicator::scratch_bytes`].
+        pub fn launch_around<R>(
+            self,
+            communicator: &Communicator,
+            stream: &Stream,
+            scratch: &mut impl DeviceSlice<u8>,
+            meanwhile: impl FnOnce() -> R,
+        ) -> Result<R> {
+            // SAFETY: all stays borrowed until this function returns or unwinds, which ends the flight.
+            let flight = unsafe { self.begin(communicator, stream, scratch) }?;
+            let result = meanwhile();
+            flight.finish().map(|()| result)
+        }
+
+        /// As [`Communicator::begin`], for calls whose flights do not nest.
+        ///
+        /// # Safety
+        /// Until the flight has been finished or dropped, the tensors and `scratch` must be treated as
+        /// still borrowed by the call. So the flight must not be forgotten while they can be reached.
+        pub unsafe fn begin<'c>(
+            self,
+            communicator: &'c Communicator,
+            stream: &'c Stream,
+            scratch: &mut impl DeviceSlice<u8>,
+        ) -> Result<crate::Flight<'c>> {
+            let (draft, extent) = self.checked();
+            // SAFETY: the caller's promise.
+            unsafe { draft.begin(extent, scratch, communicator, stream) }
+        }
+    };
+}
+
+pub(super) use launches;
+
 /// No fusion: the sum is the output.
 pub struct Sum<'a, T>(PhantomData<&'a T>);
 
@@ -41,12 +88,10 @@ impl<'a, T: Element> AllReduce<'a, T, Sum<'a, T>> {
             .with_tensor(Operand::Output, &*tensor)
     }
 
-    /// Queues the call on the stream that its tensors belong to.
-    ///
-    /// # Errors
-    /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
-    pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
-        self.launch_after(|_| Ok(()), communicator, stream)
+    launches!();
+
+    fn checked(self) -> (Draft<'a, T>, Result<Extent>) {
+        self.checked_by(|_| Ok(()))
     }
 }
 
@@ -70,13 +115,11 @@ impl<'a, T: Element, Fusion> AllReduce<'a, T, Fusion> {
         self.with_stage(Stages::STRIDED).with(|recipe| recipe.strides = strides)
     }
 
-    /// Works out the sizes from the tensors' lengths, and launches if `check` accepts the shape.
-    pub(super) fn launch_after(
+    /// Works out the sizes from the tensors' lengths, and has `check` look at the shape.
+    pub(super) fn checked_by(
         self,
         check: impl FnOnce(Shape) -> Result<()>,
-        communicator: &Communicator,
-        stream: &Stream,
-    ) -> Result<()> {
+    ) -> (Draft<'a, T>, Result<Extent>) {
         let Self { mut draft, hidden, .. } = self;
         let (stages, slots) = (draft.parts.recipe.stages, draft.parts.recipe.experts.slots);
         let tokens = match stages.intersects(Stages::EXPERTS) {
@@ -92,6 +135,6 @@ impl<'a, T: Element, Fusion> AllReduce<'a, T, Fusion> {
         draft.parts.recipe.experts.rows =
             draft.len(Operand::Input).saturating_add(stride - hidden) / stride;
         let shape = Shape::new(tokens, hidden, T::DTYPE);
-        draft.launch(check(shape).map(|()| Extent::Rows(shape)), communicator, stream)
+        (draft, check(shape).map(|()| Extent::Rows(shape)))
     }
 }

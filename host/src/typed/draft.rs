@@ -2,10 +2,11 @@
 
 use std::marker::PhantomData;
 
+use super::DeviceSlice;
 use super::tensor::Tensor;
 use crate::call::{LaunchOptions, Operand, Parts, builders};
 use crate::shape::Extent;
-use crate::{Call, Collective, Communicator, Error, Result, Stream};
+use crate::{Call, Collective, Communicator, Error, Flight, Result, Stream};
 
 /// A call on tensors of `T`, before its launch. Its outputs must have been borrowed mutably for `'a`.
 pub(super) struct Draft<'a, T> {
@@ -51,11 +52,41 @@ impl<'a, T> Draft<'a, T> {
         communicator: &Communicator,
         stream: &Stream,
     ) -> Result<()> {
-        let call = extent.and_then(|extent| self.resolve(extent, communicator, stream));
-        let call = call.inspect_err(|_| communicator.skip(stream))?;
+        let call = self.into_call(extent, communicator, stream)?;
         // SAFETY: the stream is live and this device's. Every tensor is long enough and belongs
         // to it, so by `DeviceSlice`'s contract it outlasts the call and nothing races with it.
         unsafe { communicator.launch(&call, stream.raw()) }
+    }
+
+    /// As `launch`, for the first half.
+    ///
+    /// # Safety
+    /// The tensors and the scratch must stay borrowed until the flight has been finished or dropped.
+    pub(super) unsafe fn begin<'c>(
+        self,
+        extent: Result<Extent>,
+        scratch: &mut impl DeviceSlice<u8>,
+        communicator: &'c Communicator,
+        stream: &'c Stream,
+    ) -> Result<Flight<'c>> {
+        let is_ours = scratch
+            .belongs_to(stream)
+            .then_some(())
+            .ok_or(Error::OtherStream { tensor: "scratch" });
+        let call = self.into_call(is_ours.and(extent), communicator, stream)?;
+        let scratch = scratch.address()..scratch.address() + scratch.element_count() as u64;
+        // SAFETY: as in `launch`, with the caller's promise. Finishing orders the stream after the copies.
+        unsafe { communicator.begin(&call, scratch, stream.raw()) }
+    }
+
+    fn into_call(
+        self,
+        extent: Result<Extent>,
+        communicator: &Communicator,
+        stream: &Stream,
+    ) -> Result<Call> {
+        let call = extent.and_then(|extent| self.resolve(extent, communicator, stream));
+        call.inspect_err(|_| communicator.skip(stream))
     }
 
     fn resolve(

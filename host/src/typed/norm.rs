@@ -4,8 +4,11 @@ use std::marker::PhantomData;
 
 use allfuse_kernels::abi::stages::Stages;
 
+use super::all_reduce::launches;
+use super::draft::Draft;
 use super::{AllReduce, DeviceSlice, Element, Input, Quantized, Weights};
 use crate::call::{Builder, Number, Operand, norm_forms};
+use crate::shape::Extent;
 use crate::{Collective, Communicator, DType, Error, Result, Stream};
 
 /// The fusion of a residual add and a norm with weights of `W`, as [`RmsNorm`](crate::RmsNorm) defines it.
@@ -138,11 +141,9 @@ impl<'a, T: Element, W: Element> AllReduce<'a, T, Norm<'a, T, W>> {
         self.with(|recipe| recipe.collective = Collective::ReduceScatter)
     }
 
-    /// Queues the call on the stream that its tensors belong to.
-    ///
-    /// # Errors
-    /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
-    pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
+    launches!();
+
+    fn checked(self) -> (Draft<'a, T>, Result<Extent>) {
         let [read, written] = self.fusion.residual_types;
         let width =
             if read.or(written) == Some(DType::F32) { Stages::F32_RESIDUAL } else { Stages::NONE };
@@ -153,6 +154,6 @@ impl<'a, T: Element, W: Element> AllReduce<'a, T, Norm<'a, T, W>> {
             }
             _ => Weights::<W>::check_type(shape),
         };
-        self.with_stage(width).launch_after(check, communicator, stream)
+        self.with_stage(width).checked_by(check)
     }
 }

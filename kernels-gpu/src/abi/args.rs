@@ -4,6 +4,7 @@
 //! memory, which takes 0.4 µs, and then reads those 64 bytes at a time. So the common operands must
 //! fit in the first fetch, and those that the first loads need come first.
 
+use super::copies::CopyArgs;
 use super::spans::SpanArgs;
 use super::stages::{MoreStageArgs, StageArgs};
 use super::workspace::Layout;
@@ -43,6 +44,8 @@ pub struct Args {
     pub more: MoreStageArgs,
     /// The operands of the collectives other than the all-reduce of rows.
     pub spans: SpanArgs,
+    /// The operands of a call whose addends the copy engines exchange.
+    pub copies: CopyArgs,
 }
 
 /// The driver's own constants take the first 16 bytes of the fetch.

@@ -4,6 +4,7 @@ pub mod admission;
 pub mod args;
 pub mod bands;
 mod constants;
+pub mod copies;
 mod divisor;
 pub mod epoch;
 pub mod fault;

@@ -11,6 +11,8 @@ pub enum Buffers {
     Ring,
     /// Buffers in the sender's memory, which peers read after its flag. Host memory has only these.
     Flagged,
+    /// The rank's own scratch memory, which the copy engines fill before the kernel starts.
+    Copied,
 }
 
 /// Which rank adds up a pack.
@@ -65,7 +67,7 @@ impl Needs {
             adder,
             has_second_hop: matches!(adder, Adder::RunOwner),
             has_bands: false,
-            streams: matches!(buffers, Buffers::Ring),
+            streams: matches!(buffers, Buffers::Ring | Buffers::Copied),
             holds_f32_sums: true,
             longest_tile: if is_staged { STAGING_PACKS } else { MAX_TILE_PACKS },
             compresses: false,

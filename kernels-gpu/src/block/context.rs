@@ -174,6 +174,11 @@ impl<T: Thread> Context<T> {
         self.needs().buffers == Buffers::Ring && !self.kernel.has_spans && self.args.registered != 0
     }
 
+    /// Whether the copy engines exchange the addends, so that the kernel talks to no peer.
+    pub(crate) fn is_copied(self) -> bool {
+        self.needs().buffers == Buffers::Copied
+    }
+
     /// Whether the channel's packs may stay in the L2 cache between calls.
     pub(crate) fn is_cached(self) -> bool {
         self.channel < self.args.cached_channels.into()
@@ -196,7 +201,8 @@ impl<T: Thread> Context<T> {
 
     /// The index of the block's row in a round, or of its band if the algorithm has bands.
     pub(crate) fn row(self, round: u32) -> u32 {
-        round.wrapping_mul(self.args.tiling.clusters).wrapping_add(self.cluster)
+        let first = if self.is_copied() { self.args.copies.first_row } else { 0 };
+        round.wrapping_mul(self.args.tiling.clusters).wrapping_add(self.cluster).wrapping_add(first)
     }
 
     /// Whether the block has a tile in a round. False for the rounds just before the first, whose
@@ -204,6 +210,8 @@ impl<T: Thread> Context<T> {
     pub(crate) fn has_tile(self, round: u32) -> bool {
         let end = if self.needs().has_bands {
             self.args.spans.bands.count
+        } else if self.is_copied() {
+            self.args.copies.end_row
         } else {
             self.args.tiling.rows
         };

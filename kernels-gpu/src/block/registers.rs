@@ -48,7 +48,8 @@ impl<T: Thread> Context<T> {
     /// Whether alarms and headers are [spread over cache lines](crate::abi::workspace), as host
     /// memory needs. Past 32 ranks a lane has several peers, and no registers for the addresses.
     pub(crate) fn spreads_polled_words(self) -> bool {
-        let may_spread = self.needs().buffers == Buffers::Flagged && self.world_size <= WARP_SIZE;
+        let suits_host_memory = matches!(self.needs().buffers, Buffers::Flagged | Buffers::Copied);
+        let may_spread = suits_host_memory && self.world_size <= WARP_SIZE;
         may_spread && self.args.group.layout.is_in_host_memory()
     }
 }

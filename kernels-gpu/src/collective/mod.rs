@@ -4,6 +4,7 @@
 //! runs of 32 packs, one pack to each lane of a warp. Every warp runs the algorithm's function. The
 //! control warp does so with no packs: it does the handshakes and attends the barriers.
 
+mod copied;
 mod entry;
 mod flagged;
 mod gather;

@@ -5,7 +5,7 @@ use crate::abi::Pack;
 use crate::abi::args::LaunchFlags;
 use crate::abi::layout::private;
 use crate::block::{Context, Role, Tile};
-use crate::exchange::{clear_beside_the_call, round_addends};
+use crate::exchange::{clear_beside_the_call, inspect_copies, round_addends};
 use crate::fusion::{Fusion, Idle, Prologue};
 use crate::hardware::{Element, Target, Thread};
 use crate::sync::{ControlWarp, DataWarp, Warp};
@@ -29,7 +29,8 @@ pub(super) fn run<A: Algorithm, T: Thread, E: Element, const K: usize>(
                 if !A::NEEDS.streams && cx.has_tile(round + 1) && cx.lane == 0 {
                     fusion.prefetch(Tile::<T, E, K>::new(cx, round + 1));
                 }
-                let mut finding = None;
+                let mut finding =
+                    (cx.is_copied() && round == 0).then(|| inspect_copies(cx)).flatten();
                 Tile::<T, E, K>::new_or_empty(cx, round)
                     .for_each_of_band(|tile| finding = finding.or(fusion.inspect(tile)));
                 finding

@@ -1,5 +1,6 @@
 //! The table of kernels. The PTX entries, the CPU back end and the planner all follow from it.
 
+use super::copied::Copied;
 use super::entry::{Entry, Path, entry};
 use super::flagged::{FlaggedOneStage, FlaggedTwoStage};
 use super::gather::{Gather, PushedGather};
@@ -183,6 +184,8 @@ kernels! {
     argmax_once_x1   PushedBest     1 One  Argmax [f16 F16, bf16 Bf16, f32 F32];
     // Long flat tensors, with peer access.
     flat_pull_x4     PullTwoStage   4 Many Flat [f16 F16, bf16 Bf16, f32 F32];
+    // A call in two halves, or a long one by the copy engines, on either transport.
+    copied_x4        Copied         4 Many Any  [f16 F16, bf16 Bf16, f32 F32];
     // The kernels that can also be loaded to compress, and their paths then.
     @compressed
     flagged_one_x2, flagged_one_x4, flat_one_x2 => "compressed one-shot";

@@ -6,7 +6,9 @@
 //! | [`Staging`] | The sender, in its own memory | A handshake announces them, and it polls them |
 //! | [`Ring`] | The sender, in its own memory | A fence and a handshake, some rounds earlier |
 //! | [`Flagged`] | The sender, in its own or in host memory | A fence and a handshake, just before |
+//! | [`copies`] | The copy engines, in the receiver's scratch | Its kernel starts after them |
 
+mod copies;
 mod exact;
 mod flagged;
 mod lamport;
@@ -20,6 +22,7 @@ mod slices;
 mod staging;
 mod wire;
 
+pub(crate) use copies::{inspect_copies, stage, sum_of_copies};
 pub(crate) use flagged::Flagged;
 pub(crate) use lamport::Slots;
 pub(crate) use lamport_buffer::clear_beside_the_call;

@@ -115,7 +115,7 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> Warp for ControlWarp<T, F> {
                 cx.thread.release_next_grid();
             }
             // With flagged buffers a fence comes next, and would have to wait for this load.
-            if cx.needs().buffers != Buffers::Flagged {
+            if cx.needs().buffers != Buffers::Flagged && !cx.is_copied() {
                 self.look_at_alarm();
             }
         }

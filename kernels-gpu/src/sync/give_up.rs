@@ -45,12 +45,16 @@ impl Alarm {
 /// Reads the alarm if `enabled`, which must be false while the workspace may be unmapped.
 pub(super) fn load_alarm<T: Thread>(cx: Context<T>, enabled: bool) -> Alarm {
     let own = workspace::channel_alarm(cx.world_size, cx.channel);
-    let from = Target::when(
-        enabled,
-        cx.local(if cx.spreads_polled_words() { own } else { workspace::ALARM }),
-    );
+    // A copied call can have more blocks than host memory has channels.
+    let has_own = cx.spreads_polled_words() && !cx.is_copied();
+    let from = Target::when(enabled, cx.local(if has_own { own } else { workspace::ALARM }));
     // SAFETY: a word of this rank's workspace. Relaxed: the alarm guards no other data.
     Alarm(unsafe { cx.thread.load_word_relaxed_sys(from, SENTINEL) })
+}
+
+/// Whether an earlier kernel of this rank has given up.
+pub(crate) fn has_given_up<T: Thread>(cx: Context<T>) -> bool {
+    settings::word(cx, private::REPORTERS) != 0
 }
 
 /// One thread of a block: stops every rank.
@@ -111,7 +115,8 @@ fn withdraw_input<T: Thread>(cx: Context<T>) {
 
 /// The control warp of a block that has given up, at its end: tells the host.
 pub(super) fn finish<T: Thread>(cx: Context<T>, progress: Progress) {
-    if progress != Progress::Silent && cx.channel == 0 {
+    // A copied call is counted by the kernel that shakes hands for it.
+    if progress != Progress::Silent && cx.channel == 0 && !cx.is_copied() {
         count_lost_call(cx);
     }
     if progress == Progress::Reporting {

@@ -7,7 +7,7 @@
 //! The turn is passed on in two words, so that different warps can do it. The first says that the
 //! call has read all it needs. The second says that its clears are complete, and takes a fence.
 
-use crate::abi::epoch::{Epoch, is_turn_of};
+use crate::abi::epoch::{Epoch, HAS_RUN, is_turn_of};
 use crate::abi::layout::{private, shared};
 use crate::block::Context;
 use crate::hardware::{Target, Thread};
@@ -80,9 +80,11 @@ impl Turn {
     /// The control warp, after the last verdict: passes on the first turn word.
     pub(super) fn pass<T: Thread>(self, cx: Context<T>, epoch: Epoch) {
         let to = Target::when(cx.lane == 0, cx.private(private::turn(cx.channel)));
+        // A kernel that has waited for no peer must not use up the first call's timeout.
+        let has_not_run = if cx.is_copied() { !self.0[0] & HAS_RUN } else { 0 };
         // SAFETY: this channel's first turn word.
         // Relaxed: the release of the second word completes what the next call depends on.
-        unsafe { cx.thread.store_word_relaxed_sys(to, next_words(cx, epoch)[0]) };
+        unsafe { cx.thread.store_word_relaxed_sys(to, next_words(cx, epoch)[0] & !has_not_run) };
     }
 
     /// A whole warp: passes on the second turn word, unless the channel is broken for any lane.

@@ -40,7 +40,7 @@ pub fn fault_of(group: &Group, rank: usize) -> Fault {
 }
 
 #[track_caller]
-fn assert_nan(staged: &Staged, rank: usize) {
+pub fn assert_nan(staged: &Staged, rank: usize) {
     let outputs = staged.read(rank);
     assert!(outputs.are_all_nan(), "rank {rank} returned numbers: {outputs:?}");
 }

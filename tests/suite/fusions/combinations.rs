@@ -26,7 +26,7 @@ fn random_combinations_are_right(machine: &Machine) {
 }
 
 /// A random case of at most `tokens` rows, each of at most `blocks` times 64 elements.
-fn draw(ranks: usize, (tokens, blocks): (usize, usize), rng: &mut Rng) -> Placed {
+pub fn draw(ranks: usize, (tokens, blocks): (usize, usize), rng: &mut Rng) -> Placed {
     let format = rng.choice(Format::ALL).unwrap();
     let base = random(format, ranks, rng.usize(1..=tokens), 64 * rng.usize(1..=blocks));
     let mut fusion = match rng.usize(..6) {

@@ -9,6 +9,7 @@ mod combinations;
 mod experts;
 mod faults;
 mod forms;
+mod halves;
 mod int8_wire;
 mod layout;
 mod models;

@@ -2,6 +2,7 @@
 
 mod buffers;
 mod demands;
+mod flights;
 mod group;
 mod job;
 mod machine;
@@ -33,3 +34,4 @@ pub fn dtype(format: Format) -> DType {
         Format::F32 => DType::F32,
     }
 }
+pub use flights::{Scratch, on_both_transports};

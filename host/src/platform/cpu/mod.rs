@@ -3,7 +3,9 @@
 mod calls;
 mod defect;
 pub(crate) mod executor;
+mod lane;
 mod sharing;
+mod signal;
 pub(crate) mod stream;
 mod timeline;
 
@@ -19,7 +21,7 @@ use self::stream::{Streams, Task};
 use super::sharing::Sharing;
 use super::{
     Arguments, Class, Entry, Kernel, LaunchShape, Memory, Order, Platform, Pool, Queue, Shared,
-    Tenancy, Timeline,
+    Signal, Tenancy, Timeline,
 };
 use crate::{Backend, CpuOptions, DeviceAddress, Error, RawStream, Result};
 
@@ -102,6 +104,10 @@ impl Platform for Cpu {
     fn timeline(&self, order: Order, needed_by_replays: Shared) -> Result<Box<dyn Timeline>> {
         let calls = Arc::new(calls::Calls::new(order, needed_by_replays));
         Ok(Box::new(timeline::CpuTimeline { streams: self.streams.clone(), calls }))
+    }
+
+    fn signal(&self) -> Result<Box<dyn Signal>> {
+        Ok(Box::new(signal::CpuSignal { streams: self.streams.clone(), latest: None }))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -2,8 +2,7 @@
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{copy_nonoverlapping, with_exposed_provenance_mut};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::ptr::copy_nonoverlapping;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
@@ -13,8 +12,9 @@ use parking_lot::{Mutex, RwLock};
 
 use super::calls::Calls;
 use super::executor::Launch;
+use super::lane::{self, pointer};
 use crate::deadline::Deadline;
-use crate::platform::{GraphExec, Queue, Timestamp, same_kind};
+use crate::platform::{Access, GraphExec, Lane, Queue, Timestamp, same_kind};
 use crate::{DeviceAddress, Error, RawStream, Result, threads};
 
 #[derive(Clone, Debug)]
@@ -22,7 +22,17 @@ pub(crate) enum Task {
     Launch(Launch),
     Stacks(StackMapping),
     Timestamp(Arc<OnceLock<Instant>>),
-    Store(DeviceAddress, u32),
+    Access(Access),
+    Copy {
+        to: DeviceAddress,
+        from: DeviceAddress,
+        bytes: usize,
+    },
+    /// The record of an event and a wait for it. They become a `Timestamp` and a `Wait` whenever they
+    /// are queued to run, so that each replay of a graph has a record of its own.
+    QueueRecord(Arc<Mark>),
+    QueueWait(Arc<Mark>),
+    Wait(Arc<OnceLock<Instant>>),
     /// The start of a call. It becomes a `BeginCall` whenever it is queued to run, so that each replay
     /// of a graph gets a new number.
     QueueCall(Arc<Calls>),
@@ -32,6 +42,13 @@ pub(crate) enum Task {
     /// Answers whether every kernel so far ran to its end.
     Report(Sender<Result<(), String>>),
 }
+
+/// The moment at which a stream last reached an event's record, or will.
+pub(crate) type Mark = Mutex<Arc<OnceLock<Instant>>>;
+
+/// The tasks that are being captured, each after its stream if that is not the capture's first.
+/// `None` once the capture has ended.
+pub(super) type Capture = Mutex<Option<Vec<(Option<Arc<Stream>>, Task)>>>;
 
 /// The streams of one device.
 #[derive(Clone, Debug, Default)]
@@ -56,9 +73,8 @@ impl Streams {
         let (tasks, inbox) = channel();
         let crash = Arc::clone(&self.crash);
         threads::spawn("cpu", move || work(inbox, &crash))?;
-        let (captured, siblings) = (Mutex::new(None), self.clone());
-        let stacks = Mutex::new(0);
-        let stream = Arc::new(Stream { tasks: tasks.clone(), captured, siblings, stacks });
+        let ((capture, stacks), siblings) = (Default::default(), self.clone());
+        let stream = Arc::new(Stream { tasks: tasks.clone(), capture, siblings, stacks });
         // Set-up's self-test must not fail for lack of stacks, or the peers would wait for this rank.
         stream.reserve_stacks(StackMapping::STACKS)?;
         self.members.lock().insert(stream.raw(), Member { stream: Arc::downgrade(&stream), tasks });
@@ -92,7 +108,8 @@ impl Streams {
 #[derive(Debug)]
 pub(crate) struct Stream {
     tasks: Sender<Task>,
-    captured: Mutex<Option<Vec<Task>>>,
+    /// The latest capture that the stream was part of, and the stream itself if it only joined that.
+    capture: Mutex<(Arc<Capture>, Weak<Stream>)>,
     siblings: Streams,
     /// How many coroutine stacks the worker has been sent.
     stacks: Mutex<usize>,
@@ -112,23 +129,41 @@ impl Stream {
     }
 
     pub(super) fn submit(&self, task: Task) {
-        let send = |task| self.tasks.send(task).expect("the worker outlives its stream");
-        match (&mut *self.captured.lock(), task) {
-            (Some(captured), task) => captured.push(task),
-            (None, Task::QueueCall(calls)) => {
-                send(Task::BeginCall(Arc::clone(&calls), calls.queue()))
-            }
-            (None, task) => send(task),
+        let (capture, joiner) = self.capture.lock().clone();
+        if let Some(captured) = &mut *capture.lock() {
+            return captured.push((joiner.upgrade(), task));
         }
+        let task = match task {
+            Task::QueueCall(calls) => Task::BeginCall(Arc::clone(&calls), calls.queue()),
+            Task::QueueRecord(mark) => {
+                *mark.lock() = Arc::default();
+                Task::Timestamp(Arc::clone(&mark.lock()))
+            }
+            Task::QueueWait(mark) => Task::Wait(Arc::clone(&mark.lock())),
+            task => task,
+        };
+        self.tasks.send(task).expect("the worker outlives its stream");
+    }
+
+    /// The capture that the stream is part of now.
+    pub(super) fn capture(&self) -> Option<Arc<Capture>> {
+        Some(Arc::clone(&self.capture.lock().0)).filter(|capture| capture.lock().is_some())
     }
 
     pub(super) fn is_capturing(&self) -> bool {
-        self.captured.lock().is_some()
+        self.capture().is_some()
+    }
+
+    /// Makes the stream part of another's capture, unless it is capturing already.
+    pub(super) fn join(self: &Arc<Self>, capture: &Arc<Capture>) {
+        if !self.is_capturing() {
+            *self.capture.lock() = (Arc::clone(capture), Arc::downgrade(self));
+        }
     }
 
     /// Ends a capture, and returns what it holds.
-    pub(crate) fn take_captured(&self) -> Vec<Task> {
-        self.captured.lock().take().unwrap_or_default()
+    pub(crate) fn take_captured(&self) -> Vec<(Option<Arc<Stream>>, Task)> {
+        self.capture.lock().0.lock().take().unwrap_or_default()
     }
 }
 
@@ -169,11 +204,14 @@ fn work(inbox: Receiver<Task>, crash: &OnceLock<String>) {
             // SAFETY: `reserve_stacks` sends each mapping once, and no graph holds one.
             Task::Stacks(mapping) => unsafe { stacks.add(mapping) },
             Task::Timestamp(moment) => _ = moment.set(Instant::now()),
-            Task::Store(to, word) => {
-                // SAFETY: the promise of `store_later`. Relaxed: the order of tasks publishes it.
-                unsafe { AtomicU32::from_ptr(pointer(to)) }.store(word, Ordering::Relaxed);
+            // SAFETY: the promise of whoever queued it.
+            Task::Access(access) => unsafe { lane::access(access) },
+            // SAFETY: as above.
+            Task::Copy { to, from, bytes } => unsafe { lane::copy(to, from, bytes) },
+            Task::Wait(moment) => _ = moment.wait(),
+            Task::QueueCall(_) | Task::QueueRecord(_) | Task::QueueWait(_) => {
+                unreachable!("`submit` has replaced it")
             }
-            Task::QueueCall(_) => unreachable!("`submit` has replaced it"),
             Task::BeginCall(calls, earlier) => calls.begin(earlier),
             Task::EndCall(calls) => calls.end(),
             Task::Report(answer) => _ = answer.send(outcome.clone()),
@@ -224,16 +262,15 @@ impl Queue for Stream {
     }
 
     unsafe fn store_later(&self, to: DeviceAddress, word: u32) -> Result<()> {
-        self.submit(Task::Store(to, word));
+        self.submit(Task::Access(Access::Store(to, word)));
         Ok(())
     }
 
     fn begin_capture(&self) -> Result<()> {
-        let mut captured = self.captured.lock();
-        if captured.is_some() {
+        if self.is_capturing() {
             return Err(Error::StreamMisuse { reason: "the stream is being captured already" });
         }
-        *captured = Some(Vec::new());
+        *self.capture.lock() = (Arc::new(Mutex::new(Some(Vec::new()))), Weak::new());
         Ok(())
     }
 
@@ -248,25 +285,35 @@ impl Queue for Stream {
     }
 }
 
-fn pointer<T>(address: DeviceAddress) -> *mut T {
-    with_exposed_provenance_mut(address as usize)
+impl Lane for Stream {
+    unsafe fn copy(&self, to: DeviceAddress, from: DeviceAddress, bytes: usize) -> Result<()> {
+        self.submit(Task::Copy { to, from, bytes });
+        Ok(())
+    }
+
+    unsafe fn access(&self, accesses: &[Access]) -> Result<()> {
+        accesses.iter().for_each(|&access| self.submit(Task::Access(access)));
+        Ok(())
+    }
 }
 
 #[derive(Debug)]
 struct Graph {
-    tasks: Vec<Task>,
+    tasks: Vec<(Option<Arc<Stream>>, Task)>,
     streams: Streams,
 }
 
 impl GraphExec for Graph {
     unsafe fn launch(&self, stream: RawStream) -> Result<()> {
         let stream = self.streams.find(stream)?;
-        for task in &self.tasks {
+        for (_, task) in &self.tasks {
             if let Task::Launch(launch) = task {
                 stream.reserve_stacks(launch.threads())?;
             }
         }
-        self.tasks.iter().for_each(|task| stream.submit(task.clone()));
+        for (joiner, task) in &self.tasks {
+            joiner.as_ref().unwrap_or(&stream).submit(task.clone());
+        }
         Ok(())
     }
 }

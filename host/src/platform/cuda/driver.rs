@@ -52,7 +52,12 @@ pub(super) const CU_STREAM_ADD_CAPTURE_DEPENDENCIES: c_uint = 0;
 pub(super) const CU_STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
 pub(super) const CU_STREAM_CAPTURE_STATUS_ACTIVE: c_uint = 1;
 pub(super) const CU_STREAM_CAPTURE_STATUS_NONE: c_uint = 0;
+pub(super) const CU_STREAM_MEM_OP_WAIT_VALUE_64: c_uint = 4;
+pub(super) const CU_STREAM_MEM_OP_WRITE_VALUE_32: c_uint = 2;
 pub(super) const CU_STREAM_NON_BLOCKING: c_uint = 1;
+pub(super) const CU_STREAM_WAIT_VALUE_GEQ: c_uint = 0;
+pub(super) const CU_STREAM_WRITE_VALUE_DEFAULT: c_uint = 0;
+pub(super) const CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER: c_uint = 1;
 pub(super) const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
 
 pub(super) type CUcontext = *mut c_void;
@@ -151,6 +156,12 @@ pub(super) struct CUmulticastObjectProp {
 }
 
 #[repr(C)]
+pub(super) struct CUstreamBatchMemOpParams {
+    /// A union. A wait and a write start with the operation, the address, the value and the flags.
+    pub pad: [u64; 6],
+}
+
+#[repr(C)]
 #[derive(bytemuck::Zeroable)]
 pub(super) struct CUuuid {
     pub bytes: [u8; 16],
@@ -219,6 +230,7 @@ driver_functions! {
     fn cuMemHostGetDevicePointer(address: *mut CUdeviceptr, pointer: *mut c_void, flags: c_uint);
     fn cuMemHostRegister(pointer: *mut c_void, bytes: usize, flags: c_uint);
     fn cuMemHostUnregister(pointer: *mut c_void);
+    fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream);
     fn cuMemcpyDtoHAsync(to: *mut c_void, from: CUdeviceptr, bytes: usize, stream: CUstream);
     fn cuMemcpyHtoDAsync(to: CUdeviceptr, from: *const c_void, bytes: usize, stream: CUstream);
     fn cuMemsetD32Async(to: CUdeviceptr, word: c_uint, words: usize, stream: CUstream);
@@ -248,6 +260,7 @@ driver_functions! {
     fn cuMulticastGetGranularity(granularity: *mut usize, properties: *const CUmulticastObjectProp, which: c_uint);
     fn cuMulticastUnbind(object: CUmemGenericAllocationHandle, device: CUdevice, offset: usize, bytes: usize);
 
+    fn cuStreamBatchMemOp(stream: CUstream, count: c_uint, operations: *mut CUstreamBatchMemOpParams, flags: c_uint);
     fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     fn cuStreamDestroy(stream: CUstream);
     fn cuStreamGetId(stream: CUstream, id: *mut u64);

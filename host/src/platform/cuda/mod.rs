@@ -26,7 +26,7 @@ use sharing::CudaSharing;
 
 use super::sharing::{Held, Sharing};
 use super::{
-    Class, Entry, Kernel, Memory, Order, Platform, Pool, Queue, Shared, Tenancy, Timeline,
+    Class, Entry, Kernel, Memory, Order, Platform, Pool, Queue, Shared, Signal, Tenancy, Timeline,
 };
 use crate::{Backend, DeviceAddress, Error, RawStream, Result};
 
@@ -171,6 +171,10 @@ impl Platform for Cuda {
 
     fn timeline(&self, order: Order, needed_by_replays: Shared) -> Result<Box<dyn Timeline>> {
         Ok(Box::new(timeline::CudaTimeline::new(&self.context, order, needed_by_replays)?))
+    }
+
+    fn signal(&self) -> Result<Box<dyn Signal>> {
+        Ok(Box::new(stream::new_event(&self.context, CU_EVENT_DISABLE_TIMING)?))
     }
 
     fn synchronize(&self) -> Result<()> {

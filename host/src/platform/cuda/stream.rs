@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
+
 use super::context::Context;
 use super::driver::*;
 use crate::deadline::poll_until;
-use crate::platform::{GraphExec, Queue, Timestamp, same_kind};
+use crate::platform::{Access, GraphExec, Lane, Queue, Signal, Timestamp, same_kind};
 use crate::{DeviceAddress, RawStream, Result};
 
 /// A driver handle that is destroyed on drop.
@@ -143,6 +145,48 @@ impl Queue for Stream {
 
     fn record_event(&self) -> Result<Box<dyn Timestamp>> {
         Ok(Box::new(self.record(0)?))
+    }
+}
+
+impl Lane for Stream {
+    unsafe fn copy(&self, to: DeviceAddress, from: DeviceAddress, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let copy = |driver: &Driver| unsafe { driver.cuMemcpyAsync(to, from, bytes, self.0.raw) };
+        self.0.context.enter_to_launch(copy)
+    }
+
+    unsafe fn access(&self, accesses: &[Access]) -> Result<()> {
+        let mut operations: ArrayVec<_, 255> = accesses.iter().copied().map(operation).collect();
+        // SAFETY: the caller's promise. The driver copies the operations.
+        self.0.context.enter_to_launch(|driver| unsafe {
+            driver.cuStreamBatchMemOp(self.0.raw, accesses.len() as u32, operations.as_mut_ptr(), 0)
+        })
+    }
+}
+
+fn operation(access: Access) -> CUstreamBatchMemOpParams {
+    let (wait, write) = (CU_STREAM_MEM_OP_WAIT_VALUE_64, CU_STREAM_MEM_OP_WRITE_VALUE_32);
+    let (kind, address, value, flags) = match access {
+        Access::Await(at, least) => (wait, at, least, CU_STREAM_WAIT_VALUE_GEQ),
+        Access::Store(at, word) => (write, at, word, CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER),
+        Access::Release(at, word) => (write, at, word, CU_STREAM_WRITE_VALUE_DEFAULT),
+    };
+    CUstreamBatchMemOpParams { pad: [kind.into(), address, value.into(), flags.into(), 0, 0] }
+}
+
+impl Signal for Owned<CUevent_st> {
+    unsafe fn record(&mut self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise, and the event is live.
+        self.context.enter_to_launch(|driver| unsafe {
+            driver.cuEventRecord(self.raw, stream.as_ptr().cast())
+        })
+    }
+
+    unsafe fn hold(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise, and the event is live.
+        self.context.enter_to_launch(|driver| unsafe {
+            driver.cuStreamWaitEvent(stream.as_ptr().cast(), self.raw, 0)
+        })
     }
 }
 

@@ -72,7 +72,7 @@ impl Rank {
         let tasks = self.stream.take_captured();
         launched.unwrap();
         let kernel =
-            |task| if let Task::Launch(launch) = task { Some(launch.into()) } else { None };
+            |(_, task)| if let Task::Launch(launch) = task { Some(launch.into()) } else { None };
         tasks.into_iter().filter_map(kernel).collect()
     }
 }
