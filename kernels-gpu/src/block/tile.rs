@@ -24,7 +24,7 @@ pub(crate) struct Tile<T, E, const K: usize> {
     pub owner: u32,
     /// The number of the tile's packs that lie within the tensors.
     pub len: u32,
-    /// 1 while the second halves of f32 sums travel, and else 0.
+    /// The half of a buffer that the tile lies in: 1 for the second halves of f32 sums, or by turns.
     pub half: u32,
     warp: u32,
     pub lane: u32,

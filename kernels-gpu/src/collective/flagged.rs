@@ -25,13 +25,14 @@ impl Algorithm for FlaggedOneStage {
         Flagged::<_, E, K>::new(warp).for_each_round(|buffers, next, previous| {
             let next_own = input.load(next);
             buffers.begin_round(next);
-            buffers.post(next, next_own);
+            buffers.post(next.in_turns(), next_own);
+            let is_early = previous.is_some() && next.may_be_announced_early();
             if let Some(tile) = previous {
                 let operands = output.load(tile);
-                let sum = buffers.sum_of_all(tile, own);
+                let sum = buffers.announcing_if(is_early, |it| it.sum_of_all(tile.in_turns(), own));
                 output.store(tile, buffers.verdict(sum), operands);
             }
-            if next.exists() {
+            if next.exists() && !is_early {
                 buffers.announce();
             }
             own = next_own;

@@ -14,6 +14,7 @@ use core::array::from_fn;
 use super::posting::{Buffers, Posting, Slot};
 use super::wire::{Format, Run};
 use crate::abi::kernel::MAX_LOADS;
+use crate::abi::needs::{MAX_DATA_THREADS, MAX_TILE_PACKS};
 use crate::abi::workspace::{self, FLAGGED_BYTES, RUN_BYTES};
 use crate::abi::{PACK_BYTES, Pack, WARP_SIZE};
 use crate::block::{Elements, Select, Tile};
@@ -76,13 +77,35 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
     /// Raises this rank's flag for all that the block has posted, and waits for the peers' flags.
     /// The handshake also checks that they are in the same call.
     pub(crate) fn announce(&mut self) {
-        self.warp.quick_barrier();
-        self.warp.publish();
-        self.warp.handshake();
+        self.exchange_flags();
         self.warp.carry((), |channel| channel.epoch.count_handshake());
         self.warp.barrier();
         // In host memory this load takes a microsecond, which the reads of the packs then hide.
         self.warp.look_at_alarm();
+    }
+
+    /// Runs `read` on what was announced last. If `is_early`, the control warp announces the next tile
+    /// meanwhile, and the barrier that must follow ends that announcement.
+    pub(crate) fn announcing_if<R>(
+        &mut self,
+        is_early: bool,
+        read: impl FnOnce(&mut Self) -> R,
+    ) -> R {
+        if is_early {
+            self.exchange_flags();
+            self.warp.look_at_alarm();
+        }
+        let result = read(self);
+        if is_early {
+            self.warp.carry((), |channel| channel.epoch.count_handshake());
+        }
+        result
+    }
+
+    fn exchange_flags(&mut self) {
+        self.warp.quick_barrier();
+        self.warp.publish();
+        self.warp.handshake();
     }
 
     /// Like [`Self::sum_of_all`], but a run at a time: with few registers that takes fewer trips.
@@ -162,6 +185,23 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
     /// Returns `sums` if every peer has been in the same call so far, and else NaN.
     pub(crate) fn verdict<S: Select>(&mut self, sums: [S; K]) -> [S; K] {
         self.warp.verdict(sums)
+    }
+}
+
+/// Tiles that fill at most half a buffer take turns in the four halves. Such a tile can be announced
+/// while the one before it is still being read, since its sender then overwrites neither.
+impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
+    const FITS_HALF: bool = 2 * K as u32 * MAX_DATA_THREADS <= MAX_TILE_PACKS;
+
+    /// The tile in its round's half of a buffer.
+    pub(crate) fn in_turns(mut self) -> Self {
+        self.half = if Self::FITS_HALF { self.round / 2 % 2 } else { 0 };
+        self
+    }
+
+    /// False for a block's last tile, since the next call may write anywhere in the other buffer.
+    pub(crate) fn may_be_announced_early(self) -> bool {
+        Self::FITS_HALF && self.cx.has_tile(self.round + 1)
     }
 }
 
@@ -266,7 +306,7 @@ impl Buffer {
     }
 }
 
-/// A band's tiles lie end to end. The second halves of f32 sums take the buffer's later half.
+/// A band's tiles lie end to end.
 fn offset_in_buffer<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> u32 {
     tile.half * FLAGGED_BYTES / 2 + tile.slot * tile.capacity() * PACK_BYTES
 }

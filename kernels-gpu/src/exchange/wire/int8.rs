@@ -57,6 +57,9 @@ pub(super) fn load<T: Thread, E: Element, const N: usize>(runs: [Run<T>; N]) -> 
     let word = |run: Run<T>, plane| run.load(run.plane(plane).only_if(plane < E::PER_PACK / 4), 0);
     let words = runs.map(|run| [word(run, 0), word(run, 1)]);
     from_fn(|i| {
+        if !runs[i].is_used {
+            return Pack::ZERO;
+        }
         let (cx, pair) = (runs[i].cx, |j: usize| words[i][j / 2] >> (j % 2 * 16) & 0xFFFF);
         let own_bits = (0..E::PER_PACK / 2).fold(0, |bits, j| bits | pair(j) >> 15 << j);
         let scale = across_group::<E>(cx.thread, own_bits << first_bit::<E>(cx.lane), |a, b| a | b);
@@ -87,12 +90,26 @@ fn quantize<E: Element>(thread: impl Thread, pack: Pack) -> Quantized {
     let scale = across_group::<E>(thread, own, u32::max) >> SCALE_SHIFT;
     let (amax, most) = (f32::from_bits(scale << SCALE_SHIFT), STEPS as f32);
     let has_steps = (amax > 0.0) & amax.is_finite();
+    let over_amax = divider(thread, amax);
     let level = |i: usize| {
-        let steps = (values[i % E::PER_PACK] / amax * most).clamp(-most, most);
+        let steps = (over_amax(values[i % E::PER_PACK]) * most).clamp(-most, most);
         let rounded = (if has_steps { steps } else { 0.0 } + ROUNDER).to_bits();
         rounded.wrapping_add(STEPS).wrapping_sub(ROUNDER.to_bits())
     };
     Quantized { levels: from_fn(level), scale }
+}
+
+/// Divides by `divisor` with one reciprocal, since a division for each element takes microseconds a
+/// round. The quotient is correctly rounded, unless it is far too small to reach a step.
+fn divider(thread: impl Thread, divisor: f32) -> impl Fn(f32) -> f32 {
+    // A power of two keeps the reciprocal and the remainder clear of overflow and of subnormals.
+    let [tiny, huge] = [127 - 64, 127 + 64].map(|exponent: u32| f32::from_bits(exponent << 23));
+    let factor = if divisor < 1.0 { huge } else { tiny };
+    let (divisor, reciprocal) = (divisor * factor, 1.0 / (divisor * factor));
+    move |dividend| {
+        let estimate = dividend * factor * reciprocal;
+        thread.fma(thread.fma(-estimate, divisor, dividend * factor), reciprocal, estimate)
+    }
 }
 
 fn expand<E: Element>(thread: impl Thread, Quantized { levels, scale }: Quantized) -> Pack {
