@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfuse_kernels::abi::stages::Stages;
 
 use crate::fault::header::MAX_MODULES;
-use crate::plan::Module;
+use crate::plan::{Link, Module, Route};
 use crate::platform::Order;
 use crate::setup::Policy;
 use crate::{
@@ -184,6 +184,10 @@ impl Config {
     /// Resetting, suspending and tuning neither use up the first call nor bring it back.
     pub fn first_call_timeout(self, timeout: Duration) -> Self {
         Self { first_call_timeout: Some(timeout), ..self }
+    }
+
+    pub(crate) fn route(&self, link: Link) -> Route {
+        Route { link, wire: self.wire, has_copy_engines: self.has_copy_engines }
     }
 
     pub(crate) fn usual_timeout(&self) -> Duration {

@@ -74,7 +74,7 @@ impl Communicator {
         let watcher = Watcher::start(&engine.monitor, shortest, Lifelines::exchange(group)?);
         let watcher = group.confirm("starting its watcher", watcher)?;
         engine.needed_by_replays().into_iter().for_each(|part| estate.keep(part));
-        engine.limits.route.has_copy_engines = copier.is_some();
+        engine.limits.route.has_copy_engines = copier.is_ok();
         let pending = Pending::new(&engine, copier, config.order, estate.clone());
         let pending = Arc::new(group.confirm("making its events", pending)?);
         quiet::register(&pending);
@@ -105,7 +105,7 @@ struct Parts {
     registry: Registry,
     self_test: SelfTest,
     engine: Engine,
-    copier: Option<Copier>,
+    copier: Result<Copier, String>,
 }
 
 impl Parts {

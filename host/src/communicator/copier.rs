@@ -26,20 +26,23 @@ pub(super) struct Copier {
 }
 
 impl Copier {
-    /// `None`, on every rank, if the configuration has no copy engines or they do not work.
+    /// Returns, on every rank, the reason if the configuration has no copy engines or they do not work.
     pub(super) fn connect(
         config: &Config,
         engine: &Engine,
         estate: &Arc<Estate>,
         group: &mut Group,
         attempt: &Attempt,
-    ) -> Result<Option<Self>> {
-        match config.has_copy_engines.then(|| Self::new(config, engine, estate, group, attempt)) {
-            Some(Err(error @ (Error::Setup { .. } | Error::Unavailable { .. }))) => {
+    ) -> Result<Result<Self, String>> {
+        if !config.has_copy_engines {
+            return Ok(Err("add them with `Config::copy_engines`".into()));
+        }
+        match Self::new(config, engine, estate, group, attempt) {
+            Err(error @ (Error::Setup { .. } | Error::Unavailable { .. })) => {
                 tracing::warn!(%error, rank = group.rank(), "the ranks have no copy engines");
-                Ok(None)
+                Ok(Err(error.to_string()))
             }
-            outcome => outcome.transpose(),
+            outcome => outcome.map(Ok),
         }
     }
 

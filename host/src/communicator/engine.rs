@@ -16,12 +16,11 @@ use super::private::{PrivateMemory, Settings};
 use super::quiet;
 use crate::call::{Operand, Recipe};
 use crate::fault::header;
-use crate::plan::{Limits, Link, Module, Residency, Route, Sms, Variant, Work};
+use crate::plan::{Limits, Link, Module, Residency, Sms, Variant, Work};
 use crate::platform::sharing::{Window, random};
 use crate::platform::{Entry, Kernel, LaunchShape, Order, Platform, RankId, Shared, Tenant};
 use crate::setup::Group;
 use crate::shape::RankInfo;
-use crate::threads::each_on_a_thread;
 use crate::{Arch, Call, Config, Device, Error, Monitor, Plan, RawStream, Release, Result, Stream};
 
 /// A checked call, and how it will run.
@@ -81,8 +80,8 @@ impl Engine {
         let entries = entries(config, arch.code_on(platform.generation()), link, world_size);
         // Ranks in other processes then find this share in the driver's cache.
         let share = entries.iter().skip(rank as usize).step_by(world_size as usize);
-        let compiled = each_on_a_thread(share, |entry| platform.compile(entry));
-        group.confirm("compiling its kernels", compiled)?;
+        group
+            .confirm("compiling its kernels", platform.compile(&Vec::from_iter(share.cloned())))?;
         let load_all = || load(platform, config, link, &entries);
         let (modules, admission) = quiet::load_when_quiet(device, &entries, group, load_all)?;
         let mut residency = Vec::new();
@@ -284,7 +283,8 @@ fn load(
     let mut loaded = platform.load(entries)?.into_iter();
     let take = |module| {
         let mut kernels: Kernels = (0..Variant::COUNT).map(|_| None).collect();
-        Route::new(config, link)
+        config
+            .route(link)
             .variants(module)
             .for_each(|variant| kernels[variant.index()] = loaded.next());
         (module, kernels)
@@ -302,7 +302,7 @@ pub(crate) fn entries(
 ) -> Vec<Entry> {
     let constants = Constants::new(generation, world_size, Stages::NONE);
     let kernels = config.modules().flat_map(|module| {
-        Route::new(config, link).variants(module).map(move |variant| Entry {
+        config.route(link).variants(module).map(move |variant| Entry {
             name: format!("{}__{}", module.dtype, variant.listing().name),
             constants: Constants {
                 stages: module.pattern.0,

@@ -6,11 +6,10 @@ use allfuse_kernels::abi::copies::is_staged;
 
 use super::Communicator;
 use super::copied::{Band, Copied};
-use super::copier::Copier;
 use super::pending::Tally;
 use crate::copies::Landing;
 use crate::plan::Choice;
-use crate::{Call, Collective, DeviceAddress, Pattern, RawStream, Result, Shape, Strategy};
+use crate::{Call, Collective, DeviceAddress, Pattern, Plan, RawStream, Result, Shape, Strategy};
 
 /// A call that has been [begun](Communicator::begin). Dropping it finishes it.
 #[derive(derive_more::Debug)]
@@ -25,10 +24,10 @@ pub struct Flight<'a> {
 }
 
 impl Communicator {
-    /// Whether set-up has readied the [copy engines](crate::Config::copy_engines). It logs why, if they
-    /// were asked for in vain. Every rank gives the same answer.
+    /// Whether set-up has readied the [copy engines](crate::Config::copy_engines). If they were asked
+    /// for in vain, set-up has logged why, and [`begin`](Self::begin) says it. Every rank gives the same answer.
     pub fn has_copy_engines(&self) -> bool {
-        self.pending.copier.is_some()
+        self.pending.copier.is_ok()
     }
 
     /// The scratch memory that [`begin`](Self::begin) needs for a call or a band of this shape: about
@@ -51,6 +50,24 @@ impl Communicator {
         let length = if is_cut { (shape.tokens / 2).next_multiple_of(TILE) } else { shape.tokens };
         let starts = (0..shape.tokens.max(1)).step_by(length.max(1));
         starts.take(2).map(|start| start..if start > 0 { shape.tokens } else { length }).collect()
+    }
+
+    /// The plan that [`begin`](Self::begin) would use. It does not check the call's addresses.
+    pub fn plan_of_halves(&self, call: &Call) -> Result<Plan> {
+        if let Err(cause) = &self.pending.copier {
+            return Err(call.recipe().refusal(format!("two halves need copy engines: {cause}")));
+        }
+        let reason = match self.engine.limits.plan_halves(self.work(call)?) {
+            _ if call.collective() != Collective::AllReduce => {
+                "only the all-reduce of rows has two halves"
+            }
+            _ if !matches!(call.options.choice, Choice::Strategy(Strategy::Auto)) => {
+                "a call in two halves takes no plan and no strategy"
+            }
+            Some(plan) => return Ok(plan),
+            None => "a row needs more blocks at once than every rank's GPU holds",
+        };
+        Err(call.recipe().refusal(reason))
     }
 
     /// Starts the exchange of an all-reduce of rows, plain or fused, on the copy engines. The stream
@@ -103,11 +120,13 @@ impl Communicator {
         scratch: Range<DeviceAddress>,
         stream: RawStream,
     ) -> Result<Flight<'_>> {
-        let copier = self.check_halves(call, &tokens, &scratch)?;
+        self.check_awake()?;
+        self.status()?;
+        self.plan_of_halves(call)?;
+        self.check_band(call, &tokens, &scratch)?;
+        let copier = self.pending.copier.as_ref().expect("a plan of halves has its copier");
         let narrowed = call.narrowed(tokens.clone());
-        let plan = self.engine.limits.plan_halves(self.work(&narrowed)?);
-        let plan =
-            plan.ok_or_else(|| call.recipe().refusal("no GPU holds a row's blocks at once"))?;
+        let plan = self.plan_of_halves(&narrowed)?;
         // Stages find their operands by a token's index in the whole call. A plain sum has no rows.
         let has_rows = call.pattern() != Pattern::all_reduce();
         let call = if has_rows { *call } else { narrowed };
@@ -130,42 +149,24 @@ impl Communicator {
         unsafe { self.add_call(stream, start) }.map(|()| flight)
     }
 
-    fn check_halves(
+    fn check_band(
         &self,
         call: &Call,
         tokens: &Range<usize>,
         scratch: &Range<DeviceAddress>,
-    ) -> Result<&Copier> {
-        self.check_awake()?;
-        self.status()?;
-        self.work(call)?;
+    ) -> Result<()> {
         call.check(self.rank_info())?;
         let shape = call.recipe().extent.shape();
         let needed = self.scratch_bytes(call.pattern(), Shape { tokens: tokens.len(), ..shape });
         let lent = scratch.end.saturating_sub(scratch.start);
-        let reason = match &self.pending.copier {
-            _ if call.collective() != Collective::AllReduce => {
-                "only the all-reduce of rows has two halves".into()
-            }
-            None if self.config.has_copy_engines => {
-                "set-up has logged why it found no copy engines".into()
-            }
-            None => "a call in two halves needs `Config::copy_engines`".into(),
-            _ if !matches!(call.options.choice, Choice::Strategy(Strategy::Auto)) => {
-                "a call in two halves takes no plan and no strategy".into()
-            }
-            _ if tokens.start > tokens.end || tokens.end > shape.tokens => {
-                format!("the band {tokens:?} does not lie within its {} tokens", shape.tokens)
-            }
-            Some(copier) if tokens.is_empty() => return Ok(copier),
-            _ if lent < needed as u64 => {
-                format!("its scratch has {lent} bytes, and needs {needed}")
-            }
-            Some(copier) => {
-                return call
-                    .check_scratch(scratch.start, needed, self.rank_info())
-                    .map(|()| copier);
-            }
+        let reason = if tokens.start > tokens.end || tokens.end > shape.tokens {
+            format!("the band {tokens:?} does not lie within its {} tokens", shape.tokens)
+        } else if tokens.is_empty() {
+            return Ok(());
+        } else if lent < needed as u64 {
+            format!("its scratch has {lent} bytes, and needs {needed}")
+        } else {
+            return call.check_scratch(scratch.start, needed, self.rank_info());
         };
         Err(call.recipe().refusal(reason))
     }

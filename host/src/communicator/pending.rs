@@ -26,7 +26,8 @@ pub(super) struct Pending {
     pub device: Device,
     /// Locked for the whole of a launch.
     pub launches: Mutex<Launches>,
-    pub copier: Option<Copier>,
+    /// Or else why the rank has no copy engines.
+    pub copier: Result<Copier, String>,
 }
 
 pub(super) struct Launches {
@@ -46,7 +47,7 @@ pub(super) struct Tally {
 impl Pending {
     pub(super) fn new(
         engine: &Engine,
-        copier: Option<Copier>,
+        copier: Result<Copier, String>,
         order: Order,
         needed_by_replays: Shared,
     ) -> Result<Self> {

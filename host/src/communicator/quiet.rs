@@ -17,8 +17,7 @@ use super::pending::{Launches, Pending};
 use crate::deadline::poll_until;
 use crate::platform::{Entry, RankId};
 use crate::setup::{Group, take_overdue_views};
-use crate::threads::{self, each_on_a_thread};
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, threads};
 
 /// Longer than the time between a kernel's reports of its wait.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -155,8 +154,7 @@ pub(super) fn load_when_quiet<T>(
     load: impl Fn() -> Result<T>,
 ) -> Result<T> {
     // No launch should be held back for as long as compiling takes.
-    let compiled = each_on_a_thread(entries, |entry| device.0.compile(entry));
-    group.confirm("compiling its kernels", compiled)?;
+    group.confirm("compiling its kernels", device.0.compile(entries))?;
     let (start, timeout, mut loaded, mut suspect) = (Instant::now(), group.timeout(), None, None);
     loop {
         let mut try_loading = || {

@@ -69,6 +69,11 @@ impl Map {
         self.is_sending() + 8
     }
 
+    #[cfg(test)]
+    pub(crate) fn is_progress(offset: u64) -> bool {
+        (Self::PROGRESS.into()..Self::GATES.into()).contains(&offset)
+    }
+
     /// The stores that make this rank's words fresh: every slot is free.
     pub(crate) fn resetting(self) -> impl Iterator<Item = (DeviceAddress, u32)> {
         let state = [state::IS_CANCELLED, state::HAS_SENT].map(|word| self.state(self.rank, word));
@@ -158,9 +163,8 @@ impl Gates {
         let longer = stall.length + step.min(timeout / 4);
         stall.length = if is_busy && !has_advanced { longer } else { Duration::ZERO };
         let has_gone_on = |peer| {
-            [state::IS_CANCELLED, state::HAS_SENT]
-                .iter()
-                .all(|&at| self.is_set(map.state(peer, at)))
+            let word = |offset| self.is_set(map.state(peer, offset));
+            state::may_spoil(word(state::IS_CANCELLED), word(state::HAS_SENT), false)
         };
         stall.length > timeout || (is_busy && map.peers().any(has_gone_on))
     }

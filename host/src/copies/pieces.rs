@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 
 use super::gates::Map;
 use super::{SLOT_BYTES, SLOTS};
-use crate::platform::Access::{self, Await, Release, Store};
+use crate::platform::Access::{self, Await, Store};
 use crate::platform::Lane;
 use crate::platform::sharing::Window;
 use crate::{DeviceAddress, Result};
@@ -77,8 +77,8 @@ impl Piece {
         for peer in map.peers() {
             let ([first, second], [tag, complement]) =
                 (map.full(peer, self.slot, map.rank), self.tag());
-            // Release: pairs with the peer's wait, and publishes the piece. The peer needs both words.
-            after.extend([Release(first, tag), Store(second, complement)]);
+            // The peer waits for the first word and then for the second, so the second needs no clearing.
+            after.extend([Store(second, complement), Store(first, tag)]);
         }
         after.extend(self.is_last().then_some(Store(map.is_sending(), 0)));
 
@@ -114,9 +114,7 @@ impl Piece {
                 lane.access(&accesses.take())?;
                 lane.copy(to, self.slot_of(peer, slots), self.bytes)?;
             }
-            // Release: pairs with the peer's wait, so that it writes neither the slot nor its gates too soon.
-            let free = Release(map.free(peer, self.slot, map.rank), 1);
-            accesses.extend([Store(first, 0), Store(second, 0), free]);
+            accesses.extend([Store(first, 0), Store(map.free(peer, self.slot, map.rank), 1)]);
         }
         accesses.push(Store(map.has_advanced(), 1));
         accesses.extend(self.is_last().then_some(Store(map.is_receiving(), 0)));

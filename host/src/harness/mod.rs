@@ -31,7 +31,7 @@ pub fn compile_jobs<'a>(
     let is_host = config.policy.transport == Some(TransportKind::Host);
     let link = if is_host { Link::HostMemory } else { Link::OneGpu };
     let entries = entries(config, arch.code_on(generation), link, world_size as u32);
-    entries.into_iter().map(|entry| move || device.0.compile(&entry)).collect()
+    entries.into_iter().map(|entry| move || device.0.compile(&[entry])).collect()
 }
 
 /// A stand-in for the kernel before a collective. It uses programmatic dependent launch, releases

@@ -129,7 +129,7 @@ impl Limits {
         Self {
             arch,
             layout: layout(channels),
-            route: Route::new(config, link),
+            route: config.route(link),
             world_size,
             sm_count: sms.own.min(config.most_blocks()),
             waiting_sms: sms.while_waiting,

@@ -77,6 +77,11 @@ impl Plan {
         if self.variant.needs().compresses { Wire::Lossless } else { Wire::Raw }
     }
 
+    /// Whether the [copy engines](crate::Config::copy_engines) exchange its addends.
+    pub fn uses_copy_engines(&self) -> bool {
+        self.variant.is_copied()
+    }
+
     /// The number of blocks in the grid. All are resident at once.
     pub fn blocks(&self) -> usize {
         (self.clusters * self.cluster_size) as usize

@@ -3,7 +3,7 @@
 use allfuse_kernels::abi::needs::Needs;
 
 use super::{Link, Module, Variant, Work};
-use crate::{Config, DType};
+use crate::DType;
 
 /// Whether data is compressed on its way to other ranks. It never changes a result's bits.
 ///
@@ -35,10 +35,6 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    pub(crate) fn new(config: &Config, link: Link) -> Self {
-        Self { link, wire: config.wire, has_copy_engines: config.has_copy_engines }
-    }
-
     /// The module's kernels that are loaded, in the table's order.
     pub(crate) fn variants(self, module: Module) -> impl Iterator<Item = Variant> + Clone {
         let is_loaded = move |variant: &Variant| match (self.wire, variant.needs().compresses) {

@@ -91,8 +91,8 @@ pub(crate) trait Platform: Send + Sync {
 
     /// A checksum of the embedded device code, by which ranks notice that their builds differ.
     fn kernels_checksum(&self) -> u32;
-    /// Compiles a kernel for a later [`load`](Self::load), without disturbing running ones.
-    fn compile(&self, _entry: &Entry) -> Result<()> {
+    /// Compiles kernels for a later [`load`](Self::load), without disturbing running ones.
+    fn compile(&self, _entries: &[Entry]) -> Result<()> {
         Ok(())
     }
     /// Whether loading these kernels would wait for every kernel that is queued on the device.
@@ -165,10 +165,8 @@ pub(crate) trait Lane {
 pub(crate) enum Access {
     /// Holds the stream, with no deadline, until these 64 bits are at least this value.
     Await(DeviceAddress, u32),
-    /// Stores 32 bits, which may overtake the stream's earlier copies and stores.
-    Store(DeviceAddress, u32),
     /// Stores 32 bits, after all that the stream has copied and stored.
-    Release(DeviceAddress, u32),
+    Store(DeviceAddress, u32),
 }
 
 /// An event by which one stream waits for another. A stream that waits for a captured record joins

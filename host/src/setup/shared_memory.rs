@@ -8,7 +8,7 @@ use super::peer_window::PeerWindow;
 use super::placement::{Attached, Hook, Placement, Trial};
 use super::transport::Declined;
 use super::{Attempt, Broadcast, Group, Policy, Transport, TransportKind, scratch};
-use crate::platform::sharing::{Held, Sharing, Window, random};
+use crate::platform::sharing::{HandleKind, Held, Sharing, Window, random};
 use crate::shape::RankInfo;
 use crate::{Arch, Error, Result};
 
@@ -79,7 +79,11 @@ impl SharedMemory {
         kind: TransportKind,
         bytes_per_rank: usize,
     ) -> Result<Self> {
-        let policy = Policy { broadcast: Some(Broadcast::Unicast), ..attempt.policy };
+        let has_it =
+            |&handles: &HandleKind| kind == TransportKind::Peer || handles != HandleKind::Fabric;
+        let (broadcast, handles) =
+            (Some(Broadcast::Unicast), attempt.policy.handles.filter(has_it));
+        let policy = Policy { broadcast, handles, ..attempt.policy };
         let attempt =
             &mut Attempt { kind, policy, declined: Declined::default(), ..attempt.clone() };
         let nothing = &|_| Ok(());

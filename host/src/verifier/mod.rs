@@ -10,6 +10,7 @@
 //!
 //! docs/reliability.md says what this shows, and what it does not.
 
+mod lanes;
 mod scenario;
 mod tests;
 mod workload;

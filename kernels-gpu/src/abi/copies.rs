@@ -11,6 +11,12 @@ pub mod state {
     pub const HAS_SENT: u32 = 4;
     /// The distance from one rank's state to the next.
     pub const BYTES: u32 = 8;
+
+    /// Whether a rank in this state may have spoiled what the reader's copies brought. A peer that was
+    /// cancelled after its last piece has done its part.
+    pub const fn may_spoil(is_cancelled: bool, has_sent: bool, is_the_reader: bool) -> bool {
+        is_cancelled & (has_sent | is_the_reader)
+    }
 }
 
 /// Which half of a call a launch runs.

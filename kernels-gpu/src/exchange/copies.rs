@@ -56,8 +56,8 @@ pub(crate) fn inspect_copies<T: Thread>(cx: Context<T>) -> Option<Finding> {
             // SAFETY: an enabled target lies in that rank's state.
             unsafe { cx.thread.load_word(from, 0) != 0 }
         };
-        // A peer that was cancelled after its last piece has done its part.
-        is_spoiled |= word(state::IS_CANCELLED) & (word(state::HAS_SENT) | (rank == cx.rank()));
+        is_spoiled |=
+            state::may_spoil(word(state::IS_CANCELLED), word(state::HAS_SENT), rank == cx.rank());
     });
     (cx.thread.ballot(is_spoiled) != 0).then_some(Finding::of(Cause::Timeout))
 }

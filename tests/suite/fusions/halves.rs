@@ -24,8 +24,8 @@ fn bands_write_the_outputs_of_one_call(machine: &Machine) {
     let drawn = (0..machine.size(10, 1)).map(|_| draw(3, (tokens, hidden / 64), rng));
     let cases = chosen.into_iter().chain(drawn).collect_vec();
     on_both_transports(machine, 3, config(&cases), |group| {
-        for (case, mode) in cases.iter().zip(Mode::ALL.into_iter().cycle()) {
-            run_in_bands(group, case, mode);
+        for (index, case) in cases.iter().enumerate() {
+            run_in_bands(group, case, Mode::ALL[index % 2]);
         }
     });
 }

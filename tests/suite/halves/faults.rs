@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use allfuse::bootstrap::Threads;
 use allfuse::{Config, Fault};
 use allfuse_reference::Format::Bf16;
+use itertools::Itertools;
 
 use super::{Halves, config};
 use crate::faults::{assert_nan, fault_of, in_place, reset};
@@ -143,7 +144,7 @@ fn a_replay_ends_in_nan_after_a_suspension_or_a_drop(machine: &Machine) {
         assert_nan(&call.staged, 0);
 
         scope(|scope| {
-            for (rank, mut bootstrap) in group.ranks.iter_mut().zip(Threads::group(2)) {
+            for (rank, mut bootstrap) in group.ranks.iter_mut().zip_eq(Threads::group(2)) {
                 scope.spawn(move || rank.communicator.resume(&mut bootstrap).unwrap());
             }
         });

@@ -153,7 +153,7 @@ fn a_typed_call_runs_around_other_work(machine: &Machine) {
         (rows, [(); 2].map(|()| rank.stream.zeros::<u8>(bytes).unwrap()))
     };
     let mut tensors = group.ranks.iter().map(upload).collect_vec();
-    for (rank, ([x, y, weight], [first, second])) in group.ranks.iter().zip(&mut tensors) {
+    for (rank, ([x, y, weight], [first, second])) in group.ranks.iter().zip_eq(&mut tensors) {
         let Rank { communicator, stream, .. } = rank;
         let inner =
             || AllReduce::sum_in_place(y, 64).launch_around(communicator, stream, second, || 7);

@@ -15,7 +15,6 @@ pub fn on_both_transports(
 ) {
     for transport in [TransportKind::Peer, TransportKind::Host] {
         let mut group = machine.connect(ranks, config.clone().copy_engines().transport(transport));
-        assert!(group.communicator().has_copy_engines(), "{transport}");
         test(&mut group);
     }
 }

@@ -28,6 +28,16 @@ pub const NO_SELF_TEST: Patch = Patch {
 
 pub const BUGS: &[Patch] = &[
     Patch {
+        name: "announce-the-last-tile-early",
+        file: "kernels-gpu/src/exchange/flagged.rs",
+        edits: &[("self.cx.has_tile(self.round + 1)", "self.exists()")],
+    },
+    Patch {
+        name: "announce-early-in-one-half",
+        file: "kernels-gpu/src/exchange/flagged.rs",
+        edits: &[("{ self.round / 2 % 2 }", "{ 0 }")],
+    },
+    Patch {
         name: "test-one-word",
         file: "kernels-gpu/src/abi/pack.rs",
         edits: &[("packs[i].has_arrived()", "(packs[i].0[0] != SENTINEL)")],
@@ -247,13 +257,33 @@ pub const ADMISSION_BUGS: &[Patch] = &[
     },
 ];
 
+/// Bugs in the protocol of the copy engines.
+pub const COPY_BUGS: &[Patch] = &[
+    Patch {
+        name: "fill-an-unread-slot",
+        file: "host/src/copies/pieces.rs",
+        edits: &[("[Await(gate, 1), Store(gate, 0)]", "[Store(gate, 0)]")],
+    },
+    Patch {
+        name: "take-any-higher-tag",
+        file: "host/src/copies/pieces.rs",
+        edits: &[("Await(second, complement)", "Await(second, complement & 0)")],
+    },
+    Patch {
+        name: "send-unseen-after-cancelling",
+        file: "host/src/copies/pieces.rs",
+        edits: &[("state::HAS_SENT), 1)", "state::HAS_SENT), 0)")],
+    },
+];
+
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// long runs, second block or tiles of several sizes. It would take minutes to say so.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 24] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 27] = [
     "admit-without-the-lock",
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
     "compare-no-root-or-operation",
+    "fill-an-unread-slot",
     "flagged-buffers-early-in-the-ring",
     "keep-a-false-tag",
     "leave-before-the-last-epilogue",
@@ -274,6 +304,8 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 24] = [
     "only-the-reporter-warns",
     "pull-despite-alarm",
     "release-after-clearing",
+    "send-unseen-after-cancelling",
+    "take-any-higher-tag",
 ];
 
 #[cfg(test)]

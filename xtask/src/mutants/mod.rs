@@ -10,8 +10,8 @@ use regex::Regex;
 use xshell::{Shell, cmd};
 
 use self::bugs::{
-    ADMISSION_BUGS, BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, CROSSING_BUGS, GATHER_BUGS,
-    NO_SELF_TEST, Patch, RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS, STAGING_BUGS,
+    ADMISSION_BUGS, BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, COPY_BUGS, CROSSING_BUGS,
+    GATHER_BUGS, NO_SELF_TEST, Patch, RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS, STAGING_BUGS,
 };
 use crate::hostile::SCHEDULES;
 
@@ -25,6 +25,7 @@ const LISTS: &[(&[Patch], &str)] = &[
     (BAND_BUGS, "verifier::tests::schedules::the_maxima_of_a_band"),
     (GATHER_BUGS, "verifier::tests::schedules::the_low_bits"),
     (RELEASE_BUGS, "verifier::tests::schedules::a_late_release"),
+    (COPY_BUGS, "verifier::tests::copies::hostile_schedules"),
     (ADMISSION_BUGS, "verifier::tests::neighbours::two_communicators"),
 ];
 const EXHAUSTIVE: &str = "verifier::tests::exhaustive::two_ranks";

@@ -20,16 +20,14 @@ pub(super) unsafe fn copy(to: DeviceAddress, from: DeviceAddress, bytes: usize) 
 pub(super) unsafe fn access(access: Access) {
     // SAFETY: the caller's promise.
     let word = |at| unsafe { AtomicU32::from_ptr(pointer(at)) };
-    // Acquire: pairs with another stream's `Release`, or with the host's cancelling.
+    // Acquire: pairs with another stream's `Store`, or with the host's cancelling.
     let load = |at| word(at).load(Ordering::Acquire);
     match access {
         Access::Await(at, least) => {
             _ = poll_until(Duration::MAX, || Ok(load(at) >= least || load(at + 4) != 0));
         }
-        // Relaxed: such a store orders nothing.
-        Access::Store(at, value) => word(at).store(value, Ordering::Relaxed),
         // Release: pairs with the load of another stream's `Await`.
-        Access::Release(at, value) => word(at).store(value, Ordering::Release),
+        Access::Store(at, value) => word(at).store(value, Ordering::Release),
     }
 }
 

@@ -57,7 +57,6 @@ pub(super) const CU_STREAM_MEM_OP_WRITE_VALUE_32: c_uint = 2;
 pub(super) const CU_STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const CU_STREAM_WAIT_VALUE_GEQ: c_uint = 0;
 pub(super) const CU_STREAM_WRITE_VALUE_DEFAULT: c_uint = 0;
-pub(super) const CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER: c_uint = 1;
 pub(super) const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
 
 pub(super) type CUcontext = *mut c_void;

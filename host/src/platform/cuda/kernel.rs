@@ -13,7 +13,6 @@ use super::driver::*;
 use super::module::Module;
 use super::ptx;
 use crate::platform::{Arguments, Entry, Kernel, LaunchShape};
-use crate::threads::each_on_a_thread;
 use crate::{RawStream, Result};
 
 /// The kernels of one context. They stay loaded until it ends, because loading and unloading wait for
@@ -32,8 +31,7 @@ impl Kernels {
         context: &Arc<Context>,
         entries: &[Entry],
     ) -> Result<Vec<Box<dyn Kernel>>> {
-        // The driver's linker works in parallel, and its module loader does not.
-        let cubins = each_on_a_thread(entries, |entry| ptx::compile(context, entry))?;
+        let cubins = ptx::compile_all(context, entries)?;
         let mut loaded = self.0.lock();
         for (entry, cubin) in entries.iter().zip(cubins) {
             if !loaded.contains_key(entry) {

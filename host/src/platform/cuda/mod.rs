@@ -186,8 +186,8 @@ impl Platform for Cuda {
         *ptx::CHECKSUM
     }
 
-    fn compile(&self, entry: &Entry) -> Result<()> {
-        ptx::compile(&self.context, entry).map(drop)
+    fn compile(&self, entries: &[Entry]) -> Result<()> {
+        ptx::compile_all(&self.context, entries).map(drop)
     }
 
     fn waits_to_load(&self, entries: &[Entry]) -> bool {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::context::Context;
 use super::linker;
 use crate::platform::Entry;
+use crate::threads::each_on_a_thread;
 use crate::{Error, Result};
 
 macro_rules! embed {
@@ -30,8 +31,13 @@ pub(super) static CHECKSUM: LazyLock<u32> = LazyLock::new(|| {
     hasher.finalize()
 });
 
-/// One kernel's machine code. A process compiles it once, and other ranks wait for the result.
-pub(super) fn compile(context: &Arc<Context>, entry: &Entry) -> Result<Arc<[u8]>> {
+/// Each kernel's machine code. The driver's linker works in parallel, and its module loader does not.
+pub(super) fn compile_all(context: &Arc<Context>, entries: &[Entry]) -> Result<Vec<Arc<[u8]>>> {
+    each_on_a_thread(entries, |entry| compile(context, entry))
+}
+
+/// A process compiles a kernel once, and other ranks wait for the result.
+fn compile(context: &Arc<Context>, entry: &Entry) -> Result<Arc<[u8]>> {
     /// The key has the compute capability, since ranks may load the same PTX on different GPUs.
     type Key = (Entry, (i32, i32));
     type Cubin = Arc<Mutex<Option<Arc<[u8]>>>>;

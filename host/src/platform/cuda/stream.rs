@@ -168,8 +168,7 @@ fn operation(access: Access) -> CUstreamBatchMemOpParams {
     let (wait, write) = (CU_STREAM_MEM_OP_WAIT_VALUE_64, CU_STREAM_MEM_OP_WRITE_VALUE_32);
     let (kind, address, value, flags) = match access {
         Access::Await(at, least) => (wait, at, least, CU_STREAM_WAIT_VALUE_GEQ),
-        Access::Store(at, word) => (write, at, word, CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER),
-        Access::Release(at, word) => (write, at, word, CU_STREAM_WRITE_VALUE_DEFAULT),
+        Access::Store(at, word) => (write, at, word, CU_STREAM_WRITE_VALUE_DEFAULT),
     };
     CUstreamBatchMemOpParams { pad: [kind.into(), address, value.into(), flags.into(), 0, 0] }
 }

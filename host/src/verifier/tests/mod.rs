@@ -1,3 +1,4 @@
+mod copies;
 mod exhaustive;
 mod model;
 mod neighbours;
