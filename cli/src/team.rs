@@ -66,6 +66,30 @@ impl Team {
         ranks.map(|(index, rank)| Ok(rank.stream.capture(|| queue(index, rank))?)).collect()
     }
 
+    /// Replays a graph on each rank, after calls that bring the ranks `into_step`. Returns the slowest
+    /// rank's microseconds.
+    ///
+    /// # Safety
+    /// As for `Graph::launch`.
+    pub unsafe fn time(
+        &self,
+        graphs: &[Graph],
+        into_step: impl Fn(usize, &Rank) -> allfuse::Result<()>,
+    ) -> Result<f64> {
+        let mut spans = Vec::new();
+        self.run(|index, rank| {
+            into_step(index, rank)?;
+            let start = rank.stream.record()?;
+            // SAFETY: the caller's promise.
+            unsafe { graphs[index].launch(&rank.stream) }?;
+            spans.push((start, rank.stream.record()?));
+            Ok(())
+        })?;
+        spans.iter().try_fold(0.0, |most: f64, (start, end)| {
+            Ok(most.max(end.since(start)?.as_secs_f64() * 1e6))
+        })
+    }
+
     /// Waits for everything launched, and reports a call that gave up.
     pub fn finish(&self) -> Result<()> {
         self.ranks.iter().try_for_each(|rank| rank.stream.synchronize())?;

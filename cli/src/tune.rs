@@ -104,6 +104,7 @@ impl Args {
         let options = self.budget.into_iter().fold(options, TuneOptions::budget);
         let options = self.vocabulary.into_iter().fold(options, TuneOptions::vocabulary);
         let config = Config::new(dtype(self.dtype))
+            .copy_engines()
             .max_hidden(self.hidden.iter().copied().fold(1, usize::max))
             .registered_bytes(if self.registered { REGISTERED_BYTES } else { 0 });
         let settings = (self.demands.apply(config), options);

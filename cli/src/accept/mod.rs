@@ -1,6 +1,7 @@
 //! `allfuse accept`: every path on every transport, and a report of it.
 
 mod machine;
+mod rates;
 mod report;
 mod trial;
 mod workload;

@@ -76,6 +76,32 @@ pub struct Findings {
     /// Each rank's device and host.
     pub devices: Vec<String>,
     pub paths: Vec<PathResult>,
+    /// `None` unless every path was right.
+    pub rates: Option<Rates>,
+}
+
+/// A rank's input to a long plain sum over that sum's time, in GB/s.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Rates {
+    #[serde(rename = "sms_GBps")]
+    pub sms: f64,
+    /// `None` if the ranks have no copy engines.
+    #[serde(rename = "copy_engines_GBps")]
+    pub copy_engines: Option<f64>,
+}
+
+impl Rates {
+    pub fn least(self, other: Self) -> Self {
+        let copy_engines = self.copy_engines.zip(other.copy_engines).map(|(a, b)| a.min(b));
+        Self { sms: self.sms.min(other.sms), copy_engines }
+    }
+}
+
+impl Display for Rates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.1} GB/s by SMs", self.sms)?;
+        self.copy_engines.iter().try_for_each(|rate| write!(f, ", {rate:.1} by copy engines"))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -100,7 +126,13 @@ pub struct PathResult {
 impl Findings {
     pub fn failed(error: Error) -> Self {
         let reason = Some(format!("{error:#}"));
-        Self { result: Verdict::Failed, reason, devices: Vec::new(), paths: Vec::new() }
+        Self {
+            result: Verdict::Failed,
+            reason,
+            devices: Vec::new(),
+            paths: Vec::new(),
+            rates: None,
+        }
     }
 }
 
@@ -119,11 +151,14 @@ impl Trial {
 
 impl Display for Trial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Findings { result, reason, paths, .. } = &self.findings;
+        let Findings { result, reason, paths, rates, .. } = &self.findings;
         let reason = reason.as_deref().unwrap_or_default();
         write!(f, "{:<44} ", self.name())?;
         match result {
-            Verdict::Ok => write!(f, "ok: all {} paths were right", paths.len()),
+            Verdict::Ok => {
+                write!(f, "ok: all {} paths were right", paths.len())?;
+                rates.iter().try_for_each(|rates| write!(f, "; {rates}"))
+            }
             Verdict::Unavailable => write!(f, "unavailable: {reason}"),
             Verdict::Failed => write!(f, "FAILED: {reason}"),
         }

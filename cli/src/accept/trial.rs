@@ -1,7 +1,7 @@
 //! Every path on one transport.
 
 use allfuse::harness::each_on_a_thread;
-use allfuse::{Collective, Config, Error, Plan};
+use allfuse::{Collective, Config, Error, Plan, Shape};
 use allfuse_reference::Format;
 use anyhow::{Context, Result, anyhow, ensure};
 use fastrand::Rng;
@@ -9,7 +9,8 @@ use itertools::iproduct;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::report::{Findings, PathResult, Verdict};
+use super::rates;
+use super::report::{Findings, PathResult, Rates, Verdict};
 use super::workload::{INPUTS, Workload};
 use crate::job::{Job, same_bits};
 use crate::task::{Task, dtype};
@@ -23,24 +24,29 @@ pub struct Method {
     hidden: usize,
     /// The calls in a timed graph.
     calls: usize,
+    /// The tokens of the sum that measures the link's rates.
+    long_tokens: usize,
 }
 
 impl Method {
     /// On a GPU there is a decode call, and one that has more rows than the GPU has SMs.
     pub fn on_gpu(format: Format, calls: usize) -> Self {
-        Self { format, tokens: &[1, 160], hidden: 4096, calls }
+        Self { format, tokens: &[1, 160], hidden: 4096, calls, long_tokens: 4096 }
     }
 
     /// The emulator gets the narrowest rows that every kernel can spread over a cluster.
     pub fn emulated(format: Format) -> Self {
-        Self { format, tokens: &[2], hidden: 129 * format.per_pack(), calls: 2 }
+        Self { format, tokens: &[2], hidden: 129 * format.per_pack(), calls: 2, long_tokens: 2 }
     }
 
     pub fn config(self) -> Config {
         let longest = self.tokens.iter().copied().fold(0, usize::max);
         // The inputs get twice their size, since each is rounded up to pages.
         let registered = 2 * INPUTS * longest * self.hidden * self.format.bytes();
-        Config::new(dtype(self.format)).max_hidden(self.hidden).registered_bytes(registered)
+        Config::new(dtype(self.format))
+            .copy_engines()
+            .max_hidden(self.hidden)
+            .registered_bytes(registered)
     }
 
     /// Runs every path on the team, or reports why its set-up failed. All processes of the job return
@@ -57,14 +63,26 @@ impl Method {
                 self.try_plans(&tasks, is_registered, &mut team, job, &mut paths)
                     .context("not every path was exercised")?;
             }
-            all_right(&paths)
+            all_right(&paths)?;
+            let shape = Shape::new(self.long_tokens, self.hidden, dtype(self.format));
+            let rates = job.despite_pauses(&mut team, |team| rates::measure(team, shape));
+            let rates =
+                together(job, rates.as_ref().copied()).context("measuring the link's rates")?;
+            Ok(rates.into_iter().reduce(Rates::least))
         });
+        let rates = outcome.as_ref().ok().copied().flatten();
         let result = match outcome {
-            Ok(()) => Verdict::Ok,
+            Ok(_) => Verdict::Ok,
             Err(_) if is_unavailable => Verdict::Unavailable,
             Err(_) => Verdict::Failed,
         };
-        Findings { result, reason: outcome.err().map(|error| format!("{error:#}")), devices, paths }
+        Findings {
+            result,
+            reason: outcome.err().map(|error| format!("{error:#}")),
+            devices,
+            paths,
+            rates,
+        }
     }
 
     /// One kind of call, on each of the inputs.

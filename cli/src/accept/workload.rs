@@ -54,18 +54,10 @@ impl<'a> Workload<'a> {
             samples.try_for_each(|sample| sample.staged[index].launch(rank, |call| call.plan(plan)))
         };
         let graphs = team.capture(|index, rank| launch(index, rank, replayed, calls))?;
-        let mut spans = Vec::new();
-        team.run(|index, rank| {
-            launch(index, rank, direct, direct.len())?;
-            let start = rank.stream.record()?;
-            // SAFETY: the captured calls' tensors outlive this wait for them.
-            unsafe { graphs[index].launch(&rank.stream) }?;
-            spans.push((start, rank.stream.record()?));
-            Ok(())
-        })?;
-        spans.iter().try_fold(0.0, |most: f64, (start, end)| {
-            Ok(most.max(end.since(start)?.as_nanos() as f64 / calls as f64 / 1e3))
-        })
+        // SAFETY: the captured calls' tensors outlive this wait for them.
+        let micros =
+            unsafe { team.time(&graphs, |index, rank| launch(index, rank, direct, direct.len())) }?;
+        Ok(micros / calls as f64)
     }
 
     /// Holds the last run's outputs to the reference, and returns a digest of them.

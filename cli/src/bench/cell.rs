@@ -69,6 +69,7 @@ impl Args {
         }
         let (source, collective) = (self.source, cell.kind.collective);
         self.demands.check_wire(&[collective])?;
+        self.bands.check(&[collective], &self.strategy)?;
         self.demands.check_registered(source.registered)?;
         if !cell.kind.is_all_reduce() {
             ensure!(!source.producer, "--producer is for all-reduce, not {collective}");
@@ -100,7 +101,7 @@ impl Args {
             |rank| unit * if is_split { share(columns, ranks, rank).len() } else { columns };
         let (widths, rng) = ((0..ranks).map(width).collect(), &mut Rng::with_seed(seed));
         let mut task = Task::random(kind, self.dtype, rows * tokens_per_row, widths, rng);
-        task.has_int8_wire = self.demands.has_int8_wire();
+        (task.has_int8_wire, task.bands) = (self.demands.has_int8_wire(), self.bands.count);
         if pattern != Pattern::Plain {
             task.add_norm(rng);
             task.follow(pattern, self.numbers(), &mut Rng::with_seed(!seed));

@@ -64,17 +64,19 @@ pub struct Args {
     #[arg(long, default_value = "hot", value_parser = one_of(CACHES))]
     pub(super) cache: Cache,
     /// First tune each communicator for the grid, and say how long that took
-    #[arg(long, group = "tuned")]
+    #[arg(long, group = "tuned", conflicts_with = "in_bands")]
     pub(super) tune: bool,
     /// Use the plans in this file from `allfuse tune`
-    #[arg(long, value_name = "FILE", group = "tuned")]
+    #[arg(long, value_name = "FILE", group = "tuned", conflicts_with = "in_bands")]
     pub(super) tuning: Option<PathBuf>,
     /// Also time the plan that would be chosen without tuning
     #[arg(long, requires = "tuned")]
     pub(super) untuned: bool,
     /// Time every launch shape of the strategies, not only the planner's choice
-    #[arg(long)]
+    #[arg(long, conflicts_with = "in_bands")]
     pub(super) all_plans: bool,
+    #[command(flatten)]
+    pub(super) bands: task::BandsFlag,
     /// Print CSV, and everything else on standard error
     #[arg(long)]
     pub(super) csv: bool,

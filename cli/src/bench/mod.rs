@@ -81,6 +81,8 @@ impl Args {
             .max_hidden(rows.max().unwrap_or(LEAST_HIDDEN))
             .registered_bytes(if self.source.registered { registered } else { 0 });
         let config = if self.on_cpu() { config } else { config.timeout(GPU_TIMEOUT) };
+        let may_be_copied = self.all_plans || self.tune || self.tuning.is_some();
+        let config = if may_be_copied { config.copy_engines() } else { self.bands.apply(config) };
         let options = TuneOptions::new(widest, 1).tokens(shapes().map(|shape| shape.tokens));
         let options = shapes().map(|shape| shape.hidden).fold(options, TuneOptions::hidden);
         let settings = (self.demands.apply(config), options.vocabulary(widest).cache(self.cache));
@@ -98,7 +100,7 @@ impl Args {
             *example.input() =
                 unsafe { rank.communicator.allocate(&rank.stream, bytes(cell.shape)) }?;
         }
-        Ok(rank.communicator.plan(&example.call())?)
+        Ok(example.plan(team, &example.call())?)
     }
 
     fn time_cell(&self, rig: &Rig, cell: Cell, untuned: Plan, report: &mut Report) -> Result<()> {
@@ -114,14 +116,19 @@ impl Args {
         let pdls = if communicator.has_pdl() { &self.pdl[..] } else { &[Pdl::Off] };
         for &pdl in pdls {
             let call = pdl.apply(workload.call());
-            let automatic = communicator.plan(&call)?;
+            let is_in_bands = self.bands.count.is_some();
+            let (automatic, plans) = match is_in_bands {
+                true => (untuned, vec![(untuned, true)]),
+                false => (communicator.plan(&call)?, self.plans(rig.team, call, untuned)?),
+            };
             let mut best = f64::INFINITY;
-            for (plan, chosen) in self.plans(rig.team, call, untuned)? {
+            for (plan, chosen) in plans {
                 let (coverage, give_up) = match chosen {
                     true => (Coverage::Whole, f64::INFINITY),
                     false => (Coverage::Tail, HOPELESS * best),
                 };
-                let configure = |call| pdl.apply(call).plan(plan);
+                let configure =
+                    |call: Call| pdl.apply(if is_in_bands { call } else { call.plan(plan) });
                 let graphs = workload.capture(method.calls, configure, coverage);
                 let time = graphs.and_then(|graphs| rig.time(&graphs, method, give_up));
                 let time = time.with_context(|| plan.to_string())?;

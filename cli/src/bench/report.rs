@@ -31,7 +31,7 @@ pub struct Row<'a> {
 
 impl Row<'_> {
     /// Each column's name and value. Bandwidths are in GB/s, as nccl-tests defines them.
-    fn columns(&self, args: &Args) -> [(&'static str, String); 31] {
+    fn columns(&self, args: &Args) -> [(&'static str, String); 32] {
         let (source, numbers) = (args.source, args.numbers());
         let given =
             |applies: bool, number: usize| if applies { number.to_string() } else { "".into() };
@@ -73,6 +73,7 @@ impl Row<'_> {
             root,
             along,
             ("max_sms", args.demands.max_sms.map(|sms| sms.to_string()).unwrap_or_default()),
+            ("bands", args.bands.count.map(|count| count.to_string()).unwrap_or_default()),
             (
                 "wire",
                 if args.demands.has_int8_wire() { "int8".into() } else { plan.wire().to_string() },

@@ -135,7 +135,7 @@ impl RankTensors<'_> {
         self.station.flush()?;
         self.produced.iter().try_for_each(|produced| self.station.fill(produced, 0, input))?;
         // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
-        unsafe { rank.communicator.launch(&configure(self.call(staged)), rank.stream.raw()) }
+        unsafe { staged.launch_as(rank, &configure(self.call(staged))) }
     }
 
     fn wipe(&mut self, coverage: Coverage) -> allfuse::Result<()> {

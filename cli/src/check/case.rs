@@ -95,6 +95,11 @@ impl Case {
         Self { task: Task { has_int8_wire: true, ..self.task }, is_registered: false, ..self }
     }
 
+    /// This all-reduce in two halves, which take no strategy.
+    pub fn in_bands(self, count: usize) -> Self {
+        Self { task: Task { bands: Some(count), ..self.task }, strategy: Strategy::Auto, ..self }
+    }
+
     /// Puts the tensors of the team's ranks in device memory, and finds the plan to force, if any.
     ///
     /// # Safety

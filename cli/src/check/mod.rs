@@ -16,7 +16,7 @@ use crate::console::{progress, say};
 use crate::job::{Job, same_bits};
 use crate::mpi;
 use crate::options::{self, Demands, Timeout, one_of};
-use crate::task::{self, Judge, Kind};
+use crate::task::{self, BandsFlag, Judge, Kind};
 use crate::team::{Rank, Team};
 
 /// How many calls are launched back to back, so that a fast rank can run ahead of a slow one.
@@ -46,7 +46,7 @@ pub struct Args {
     #[arg(long, value_name = "K", default_value_t = 100)]
     #[arg(value_parser = options::up_to(usize::MAX))]
     iterations: usize,
-    /// Make only calls of this collective [default: a mix of all; with --wire int8, all-reduce]
+    /// Make only calls of this collective [default: a mix of all; with --wire int8 or --bands, all-reduce]
     #[arg(long, value_name = "NAME", value_parser = one_of(Collective::ALL))]
     collective: Option<Collective>,
     #[command(flatten)]
@@ -57,6 +57,8 @@ pub struct Args {
     #[arg(long, default_value_t = 0)]
     seed: u64,
     #[command(flatten)]
+    bands: BandsFlag,
+    #[command(flatten)]
     demands: Demands,
 }
 
@@ -64,6 +66,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         self.options.check(&self.collectives())?;
         self.demands.check_wire(&self.collectives())?;
+        self.bands.check(&self.collectives(), &[])?;
         let (start, device, timeout) = (Instant::now(), self.demands.device, self.deadline.timeout);
         let passed =
             || format!("ok: all {} calls were right, in {:.1?}", self.iterations, start.elapsed());
@@ -87,7 +90,8 @@ impl Args {
 
     /// The collectives to draw. An all-reduce with another operation than the sum must be flat.
     fn collectives(&self) -> Vec<Collective> {
-        match self.collective.or(self.demands.has_int8_wire().then_some(Collective::AllReduce)) {
+        let needs_rows = self.demands.has_int8_wire() || self.bands.count.is_some();
+        match self.collective.or(needs_rows.then_some(Collective::AllReduce)) {
             None => Collective::ALL.into(),
             Some(Collective::AllReduce)
                 if !self.options.kind(Collective::AllReduce).allows_stages() =>
@@ -107,6 +111,7 @@ impl Args {
             all => all[0],
         };
         let case = Case::draw(number, collective, self.options, bounds, rng);
+        let case = self.bands.count.into_iter().fold(case, Case::in_bands);
         if self.demands.has_int8_wire() { case.over_int8_wire() } else { case }
     }
 
@@ -130,7 +135,7 @@ impl Args {
             if has_stages { allow_stages(config, self.demands.has_int8_wire()) } else { config };
         let config = collectives.into_iter().fold(config, Config::collective);
         self.demands
-            .apply(config)
+            .apply(self.bands.apply(config))
             .max_hidden(bounds.hidden)
             .registered_bytes(registered_bytes.max(LEAST_REGISTERED_BYTES))
             .timeout(self.deadline.timeout)

@@ -24,7 +24,7 @@ use crate::destination::Destination;
 use crate::job::Job;
 use crate::mpi;
 use crate::options::{Demands, STRATEGIES, Timeout, one_of};
-use crate::task::{self, LEAST_HIDDEN, Task, Written, check_flag, dtype, run_once};
+use crate::task::{self, BandsFlag, LEAST_HIDDEN, Task, Written, check_flag, dtype, run_once};
 use crate::team::Team;
 
 /// Replay tensors dumped from a serving stack, and print the error against a float64 reference.
@@ -61,6 +61,8 @@ pub struct Args {
     #[command(flatten)]
     deadline: Timeout,
     #[command(flatten)]
+    bands: BandsFlag,
+    #[command(flatten)]
     demands: Demands,
 }
 
@@ -69,6 +71,7 @@ impl Args {
         mpi::refuse("run")?;
         let (dumped, account) = self.read()?;
         self.demands.check_wire(&[dumped.task.kind.collective])?;
+        self.bands.check(&[dumped.task.kind.collective], &[self.strategy])?;
         let destination =
             self.out.as_deref().map(|out| Destination::new(out, &self.files)).transpose()?;
         let (description, written) = self.call(&dumped.task)?;
@@ -88,7 +91,7 @@ impl Args {
         let config = Config::new(dtype(task.format))
             .max_hidden(if task.has_rows() { task.widths[0] } else { LEAST_HIDDEN })
             .registered_bytes(if is_registered { task.inputs[0].len().max(1) } else { 0 });
-        let config = self.demands.apply(task.allow(config)).timeout(timeout);
+        let config = self.demands.apply(self.bands.apply(task.allow(config))).timeout(timeout);
         let call = |team: &Team| {
             let (plan, written) = run_once(team, task, self.strategy, is_registered)?;
             Ok((format!("{team}\ncall: {task}, {plan}"), written))
@@ -117,6 +120,7 @@ impl Args {
         let (task, op) = (&mut dumped.task, kind.op.unwrap_or_default());
         self.options.check_root(task.ranks())?;
         (task.quantizer, task.has_int8_wire) = (quantizer, self.demands.has_int8_wire());
+        task.bands = self.bands.count;
         if let Some(norm) = &mut task.norm {
             ensure!(op == Op::Sum, "--op {op} cannot come before a norm, but {path} has a weight");
             self.norm.apply(norm)?;

@@ -3,6 +3,7 @@
 //! A [`Task`] holds all ranks' inputs on the host. [`Staged`] puts one rank's part of it in device
 //! memory and makes the call, and a [`Judge`] holds what was [`Written`] to the reference.
 
+mod bands;
 mod judge;
 mod kind;
 mod outputs;
@@ -18,6 +19,7 @@ use allfuse_reference::{Experts, Format, Fusion, Norm, Problem, Quantizer, Tenso
 use fastrand::Rng;
 use safetensors::Dtype;
 
+pub use self::bands::BandsFlag;
 pub use self::judge::Judge;
 pub use self::kind::{Along, Flags, Kind, check_flag, either, fits_rows};
 pub use self::outputs::{Holds, Output, Spread, UNWRITTEN, Written};
@@ -46,6 +48,8 @@ pub struct Task {
     pub quantizer: Option<Quantizer>,
     /// The elements between two rows, if the call has strides.
     pub gap: Option<usize>,
+    /// The number of bands, if the call is made in two halves.
+    pub bands: Option<usize>,
 }
 
 impl Task {
@@ -74,7 +78,7 @@ impl Task {
         widths: Vec<usize>,
         inputs: Vec<Vec<u8>>,
     ) -> Self {
-        let (experts, has_int8_wire, bias, norm, quantizer, gap) = Default::default();
+        let (experts, has_int8_wire, bias, norm, quantizer, gap, bands) = Default::default();
         Self {
             kind,
             format,
@@ -87,6 +91,7 @@ impl Task {
             norm,
             quantizer,
             gap,
+            bands,
         }
     }
 
@@ -162,7 +167,8 @@ impl Display for Task {
         let Self { kind, format, tokens, widths, .. } = self;
         let (collective, width) = (kind.collective, widths[0]);
         if kind.is_all_reduce() {
-            write!(f, "{format} [{tokens}, {width}]")
+            write!(f, "{format} [{tokens}, {width}]")?;
+            self.bands.iter().try_for_each(|count| write!(f, " in {count} bands"))
         } else if kind.moves_bytes() {
             write!(f, "{kind}, {tokens} rows of {width} bytes")
         } else if kind.picks_column() {

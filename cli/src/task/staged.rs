@@ -6,6 +6,7 @@ use allfuse::fixture::{Layout, Operand, Part, RankInfo, Recipe};
 use allfuse::{Buffer, Call, DeviceAddress, Plan, Strategy};
 use anyhow::{Context, Result, ensure};
 
+use super::bands::Bands;
 use super::{Task, UNWRITTEN, Written};
 use crate::team::{Rank, Team};
 
@@ -19,6 +20,7 @@ const FILL_BYTES: usize = 1 << 20;
 pub struct Staged {
     pub recipe: Recipe,
     pub tensors: BTreeMap<Operand, (Layout, Buffer<u8>)>,
+    bands: Option<Bands>,
 }
 
 impl Staged {
@@ -76,7 +78,8 @@ impl Staged {
             };
             tensors.insert(operand, (layout, buffer));
         }
-        Ok(Self { recipe, tensors })
+        let bands = task.bands.map(|count| Bands::new(rank, &recipe, count)).transpose()?;
+        Ok(Self { recipe, tensors, bands })
     }
 
     /// The rank's addend, or its experts' rows.
@@ -100,7 +103,29 @@ impl Staged {
     /// Queues the call on the rank that staged it, with the options that `configure` sets.
     pub fn launch(&self, rank: &Rank, configure: impl Fn(Call) -> Call) -> allfuse::Result<()> {
         // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
-        unsafe { rank.communicator.launch(&configure(self.call()), rank.stream.raw()) }
+        unsafe { self.launch_as(rank, &configure(self.call())) }
+    }
+
+    /// Queues `call` whole, or in this task's bands.
+    ///
+    /// # Safety
+    /// As for `Communicator::launch`, and the call must have this one's shape.
+    pub unsafe fn launch_as(&self, rank: &Rank, call: &Call) -> allfuse::Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.bands {
+                Some(bands) => bands.launch(rank, call),
+                None => rank.communicator.launch(call, rank.stream.raw()),
+            }
+        }
+    }
+
+    /// The plan that `call` would be launched with.
+    pub fn plan(&self, team: &Team, call: &Call) -> allfuse::Result<Plan> {
+        match self.bands {
+            Some(_) => team.communicator().plan_of_halves(call),
+            None => team.communicator().plan(call),
+        }
     }
 
     /// Makes the outputs, which must have no gaps, look unwritten again.
@@ -125,7 +150,7 @@ pub fn run_once(
 ) -> Result<(Plan, Vec<Written>)> {
     // SAFETY: the team outlives this function.
     let staged = unsafe { Staged::on_team(team, task, is_registered) }?;
-    let plan = team.communicator().plan(&staged[0].call().strategy(strategy))?;
+    let plan = staged[0].plan(team, &staged[0].call().strategy(strategy))?;
     team.run(|index, rank| staged[index].launch(rank, |call| call.strategy(strategy)))?;
     Ok((plan, staged.iter().map(Staged::read).collect::<Result<_>>()?))
 }

@@ -16,7 +16,7 @@ fn text<'a>(value: &'a Value, key: &str) -> &'a str {
 /// The path of each plan that the library offers for a short call.
 fn paths_on_offer(kind: TransportKind) -> Vec<String> {
     let devices = Device::for_ranks(Backend::Cpu, 2).unwrap();
-    let config = Config::new(DType::Bf16).transport(kind);
+    let config = Config::new(DType::Bf16).copy_engines().transport(kind);
     let ranks = Communicator::connect_all(&config, &devices).unwrap();
     let call = Call::all_reduce(Shape::new(1, 1024, DType::Bf16), 0, 0);
     let plans = ranks[0].plans(&call).unwrap();
@@ -37,6 +37,8 @@ pub fn every_path_is_right(device: &str) -> Value {
             continue;
         }
         assert!(trial["result"] == "ok" && report["ranks"] == list(trial, "devices").len());
+        let is_measured = |key: &&str| trial["rates"][key].as_f64() > Some(0.0);
+        assert!(["sms_GBps", "copy_engines_GBps"].iter().all(is_measured), "{}", trial["rates"]);
         let offered = if trial["transport"] == "host" { &by_host } else { &by_peer };
         let paths = list(trial, "paths");
         assert!(paths.iter().all(|path| path["result"] == "ok" && path["us"].as_f64() > Some(0.0)));

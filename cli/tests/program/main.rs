@@ -1,6 +1,7 @@
 //! The `allfuse` program, run as a user runs it.
 
 mod accept;
+mod bands;
 mod bench;
 mod broadcast;
 mod check;
