@@ -15,9 +15,12 @@
 
 enum class Setting {
   Layer, Alone,
+  // A prefill's block: its GEMMs alone, with the call after them, and with the call in two bands.
+  Block, BlockInTurn, BlockInBands,
   // The settings from here on time a single call, and all but the first have a late rank.
   InStep, Late3Ms, Late30Ms, BesideKernels, BesideUpload, BesideDownload, Abort
 };
+inline bool is_block(Setting setting) { return setting >= Setting::Block && setting < Setting::InStep; }
 inline bool has_single_call(Setting setting) { return setting >= Setting::InStep; }
 inline bool is_work_beside(Setting setting) {
   return setting >= Setting::BesideKernels && setting <= Setting::BesideDownload;
@@ -30,7 +33,8 @@ struct Trial : Cell {
 
 // The names that `compare` uses, in the order of the enumerations.
 inline const std::string kSettingNames[] = {
-    "layer", "alone", "in-step", "late-3ms", "late-30ms", "beside-kernels", "beside-upload", "beside-download", "abort"};
+    "layer", "alone", "block", "block-in-turn", "block-in-bands",
+    "in-step", "late-3ms", "late-30ms", "beside-kernels", "beside-upload", "beside-download", "abort"};
 inline const std::string kPatternNames[] = {
     "fused", "plain", "fp8-static", "fp8-token", "fp8-group", "fp8-group-packed", "nvfp4", "moe-finalize",
     "valid-rows", "shared-gate", "f32-weights", "f32-residual", "pre-norm", "multiplier", "layer-norm",

@@ -4,6 +4,7 @@
 #include <iostream>
 #include <map>
 
+#include "block.h"
 #include "check.h"
 #include "job.h"
 #include "late_rank.h"
@@ -26,7 +27,9 @@ static const std::set<std::string> kOurSides{"allfuse", "tuned", "baseline", "ho
 static const std::set<std::string> kSidesWithCollectives{"allfuse", "nccl-plain", "nccl-window"};
 static const std::set<std::string> kSidesWithSingleCalls{"allfuse", "host", "baseline", "nccl"};
 
-static Entrant make_side(Job::Entry const& side, World const& world) {
+static Entrant make_side(Job::Entry const& side, World const& world, bool has_blocks) {
+  if (side.name == "allfuse" && has_blocks) return untuned_side(world, side.library, Demand::Copies);
+  if (side.name == "host" && has_blocks) return untuned_side(world, side.library, Demand::HostCopies);
   if (side.name == "allfuse") return untuned_side(world, side.library);
   if (side.name == "baseline") return {baseline_side(world, side.library)};
   if (side.name == "tuned") return {tuned_side(world, side.library)};
@@ -75,6 +78,8 @@ class Bench {
       : job_(job), world_(make_world(job)), timer_(world_.streams), workload_(world_, timer_, job.inputs_file) {
     const auto needs_it = [](Trial const& cell) { return has_single_call(cell.setting); };
     if (std::any_of(job.cells.begin(), job.cells.end(), needs_it)) late_rank_.emplace(world_, timer_);
+    const auto is_a_block = [](Trial const& cell) { return is_block(cell.setting); };
+    if (std::any_of(job.cells.begin(), job.cells.end(), is_a_block)) block_.emplace(world_, timer_, workload_, job.cells);
   }
 
   void run() const {
@@ -82,7 +87,7 @@ class Bench {
     const unsigned seconds = kSetUpSeconds + kPatternSeconds * world_.patterns.size();
     for (auto const& side : job_.sides) {
       begin_case(job_.case_key(job_.cells[0], side.name, kSetUp), seconds);
-      sides.push_back(make_side(side, world_));
+      sides.push_back(make_side(side, world_, block_.has_value()));
       REQUIRE(cudaDeviceSynchronize());
     }
     for (Trial const& cell : job_.cells) {
@@ -122,6 +127,7 @@ class Bench {
     if (is_model_form(cell.pattern) && name == "baseline") return;
     if (has_single_call(cell.setting) && !kSidesWithSingleCalls.count(name)) return;
     if (cell.setting == Setting::Abort && !side.abort) return;
+    if (is_block(cell.setting)) return time_block(cell, name, side);
     begin_case(job_.case_key(cell, name), kSetUpSeconds);
     Trial made = cell;
     if (side.only_sums) made.pattern = Pattern::Plain;
@@ -143,6 +149,19 @@ class Bench {
       run_case(variant, [&](double hopeless) { return time_variant(made, name, side, variant, hopeless); });
     for (Variant const& variant : side.eager(cell))
       run_case(variant, [&](double hopeless) { return time_eagerly(made, variant, hopeless); });
+  }
+
+  // Only allfuse has a call in two halves.
+  void time_block(Trial const& cell, std::string const& name, Entrant const& side) const {
+    if (!side.halves) return;
+    for (Variant const& variant : side.captured(cell))
+      for (const std::string way : {"eager", "graph"}) {
+        const auto key = job_.case_key(cell, name, way, kPdlNames[(int)variant.pdl]);
+        if (job_.skipped.count(key)) continue;
+        begin_case(key, kCaseSeconds);
+        const Time time = block_->measure(cell, side, variant, way == "eager");
+        print_case(time.us, time.spread, time.status);
+      }
   }
 
   Time time_variant(Trial const& cell, std::string const& name, Entrant const& side, Variant const& variant,
@@ -201,6 +220,7 @@ class Bench {
   const Timer timer_;
   const Workload workload_;
   std::optional<LateRank> late_rank_;
+  std::optional<Block> block_;
   mutable std::map<std::array<int, 3>, std::vector<double>> gemm_times_;
 };
 

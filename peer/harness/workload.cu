@@ -109,16 +109,17 @@ void Workload::fill_input(bf16* input, size_t count, int number) const {
   REQUIRE(cudaGetLastError());
 }
 
+void Workload::draw_weights(bf16* weights, size_t count, int seed, int fan_in) {
+  fill(weights, count, seed, 1 / std::sqrt(kVariance * fan_in));
+}
+
 void Workload::prepare_layer(Cell const& cell) const {
   const int inner = inner_width(cell.hidden);
-  // The weights are scaled so that a GEMM's output is as large as its input.
-  const auto make = [&](bf16* weights, int seed, int fan_in) {
-    fill(weights, (size_t)inner * cell.hidden, seed, 1 / std::sqrt(kVariance * fan_in));
-  };
+  const size_t count = (size_t)inner * cell.hidden;
   for (int rank = 0; rank < world_.ranks; rank++)
     for (int set : {0, 1}) {
-      make(ranks_[rank].up[set], kUp + 2 * rank + set, cell.hidden);
-      make(ranks_[rank].down[set], kDown + 2 * rank + set, inner);
+      draw_weights(ranks_[rank].up[set], count, kUp + 2 * rank + set, cell.hidden);
+      draw_weights(ranks_[rank].down[set], count, kDown + 2 * rank + set, inner);
     }
   reset(cell, {});
   timer_.on_each_rank([&](int rank) {
@@ -154,15 +155,17 @@ Call Workload::call(Cell const& cell, Variant const& variant, int rank, int inde
   return call;
 }
 
+void Workload::gemm(Call const& call, bf16* weights, bf16* x, int x_width, int x_stride, bf16* y, int y_width,
+                    int y_stride) const {
+  const float one = 1, zero = 0;
+  REQUIRE(cublasGemmEx(ranks_[call.rank].blas, CUBLAS_OP_T, CUBLAS_OP_N, y_width, call.tokens, x_width, &one, weights,
+                       CUDA_R_16BF, x_width, x, CUDA_R_16BF, x_stride, &zero, y, CUDA_R_16BF, y_stride,
+                       CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+}
+
 void Workload::run_gemms(Call const& call, int index) const {
   Rank const& rank = ranks_[call.rank];
-  const auto gemm = [&](bf16* weights, bf16* x, int x_width, int x_stride, bf16* y, int y_width, int y_stride) {
-    const float one = 1, zero = 0;
-    REQUIRE(cublasGemmEx(rank.blas, CUBLAS_OP_T, CUBLAS_OP_N, y_width, call.tokens, x_width, &one, weights,
-                         CUDA_R_16BF, x_width, x, CUDA_R_16BF, x_stride, &zero, y, CUDA_R_16BF, y_stride,
-                         CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
-  };
   const int inner = inner_width(call.hidden), stride = stride_of(call.pattern, call.hidden);
-  gemm(rank.up[index % 2], call.normed, call.hidden, stride, rank.inner, inner, inner);
-  gemm(rank.down[index % 2], rank.inner, inner, inner, call.input, call.hidden, stride);
+  gemm(call, rank.up[index % 2], call.normed, call.hidden, stride, rank.inner, inner, inner);
+  gemm(call, rank.down[index % 2], rank.inner, inner, inner, call.input, call.hidden, stride);
 }

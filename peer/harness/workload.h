@@ -17,6 +17,10 @@ class Workload {
   Call call(Cell const& cell, Variant const& variant, int rank, int index) const;
   // Two GEMMs from the last call's `normed` to this call's input.
   void run_gemms(Call const& call, int index) const;
+  // The GEMM of one of the call's ranks, on the call's number of tokens.
+  void gemm(Call const& call, bf16* weights, bf16* x, int x_width, int x_stride, bf16* y, int y_width, int y_stride) const;
+  // Draws a GEMM's weights, scaled so that its output is as large as its input.
+  static void draw_weights(bf16* weights, size_t count, int seed, int fan_in);
 
  private:
   // Calls alternate between two inputs, or two sets of weights, so reading the last call's data fails the check.

@@ -4,11 +4,10 @@ use itertools::Itertools;
 
 use crate::grid::{Cell, Pattern, Setting, Side};
 use crate::ratios::geometric_mean;
+use crate::svg::{MARGIN, WIDTH, bar, line, open, text};
 use crate::times::Times;
 
-const WIDTH: f64 = 880.0;
 const HEIGHT: f64 = 398.0;
-const MARGIN: f64 = 24.0;
 /// The edges of the area that the panels fill.
 const LEFT: f64 = 52.0;
 const TOP: f64 = 116.0;
@@ -16,15 +15,6 @@ const BOTTOM: f64 = 316.0;
 const PANEL_GAP: f64 = 22.0;
 /// The fraction of a token count's width that its bars fill.
 const FILL: f64 = 0.78;
-const COLOURS: [&str; 3] = ["#7cc0f5", "#3b8fe0", "#2360b8"];
-
-/// The chart paints its own background, so it is legible on a light page and on a dark one.
-const STYLE: &str = "\
-svg{font-size:12px;font-family:-apple-system,'Segoe UI',Helvetica,Arial,sans-serif}
-.paper{fill:#fff;stroke:#d1d9e0}.grid{stroke:#e4e8ec}.par{stroke:#d1242f;stroke-dasharray:5 3}
-text{fill:#59636e}.strong{fill:#1f2328;font-weight:600}.title{font-size:17px}
-@media(prefers-color-scheme:dark){.paper{fill:#0d1117;stroke:#3d444d}.grid{stroke:#262c36}
-.par{stroke:#ff7b72}text{fill:#9198a1}.strong{fill:#f0f6fc}}";
 
 /// `None` unless the fused cells in a layer form a full grid, and each has a ratio.
 pub fn svg(times: &Times) -> Option<String> {
@@ -75,22 +65,13 @@ pub fn svg(times: &Times) -> Option<String> {
 /// The opening tag, the background, the title and the subtitle.
 fn heading(times: &Times, ratios: &[f64]) -> String {
     let (mean, count) = (geometric_mean(ratios.iter().copied()), ratios.len());
-    let gpu = times.gpu().replace('&', "&amp;").replace('<', "&lt;");
+    let gpu = times.gpu();
     let title = format!("Speed-up over the best peer in a layer, all ranks on one GPU ({gpu})");
     let subtitle = format!(
         "All-reduce + residual + RMSNorm in bf16. The geometric mean of {count} shapes is \
          {mean:.2}×. These figures do not predict times over NVLink."
     );
-    let size = format!(r#"width="{WIDTH}" height="{HEIGHT}""#);
-    let view = format!("-1 -1 {} {}", WIDTH + 2.0, HEIGHT + 2.0);
-    let start = format!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="{view}">
-<style>{STYLE}</style><rect class="paper" {size} rx="8"/>
-<title>{title}</title>
-"#
-    );
-    let title = text(MARGIN, 36.0, "start", "strong title", &title);
-    start + &title + &text(MARGIN, 58.0, "start", "", &subtitle)
+    open(HEIGHT, &title, &subtitle)
 }
 
 fn legend(times: &Times, hidden_sizes: &[usize]) -> String {
@@ -104,18 +85,4 @@ fn legend(times: &Times, hidden_sizes: &[usize]) -> String {
     let peers = times.peers().map(Side::title).join(", ");
     svg += &text(x + 28.0, y, "start", "", &format!("the best of {peers}"));
     svg + &text(WIDTH - MARGIN, y, "end", "", "Labels: the mean of a group")
-}
-
-fn text(x: f64, y: f64, anchor: &str, class: &str, words: &str) -> String {
-    let position = format!(r#"x="{x:.1}" y="{y:.1}" text-anchor="{anchor}""#);
-    format!("<text {position} class=\"{class}\">{words}</text>\n")
-}
-
-fn line(left: f64, right: f64, y: f64, class: &str) -> String {
-    format!("<path d=\"M{left:.1} {y:.1}H{right:.1}\" class=\"{class}\"/>\n")
-}
-
-fn bar(x: f64, y: f64, width: f64, height: f64, series: usize) -> String {
-    let area = format!(r#"x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}""#);
-    format!("<rect {area} fill=\"{}\"/>\n", COLOURS[series % COLOURS.len()])
 }

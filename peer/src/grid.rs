@@ -18,7 +18,8 @@ const VOCABULARY: usize = 151_936;
 const MOST_ARGMAX_TOKENS: usize = 64;
 const LEAST_LINK_TOKENS: usize = 2048;
 /// More tokens would overflow the peers' 32-bit offsets into their workspaces.
-const MOST_TOKENS: u64 = 4096;
+const MOST_TOKENS: usize = 4096;
+const MOST_BLOCK_TOKENS: u64 = 8192;
 
 /// The flags that choose the cells. Their defaults give the whole grid.
 #[derive(clap::Args)]
@@ -31,9 +32,9 @@ pub struct Grid {
     #[arg(long, value_delimiter = ',', default_value = "4096,7168,8192")]
     #[arg(value_parser = number_among(["4096", "7168", "8192"]))]
     hidden: Vec<usize>,
-    /// Token counts, up to 4096
+    /// Token counts: up to 4096, or 8192 in a block
     #[arg(long, value_delimiter = ',', default_value = "1,4,16,64,256,2048")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=MOST_TOKENS))]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=MOST_BLOCK_TOKENS))]
     tokens: Vec<usize>,
     /// Short for --tokens 1,4,16
     #[arg(long, conflicts_with = "tokens")]
@@ -83,6 +84,12 @@ impl Cell {
     }
 
     fn is_timed(&self) -> bool {
+        if Setting::BLOCKS.contains(&self.setting) {
+            return self.pattern == Pattern::Fused && self.tokens > 1;
+        }
+        if self.tokens > MOST_TOKENS {
+            return false;
+        }
         if self.pattern.is_collective() {
             let is_too_long = self.pattern == Pattern::Argmax && self.tokens > MOST_ARGMAX_TOKENS;
             return self.setting == Setting::Alone && !is_too_long;
@@ -111,6 +118,12 @@ pub enum Setting {
     Layer,
     /// Calls back to back, with nothing between them
     Alone,
+    /// The two GEMMs of an 8B Llama's MLP, with no call. The time is the whole block's
+    Block,
+    /// That block, with the call after its GEMMs
+    BlockInTurn,
+    /// That block, with the call in two bands that the GEMMs hide
+    BlockInBands,
     /// A single call, with no rank late
     InStep,
     /// A single call, with one rank 3 ms late. The time is from that rank's start
@@ -134,6 +147,7 @@ pub enum Setting {
 impl Setting {
     /// The settings that time many calls in a row, with their titles. The others time one call.
     pub const REPEATED: [(Self, &str); 2] = [(Self::Layer, "in a layer"), (Self::Alone, "alone")];
+    pub const BLOCKS: [Self; 3] = [Self::Block, Self::BlockInTurn, Self::BlockInBands];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
@@ -226,6 +240,7 @@ impl Side {
         let is_fused_alone = (cell.pattern, cell.setting) == (Pattern::Fused, Setting::Alone);
         match self {
             Self::Allfuse | Self::Host => self.covers(cell.pattern),
+            _ if Setting::BLOCKS.contains(&cell.setting) => false,
             Self::Baseline | Self::Nccl if cell.setting != Setting::Abort => {
                 self.covers(cell.pattern)
             }

@@ -3,6 +3,7 @@
 //! `cargo xtask peer` puts this program in one folder with the harness that it runs.
 
 mod agreement;
+mod block;
 mod chart;
 mod collectives;
 mod details;
@@ -17,6 +18,7 @@ mod ratios;
 mod row;
 mod suite;
 mod summary;
+mod svg;
 mod sweep;
 mod times;
 
@@ -41,7 +43,7 @@ use crate::times::Times;
 #[derive(Parser)]
 #[command(name = "compare")]
 struct Args {
-    /// The folder for times.csv, tables.md and chart.svg
+    /// The folder for times.csv, tables.md and the charts
     #[arg(long, default_value = ".")]
     out: PathBuf,
     /// Which comparison. It sets the defaults of the flags below, which are shown for `peers`
@@ -130,6 +132,7 @@ impl Args {
 
     fn report(&self, times: &Times) -> Result<()> {
         self.write("tables.md", summary::tables(times) + "\n" + &details::tables(times))?;
+        block::svg(times).map_or(Ok(()), |svg| self.write("block.svg", svg))?;
         chart::svg(times).map_or(Ok(()), |svg| self.write("chart.svg", svg))
     }
 

@@ -8,6 +8,8 @@ pub enum Suite {
     Peers,
     /// Through host memory: against a bare exchange, llama.cpp and the link's rate
     Host,
+    /// A prefill's block on both transports: its GEMMs alone, with the call in turn, and in two bands
+    Block,
     /// allfuse's sm_80 code against its sm_90 code, with PDL off
     Sm80,
     /// All-gather, reduce-scatter, broadcast and argmax against NCCL, and the sharded norm
@@ -19,7 +21,7 @@ pub enum Suite {
 }
 
 /// A suite, a flag, and the flag's default in that suite. `peers` uses the flags' own defaults.
-const DEFAULTS: [(&str, &str, &str); 22] = [
+const DEFAULTS: [(&str, &str, &str); 29] = [
     (
         "host",
         "sides",
@@ -30,6 +32,13 @@ const DEFAULTS: [(&str, &str, &str); 22] = [
     ("host", "hidden", "4096"),
     ("host", "setting", "alone"),
     ("host", "pattern", "fused"),
+    ("block", "sides", "allfuse,host,link-both,llama"),
+    ("block", "inputs", "real"),
+    ("block", "ranks", "2"),
+    ("block", "hidden", "4096"),
+    ("block", "tokens", "512,2048,8192"),
+    ("block", "setting", "alone,block,block-in-turn,block-in-bands"),
+    ("block", "pattern", "fused"),
     ("sm80", "sides", "sm80,sm90"),
     ("sm80", "pattern", "fused"),
     ("collectives", "sides", "allfuse,nccl-plain,nccl-window"),

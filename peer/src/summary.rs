@@ -7,7 +7,7 @@ use crate::grid::{Cell, Pattern, Setting, Side};
 use crate::markdown::{self, Entry, blank_unless};
 use crate::ratios::Ratios;
 use crate::times::Times;
-use crate::{collectives, forms, host, late};
+use crate::{block, collectives, forms, host, late};
 
 pub fn tables(times: &Times) -> String {
     use Side::*;
@@ -42,6 +42,7 @@ pub fn tables(times: &Times) -> String {
         host::rivals_table(times),
         host::wires_table(times),
         host::link_table(times),
+        block::table(times),
         collectives::table(times),
         forms::table(times),
         late::tables(times),

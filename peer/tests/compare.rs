@@ -245,7 +245,7 @@ fn bad_input_is_refused() {
     for (flags, words) in [
         ("--ranks 3", "2, 4, 8"),
         ("--hidden 512", "4096, 7168, 8192"),
-        ("--suite nvlink", "peers, host, sm80, collectives, forms, late"),
+        ("--suite nvlink", "peers, host, block, sm80, collectives, forms, late"),
         ("--from other.csv --suite host", "cannot be used with"),
         ("--tokens 0", "--tokens"),
         ("--pattern nvfp4 --setting alone", "no cell"),

@@ -13,6 +13,8 @@ Group* allfuse_connect(const Devices*, const Pattern* patterns, size_t count);
 Group* allfuse_connect_demanding(const Devices*, const Pattern* patterns, size_t count, Demand);
 bool allfuse_tune(Group*, Pattern, int32_t hidden, int32_t tokens, bool cold);
 bool allfuse_launch(const Group*, const Call*);
+void* allfuse_begin(const Group*, const Call*, void* scratch, size_t bytes);
+bool allfuse_finish(void* flight);
 bool allfuse_abort(const Group*);
 bool allfuse_reset(Group*);
 }
@@ -74,6 +76,13 @@ Entrant untuned_side(World const& world, std::string const& path, std::optional<
   side.rounds_addends = demand == Demand::HostInt8;
   side.abort = [&build, group] { REQUIRE(!FROM(build.library, allfuse_abort)(group)); };
   side.reset = [&build, group] { REQUIRE(!FROM(build.library, allfuse_reset)(group)); };
+  if (demand != Demand::Copies && demand != Demand::HostCopies) return side;
+  side.halves = {[group, begin = FROM(build.library, allfuse_begin)](Call const& call, void* scratch, size_t bytes) {
+                   void* flight = begin(group, &call, scratch, bytes);
+                   if (!flight) give_up("error");
+                   return flight;
+                 },
+                 [finish = FROM(build.library, allfuse_finish)](void* flight) { REQUIRE(!finish(flight)); }};
   return side;
 }
 

@@ -19,6 +19,14 @@ struct Entrant {
   bool rounds_addends = false;
   // `abort` aborts the first rank, and `reset` revives all ranks and their graphs. Empty if the side cannot abort.
   std::function<void()> abort = {}, reset = {};
+
+  struct Halves {
+    // Returns the flight to finish.
+    std::function<void*(Call const&, void* scratch, size_t bytes)> begin;
+    std::function<void(void* flight)> finish;
+  };
+  // A call in two halves, if the side has one.
+  std::optional<Halves> halves = {};
 };
 
 // The cells in which an exchange through host memory has rivals.
@@ -32,7 +40,7 @@ Entrant nccl_collectives_side(World const& world, std::string const& path, Buffe
 Entrant llama_side(World const& world);
 
 // A setting that a side forces in allfuse's `Config`. peer/shim mirrors this enumeration.
-enum class Demand : int32_t { HostTransport, Sm80, Sm90, HostRaw, HostInt8 };
+enum class Demand : int32_t { HostTransport, Sm80, Sm90, HostRaw, HostInt8, Copies, HostCopies };
 
 // allfuse splits the GPU itself, so where it is timed all sides use its streams.
 std::vector<cudaStream_t> allfuse_streams(int ranks, std::string const& path);

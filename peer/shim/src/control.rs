@@ -23,6 +23,10 @@ pub enum Demand {
     HostRaw,
     /// Workspaces in host memory, and the INT8 wire in every call.
     HostInt8,
+    /// Copy engines.
+    Copies,
+    /// Workspaces in host memory, and copy engines.
+    HostCopies,
 }
 
 /// As [`allfuse_connect`](crate::allfuse_connect), with one setting forced. Fails unless every rank
@@ -48,6 +52,8 @@ pub unsafe extern "C" fn allfuse_connect_demanding(
         Demand::HostInt8 => [allfuse::Pattern::all_reduce(), allfuse::Pattern::fused()]
             .into_iter()
             .fold(config.transport(TransportKind::Host), with_int8_wire),
+        Demand::Copies => config.copy_engines(),
+        Demand::HostCopies => config.copy_engines().transport(TransportKind::Host),
         Demand::Sm80 => config.arch(Arch::Sm80),
         Demand::Sm90 => config.arch(Arch::Sm90),
     })?;
@@ -56,6 +62,7 @@ pub unsafe extern "C" fn allfuse_connect_demanding(
         Demand::HostTransport | Demand::HostRaw | Demand::HostInt8 => {
             rank.transport().kind == TransportKind::Host
         }
+        Demand::Copies | Demand::HostCopies => rank.has_copy_engines(),
         Demand::Sm80 => rank.arch() == Arch::Sm80,
         Demand::Sm90 => rank.arch() == Arch::Sm90,
     });

@@ -4,6 +4,7 @@
 
 mod call;
 pub mod control;
+pub mod halves;
 #[cfg(test)]
 mod tests;
 
