@@ -26,8 +26,18 @@ pub fn measure(team: &Team, shape: Shape) -> Result<Rates> {
         };
         let graphs =
             team.capture(|index, rank| (0..CALLS).try_for_each(|_| launch(index, rank)))?;
+        // One thread launches for every rank, so it must not fill a stream before the peers have theirs.
+        let into_step = |_, rank: &Rank| {
+            let nothing = Call::all_reduce(Shape::new(0, shape.hidden, shape.dtype), 0, 0);
+            // SAFETY: the call has no tensors.
+            unsafe { rank.communicator.launch(&nothing, rank.stream.raw()) }
+        };
+        team.run(|index, rank| {
+            // SAFETY: as for the launches.
+            unsafe { graphs[index].launch(&rank.stream) }
+        })?;
         // SAFETY: as above.
-        let micros = unsafe { team.time(&graphs, launch) }?;
+        let micros = unsafe { team.time(&graphs, into_step) }?;
         anyhow::Ok((CALLS * bytes) as f64 / micros / 1e3)
     };
     let communicator = team.communicator();

@@ -4,6 +4,7 @@
 //! deadline and compares the ranks' calls as any other does, then waits for the copies, and adds.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use allfuse_kernels::abi::args::Args;
 use allfuse_kernels::abi::copies::{CopyArgs, Half, is_staged};
@@ -43,12 +44,12 @@ pub(super) struct Band {
 }
 
 impl Copied<'_> {
-    /// Starts the band's copies, after the work that is on the stream now. `index` tells the bands of
-    /// one header apart.
+    /// Starts the band's copies, after the work that is on the stream now. `position` tells it from
+    /// other bands with the same header.
     pub(super) unsafe fn start(
         &self,
         band: &Band,
-        index: u32,
+        position: [u32; 2],
         tally: &mut Tally,
     ) -> Result<Landing> {
         let Range { start, end } = self.offsets(band);
@@ -61,7 +62,7 @@ impl Copied<'_> {
         }
         let Pack([number, a, b, c]) = self.header;
         let number = if self.communicator.config.order == Order::OfIssue { 0 } else { number };
-        let words = [number, a, b, c, self.call.options.label, index];
+        let words = [number, a, b, c, self.call.options.label, position[0], position[1]];
         let name = crc32fast::hash(bytemuck::bytes_of(&words));
         let transfer = Transfer { name, from, to, states: band.scratch, bytes: bytes as usize };
         // SAFETY: the caller's promise.
@@ -104,9 +105,9 @@ impl Copied<'_> {
     /// After a failure no stream waits for the copies, so they must end before their memory is reused.
     pub(super) fn stop_copies(&self) {
         self.communicator.engine.monitor.abort();
-        // A context that cannot tell has failed, and runs no copy.
+        // The gates are open now. A context that cannot tell has failed, and runs no copy.
         let are_idle = || self.copier.lanes.lock().are_idle();
-        _ = crate::deadline::poll_until(self.communicator.config.usual_timeout(), are_idle);
+        _ = crate::deadline::poll_until(Duration::MAX, are_idle);
     }
 
     unsafe fn launch(&self, half: Half, band: &Band, tally: &mut Tally) -> Result<()> {
@@ -166,7 +167,8 @@ impl Communicator {
             scratch: copier.scratch(index as usize),
         };
         let queue = |number, tally: &mut Tally| {
-            copier.lanes.lock().check_room(2, tally.is_captured)?;
+            // SAFETY: the caller's promise.
+            unsafe { copier.lanes.lock().check_stream(stream) }?;
             let (header, _) = self.engine.header(number, call.recipe(), plan, None);
             let copied =
                 Copied { communicator: self, copier, call: *call, work, plan, header, stream };
@@ -175,7 +177,8 @@ impl Communicator {
             let mut queue_chunks = |_| unsafe {
                 let (count, mut previous) = (rows.div_ceil(length), None);
                 for index in 0..=count {
-                    let next = (index < count).then(|| copied.start(&band(index), index, tally));
+                    let next =
+                        (index < count).then(|| copied.start(&band(index), [index, 0], tally));
                     let next = next.transpose()?;
                     match std::mem::replace(&mut previous, next) {
                         None => copied.shake_hands(tally),

@@ -135,13 +135,17 @@ impl Communicator {
         let rows = if has_rows { rows } else { 0..work.tiling(plan).rows };
         let mut flight =
             Flight { copied: None, band: Band { rows, scratch: scratch.start }, landing: None };
+        // The handshake compares neither the band's place, nor the refusals as they are now.
+        let position = [tokens.start as u32, self.refusals.lock().digest.into_bits()];
         let start = |number, tally: &mut Tally| {
-            copier.lanes.lock().check_room(1, tally.is_captured)?;
+            copier.lanes.lock().check_room()?;
+            // SAFETY: the caller's promise.
+            unsafe { copier.lanes.lock().check_stream(stream) }?;
             let (header, _) = self.engine.header(number, narrowed.recipe(), plan, None);
             let copied = Copied { communicator: self, copier, call, work, plan, header, stream };
             // SAFETY: the caller's promise, and the checks above.
-            let landing =
-                (!tokens.is_empty()).then(|| unsafe { copied.start(&flight.band, 0, tally) });
+            let landing = (!tokens.is_empty())
+                .then(|| unsafe { copied.start(&flight.band, position, tally) });
             (flight.landing, flight.copied) = (landing.transpose()?, Some(copied));
             Ok(())
         };

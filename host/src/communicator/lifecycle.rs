@@ -166,6 +166,9 @@ impl Communicator {
     }
 
     pub(super) fn restore_first_call(&self) -> Result<()> {
+        if let Some(gates) = self.engine.monitor.gates() {
+            gates.set_awaits_first_call(self.awaits_first_call);
+        }
         match self.awaits_first_call {
             true => self.engine.private.await_first_call(self.config.first_timeout()),
             false => Ok(()),

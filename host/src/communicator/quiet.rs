@@ -24,8 +24,6 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// A launch's lock is waited for only this long, since its holder may be waiting for a launch of a
 /// rank that is locked already.
 const LOCK_PATIENCE: Duration = Duration::from_millis(10);
-/// The longest that launches are held back, for the calls before them to end.
-const LONGEST_DRAIN: Duration = Duration::from_secs(1);
 /// After this long a load stops waiting for graphs, whose replays no lock holds back, to pause.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
 /// How long another thread gets to launch the call that a load is held up by.
@@ -192,20 +190,19 @@ fn try_load<T>(
         return load().map(Some);
     }
     let shares_context = |other: &Device| std::ptr::eq(other.0.pool(), device.0.pool());
-    with_locked_ranks(shares_context, |ranks| {
-        let is_quiet = ranks.drain((waited / 2).min(LONGEST_DRAIN).min(timeout / 4))?;
-        let never_pauses = !is_quiet && ranks.have_graphs() && !ranks.wait_for_a_peer();
-        match never_pauses && waited > LONGEST_SEARCH {
-            false => is_quiet.then(load).transpose(),
-            true if !ranks.may_replay_against_each_other() => load().map(Some),
-            true if waited < timeout => Ok(None),
-            true => Err(Error::Unavailable {
-                reason: "ranks that share its context replay their graphs without a pause, and a \
-                         load between two of their replays would stall them"
-                    .into(),
-            }),
-        }
-    })
+    let loaded = with_locked_ranks(shares_context, |ranks| {
+        // Launches that are held back would only have queued up behind the calls that are drained.
+        let is_quiet = ranks.drain((waited / 2).min(timeout / 4))?;
+        let never_pauses = waited > LONGEST_SEARCH && ranks.have_graphs();
+        let stalls_nothing = !ranks.wait_for_a_peer() && !ranks.may_replay_against_each_other();
+        (is_quiet || (never_pauses && stalls_nothing)).then(load).transpose()
+    })?;
+    if loaded.is_none() && waited > timeout {
+        let reason = "other communicators of its context made no pause in which a load would stall \
+                      no call: they wait for a peer, or replay graphs against each other";
+        return Err(Error::Unavailable { reason: reason.into() });
+    }
+    Ok(loaded)
 }
 
 /// If dropped communicators have left too much host memory pinned, has a thread unpin it.

@@ -71,8 +71,8 @@ impl Communicator {
         let Refusals { digest, stream } = &mut *self.refusals.lock();
         let launches = self.pending.launches.lock();
         // SAFETY: the caller's promise.
-        let is_capturing = unsafe { launches.timeline.is_capturing(refused_on) }?;
-        *digest = digest.add(is_capturing.then_some(launches.captured_calls));
+        let capture = unsafe { launches.timeline.capture_of(refused_on) }?;
+        *digest = digest.add(capture.map(|_| launches.captured_calls));
         drop(launches);
         let stream = match stream {
             Some(stream) => stream,

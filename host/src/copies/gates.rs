@@ -140,6 +140,13 @@ impl Gates {
         self.store(self.map.resetting());
     }
 
+    /// Gives the next wait the first call's timeout, or the usual one. The lanes must be idle.
+    pub(crate) fn set_awaits_first_call(&self, awaits_first_call: bool) {
+        let mut stall = self.stall.lock();
+        self.store([(self.map.has_advanced(), 0)].into_iter());
+        stall.has_ever_advanced = !awaits_first_call;
+    }
+
     /// Ends every wait of this rank's lanes, now and until a reset. What they bring is then refused.
     pub(crate) fn cancel(&self) {
         // Cancelling twice would erase that a piece was sent in between.

@@ -9,8 +9,10 @@ use crate::platform::sharing::Window;
 use crate::platform::{Order, Platform, Queue, Shared, Signal, Timeline};
 use crate::{Error, RawStream, Result};
 
-/// The most transfers between their start and their join.
+/// The most calls between their two halves.
 const MOST_IN_FLIGHT: usize = 64;
+/// An ordinary call may come on top of those, with two chunks under way.
+const LANDINGS: usize = MOST_IN_FLIGHT + 2;
 
 pub(crate) struct Lanes {
     map: Map,
@@ -40,7 +42,7 @@ impl Lanes {
         needed_by_replays: &Shared,
     ) -> Result<Self> {
         let timeline = || platform.timeline(Order::OfIssue, Arc::clone(needed_by_replays));
-        let signals = (0..SLOTS + MOST_IN_FLIGHT).map(|_| Ok((platform.signal()?, false)));
+        let signals = (0..SLOTS + LANDINGS).map(|_| Ok((platform.signal()?, false)));
         let mut landings = signals.collect::<Result<Vec<_>>>()?;
         Ok(Self {
             map,
@@ -54,14 +56,26 @@ impl Lanes {
         })
     }
 
-    /// Refuses to start this many transfers more.
-    pub(crate) fn check_room(&self, transfers: usize, is_captured: bool) -> Result<()> {
-        let reason = match self.in_flight() {
-            count if count + transfers > MOST_IN_FLIGHT => "at most 64 calls can be in flight",
-            1.. if is_captured != self.are_captured => {
-                "a call is in flight that was begun on the other side of a capture's start or end"
-            }
-            _ => return Ok(()),
+    /// Refuses one more call in two halves.
+    pub(crate) fn check_room(&self) -> Result<()> {
+        let reason = "at most 64 calls can be in flight";
+        (self.in_flight() < MOST_IN_FLIGHT).then_some(()).ok_or(Error::StreamMisuse { reason })
+    }
+
+    /// Refuses a stream that the lanes cannot follow: they stay in a capture until it ends.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of the device.
+    pub(crate) unsafe fn check_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise, and the lanes are live.
+        let capture_of = |stream| unsafe { self.timelines[0].capture_of(stream) };
+        let (of_caller, of_lanes) = (capture_of(stream)?, capture_of(self.queues[0].raw())?);
+        let reason = if of_lanes.is_some() && of_lanes != of_caller {
+            "the copy engines are part of another stream's capture until that ends"
+        } else if self.in_flight() > 0 && of_caller.is_some() != self.are_captured {
+            "a call is in flight that was begun on the other side of a capture's start or end"
+        } else {
+            return Ok(());
         };
         Err(Error::StreamMisuse { reason })
     }
@@ -70,7 +84,7 @@ impl Lanes {
     ///
     /// # Safety
     /// `stream` is a live stream of the device. The transfer's memory must stay valid until the lanes
-    /// have run it, and `check_room` must have allowed it.
+    /// have run it, and the checks above must have allowed it.
     pub(crate) unsafe fn start(
         &mut self,
         transfer: Transfer,

@@ -58,13 +58,17 @@ impl Monitor {
         self.gates.set(gates).expect("a rank has one set of gates");
     }
 
+    pub(crate) fn gates(&self) -> Option<&Gates> {
+        self.gates.get()
+    }
+
     pub(crate) fn cancel_copies(&self) {
-        self.gates.get().into_iter().for_each(Gates::cancel);
+        self.gates().into_iter().for_each(Gates::cancel);
     }
 
     /// Gives the copies' waits their deadline, when it is called regularly.
     pub(super) fn end_vain_copies(&self) {
-        if self.gates.get().is_some_and(Gates::are_waits_vain) {
+        if self.gates().is_some_and(Gates::are_waits_vain) {
             self.expire();
         }
         if self.is_reported() || self.word(host_page::STOP).is_some() {
@@ -111,7 +115,7 @@ impl Monitor {
     /// No rank may be running a call.
     pub(crate) fn reset(&self) {
         self.reset_to(None);
-        self.gates.get().into_iter().for_each(Gates::reset);
+        self.gates().into_iter().for_each(Gates::reset);
     }
 
     /// Clears the page of what kernels have written, but goes on reporting `fault`.
@@ -146,7 +150,7 @@ impl Monitor {
         (0..self.world_size).filter_map(|peer| {
             let in_kernel = self.word(host_page::waiting_for(peer));
             let in_kernel = in_kernel.map(|waited| Duration::from_nanos(u64::from(waited) << 20));
-            let at_gates = self.gates.get().and_then(|gates| gates.wait_for(peer));
+            let at_gates = self.gates().and_then(|gates| gates.wait_for(peer));
             Some((peer as usize, in_kernel.max(at_gates)?))
         })
     }

@@ -2,10 +2,14 @@
 
 use std::collections::HashSet;
 
+use allfuse_kernels::abi::needs::Buffers;
+
 use super::{Limits, Plan, Work};
 
 /// A path that the model puts this many times behind the best would not win on any fabric.
 const HOPELESS: u64 = 4;
+/// On some cards the SMs cross PCIe at a tenth of the model's rate, and from here the copy engines win there.
+const SHORTEST_COPY: u64 = 128 << 10;
 const GRIDS_PER_PATH: usize = 6;
 
 impl Limits {
@@ -17,7 +21,10 @@ impl Limits {
         let is_worth_the_risk = best_path.needs.compresses;
         let paths =
             paths.filter(|(_, path)| is_worth_the_risk || work.risked_hops(path.needs) == 0);
-        let hopeful = paths.filter(|&(time, _)| time <= HOPELESS * best);
+        let copies_may_win = self.route.link.is_slow() && work.bytes() >= SHORTEST_COPY;
+        let hopeful = paths.filter(|&(time, path)| {
+            time <= HOPELESS * best || (copies_may_win && path.needs.buffers == Buffers::Copied)
+        });
         let automatic = hopeful.filter_map(|(_, path)| self.grid_for(work, path));
         let mut plans: Vec<_> =
             automatic.flat_map(|plan| self.neighbours(work, plan).enumerate()).collect();

@@ -6,7 +6,7 @@ use super::{Limits, Plan, Variant, Work};
 use crate::copies::CHUNK_BYTES;
 
 /// With shorter bands a GEMM reads its weights twice for too few rows, and the gates take most of the time.
-const SHORTEST_BAND_BYTES: u64 = 1 << 20;
+const SHORTEST_BAND_BYTES: u64 = 5 << 19;
 const FEWEST_BAND_ROWS: u32 = 192;
 
 impl Limits {

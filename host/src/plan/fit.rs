@@ -89,7 +89,8 @@ impl Limits {
             plan.cluster_size = work.row_packs.div_ceil(plan.tile_packs()).max(1);
         }
         let Tiling { rows, row_packs, .. } = work.tiling(plan);
-        if variant.is_copied() && !work.has_its_path && self.chunk_rows(row_packs) == 0 {
+        let has_scratch = || work.has_its_path || self.chunk_rows(row_packs) > 0;
+        if variant.is_copied() && !(self.route.has_copy_engines && has_scratch()) {
             return None;
         }
         plan.clusters =

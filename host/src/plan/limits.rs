@@ -230,7 +230,8 @@ fn inbox_bytes(arch: Arch, channels: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{DType, Pattern};
+    use crate::plan::{Choice, Work};
+    use crate::{Call, DType, Pattern, RmsNorm, Shape};
 
     /// On a GPU that would hold any grid.
     fn limits(config: &Config, world_size: u32) -> Limits {
@@ -258,6 +259,16 @@ mod tests {
             table,
             [[197, 197, 219, 231, 159], [197, 195, 211, 212, 95], [195, 190, 200, 189, 22]]
         );
+    }
+
+    #[test]
+    fn copy_engines_that_failed_get_no_plan() {
+        let mut limits = limits(&Config::new(DType::Bf16).copy_engines(), 2);
+        let call = Call::fused(Shape::new(64, 4096, DType::Bf16), 0, RmsNorm::new(0, 0));
+        let work = Work::of(call.recipe(), 2);
+        let plan = limits.plans(work).find(Plan::uses_copy_engines).unwrap();
+        limits.route.has_copy_engines = false;
+        assert!(limits.plan(work, Choice::Plan(plan)).is_err());
     }
 
     #[test]

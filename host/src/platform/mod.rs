@@ -208,11 +208,11 @@ pub(crate) trait Timeline: Send {
         call: &mut dyn FnMut(bool) -> Result<()>,
     ) -> Result<()>;
 
-    /// Whether the stream is capturing.
+    /// What tells the capture that the stream is part of from any other that has not ended.
     ///
     /// # Safety
     /// As for `add`.
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>>;
 
     /// Whether a graph that holds one of the calls may still be replayed.
     fn has_graphs(&self) -> bool;

@@ -7,9 +7,10 @@ use super::reduce::{Addend, Addends};
 use crate::abi::Pack;
 use crate::abi::copies::{Half, is_staged, state};
 use crate::abi::fault::{Cause, Finding};
+use crate::abi::stages::Stages;
 use crate::block::{Context, Elements, Tile};
 use crate::hardware::{Element, Target, Thread};
-use crate::sync::{Warp, has_given_up};
+use crate::sync::{Warp, has_given_up, is_alarmed};
 
 /// Writes this thread's packs of the rank's own addend to the scratch.
 pub(crate) fn stage<W: Warp, E: Element, const K: usize>(
@@ -48,6 +49,11 @@ pub(crate) fn sum_of_copies<W: Warp, E: Element, const K: usize>(
 /// The control warp: finds out whether the scratch may hold anything but the peers' addends.
 pub(crate) fn inspect_copies<T: Thread>(cx: Context<T>) -> Option<Finding> {
     let (copies, mut is_spoiled) = (&cx.args.copies, has_given_up(cx));
+    // A peer can find a bad expert index in a later chunk, after the handshake. That has ended well
+    // unless the rank has given up, so the workspace is mapped.
+    if cx.stages().intersects(Stages::EXPERTS) {
+        is_spoiled |= is_alarmed(cx, !is_spoiled & (copies.half == Half::Add));
+    }
     cx.for_ranks_of_lane(|rank| {
         let exists = (rank < cx.world_size) & (copies.half == Half::Add);
         let word = |offset| {

@@ -52,6 +52,11 @@ pub(super) fn load_alarm<T: Thread>(cx: Context<T>, enabled: bool) -> Alarm {
     Alarm(unsafe { cx.thread.load_word_relaxed_sys(from, SENTINEL) })
 }
 
+/// Whether any rank has raised the alarm. `enabled` is as for [`load_alarm`].
+pub(crate) fn is_alarmed<T: Thread>(cx: Context<T>, enabled: bool) -> bool {
+    load_alarm(cx, enabled).is_raised()
+}
+
 /// Whether an earlier kernel of this rank has given up.
 pub(crate) fn has_given_up<T: Thread>(cx: Context<T>) -> bool {
     settings::word(cx, private::REPORTERS) != 0

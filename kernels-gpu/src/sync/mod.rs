@@ -21,7 +21,7 @@ mod turn;
 
 pub(crate) use channel::Channel;
 pub(crate) use control::ControlWarp;
-pub(crate) use give_up::has_given_up;
+pub(crate) use give_up::{has_given_up, is_alarmed};
 
 use self::turn::Turn;
 use crate::block::{Context, Select, Tile};

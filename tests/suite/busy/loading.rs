@@ -88,3 +88,27 @@ fn connect_between_launches(devices: &[Device]) {
     group.finish();
     sums.iter().for_each(|sum| sum.assert_is(2.0));
 }
+
+#[test]
+fn a_load_gets_its_turn_behind_a_long_queue() {
+    let devices = [Device::cpu(CpuOptions::new().defect(Defect::WaitsToLoad))];
+    let group = Group::connect(&devices, &config());
+    let (rank, sum) = (&group.ranks[0], Sum::new(&group.ranks[0], 1, 1.0));
+    let step = Duration::from_millis(100);
+    let queue = || rank.delay(step).and_then(|()| rank.launch(&sum.call())).unwrap();
+    (0..12).for_each(|_| queue());
+    scope(|scope| {
+        let new = Config::new(DType::F32).plain_only().setup_timeout(Duration::from_secs(30));
+        let connecting = scope.spawn(move || Communicator::connect_all(&new, &devices));
+        while !connecting.is_finished() {
+            // After a pause the queue is as long as before.
+            let start = Instant::now();
+            queue();
+            (0..start.elapsed().as_millis() / step.as_millis()).for_each(|_| queue());
+            sleep(step);
+        }
+        connecting.join().unwrap().unwrap();
+    });
+    group.finish();
+    sum.assert_is(1.0);
+}

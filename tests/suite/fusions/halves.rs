@@ -1,6 +1,6 @@
 //! Every form in two halves, and by the copy engines in one.
 
-use allfuse::{Fault, Shape};
+use allfuse::{Fault, Plan, Shape};
 use allfuse_reference::Format::{Bf16, F16, F32};
 use allfuse_reference::Quantizer;
 use fastrand::Rng;
@@ -11,7 +11,11 @@ use super::{Case, Layout, Placed, Tensors, With, config, pattern, plans, random,
 use crate::faults::fault_of;
 use crate::rig::{Group, Machine, Mode, Scratch, on_both_transports, path};
 
-on_both_back_ends!(bands_write_the_outputs_of_one_call, a_bad_index_in_a_first_half_is_named);
+on_both_back_ends!(
+    bands_write_the_outputs_of_one_call,
+    a_bad_index_in_a_first_half_is_named,
+    a_bad_index_in_a_later_chunk_is_a_fault_on_every_rank
+);
 
 fn bands_write_the_outputs_of_one_call(machine: &Machine) {
     let ((tokens, hidden), rng) = (machine.size((5, 192), (301, 7168)), &mut Rng::with_seed(0));
@@ -63,5 +67,19 @@ fn a_bad_index_in_a_first_half_is_named(machine: &Machine) {
             matches!(fault, Fault::ExpertIndex { rank: 1, token: 1, index: 1000, .. }),
             "{fault}"
         );
+    }
+}
+
+/// A chunk has 256 such rows, so the ranks have shaken hands before one finds the index.
+fn a_bad_index_in_a_later_chunk_is_a_fault_on_every_rank(machine: &Machine) {
+    let mut case = random(Bf16, 2, 257, 4096).finalize(1);
+    case.experts[1].indices.as_mut().unwrap()[256] = 1000;
+    let group = machine.connect(2, config(std::slice::from_ref(&case)).copy_engines());
+    let (tensors, plans) = (Tensors::new(&group, &case), plans(&group, &case));
+    let plan = plans.into_iter().rfind(Plan::uses_copy_engines).unwrap();
+    group.on_each(|rank| rank.launch(&tensors.call(rank.index).plan(plan)));
+    for rank in 0..2 {
+        let fault = fault_of(&group, rank);
+        assert!(matches!(fault, Fault::ExpertIndex { rank: 1, token: 256, .. }), "{fault}");
     }
 }

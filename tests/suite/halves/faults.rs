@@ -4,7 +4,7 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use allfuse::bootstrap::Threads;
-use allfuse::{Config, Fault};
+use allfuse::{Config, Fault, TransportKind, TuneOptions};
 use allfuse_reference::Format::Bf16;
 use itertools::Itertools;
 
@@ -17,6 +17,7 @@ on_both_back_ends!(
     an_abort_or_a_departure_ends_the_wait,
     ranks_that_differ_get_a_mismatch,
     a_replay_and_a_flight_in_different_orders_are_not_summed,
+    bands_in_different_orders_are_not_summed,
     a_forgotten_flight_is_waited_for,
     a_replay_ends_in_nan_after_a_suspension_or_a_drop,
 );
@@ -123,6 +124,52 @@ fn a_replay_and_a_flight_in_different_orders_are_not_summed(machine: &Machine) {
         assert!(matches!(fault, Fault::Timeout { .. }), "{fault}");
         [&eager, &replayed].iter().for_each(|call| assert_nan(&call.staged, rank));
     }
+}
+
+fn bands_in_different_orders_are_not_summed(machine: &Machine) {
+    let group = impatient(machine);
+    let call = stage(&group, 4, 0);
+    let flights = group.ranks.iter().map(|rank| {
+        let band = 2 * rank.index..2 * rank.index + 2;
+        call.scratch.begin_band(rank, &call.staged.call(rank.index), band).unwrap()
+    });
+    drop(flights.collect_vec());
+    (0..2).for_each(|rank| assert!(matches!(fault_of(&group, rank), Fault::Timeout { .. })));
+}
+
+#[test]
+fn with_issue_order_flights_around_different_refusals_are_not_summed() {
+    let config = config().copy_engines().issue_order().timeout(Duration::from_secs(1));
+    let group = Group::connect(&Machine::cpu(false).devices(2), &config);
+    let (call, [first, second]) = (stage(&group, 4, 0), [0, 1].map(|index| &group.ranks[index]));
+    first.communicator.skip(&first.stream);
+    let flights = [call.begin(first), call.begin(second)];
+    second.communicator.skip(&second.stream);
+    drop(flights);
+    for rank in 0..2 {
+        fault_of(&group, rank);
+        assert_nan(&call.staged, rank);
+    }
+}
+
+#[gpu_test::gpu_test]
+fn gpu_tuning_leaves_the_copies_their_first_timeout() {
+    let config = config().copy_engines().transport(TransportKind::Host);
+    let config = config.timeout(Duration::from_secs(1)).first_call_timeout(Duration::from_secs(60));
+    let machine = Machine::gpu();
+    let mut group = Group::connect(&machine.devices(2), &config);
+    let options = &TuneOptions::new(4096, 64).tokens([64]);
+    scope(|scope| {
+        for (rank, mut bootstrap) in group.ranks.iter_mut().zip_eq(Threads::group(2)) {
+            scope.spawn(move || rank.communicator.tune(options, &mut bootstrap).unwrap());
+        }
+    });
+    let call = stage(&group, 4, 0);
+    drop(call.begin(&group.ranks[0]));
+    sleep(Duration::from_millis(1500));
+    drop(call.begin(&group.ranks[1]));
+    group.finish();
+    call.verify();
 }
 
 fn a_forgotten_flight_is_waited_for(machine: &Machine) {

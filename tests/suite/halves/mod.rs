@@ -176,8 +176,8 @@ fn a_batch_is_cut_only_where_that_should_win() {
     };
     let (host, engines) = (TransportKind::Host, || config().copy_engines());
     assert_eq!(cut(2, engines(), host, 2049), [(0, 1024), (1024, 2049)]);
-    assert_eq!(cut(2, engines(), host, 400), [(0, 256), (256, 400)]);
-    assert_eq!(cut(2, engines(), host, 300), [(0, 300)]);
+    assert_eq!(cut(2, engines(), host, 700), [(0, 384), (384, 700)]);
+    assert_eq!(cut(2, engines(), host, 512), [(0, 512)]);
     assert_eq!(cut(2, engines(), host, 0), [(0, 0)]);
     assert_eq!(cut(8, engines(), host, 2048), [(0, 2048)]);
     assert_eq!(cut(2, config(), host, 2048), [(0, 2048)]);

@@ -7,7 +7,10 @@ use itertools::Itertools;
 use super::{Halves, config};
 use crate::rig::{Machine, Mode, Rank, Role};
 
-on_both_back_ends!(each_refusal_names_its_cause_and_harms_no_later_call);
+on_both_back_ends!(
+    each_refusal_names_its_cause_and_harms_no_later_call,
+    a_call_beside_another_streams_capture_harms_neither,
+);
 
 fn each_refusal_names_its_cause_and_harms_no_later_call(machine: &Machine) {
     let group = machine.connect(2, config().copy_engines().collective(Collective::FlatAllReduce));
@@ -36,6 +39,23 @@ fn each_refusal_names_its_cause_and_harms_no_later_call(machine: &Machine) {
     halves.verify();
 }
 
+fn a_call_beside_another_streams_capture_harms_neither(machine: &Machine) {
+    let group = machine.connect(1, config().copy_engines());
+    let (halves, rank) = (Halves::new(&group, &group.job(Bf16, 4, 264, 0)), &group.ranks[0]);
+    let other = rank.communicator.device().stream().unwrap();
+    let graphs = group.capture(|rank| {
+        halves.begin(rank).finish()?;
+        let (call, scratch) = (halves.staged.call(0), halves.scratch.of(rank));
+        // SAFETY: it is refused.
+        let error = unsafe { rank.communicator.begin(&call, scratch, other.raw()) }.unwrap_err();
+        assert!(error.to_string().contains("another stream's capture"), "{error}");
+        Ok(())
+    });
+    group.replay(&graphs);
+    group.finish();
+    halves.verify();
+}
+
 #[test]
 fn it_must_be_configured_and_has_a_most_in_flight() {
     let refusal = |halves: &Halves, rank: &Rank| {
@@ -51,11 +71,13 @@ fn it_must_be_configured_and_has_a_most_in_flight() {
     let rank = &group.ranks[0];
     let mut flights = calls[..64].iter().map(|call| call.begin(rank)).collect_vec();
     assert!(refusal(&calls[64], rank).contains("at most 64"));
+    let ordinary = calls[64].staged.call(0);
+    rank.launch(&ordinary.plan(rank.communicator.plan_of_halves(&ordinary).unwrap())).unwrap();
     flights.truncate(1);
     let captured =
         rank.stream.capture(|| calls[64].scratch.begin(rank, &calls[64].staged.call(0)).map(drop));
     assert!(captured.unwrap_err().to_string().contains("other side of a capture"));
     drop(flights);
     group.finish();
-    calls[..64].iter().for_each(Halves::verify);
+    calls.iter().for_each(Halves::verify);
 }

@@ -29,9 +29,10 @@ impl Timeline for CpuTimeline {
         launched
     }
 
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>> {
         // Another device's stream is refused, and that refusal is counted too.
-        Ok(self.streams.find(stream).is_ok_and(|stream| stream.is_capturing()))
+        let capture = self.streams.find(stream).ok().and_then(|stream| stream.capture());
+        Ok(capture.map(|capture| Arc::as_ptr(&capture).addr() as u64))
     }
 
     fn has_graphs(&self) -> bool {

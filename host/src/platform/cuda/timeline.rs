@@ -190,10 +190,10 @@ impl Timeline for CudaTimeline {
         })
     }
 
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>> {
         // SAFETY: the caller's promise.
         let capture = |driver: &Driver| unsafe { Capture::of(driver, stream.as_ptr().cast()) };
-        Ok(self.context.enter_to_launch(capture)?.is_some())
+        Ok(self.context.enter_to_launch(capture)?.map(|capture| capture.id))
     }
 
     fn has_graphs(&self) -> bool {
