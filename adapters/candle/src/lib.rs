@@ -26,8 +26,10 @@
 //! }
 //! ```
 //!
+//! [`Comm::add_rms_norm_in_bands`] hides a prefill's calls behind its GEMMs.
 //! [`Comm::lend`] gives every other collective and fusion. No call has a gradient.
 
+mod bands;
 mod calls;
 mod comm;
 mod lender;

@@ -204,3 +204,37 @@ fn set_up_fails_on_every_rank() {
         assert!(error.contains("max_sms is 0"), "{error}");
     }
 }
+
+/// A sublayer doubles its input and adds its index. The second run fails in its second band.
+#[test]
+fn a_prefill_in_bands_has_the_bits_of_ordinary_calls() {
+    let (tokens, hidden) = (384, 3424);
+    let config = Config::new(Element::F32).copy_engines().transport(allfuse::TransportKind::Host);
+    on_each(Comm::connect_all(&config, &CPUS).unwrap(), move |rank, comm| {
+        let start = Tensor::arange(0.0, (tokens * hidden) as f32, &Device::Cpu)?.sin()?;
+        let start = [start.reshape((tokens, hidden))?, full(rank as f32, &[tokens, hidden])];
+        let (weights, mut seen) = ([full(0.5, &[hidden]), full(2.0, &[hidden])], Vec::new());
+        let sublayer = |step: usize, x: &Tensor| x.affine(2.0, step as f64);
+        let found =
+            comm.add_rms_norm_in_bands(0, start.clone(), &weights, 1e-6, |step, band, x| {
+                seen.push((step, band.start));
+                sublayer(step, x)
+            })?;
+        assert_eq!(seen, [(0, 0), (0, 256), (1, 0), (1, 256)]);
+
+        // A row's bits depend on that row alone, so the rows around the cut stand for all.
+        let some = |pair: &[Tensor; 2]| pair.each_ref().map(|it| it.narrow(0, 250, 12).unwrap());
+        let whole = |step, band: std::ops::Range<usize>, x: &Tensor| {
+            assert_eq!(band, 0..12);
+            sublayer(step, x)
+        };
+        let expected = comm.add_rms_norm_in_bands(0, some(&start), &weights, 1e-6, whole)?;
+        assert_eq!(some(&found).each_ref().map(values), expected.each_ref().map(values));
+
+        let failing =
+            |_, band: std::ops::Range<usize>, x: &Tensor| x.narrow(0, band.start, band.len());
+        assert!(comm.add_rms_norm_in_bands(0, start, &weights, 1e-6, failing).is_err());
+        assert_eq!(values(&comm.all_reduce(0, &full(1.0, &[4]))?), [2.0; 4]);
+        Ok(())
+    });
+}

@@ -26,6 +26,7 @@
 //! The crate chooses neither cudarc's CUDA version nor its linking. Its default feature `fallbacks`
 //! only lets cudarc build where nothing else does.
 
+mod bands;
 mod calls;
 mod comm;
 mod lender;

@@ -1,6 +1,7 @@
 //! What the model asks of the other ranks, and allfuse's answer.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::time::Duration;
 
 use allfuse_candle::Comm;
@@ -9,16 +10,19 @@ use allfuse_candle::allfuse::bootstrap::Threads;
 use anyhow::{Result, anyhow};
 use candle_core::Tensor;
 
-/// `label` numbers the calls of a step.
+/// Takes a sublayer's index, some of the step's tokens and their norm. Returns this rank's addend.
+pub type Sublayer<'a> =
+    &'a mut dyn FnMut(usize, Range<usize>, &Tensor) -> candle_core::Result<Tensor>;
+
 pub trait Collectives {
-    /// Adds the sum of every rank's `x` to `residual`. Returns that, and its RMSNorm.
-    fn add_rms_norm(
+    /// Runs each sublayer on the norm, adds the sum of every rank's result to the residual, and
+    /// normalises that with the sublayer's weight. Takes and returns the residual and its norm.
+    fn run(
         &self,
-        label: u32,
-        x: &Tensor,
-        residual: &Tensor,
-        weight: &Tensor,
+        state: [Tensor; 2],
+        weights: &[Tensor],
         eps: f32,
+        sublayer: Sublayer,
     ) -> Result<[Tensor; 2]>;
 
     /// The token with the largest logit. This rank has those from `first_token` on.
@@ -31,15 +35,19 @@ pub struct Allfuse {
 }
 
 impl Collectives for Allfuse {
-    fn add_rms_norm(
+    /// A long prompt is cut into bands, whose calls hide behind the other band's GEMMs.
+    fn run(
         &self,
-        label: u32,
-        x: &Tensor,
-        residual: &Tensor,
-        weight: &Tensor,
+        state: [Tensor; 2],
+        weights: &[Tensor],
         eps: f32,
+        sublayer: Sublayer,
     ) -> Result<[Tensor; 2]> {
-        self.lockstep.around(|| Ok(self.comm.add_rms_norm(label, x, residual, weight, eps)?))
+        let Self { comm, lockstep } = self;
+        let sublayer =
+            |index, tokens, x: &Tensor| lockstep.between_calls(|| sublayer(index, tokens, x));
+        let state = comm.add_rms_norm_in_bands(0, state, weights, eps, sublayer)?;
+        lockstep.meet().map(|()| state)
     }
 
     fn best_token(&self, label: u32, logits: &Tensor, first_token: usize) -> Result<u32> {
@@ -62,6 +70,14 @@ impl Lockstep {
     pub fn group(world_size: usize, is_needed: bool) -> Vec<Self> {
         let ranks = Threads::group(world_size).into_iter();
         ranks.map(|rank| Self(is_needed.then_some(rank.into()))).collect()
+    }
+
+    /// Runs work that may load kernels once every rank has launched its calls, and before any launches more.
+    pub fn between_calls<T>(
+        &self,
+        work: impl FnOnce() -> candle_core::Result<T>,
+    ) -> candle_core::Result<T> {
+        self.around(|| Ok(work()?)).map_err(candle_core::Error::msg)
     }
 
     pub fn around<T>(&self, launch: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -41,6 +41,9 @@ struct Args {
     /// Who makes the sums. The feature `nccl` adds NCCL
     #[arg(long, value_enum, default_value_t = Library::Allfuse)]
     collectives: Library,
+    /// Exchange through host memory, as GPUs without peer access do. A long prompt then runs in bands
+    #[arg(long)]
+    host_memory: bool,
     /// How often to generate, each timed by itself. On a GPU the first also loads the kernels
     #[arg(long, default_value = "1")]
     rounds: NonZero<usize>,
@@ -96,7 +99,8 @@ fn generate_sharded(
     args: &Args,
 ) -> Result<Vec<Generation>> {
     let Checkpoint { config, weights, .. } = checkpoint;
-    ranks::on_each(args.ranks, args.collectives, args.dtype, |shard, comm| {
+    let settings = ranks::config(args.dtype, args.host_memory);
+    ranks::on_each(args.ranks, args.collectives, &settings, |shard, comm| {
         let mut model = Llama::load(weights, config, shard)?;
         let mut generate = || {
             let forward = |tokens: &[u32], start| model.forward(tokens, start, comm);

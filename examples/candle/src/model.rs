@@ -43,6 +43,8 @@ pub struct Llama {
     embedding: Embedding,
     first_norm: Tensor,
     layers: Vec<Layer>,
+    /// The norm after each attention and each MLP: the input norm of whatever comes next.
+    norms: Vec<Tensor>,
     head: Linear,
     /// The token that this rank's first logit is for.
     first_token: usize,
@@ -52,10 +54,7 @@ pub struct Llama {
 
 struct Layer {
     attention: Attention,
-    mlp_norm: Tensor,
     mlp: Mlp,
-    /// The next layer's input norm, or the model's last: it is fused with this layer's last sum.
-    next_norm: Tensor,
 }
 
 impl Llama {
@@ -79,10 +78,14 @@ impl Llama {
         let layers = (0..config.num_hidden_layers).map(|index| {
             Ok(Layer {
                 attention: Attention::load(layer(index).pp("self_attn"), config, shard)?,
-                mlp_norm: shard.whole(layer(index).pp("post_attention_layernorm"), &[hidden])?,
                 mlp: Mlp::load(layer(index).pp("mlp"), config, shard)?,
-                next_norm: input_norm(index + 1)?,
             })
+        });
+        let norms = (0..config.num_hidden_layers).flat_map(|index| {
+            [
+                shard.whole(layer(index).pp("post_attention_layernorm"), &[hidden]),
+                input_norm(index + 1),
+            ]
         });
         let embedding =
             shard.whole(weights.pp("model.embed_tokens"), &[config.vocab_size, hidden])?;
@@ -93,6 +96,7 @@ impl Llama {
             embedding: Embedding::new(embedding, hidden),
             first_norm: input_norm(0)?,
             layers: layers.collect::<Result<_>>()?,
+            norms: norms.collect::<Result<_>>()?,
             head: shard.linear(weights.pp(head), (config.vocab_size, hidden), 0)?,
             first_token: shard.part(config.vocab_size).start,
             frequencies: (0..pairs).map(frequency).collect(),
@@ -113,14 +117,12 @@ impl Llama {
         }
         let (device, eps) = (self.first_norm.device(), self.eps);
         let positions = Positions::new(start, tokens.len(), &self.frequencies, &self.first_norm)?;
-        let mut residual = self.embedding.forward(&Tensor::new(tokens, device)?)?;
-        let mut x = ops::rms_norm(&residual, &self.first_norm, eps)?;
-        for (n, layer) in (0..).step_by(2).zip(&mut self.layers) {
-            let partial = layer.attention.forward(&x, &positions)?;
-            [residual, x] = comm.add_rms_norm(n, &partial, &residual, &layer.mlp_norm, eps)?;
-            let partial = layer.mlp.forward(&x)?;
-            [residual, x] = comm.add_rms_norm(n + 1, &partial, &residual, &layer.next_norm, eps)?;
-        }
+        let residual = self.embedding.forward(&Tensor::new(tokens, device)?)?;
+        let normed = ops::rms_norm(&residual, &self.first_norm, eps)?;
+        let [_, x] = comm.run([residual, normed], &self.norms, eps, &mut |index, band, x| {
+            let Layer { attention, mlp } = &mut self.layers[index / 2];
+            if index % 2 == 0 { attention.forward(x, &positions.of(band)?) } else { mlp.forward(x) }
+        })?;
         let last = x.narrow(0, tokens.len() - 1, 1)?;
         let (label, first_token) = (2 * self.layers.len() as u32, self.first_token);
         let logits = self.head.forward(&last)?.flatten_all()?;
@@ -150,6 +152,14 @@ impl Positions {
         let mask = Tensor::from_iter((start..end).flat_map(row), device)?.reshape((count, end))?;
         Ok(Self { cos: rotation(f32::cos)?, sin: rotation(f32::sin)?, mask: mask.to_dtype(dtype)? })
     }
+
+    /// The positions of some of the tokens, which see none of the later ones.
+    fn of(&self, band: Range<usize>) -> candle_core::Result<Self> {
+        let (tokens, keys) = self.mask.dims2()?;
+        let rows = |whole: &Tensor| whole.narrow(0, band.start, band.len());
+        let mask = rows(&self.mask)?.narrow(1, 0, keys - tokens + band.end)?;
+        Ok(Self { cos: rows(&self.cos)?, sin: rows(&self.sin)?, mask })
+    }
 }
 
 struct Attention {
@@ -178,7 +188,7 @@ impl Attention {
     }
 
     /// This rank's term of the sum.
-    fn forward(&mut self, x: &Tensor, positions: &Positions) -> Result<Tensor> {
+    fn forward(&mut self, x: &Tensor, positions: &Positions) -> candle_core::Result<Tensor> {
         let tokens = x.dim(0)?;
         let heads = |projection: &Linear| {
             let heads = projection.forward(x)?.reshape((1, tokens, (), self.head_size))?;
@@ -193,7 +203,7 @@ impl Attention {
         let scores = queries.matmul(&repeat_kv(keys, group)?.t()?)?;
         let scores = (scores / (self.head_size as f64).sqrt())?.broadcast_add(&positions.mask)?;
         let mixed = ops::softmax_last_dim(&scores)?.matmul(&repeat_kv(values, group)?)?;
-        Ok(self.output.forward(&mixed.squeeze(0)?.transpose(0, 1)?.flatten_from(D::Minus2)?)?)
+        self.output.forward(&mixed.squeeze(0)?.transpose(0, 1)?.flatten_from(D::Minus2)?)
     }
 }
 
@@ -214,7 +224,7 @@ impl Mlp {
     }
 
     /// This rank's term of the sum.
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(self.down.forward(&(self.gate.forward(x)?.silu()? * self.up.forward(x)?)?)?)
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        self.down.forward(&(self.gate.forward(x)?.silu()? * self.up.forward(x)?)?)
     }
 }

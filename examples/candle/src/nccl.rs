@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::nccl::{Comm, Id, NcclType, ReduceOp};
 use candle_core::op::BackpropOp;
 use candle_core::{CudaStorage, DType, Device, Shape, Storage, Tensor};
 
-use crate::collectives::{Collectives, Lockstep};
+use crate::collectives::{Collectives, Lockstep, Sublayer};
 
 pub struct Nccl {
     comm: Comm,
@@ -63,22 +63,24 @@ impl Nccl {
 }
 
 impl Collectives for Nccl {
-    fn add_rms_norm(
+    fn run(
         &self,
-        _: u32,
-        x: &Tensor,
-        residual: &Tensor,
-        weight: &Tensor,
+        state: [Tensor; 2],
+        weights: &[Tensor],
         eps: f32,
+        sublayer: Sublayer,
     ) -> Result<[Tensor; 2]> {
-        let sum = match x.dtype() {
-            DType::F16 => self.all_reduce::<f16>(x),
-            DType::BF16 => self.all_reduce::<bf16>(x),
-            _ => self.all_reduce::<f32>(x),
-        };
-        let total = (sum? + residual)?;
-        let normed = candle_nn::ops::rms_norm(&total, weight, eps)?;
-        Ok([total, normed])
+        weights.iter().enumerate().try_fold(state, |[residual, normed], (index, weight)| {
+            let x = sublayer(index, 0..normed.dim(0)?, &normed)?;
+            let sum = match x.dtype() {
+                DType::F16 => self.all_reduce::<f16>(&x),
+                DType::BF16 => self.all_reduce::<bf16>(&x),
+                _ => self.all_reduce::<f32>(&x),
+            };
+            let total = (sum? + residual)?;
+            let normed = candle_nn::ops::rms_norm(&total, weight, eps)?;
+            Ok([total, normed])
+        })
     }
 
     /// The ranks must divide the vocabulary.

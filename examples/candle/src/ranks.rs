@@ -1,7 +1,7 @@
 //! A thread for each rank, with its device and its collectives.
 
 use allfuse_candle::Comm;
-use allfuse_candle::allfuse::{Collective, Config, DType as Element};
+use allfuse_candle::allfuse::{Collective, Config, DType as Element, TransportKind};
 use anyhow::{Context, Result};
 use candle_core::{DType, Device};
 
@@ -22,7 +22,7 @@ pub enum Library {
 pub fn on_each<T: Send>(
     world_size: usize,
     library: Library,
-    dtype: DType,
+    config: &Config,
     work: impl Fn(&Shard, &dyn Collectives) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let gpus = gpu_count()?;
@@ -40,7 +40,7 @@ pub fn on_each<T: Send>(
 
     match library {
         Library::Allfuse => {
-            let comms = Comm::connect_all(&config(dtype), &devices)?;
+            let comms = Comm::connect_all(config, &devices)?;
             side_by_side(comms.into_iter().zip(locksteps), |rank, (comm, lockstep)| {
                 work(&shard(rank), &Allfuse { comm, lockstep })
             })
@@ -57,13 +57,14 @@ pub fn on_each<T: Send>(
 }
 
 /// Settings for only the model's calls, which connect sooner than `Comm::from_devices`.
-fn config(dtype: DType) -> Config {
+pub fn config(dtype: DType, is_through_host: bool) -> Config {
     let element = match dtype {
         DType::F16 => Element::F16,
         DType::BF16 => Element::Bf16,
         _ => Element::F32,
     };
-    Config::new(element).collective(Collective::Argmax)
+    let config = Config::new(element).collective(Collective::Argmax).copy_engines();
+    if is_through_host { config.transport(TransportKind::Host) } else { config }
 }
 
 fn side_by_side<R: Send, T: Send>(
