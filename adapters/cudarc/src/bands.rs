@@ -75,12 +75,16 @@ impl Comm {
             self.lend(|lender| weights.iter().for_each(|weight| _ = lender.read(weight)))
         );
         let parts = [(first, x.0, residual.0), (second, x.1, residual.1)];
-        let bands = self.attempt(stream, || parts.into_iter().map(cut).collect())?;
-        let begin = |step: usize, mut band: Band<'_, '_, T>| {
-            self.attempt(stream, || sublayer(step, band.tokens.clone(), &mut band.x))?;
-            band.begin(label(step), &weights[step], eps)
-        };
-        in_turns(bands, weights.len(), begin, |mut band| Ok(band.finish().map(|()| band)?))?;
+        let bands: Vec<Band<T>> = self.attempt(stream, || parts.into_iter().map(cut).collect())?;
+        in_turns(
+            bands,
+            weights.len(),
+            |step, mut band| {
+                self.attempt(stream, || sublayer(step, band.tokens.clone(), &mut band.x))?;
+                band.begin(label(step), &weights[step], eps)
+            },
+            |mut band| Ok(band.finish().map(|()| band)?),
+        )?;
         Ok(())
     }
 }
