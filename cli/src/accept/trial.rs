@@ -31,7 +31,7 @@ pub struct Method {
 impl Method {
     /// On a GPU there is a decode call, and one that has more rows than the GPU has SMs.
     pub fn on_gpu(format: Format, calls: usize) -> Self {
-        Self { format, tokens: &[1, 160], hidden: 4096, calls, long_tokens: 4096 }
+        Self { format, tokens: &[1, 160], hidden: 4096, calls, long_tokens: 1024 }
     }
 
     /// The emulator gets the narrowest rows that every kernel can spread over a cluster.

@@ -15,6 +15,9 @@ use crate::setup::{Attempt, Group, SharedMemory};
 use crate::{Config, DeviceAddress, Error, Result, TransportKind};
 
 const LONGEST_TEST: Duration = Duration::from_secs(10);
+/// The ranks of one process and GPU share its 32 hardware queues. With more ranks, a lane that waits
+/// comes to lie in a queue before the work of the rank that it waits for.
+const MOST_SHARERS: usize = 4;
 
 pub(super) struct Copier {
     pub lanes: Mutex<Lanes>,
@@ -53,6 +56,12 @@ impl Copier {
         group: &mut Group,
         attempt: &Attempt,
     ) -> Result<Self> {
+        let sharers = group.ranks_on_my_device(&*engine.stream.device.0.sharing())?;
+        let reason =
+            format!("{sharers} ranks of one process share a GPU, and at most {MOST_SHARERS} may");
+        let has_queues =
+            (sharers <= MOST_SHARERS).then_some(()).ok_or(Error::Unavailable { reason });
+        group.confirm("counting its GPU's queues", has_queues)?;
         let pages = SharedMemory::beside(attempt, group, TransportKind::Host, Map::PAGE_BYTES)?;
         let slots = SharedMemory::beside(attempt, group, attempt.kind, SLOTS * SLOT_BYTES)?;
         let map = Map { pages: pages.window(), rank: engine.rank, world_size: engine.world_size };

@@ -173,7 +173,11 @@ pub(super) fn load_when_quiet<T>(
             Some((rank, peer)) if suspect == Some((rank, peer)) => {
                 return Err(Error::LoadBlocked { rank, peer });
             }
-            _ => sleep((start.elapsed() / 4).min(LOOK_EVERY)),
+            // With even pauses, every attempt could strike the same phase of a periodic caller.
+            _ => {
+                let jitter = 0.5 + (start.elapsed().subsec_nanos() % 997) as f32 / 2000.0;
+                sleep((start.elapsed() / 4).min(LOOK_EVERY).mul_f32(jitter));
+            }
         }
     }
 }

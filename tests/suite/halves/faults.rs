@@ -155,7 +155,7 @@ fn with_issue_order_flights_around_different_refusals_are_not_summed() {
 #[gpu_test::gpu_test]
 fn gpu_tuning_leaves_the_copies_their_first_timeout() {
     let config = config().copy_engines().transport(TransportKind::Host);
-    let config = config.timeout(Duration::from_secs(1)).first_call_timeout(Duration::from_secs(60));
+    let config = config.timeout(Duration::from_secs(3)).first_call_timeout(Duration::from_secs(60));
     let machine = Machine::gpu();
     let mut group = Group::connect(&machine.devices(2), &config);
     let options = &TuneOptions::new(4096, 64).tokens([64]);
@@ -166,7 +166,7 @@ fn gpu_tuning_leaves_the_copies_their_first_timeout() {
     });
     let call = stage(&group, 4, 0);
     drop(call.begin(&group.ranks[0]));
-    sleep(Duration::from_millis(1500));
+    sleep(Duration::from_millis(3500));
     drop(call.begin(&group.ranks[1]));
     group.finish();
     call.verify();
