@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
-use allfuse::harness::each_on_a_thread;
+use allfuse::harness::{MOST_COPIED_CALLS, each_on_a_thread};
 use allfuse::{Call, Plan};
 use anyhow::Result;
 use fastrand::Rng;
@@ -45,6 +45,7 @@ impl<'a> Workload<'a> {
     /// Launches two calls, which bring the ranks into step, then replays a graph of `calls`.
     /// Returns the microseconds that a replayed call took on the team's slowest rank.
     pub fn run(&mut self, team: &Team, plan: Plan, calls: usize) -> Result<f64> {
+        let calls = if plan.uses_copy_engines() { MOST_COPIED_CALLS } else { calls };
         // In a fixed order, what an earlier plan left in the workspace could pass for this one's.
         self.rng.shuffle(&mut self.samples);
         self.samples.iter_mut().flat_map(|sample| &mut sample.staged).try_for_each(Staged::wipe)?;

@@ -111,12 +111,13 @@ impl Args {
         let mut workload = Workload::new(rig, &[first, second], tokens, self.source)?;
         let method =
             if self.on_cpu() { Method::EMULATED } else { Method::on_gpu(cell.shape.tokens) };
-        let method = rig.discount_flushes(method)?;
+        let is_in_bands = self.bands.count.is_some();
+        let method =
+            rig.discount_flushes(if is_in_bands { method.for_copies() } else { method })?;
 
         let pdls = if communicator.has_pdl() { &self.pdl[..] } else { &[Pdl::Off] };
         for &pdl in pdls {
             let call = pdl.apply(workload.call());
-            let is_in_bands = self.bands.count.is_some();
             let (automatic, plans) = match is_in_bands {
                 true => (untuned, vec![(untuned, true)]),
                 false => (communicator.plan(&call)?, self.plans(rig.team, call, untuned)?),
@@ -130,7 +131,7 @@ impl Args {
                 let configure =
                     |call: Call| pdl.apply(if is_in_bands { call } else { call.plan(plan) });
                 let graphs = workload.capture(method.calls, configure, coverage);
-                let time = graphs.and_then(|graphs| rig.time(&graphs, method, give_up));
+                let time = graphs.and_then(|mut graphs| rig.time(&mut graphs, method, give_up));
                 let time = time.with_context(|| plan.to_string())?;
                 let (auto, untuned) = (plan == automatic, plan == untuned);
                 let row = Row { communicator, cell, pdl, plan, auto, untuned, time };

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use allfuse::harness::{Flush, Gate, Producer, each_on_a_thread};
+use allfuse::harness::{
+    Flush, Gate, MOST_COPIED_CALLS, Producer, each_on_a_thread, replay_ungated,
+};
 use allfuse::{Buffer, Cache, Graph};
 use anyhow::Result;
 
@@ -18,6 +20,7 @@ pub struct Method {
     replays: usize,
     /// The microseconds of one flush, which are taken off each call's time.
     flush_micros: f64,
+    replay: fn(&Rig, &mut [Graph]) -> Result<Duration>,
 }
 
 /// The least time that is printed. Noise can make a call seem to add nothing to a flush.
@@ -25,7 +28,8 @@ const LEAST_MICROS: f64 = 0.001;
 
 impl Method {
     /// The emulator runs just enough to exercise the method.
-    pub const EMULATED: Self = Self { calls: 2, warm_ups: 1, replays: 3, flush_micros: 0.0 };
+    pub const EMULATED: Self =
+        Self { calls: 2, warm_ups: 1, replays: 3, flush_micros: 0.0, replay: behind_gates };
 
     /// The method of the published figures, by which the other libraries are timed too.
     pub fn on_gpu(tokens: usize) -> Self {
@@ -34,7 +38,12 @@ impl Method {
             65..=256 => 36,
             _ => 6,
         };
-        Self { calls, warm_ups: 2, replays: 7, flush_micros: 0.0 }
+        Self { calls, warm_ups: 2, replays: 7, flush_micros: 0.0, replay: behind_gates }
+    }
+
+    /// The method for calls through the copy engines.
+    pub fn for_copies(self) -> Self {
+        Self { calls: MOST_COPIED_CALLS, replay: on_threads, ..self }
     }
 }
 
@@ -135,21 +144,21 @@ impl<'a> Rig<'a> {
         if self.stations[0].flush.is_none() {
             return Ok(method);
         }
-        let graphs = each_on_a_thread(&self.stations, |station| {
+        let mut graphs = each_on_a_thread(&self.stations, |station| {
             let flushes = || (0..method.calls).try_for_each(|_| station.flush());
             station.rank.stream.capture(flushes)
         })?;
-        Ok(Method { flush_micros: self.time(&graphs, method, f64::INFINITY)?.micros, ..method })
+        Ok(Method { flush_micros: self.time(&mut graphs, method, f64::INFINITY)?.micros, ..method })
     }
 
     /// Times one graph per rank. Stops after the warm-ups if each is over `give_up` microseconds.
-    pub fn time(&self, graphs: &[Graph], method: Method, give_up: f64) -> Result<Time> {
-        let sorted_micros = |count| {
+    pub fn time(&self, graphs: &mut [Graph], method: Method, give_up: f64) -> Result<Time> {
+        let mut sorted_micros = |count| {
             let micros = |time: Duration| {
                 let each = time.as_secs_f64() * 1e6 / method.calls as f64;
                 (each - method.flush_micros).max(LEAST_MICROS)
             };
-            let times = (0..count).map(|_| self.replay(graphs).map(micros));
+            let times = (0..count).map(|_| (method.replay)(self, graphs).map(micros));
             let mut times = times.collect::<Result<Vec<_>>>()?;
             times.sort_by(f64::total_cmp);
             anyhow::Ok(times)
@@ -161,12 +170,20 @@ impl<'a> Rig<'a> {
         let Method { replays, .. } = method;
         Ok(Time { micros: sorted_micros(replays)?[replays / 2], replays })
     }
+}
 
-    fn replay(&self, graphs: &[Graph]) -> Result<Duration> {
-        let ranks = self.stations.iter().zip(graphs);
-        let ranks = Vec::from_iter(ranks.map(|(own, graph)| (&own.gate, &own.rank.stream, graph)));
+fn behind_gates(rig: &Rig, graphs: &mut [Graph]) -> Result<Duration> {
+    let ranks = rig.stations.iter().zip(&*graphs);
+    let ranks = Vec::from_iter(ranks.map(|(own, graph)| (&own.gate, &own.rank.stream, graph)));
+    // SAFETY: the buffers that the graphs use outlive this wait for them.
+    let time = unsafe { Gate::replay(&ranks) }?;
+    rig.team.finish().map(|()| time)
+}
+
+fn on_threads(rig: &Rig, graphs: &mut [Graph]) -> Result<Duration> {
+    let times = each_on_a_thread(rig.team.ranks.iter().zip(graphs), |(rank, graph)| {
         // SAFETY: the buffers that the graphs use outlive this wait for them.
-        let time = unsafe { Gate::replay(&ranks) }?;
-        self.team.finish().map(|()| time)
-    }
+        unsafe { replay_ungated(&rank.stream, graph) }
+    })?;
+    rig.team.finish().map(|()| times.into_iter().max().unwrap_or_default())
 }

@@ -102,6 +102,23 @@ impl Gate {
     }
 }
 
+/// The most calls through the copy engines in a timed graph. Each is a dozen operations or more, and the
+/// driver blocks a thread whose stream is full.
+pub const MOST_COPIED_CALLS: usize = 2;
+
+/// Times one rank's graph without a gate, behind which its launch could block. Every rank needs a thread of
+/// its own. An untimed replay brings them into step.
+///
+/// # Safety
+/// As for [`Graph::launch`].
+pub unsafe fn replay_ungated(stream: &Stream, graph: &Graph) -> Result<Duration> {
+    // SAFETY: the caller's promise.
+    let replay = || unsafe { graph.launch(stream) }.and_then(|()| stream.record());
+    let (start, end) = (replay()?, replay()?);
+    stream.synchronize()?;
+    end.since(&start)
+}
+
 impl Drop for Gate {
     fn drop(&mut self) {
         self.open();

@@ -10,7 +10,7 @@ use super::cells::Cell;
 use super::options::Cache;
 use super::search::{self, Measure, REPLAYS};
 use super::tensors::Tensors;
-use crate::harness::{Flush, Gate};
+use crate::harness::{Flush, Gate, MOST_COPIED_CALLS, replay_ungated};
 use crate::plan::{Table, Timed};
 use crate::setup::Group;
 use crate::{Backend, Call, Communicator, Error, Graph, Plan, Result, Stream, TuneOptions};
@@ -97,7 +97,7 @@ impl Timer<'_, '_> {
     /// The quickest replay, since too much taken off would exaggerate the plans' differences.
     fn time_flushes(&mut self, length: usize) -> Result<u64> {
         let graph = self.capture(length, |_| Ok(()))?;
-        Ok(self.time(&graph)?.into_iter().fold(u64::MAX, u64::min))
+        Ok(self.time(&graph, Self::replay)?.into_iter().fold(u64::MAX, u64::min))
     }
 
     fn capture(&mut self, length: usize, launch: impl Fn(usize) -> Result<()>) -> Result<Graph> {
@@ -113,8 +113,8 @@ impl Timer<'_, '_> {
     }
 
     /// The slowest rank's nanoseconds in each replay.
-    fn time(&mut self, graph: &Graph) -> Result<[u64; REPLAYS]> {
-        let mine = self.replay(graph).map(|times| (times, self.start.elapsed()));
+    fn time(&mut self, graph: &Graph, replay: Replay<Self>) -> Result<[u64; REPLAYS]> {
+        let mine = replay(self, graph).map(|times| (times, self.start.elapsed()));
         let all = self.group.exchange("timing calls", mine)?;
         self.elapsed = all.iter().map(|&(_, now)| now).fold(self.elapsed, Duration::max);
         Ok(std::array::from_fn(|at| all.iter().map(|(times, _)| times[at]).fold(0, u64::max)))
@@ -136,7 +136,20 @@ impl Timer<'_, '_> {
         }
         Ok(times)
     }
+
+    fn replay_copies(&self, graph: &Graph) -> Result<[u64; REPLAYS]> {
+        let mut times = [0; REPLAYS];
+        for time in &mut times {
+            // SAFETY: the graph uses only the tensors, and dropping them waits for the stream.
+            *time = unsafe { replay_ungated(self.stream, graph) }?.as_nanos() as u64;
+            self.communicator.status()?;
+        }
+        Ok(times)
+    }
 }
+
+/// A way to get this rank's nanoseconds in each replay of a graph.
+type Replay<T> = fn(&T, &Graph) -> Result<[u64; REPLAYS]>;
 
 struct CellTimer<'t, 'a, 'b> {
     timer: &'t mut Timer<'a, 'b>,
@@ -147,25 +160,34 @@ struct CellTimer<'t, 'a, 'b> {
     flushes_ns: u64,
 }
 
+impl CellTimer<'_, '_, '_> {
+    fn length_for(&self, plan: Plan) -> usize {
+        if plan.uses_copy_engines() { MOST_COPIED_CALLS } else { self.length }
+    }
+}
+
 impl Measure for CellTimer<'_, '_, '_> {
     type Plan = Plan;
-    type Graph = Graph;
+    type Graph = (Plan, Graph);
 
     fn same_path(a: Plan, b: Plan) -> bool {
         a.variant.path() == b.variant.path()
     }
 
-    fn capture(&mut self, plan: Plan) -> Result<Graph> {
+    fn capture(&mut self, plan: Plan) -> Result<Self::Graph> {
         let Timer { communicator, stream, .. } = *self.timer;
         let calls = self.calls.map(|call| call.plan(plan));
         // SAFETY: the tensors cover the calls, and dropping them waits for the stream.
         let launch = |index: usize| unsafe { communicator.launch(&calls[index % 2], stream.raw()) };
-        self.timer.capture(self.length, launch)
+        Ok((plan, self.timer.capture(self.length_for(plan), launch)?))
     }
 
-    fn time(&mut self, graph: &Graph) -> Result<[u64; REPLAYS]> {
-        let added = |ns: u64| (ns.saturating_sub(self.flushes_ns) / self.length as u64).max(1);
-        Ok(self.timer.time(graph)?.map(added))
+    fn time(&mut self, (plan, graph): &Self::Graph) -> Result<[u64; REPLAYS]> {
+        let (length, flush_ns) =
+            (self.length_for(*plan) as u64, self.flushes_ns / self.length as u64);
+        let added = |ns: u64| (ns / length).saturating_sub(flush_ns).max(1);
+        let replay = if plan.uses_copy_engines() { Timer::replay_copies } else { Timer::replay };
+        Ok(self.timer.time(graph, replay)?.map(added))
     }
 
     fn elapsed(&self) -> Duration {
