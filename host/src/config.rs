@@ -34,6 +34,7 @@ pub struct Config {
     pub(crate) order: Order,
     pub(crate) wire: Wire,
     pub(crate) has_copy_engines: bool,
+    pub(crate) has_messages: bool,
     pub(crate) max_sms: Option<usize>,
     pub(crate) max_hidden: usize,
     pub(crate) registered_bytes: usize,
@@ -62,6 +63,7 @@ impl Config {
             order: Order::OfStreams,
             wire: Wire::Auto,
             has_copy_engines: false,
+            has_messages: false,
             max_sms: None,
             max_hidden: Shape::MAX_HIDDEN,
             registered_bytes: 0,
@@ -92,12 +94,19 @@ impl Config {
         self.dtype(dtype)
     }
 
-    /// Also allows calls of this collective, for each element type and pattern that it can take.
+    /// Also allows calls of this collective, for each element type and pattern that it can take. A
+    /// reduction without a norm then takes [every type](DType::REDUCIBLE) that is not one to list here.
     pub fn collective(mut self, collective: Collective) -> Self {
         if collective != Collective::AllReduce {
             self.collectives.insert(collective);
         }
         self
+    }
+
+    /// Also allows [`Messages`](crate::Messages): send and receive, all-to-all, gather and scatter. Their
+    /// links take about 8 MiB of each rank's workspace.
+    pub fn messages(self) -> Self {
+        Self { has_messages: true, ..self }
     }
 
     /// Refuses every call with a norm or another stage, and so compiles about half as many kernels.
@@ -211,7 +220,9 @@ impl Config {
         let others = self.collectives.iter().flat_map(|&collective| {
             rows.clone().filter_map(move |module| module.for_collective(collective))
         });
-        let others = BTreeSet::from_iter(others);
+        let reductions = self.collectives.iter().filter(|it| it.definition().is_reduction());
+        let others =
+            BTreeSet::from_iter(others.chain(reductions.copied().map(Module::of_any_type)));
         rows.chain(others)
             .filter(|module| !self.is_plain_only || module.pattern == Pattern::all_reduce())
     }
@@ -260,6 +271,10 @@ impl Config {
     pub(crate) fn check(&self) -> Result<()> {
         let reason = if !(1..=Shape::MAX_HIDDEN).contains(&self.max_hidden) {
             format!("max_hidden is {}; it must be 1 to {}", self.max_hidden, Shape::MAX_HIDDEN)
+        } else if let Some(dtype) = self.dtypes.iter().find(|dtype| !DType::ALL.contains(dtype)) {
+            format!(
+                "only reductions without a norm take {dtype}, and they need no `Config::dtype` for it"
+            )
         } else if self.max_sms == Some(0) {
             "max_sms is 0; it must be at least 1".into()
         } else if self.registered_bytes > MAX_REGISTERED_BYTES {

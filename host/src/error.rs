@@ -41,6 +41,14 @@ pub enum Error {
         reason: String,
     },
 
+    /// The communicator has not been set up for [messages](crate::Messages), or one breaks a limit.
+    #[error("these messages are not supported: {reason}")]
+    #[non_exhaustive]
+    UnsupportedMessages {
+        /// The setting that is missing, or the message and its limit.
+        reason: String,
+    },
+
     /// The call cannot be launched in the way it asks for.
     #[error("no launch fits: {reason}")]
     #[non_exhaustive]

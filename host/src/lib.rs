@@ -48,6 +48,7 @@
 //! | add quantised outputs, MoE inputs or a bias | [`Config::pattern`], [`Quantized`], [`MoeFinalize`], [`Call::bias`] |
 //! | serve Gemma, Granite or StarCoder2, f32 norm weights, or views | [`RmsNorm::pre_norm`] and the forms after it, [`Strides`] |
 //! | gather, scatter, broadcast or take an argmax, in place of NCCL | [`Collective`], [`Config::collective`] |
+//! | send and receive, or make an all-to-all | [`Messages`], [`typed::Transfer`], [`Config::messages`] |
 //! | hide a prefill's call behind its GEMMs | [`Config::copy_engines`], [`Communicator::begin`], [`Communicator::bands`] |
 //! | have peers read a GEMM's output where it lies | [`Communicator::allocate`] |
 //! | time the plans on your hardware, and keep the result | [`Communicator::tune`], [`Tuning`] |
@@ -77,6 +78,7 @@ mod fault;
 pub mod harness;
 #[cfg(test)]
 mod layering;
+mod messages;
 mod plan;
 mod platform;
 mod probe;
@@ -91,8 +93,8 @@ mod verifier;
 pub use arch::Arch;
 pub use bootstrap::Bootstrap;
 pub use call::{
-    Call, Input, MoeFinalize, MoeReduction, Pattern, Quantization, Quantized, Release, RmsNorm,
-    Strides,
+    Call, Factor, Input, MoeFinalize, MoeReduction, Pattern, Quantization, Quantized, Release,
+    RmsNorm, Strides,
 };
 pub use collective::{Collective, Op};
 pub use communicator::{Communicator, Flight};
@@ -101,6 +103,7 @@ pub use device::{Backend, Buffer, CpuOptions, Device, Event, Graph, RawStream, S
 pub use error::{Error, Result};
 pub use fault::{CallInfo, Fault, FaultReport, Monitor};
 pub use half::{bf16, f16};
+pub use messages::Messages;
 pub use plan::{Plan, Strategy, Wire};
 pub use platform::sharing::{HandleKind, Interconnect};
 pub use probe::CudaDriver;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use allfuse_kernels::abi::PACK_BYTES;
+use allfuse_kernels::abi::numbers::NumberType;
 use allfuse_kernels::hardware::ElementKind;
 use derive_more::Display;
 use strum::VariantArray;
@@ -10,9 +11,11 @@ use strum::VariantArray;
 /// A device address, as the driver's `CUdeviceptr`. On the CPU back end, a host address.
 pub type DeviceAddress = u64;
 
-/// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, VariantArray, Display)]
-#[display("{}", self.kind().name())]
+/// The type of a tensor's elements. Those beyond [`ALL`](Self::ALL) are for the reductions without a norm.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, VariantArray, strum::Display,
+)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum DType {
     /// IEEE half precision.
@@ -21,29 +24,65 @@ pub enum DType {
     Bf16,
     /// IEEE single precision.
     F32,
+    /// IEEE double precision.
+    F64,
+    /// FP8 with 4 bits of exponent, and no infinity.
+    E4m3,
+    /// FP8 with 5 bits of exponent.
+    E5m2,
+    /// A signed integer of 8 bits.
+    I8,
+    /// An unsigned integer of 8 bits.
+    U8,
+    /// A signed integer of 32 bits.
+    I32,
+    /// An unsigned integer of 32 bits.
+    U32,
+    /// A signed integer of 64 bits.
+    I64,
+    /// An unsigned integer of 64 bits.
+    U64,
 }
 
 impl DType {
-    /// Every element type.
-    pub const ALL: &[Self] = Self::VARIANTS;
+    /// The element types that all collectives and fusions take, and that a [`Config`](crate::Config) lists.
+    pub const ALL: &[Self] = &[Self::F16, Self::Bf16, Self::F32];
+
+    /// Every element type. A flat all-reduce, a reduce and a plain reduce-scatter take each.
+    pub const REDUCIBLE: &[Self] = Self::VARIANTS;
 
     /// The size of one element.
     pub const fn bytes(self) -> usize {
-        match self {
-            Self::F16 | Self::Bf16 => 2,
-            Self::F32 => 4,
-        }
+        self.number_type().bytes() as usize
     }
 
     pub(crate) const fn per_pack(self) -> usize {
         PACK_BYTES as usize / self.bytes()
     }
 
+    /// The PTX module that has its kernels. Those for any type lie in that of f32.
     pub(crate) const fn kind(self) -> ElementKind {
         match self {
             Self::F16 => ElementKind::F16,
             Self::Bf16 => ElementKind::Bf16,
-            Self::F32 => ElementKind::F32,
+            _ => ElementKind::F32,
+        }
+    }
+
+    pub(crate) const fn number_type(self) -> NumberType {
+        match self {
+            Self::F16 => NumberType::F16,
+            Self::Bf16 => NumberType::Bf16,
+            Self::F32 => NumberType::F32,
+            Self::F64 => NumberType::F64,
+            Self::E4m3 => NumberType::E4m3,
+            Self::E5m2 => NumberType::E5m2,
+            Self::I8 => NumberType::I8,
+            Self::U8 => NumberType::U8,
+            Self::I32 => NumberType::I32,
+            Self::U32 => NumberType::U32,
+            Self::I64 => NumberType::I64,
+            Self::U64 => NumberType::U64,
         }
     }
 }

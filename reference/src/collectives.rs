@@ -19,23 +19,29 @@ pub enum Op {
     Max,
     /// The least value. A NaN is passed on, and -0 is below +0.
     Min,
+    /// The product in f32 with ranks ascending, rounded once.
+    Product,
 }
 
 /// Combines the inputs element by element.
 pub fn reduce(op: Op, inputs: &[Tensor]) -> Tensor {
-    let combine = |index| {
-        let values = inputs.iter().map(|input| input.value(index));
-        let nan = values.clone().find(|value| value.is_nan());
-        let combined = match op {
-            Op::Sum => values.reduce(|sum, value| sum + value),
-            Op::Mean => Some(mean(values.collect())),
-            Op::Max => nan.or(values.max_by(f32::total_cmp)),
-            Op::Min => nan.or(values.min_by(f32::total_cmp)),
-        };
-        combined.expect("there is a rank")
-    };
+    let result = |index| combine(op, inputs.iter().map(|input| input.value(index)).collect());
     assert!(inputs.iter().all(|input| input.len() == inputs[0].len()), "tensors differ in length");
-    Tensor::from_values(inputs[0].format(), (0..inputs[0].len()).map(combine))
+    Tensor::from_values(inputs[0].format(), (0..inputs[0].len()).map(result))
+}
+
+/// Combines one element of every rank.
+pub(crate) fn combine(op: Op, values: Vec<f32>) -> f32 {
+    let values = values.into_iter();
+    let nan = values.clone().find(|value| value.is_nan());
+    let combined = match op {
+        Op::Sum => values.reduce(|sum, value| sum + value),
+        Op::Mean => Some(mean(values.collect())),
+        Op::Max => nan.or(values.max_by(f32::total_cmp)),
+        Op::Min => nan.or(values.min_by(f32::total_cmp)),
+        Op::Product => values.reduce(|product, value| product * value),
+    };
+    combined.expect("there is a rank")
 }
 
 fn mean(values: Vec<f32>) -> f32 {

@@ -13,6 +13,7 @@ mod int8_wire;
 mod minifloat;
 mod mismatch;
 mod norm;
+pub mod numbers;
 mod pre_norm;
 mod problem;
 mod quantizer;

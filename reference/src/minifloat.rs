@@ -34,7 +34,7 @@ fn sign(value: f32) -> u8 {
 }
 
 /// The index of the nearest number: the even index in a tie, and the last for a magnitude beyond them all.
-fn nearest(numbers: &[f32], magnitude: f32) -> u8 {
+pub(crate) fn nearest(numbers: &[f32], magnitude: f32) -> u8 {
     let below = numbers.partition_point(|&number| number <= magnitude) - 1;
     let rounds_up = numbers.get(below + 1).is_some_and(|above| {
         let middle = (numbers[below] + above) / 2.0;

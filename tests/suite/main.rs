@@ -88,6 +88,7 @@ mod host_memory;
 mod lifecycle;
 mod lifetime;
 mod loader;
+mod messages;
 mod numerics;
 mod ordering;
 mod plans;

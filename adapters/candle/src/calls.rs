@@ -40,7 +40,7 @@ impl Comm {
     /// The sum of every rank's `x`, of any shape.
     pub fn all_reduce(&self, label: u32, x: &Tensor) -> Result<Tensor> {
         self.attempt(self.rank.stream(), || {
-            with_type!(x.dtype(), T: Element => {
+            with_type!(x.dtype(), T: Reducible => {
                 // SAFETY: the call writes every element of the output.
                 let mut sum = unsafe { Output::<T>::unset(x.shape(), &self.device) }?;
                 self.lend(|lender| {

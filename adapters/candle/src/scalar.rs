@@ -24,10 +24,16 @@ macro_rules! scalars {
 
 scalars!(u8, u32, i16, i32, i64, allfuse::f16, allfuse::bf16, f32, f64);
 
-/// Evaluates `$body` with `$T` as the type of a `DType`: one that kernels compute on, or any scalar.
+/// Evaluates `$body` with `$T` as the type of a `DType`: one that every kernel computes on, one that sums take, or any scalar.
 macro_rules! with_type {
     ($dtype:expr, $T:ident: Element => $body:expr) => {
         with_type!($dtype, $T, $body; F16 allfuse::f16, BF16 allfuse::bf16, F32 f32)
+    };
+    ($dtype:expr, $T:ident: Reducible => $body:expr) => {
+        with_type!(
+            $dtype, $T, $body;
+            U8 u8, U32 u32, I32 i32, I64 i64, F16 allfuse::f16, BF16 allfuse::bf16, F32 f32, F64 f64
+        )
     };
     ($dtype:expr, $T:ident: Scalar => $body:expr) => {
         with_type!(

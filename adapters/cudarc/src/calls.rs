@@ -1,7 +1,7 @@
 //! Shorthands for the commonest calls.
 
 use allfuse::Result;
-use allfuse::typed::{AllReduce, Element, Movement, Reduction};
+use allfuse::typed::{AllReduce, Element, Movement, Reducible, Reduction};
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use crate::Comm;
@@ -28,7 +28,7 @@ impl Comm {
     }
 
     /// Replaces `x`, of any length, with the sum of every rank's.
-    pub fn all_reduce<T: Element>(&self, label: u32, x: &mut impl DevicePtrMut<T>) -> Result<()> {
+    pub fn all_reduce<T: Reducible>(&self, label: u32, x: &mut impl DevicePtrMut<T>) -> Result<()> {
         self.lend(|lender| {
             Reduction::all_in_place(lender.write(x)).label(label).launch(self, lender.stream())
         })

@@ -152,6 +152,7 @@ fn operation(op: Op) -> Result<reference::Op> {
         Op::Mean => reference::Op::Mean,
         Op::Max => reference::Op::Max,
         Op::Min => reference::Op::Min,
+        Op::Product => reference::Op::Product,
         other => bail!("the program has no reference for --op {other}"),
     })
 }

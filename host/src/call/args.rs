@@ -3,9 +3,11 @@
 use allfuse_kernels::abi::args::{NormArgs, Tiling};
 use allfuse_kernels::abi::bands::Bands;
 use allfuse_kernels::abi::needs::Adder;
+use allfuse_kernels::abi::numbers::NumberArgs;
 use allfuse_kernels::abi::spans::SpanArgs;
 use allfuse_kernels::abi::stages::{MoreStageArgs, StageArgs, Stages};
 
+use super::factor::number_args;
 use super::{Call, Operand};
 use crate::collective::{Flow, Part};
 use crate::shape::{Extent, RankInfo};
@@ -29,6 +31,10 @@ impl Call {
         };
         let has_norm = recipe.stages.contains(Stages::NORM);
         (at(if has_norm { Operand::ResidualOut } else { Operand::Output }), self.stage_args(at))
+    }
+
+    pub(crate) fn number_args(&self) -> NumberArgs {
+        number_args(self.recipe().extent.shape().dtype, self.recipe().factor)
     }
 
     pub(crate) fn span_args(

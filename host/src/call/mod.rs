@@ -2,6 +2,7 @@
 
 mod args;
 mod builder;
+mod factor;
 mod input;
 mod layout;
 mod norm;
@@ -18,6 +19,7 @@ use std::ops::Range;
 use allfuse_kernels::abi::stages::Stages;
 
 pub(crate) use self::builder::{Builder, IntoTensor, Parts, builders};
+pub use self::factor::Factor;
 pub use self::input::{Input, MoeFinalize, MoeReduction};
 pub(crate) use self::input::{finalize_options, shared_expert_options};
 pub use self::layout::Layout;
@@ -91,6 +93,13 @@ impl Call {
     /// the residual are not rounded further, and all ranks, plans and transports give the same bits.
     pub fn int8_wire(self) -> Self {
         self.with_stage(Stages::INT8_WIRE)
+    }
+
+    /// Multiplies this rank's input by a factor of its own, and rounds to the element type, before the sum.
+    /// It suits a sum in a flat all-reduce, a reduce or a plain reduce-scatter. All ranks must give
+    /// one, or none.
+    pub fn factor(self, factor: Factor) -> Self {
+        self.with(|recipe| recipe.factor = Some(factor))
     }
 
     /// Says which tensors are views whose rows lie apart. It suits the all-reduce of rows and every

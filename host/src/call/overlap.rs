@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use strum::EnumCount;
 
 use super::stages::{Access, Operand};
-use super::{Call, Layout};
+use super::{Call, Factor, Layout};
 use crate::collective::Part;
 use crate::shape::{Extent, RankInfo};
 use crate::{DeviceAddress, Error, Result};
@@ -21,6 +21,9 @@ impl Call {
     pub(crate) fn check(&self, rank: RankInfo) -> Result<()> {
         let (recipe, mut earlier) = (self.recipe(), ArrayVec::<Tensor, { Operand::COUNT }>::new());
         recipe.check_numbers()?;
+        if recipe.factor == Some(Factor::At(0)) {
+            return Err(Error::NullAddress { tensor: "factor" });
+        }
         for (operand, address) in self.parts.tensors() {
             let (layout, shape) = (recipe.layout(operand, rank), recipe.extent.shape());
             // An idle rank has no tensors to point at, and the kernel touches none.

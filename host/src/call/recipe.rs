@@ -4,7 +4,7 @@ use allfuse_kernels::abi::PACK_BYTES;
 use allfuse_kernels::abi::stages::Stages;
 use strum::{EnumCount, VariantArray};
 
-use super::{Number, Pattern, Quantization, Strides};
+use super::{Factor, Number, Pattern, Quantization, Strides};
 use crate::collective::{Definition, Flow};
 use crate::shape::Extent;
 use crate::{Collective, DType, Error, Op, Result, Shape};
@@ -22,6 +22,7 @@ pub struct Recipe {
     pub collective: Collective,
     pub extent: Extent,
     pub op: Op,
+    pub factor: Option<Factor>,
     pub root: usize,
     pub first_column: usize,
     pub stages: Stages,
@@ -63,6 +64,7 @@ impl Recipe {
         collective: Collective::AllReduce,
         extent: Extent::Rows(Shape::new(0, 0, DType::F32)),
         op: Op::Sum,
+        factor: None,
         root: 0,
         first_column: 0,
         stages: Stages::NONE,
@@ -124,6 +126,14 @@ impl Recipe {
         self.collective.definition()
     }
 
+    /// Whether it is a reduction that only the kernels for any type can run.
+    pub(crate) fn needs_any_type(&self) -> bool {
+        let Extent::Elements(Shape { dtype, .. }) = self.extent else { return false };
+        let is_usual =
+            DType::ALL.contains(&dtype) && self.op != Op::Product && self.factor.is_none();
+        !is_usual && self.definition().is_reduction()
+    }
+
     pub(crate) fn has_experts(&self) -> bool {
         self.stages.intersects(Stages::EXPERTS)
     }
@@ -168,6 +178,8 @@ impl Recipe {
             tokens.max(1).saturating_mul(hidden.max(1)).saturating_mul(self.extent.element_bytes());
         let reason = if let Some(stage) = Pattern(stages - allowed).names().next() {
             format!("it takes no {stage}")
+        } else if self.factor.is_some() && !(self.needs_any_type() && self.op == Op::Sum) {
+            "a factor is for a sum in a flat all-reduce, a reduce or a plain reduce-scatter".into()
         } else if self.root >= world_size {
             format!("the root is {}, but there are {world_size} ranks", self.root)
         } else if matches!(self.extent, Extent::Rows(_)) {

@@ -56,6 +56,11 @@ pub enum Part {
 }
 
 impl Definition {
+    /// Whether a call without a norm combines elements by an [`Op`](crate::Op), unless it is of whole rows.
+    pub fn is_reduction(&self) -> bool {
+        !self.moves_bytes && self.without_norm.is_some() && self.flow != Flow::Summarized
+    }
+
     /// The stages that a call may have, with or without a norm as in `stages`.
     pub fn allowed(&self, stages: Stages) -> Option<Stages> {
         if stages.contains(Stages::NORM) { self.with_norm } else { self.without_norm }

@@ -2,7 +2,6 @@
 
 use allfuse_kernels::abi::needs::Adder;
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::collective::Family;
 
 use super::{Collective, Definition, Flow, Op, Part};
 use crate::call::Builder;
@@ -16,9 +15,7 @@ pub(super) const DEFINITION: Definition = Definition {
     without_norm: Some(Stages::NONE),
     with_norm: None,
     part: |_| Part::Whole,
-    is_run_by: |listing, _| {
-        listing.family == Family::Flat && listing.path.needs.adder != Adder::RowOwner
-    },
+    is_run_by: |listing, _| listing.family.is_flat() && listing.path.needs.adder != Adder::RowOwner,
 };
 
 impl Call {

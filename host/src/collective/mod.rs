@@ -24,7 +24,7 @@ pub use self::definition::{Definition, Flow, Part};
 ///
 /// A rank's *share* of some rows is [`Communicator::share`](crate::Communicator::share). Without a
 /// norm, tensors need only be aligned to their elements, and an input has fewer than 2^34 bytes.
-/// After a [`Fault`](crate::Fault), numbers are NaN, and each byte of moved data or of an index is 0xFF.
+/// After a [`Fault`](crate::Fault), floats are NaN, and each byte of an integer or of moved data is 0xFF.
 // Tuning files hold the printed names.
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
@@ -72,6 +72,9 @@ impl Collective {
 }
 
 /// How a reduction without a norm combines the ranks' values.
+///
+/// f64 is combined in f64. Integers wrap, and their mean is the wrapped sum over the number of ranks,
+/// rounded towards zero. In FP8 a finite result saturates.
 #[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, Hash, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
@@ -86,6 +89,8 @@ pub enum Op {
     Max,
     /// The least. A NaN is passed on, and -0 is below +0.
     Min,
+    /// In f32 with ranks ascending, and rounded once.
+    Product,
 }
 
 impl Op {
@@ -98,6 +103,7 @@ impl Op {
             Self::Mean => Operation::Mean,
             Self::Max => Operation::Max,
             Self::Min => Operation::Min,
+            Self::Product => Operation::Product,
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use allfuse_kernels::abi::needs::{Adder, Buffers, Needs};
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::collective::Family;
 
 use super::{Collective, Definition, Flow, Op, Part};
 use crate::call::{Builder, Operand};
@@ -18,7 +17,7 @@ pub(super) const DEFINITION: Definition = Definition {
     part: |operand| if operand == Operand::Output { Part::OnRoot } else { Part::Whole },
     is_run_by: |listing, _| {
         let Needs { buffers, adder, .. } = listing.path.needs;
-        listing.family == Family::Flat && (adder == Adder::RowOwner || buffers == Buffers::Ring)
+        listing.family.is_flat() && (adder == Adder::RowOwner || buffers == Buffers::Ring)
     },
 };
 

@@ -20,8 +20,10 @@ pub(super) const DEFINITION: Definition = Definition {
         _ => Part::Whole,
     },
     is_run_by: |listing, stages| {
-        let family = if stages.is_empty() { Family::Flat } else { Family::Norm };
-        listing.family == family && listing.path.needs.adder == Adder::RowOwner
+        let family = listing.family;
+        let suits_stages =
+            if stages.is_empty() { family.is_flat() } else { family == Family::Norm };
+        suits_stages && listing.path.needs.adder == Adder::RowOwner
     },
 };
 

@@ -10,6 +10,7 @@ use super::estate::Estate;
 use super::pending::Pending;
 use super::registered::Registry;
 use super::self_test::SelfTest;
+use super::transfer::Messenger;
 use super::{Communicator, quiet};
 use crate::config::check_world_size;
 use crate::fault::Watcher;
@@ -53,6 +54,7 @@ impl Communicator {
             ("max_sms", &config.max_sms.map_or("no limit".into(), |sms| sms.to_string())),
             ("the wire", &config.wire),
             ("copy_engines", &config.has_copy_engines),
+            ("messages", &config.has_messages),
             ("max_hidden", &config.max_hidden),
             ("registered_bytes", &config.registered_bytes),
         ])?;
@@ -77,6 +79,9 @@ impl Communicator {
         engine.limits.route.has_copy_engines = copier.is_ok();
         let pending = Pending::new(&engine, copier, config.order, estate.clone());
         let pending = Arc::new(group.confirm("making its events", pending)?);
+        let messenger =
+            Messenger::new(config, &*device.0, engine.world_size as usize, estate.clone());
+        let messenger = group.confirm("ordering its messages", messenger)?;
         quiet::register(&pending);
         Ok(Self {
             config: config.clone(),
@@ -85,6 +90,7 @@ impl Communicator {
             memory: ManuallyDrop::new(memory),
             estate,
             refusals: Default::default(),
+            messenger,
             registry,
             self_test,
             engine,

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use allfuse_kernels::abi::admission::owner_id;
-use allfuse_kernels::abi::args::{self, Args, LaunchFlags};
-use allfuse_kernels::abi::copies::CopyArgs;
+use allfuse_kernels::abi::args::{self, Args, LaunchFlags, Tiling};
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
 use allfuse_kernels::abi::layout::private;
 use allfuse_kernels::abi::needs::Buffers;
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::{Constants, Generation, Pack, SENTINEL, WARP_SIZE};
-use allfuse_kernels::collective::ADMISSION;
+use allfuse_kernels::collective::{ADMISSION, TRANSFER};
 
 use super::private::{PrivateMemory, Settings};
 use super::quiet;
@@ -46,6 +45,8 @@ pub(super) struct Engine {
     pub private: PrivateMemory,
     /// The stream for set-up's own work.
     pub stream: Stream,
+    /// The kernel for messages, if the configuration has them.
+    pub transfer: Option<Box<dyn Kernel>>,
     order: Order,
     cached_channels: u16,
     modules: Modules,
@@ -55,6 +56,12 @@ pub(super) struct Engine {
 type Modules = Vec<(Module, Kernels)>;
 /// The kernels that a module has, at their variants' indices.
 type Kernels = Vec<Option<Box<dyn Kernel>>>;
+
+struct Loaded {
+    modules: Modules,
+    admission: Box<dyn Kernel>,
+    transfer: Option<Box<dyn Kernel>>,
+}
 
 impl Engine {
     /// Loads the configured kernels, and agrees with the other ranks on what all can run.
@@ -83,7 +90,8 @@ impl Engine {
         group
             .confirm("compiling its kernels", platform.compile(&Vec::from_iter(share.cloned())))?;
         let load_all = || load(platform, config, link, &entries);
-        let (modules, admission) = quiet::load_when_quiet(device, &entries, group, load_all)?;
+        let Loaded { modules, admission, transfer } =
+            quiet::load_when_quiet(device, &entries, group, load_all)?;
         let mut residency = Vec::new();
         for &(module, ref kernels) in &modules {
             let mine = Ok(Residency::query(module, kernels, sharers));
@@ -132,6 +140,7 @@ impl Engine {
             cached_channels,
             modules,
             admission,
+            transfer,
         })
     }
 
@@ -202,23 +211,14 @@ impl Engine {
         let (sum, (norm, staged, more)) = call.operand_args(rank);
         let page = registered.map(|input| input.page);
         let (header, more_header) = self.header(number, call.recipe(), plan, page);
-        let mut launch = LaunchFlags::empty();
+        let bare @ Args { mut launch, group, .. } = self.bare_args(window, counts_exits);
         launch.set(LaunchFlags::RELEASES_EARLY, call.options.release == Release::Early);
         launch.set(LaunchFlags::ADMITTED, is_admitted);
-        launch.set(LaunchFlags::COUNTS_EXITS, counts_exits);
-        launch.set(LaunchFlags::IGNORES_NUMBERS, self.order == Order::OfIssue);
+        let multicast = window.multicast.filter(|_| plan.is_multicast).unwrap_or(0);
         Args {
             call: header,
             label: call.options.label,
-            private: self.private.address(),
-            cached_channels: self.cached_channels,
-            group: args::Group {
-                base: window.base,
-                multicast: window.multicast.filter(|_| plan.is_multicast).unwrap_or(0),
-                stride: window.stride as u32,
-                rank: self.rank,
-                layout: self.limits.layout,
-            },
+            group: args::Group { multicast, ..group },
             tiling,
             input: call.address(Operand::Input),
             sum,
@@ -228,7 +228,29 @@ impl Engine {
             staged,
             more,
             spans: call.span_args(rank.world_size, tiling, plan, more_header),
-            copies: CopyArgs::default(),
+            numbers: call.number_args(),
+            ..bare
+        }
+    }
+
+    /// The arguments that are the rank's and not a call's, for a grid without clusters.
+    pub(super) fn bare_args(&self, window: Window, counts_exits: bool) -> Args {
+        let mut launch = LaunchFlags::empty();
+        launch.set(LaunchFlags::COUNTS_EXITS, counts_exits);
+        launch.set(LaunchFlags::IGNORES_NUMBERS, self.order == Order::OfIssue);
+        Args {
+            private: self.private.address(),
+            cached_channels: self.cached_channels,
+            launch,
+            group: args::Group {
+                base: window.base,
+                multicast: 0,
+                stride: window.stride as u32,
+                rank: self.rank,
+                layout: self.limits.layout,
+            },
+            tiling: Tiling { cluster_size: 1, ..Tiling::default() },
+            ..Args::default()
         }
     }
 
@@ -274,12 +296,7 @@ fn count_sms(platform: &dyn Platform, tenant: &Tenant, sharers: u32) -> Sms {
 }
 
 /// Loads the [`entries`], and sorts them into their modules.
-fn load(
-    platform: &dyn Platform,
-    config: &Config,
-    link: Link,
-    entries: &[Entry],
-) -> Result<(Modules, Box<dyn Kernel>)> {
+fn load(platform: &dyn Platform, config: &Config, link: Link, entries: &[Entry]) -> Result<Loaded> {
     let mut loaded = platform.load(entries)?.into_iter();
     let take = |module| {
         let mut kernels: Kernels = (0..Variant::COUNT).map(|_| None).collect();
@@ -290,10 +307,11 @@ fn load(
         (module, kernels)
     };
     let modules = config.modules().map(take).collect();
-    Ok((modules, loaded.next().expect("the admission kernel is last")))
+    let admission = loaded.next().expect("the admission kernel follows the modules");
+    Ok(Loaded { modules, admission, transfer: loaded.next() })
 }
 
-/// Each module's kernels for the link, and then the admission kernel.
+/// Each module's kernels for the link, then the admission kernel, and any for messages.
 pub(crate) fn entries(
     config: &Config,
     generation: Generation,
@@ -303,7 +321,7 @@ pub(crate) fn entries(
     let constants = Constants::new(generation, world_size, Stages::NONE);
     let kernels = config.modules().flat_map(|module| {
         config.route(link).variants(module).map(move |variant| Entry {
-            name: format!("{}__{}", module.dtype, variant.listing().name),
+            name: format!("{}__{}", module.dtype.kind().name(), variant.listing().name),
             constants: Constants {
                 stages: module.pattern.0,
                 compresses: variant.needs().compresses,
@@ -311,5 +329,6 @@ pub(crate) fn entries(
             },
         })
     });
-    kernels.chain([Entry { name: ADMISSION.into(), constants }]).collect()
+    let others = [ADMISSION].into_iter().chain(config.has_messages.then_some(TRANSFER));
+    kernels.chain(others.map(|name| Entry { name: name.into(), constants })).collect()
 }

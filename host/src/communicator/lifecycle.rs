@@ -140,6 +140,7 @@ impl Communicator {
         (launches.blocks, launches.captured_calls) = (0, 0);
         self.pending.copier.iter().for_each(|it| it.lanes.lock().forget_landings());
         self.refusals.get_mut().digest = RefusalDigest::new();
+        self.messenger.forget_refusals();
     }
 
     /// Waits for this rank's calls, and has any later one give up before it touches a workspace.

@@ -14,6 +14,7 @@ mod refusals;
 mod registered;
 mod self_test;
 mod teardown;
+mod transfer;
 mod tuning;
 
 use std::mem::ManuallyDrop;
@@ -33,6 +34,7 @@ use self::pending::{Pending, Tally};
 use self::refusals::Refusals;
 use self::registered::Registry;
 use self::self_test::SelfTest;
+use self::transfer::Messenger;
 use crate::call::Recipe;
 use crate::fault::Watcher;
 use crate::plan::{Module, Work};
@@ -70,6 +72,7 @@ pub struct Communicator {
     memory: ManuallyDrop<SharedMemory>,
     estate: Arc<Estate>,
     refusals: Mutex<Refusals>,
+    messenger: Messenger,
     registry: Registry,
     self_test: SelfTest,
     engine: Engine,
@@ -314,8 +317,8 @@ impl Communicator {
         recipe.check_collective(self.world_size())?;
         match recipe.extent {
             Extent::Rows(shape) => self.check_shape(shape)?,
-            Extent::Elements(shape) => self.check_dtype(shape)?,
-            Extent::Bytes { .. } => {}
+            Extent::Elements(shape) if !recipe.needs_any_type() => self.check_dtype(shape)?,
+            Extent::Elements(_) | Extent::Bytes { .. } => {}
         }
         recipe.check_stages()
     }
@@ -338,7 +341,14 @@ impl Communicator {
         if self.config.dtypes.contains(&shape.dtype) {
             return Ok(());
         }
-        let reason = format!("the communicator was not configured for {}", shape.dtype);
+        let reason = match shape.dtype {
+            dtype if DType::ALL.contains(&dtype) => {
+                format!("the communicator was not configured for {dtype}")
+            }
+            dtype => {
+                format!("only a flat all-reduce, a reduce and a plain reduce-scatter take {dtype}")
+            }
+        };
         Err(Error::UnsupportedShape { shape, reason })
     }
 

@@ -10,7 +10,7 @@ use bitfield_struct::bitfield;
 use super::CallInfo;
 use crate::call::Recipe;
 use crate::plan::{MAX_WARPS, Module, Variant};
-use crate::{Op, Plan, Shape};
+use crate::{DType, Op, Plan, Shape};
 
 /// All that follows the call's number. The collective, the element type and the stages are one index
 /// into the modules that the ranks have agreed on, so there can be any number of each.
@@ -31,7 +31,8 @@ struct Fields {
     #[bits(8)]
     clusters_less_one: u32,
     is_multicast: bool,
-    /// 0 if the input is not registered.
+    /// 0 if the input is not registered. A module for any type has no registered input, and puts the
+    /// element type here.
     #[bits(9)]
     page_plus_one: u32,
     // The rest is zero in an all-reduce of rows, whose kernels leave it out.
@@ -73,6 +74,9 @@ impl RefusalDigest {
 /// the last two also hold the label.
 const WORD_BITS: [usize; 5] = [31, 31, 31, 15, 15];
 
+/// The kernel's index in the header of a transfer of messages, which is no row of the table.
+const TRANSFER_KERNEL: usize = (1 << Fields::KERNEL_BITS) - 1;
+
 /// The most modules of a communicator.
 pub(crate) const MAX_MODULES: usize = 1 << Fields::MODULE_BITS;
 /// The most pages of registered memory.
@@ -89,7 +93,7 @@ const _: () = {
     // A flat input has fewer than 2^34 bytes.
     assert!(Fields::TOKENS_BITS + Fields::MORE_TOKENS_BITS == 34);
     assert!(Fields::HIDDEN_BITS + Fields::MORE_HIDDEN_BITS == 34);
-    assert!(Variant::COUNT <= 1 << Fields::KERNEL_BITS);
+    assert!(Variant::COUNT <= TRANSFER_KERNEL);
     assert!(MAX_WARPS <= 1 << Fields::WARPS_LESS_ONE_BITS);
     assert!(MAX_CLUSTER_SIZE <= 1 << Fields::CLUSTER_SIZE_LESS_ONE_BITS);
     assert!(MAX_CHANNELS <= 1 << Fields::CLUSTERS_LESS_ONE_BITS);
@@ -105,7 +109,8 @@ pub(crate) fn encode(
     plan: Plan,
     page: Option<u32>,
 ) -> (Pack, [u32; 2]) {
-    let Shape { tokens, hidden, .. } = recipe.extent.shape();
+    let Shape { tokens, hidden, dtype } = recipe.extent.shape();
+    let page = if recipe.needs_any_type() { Some(dtype as u32) } else { page };
     // Ranks may differ in the width of rows that are only scanned.
     let hidden = if Module::of(recipe).scans_rows() { 0 } else { hidden };
     let fields = Fields::new()
@@ -122,6 +127,19 @@ pub(crate) fn encode(
         .with_page_plus_one(page.map_or(0, |page| page + 1))
         .with_op(recipe.op as usize)
         .with_root(recipe.root);
+    to_words(number, fields)
+}
+
+/// What a transfer of messages leaves in a fault's record. No peer compares it.
+pub(crate) fn of_transfer(number: u32) -> Pack {
+    to_words(number, Fields::new().with_kernel(TRANSFER_KERNEL)).0
+}
+
+pub(super) fn is_of_transfer(header: Header) -> bool {
+    header.call() == of_transfer(header.call().0[0])
+}
+
+fn to_words(number: u32, fields: Fields) -> (Pack, [u32; 2]) {
     let mut rest = fields.into_bits();
     let [a, b, c, d, e] = WORD_BITS.map(|bits| {
         let word = (rest % (1 << bits)) as u32;
@@ -146,7 +164,11 @@ fn decode_words(
     let words = [a, b, c, d, e].into_iter().zip(WORD_BITS);
     let fields =
         Fields::from_bits(words.rfold(0, |rest, (word, bits)| rest << bits | u128::from(word)));
-    let Module { collective, dtype, pattern } = *modules.get(fields.module())?;
+    let module @ Module { collective, mut dtype, pattern } = *modules.get(fields.module())?;
+    let mut registered_page = fields.page_plus_one().checked_sub(1);
+    if module.has_any_type() {
+        dtype = *DType::REDUCIBLE.get(registered_page.take()? as usize)?;
+    }
     let tokens = fields.more_tokens() << Fields::TOKENS_BITS | fields.tokens();
     let hidden = fields.more_hidden() << Fields::HIDDEN_BITS | fields.hidden();
     Some(CallInfo {
@@ -165,14 +187,14 @@ fn decode_words(
             clusters: fields.clusters_less_one() + 1,
             is_multicast: fields.is_multicast(),
         },
-        registered_page: fields.page_plus_one().checked_sub(1),
+        registered_page,
     })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Call, DType, RmsNorm};
+    use crate::{Call, RmsNorm};
 
     #[test]
     fn the_largest_calls_come_back_from_a_header() {

@@ -4,6 +4,7 @@ mod call_info;
 mod departures;
 pub(crate) mod header;
 mod late_ranks;
+mod message;
 mod monitor;
 mod watcher;
 
@@ -50,6 +51,45 @@ pub enum Fault {
         peer_call: CallInfo,
     },
 
+    /// A rank waited for the other end of a [message](crate::Messages) for longer than the timeout, or
+    /// that end has left.
+    #[error(
+        "rank {rank} timed out {} rank {peer}{}",
+        if *is_send { format!("sending {bytes} bytes to") } else { format!("receiving {bytes} bytes from") },
+        if *has_peer_left { ", which has exited or ended its communicator" } else { "" }
+    )]
+    #[non_exhaustive]
+    Undelivered {
+        /// The lowest rank that timed out.
+        rank: usize,
+        /// The other end.
+        peer: usize,
+        /// The size of the message.
+        bytes: usize,
+        /// Whether `rank` is the sender.
+        is_send: bool,
+        /// Whether the reporting rank knows that `peer` has exited, or dropped its communicator.
+        has_peer_left: bool,
+    },
+
+    /// The two ends of a [message](crate::Messages) differ in its size, or in how many of the messages
+    /// between them they have refused.
+    #[error(
+        "ranks disagree: rank {rank} expects {expected} bytes from rank {peer}, which sends {sent}{}",
+        if expected == sent { "; one of them has had a message refused" } else { "" }
+    )]
+    #[non_exhaustive]
+    WrongMessage {
+        /// The receiver.
+        rank: usize,
+        /// The sender.
+        peer: usize,
+        /// The size that the receiver gave.
+        expected: usize,
+        /// The size that the sender gave.
+        sent: usize,
+    },
+
     /// An index of a [`MoeFinalize`](crate::MoeFinalize) was neither -1 nor a row's number.
     #[error(
         "rank {rank} has the expert index {index} at token {token}, slot {slot} in {call}, but its \
@@ -91,7 +131,7 @@ pub enum Fault {
         call: CallInfo,
     },
 
-    /// A rank was [aborted](Monitor::abort), reset or dropped.
+    /// A rank was [aborted](Monitor::abort), reset or dropped, or replayed messages while suspended.
     #[error("rank {rank} was aborted")]
     #[non_exhaustive]
     Aborted {

@@ -10,7 +10,7 @@ use allfuse_kernels::abi::layout::host_page;
 use allfuse_kernels::abi::{Pack, SENTINEL};
 use parking_lot::Mutex;
 
-use super::{Fault, header};
+use super::{Fault, header, message};
 use crate::copies::Gates;
 use crate::plan::Module;
 use crate::platform::{HostWords, Platform};
@@ -208,6 +208,9 @@ impl Monitor {
             records.iter().enumerate().filter_map(|(rank, &record)| Some((rank, record?)));
         // Causes are ordered so that the likeliest root cause is the lowest.
         let (rank, (call, finding)) = answered.min_by_key(|(_, (_, finding))| finding.cause)?;
+        if header::is_of_transfer(call) {
+            return Some(message::diagnose(rank, finding, self.past.lock().departed));
+        }
         let call = header::decode(call, &self.modules)?;
         let peer = finding.peer as usize;
         Some(match finding.cause {

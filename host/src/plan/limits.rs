@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use allfuse_kernels::abi::kernel::{MAX_CHANNELS, MAX_CLUSTER_SIZE};
 use allfuse_kernels::abi::layout::private;
+use allfuse_kernels::abi::messages::Links;
 use allfuse_kernels::abi::needs::MAX_TILE_PACKS;
 use allfuse_kernels::abi::workspace::{self, LINE_BYTES, Layout, RUN_BYTES, WIDE_CHANNELS};
 use allfuse_kernels::abi::{PACK_BYTES, WARP_SIZE};
@@ -91,6 +92,8 @@ pub(crate) struct Limits {
     pub(crate) multicast: Multicast,
     pub(crate) route: Route,
     pub(crate) table: Table,
+    /// The links of messages follow the channels. There may be none.
+    pub(crate) links: Links,
     channels: u32,
     /// The most blocks of a kernel that talks to no peer, and so needs no channel of the workspace.
     most_local_blocks: u32,
@@ -121,8 +124,13 @@ impl Limits {
         let most_blocks = sms.most_blocks.min(link.most_blocks()).min(config.most_blocks());
         let resident = residency.iter().map(|(_, table)| table.most_blocks()).max().unwrap_or(0);
         let for_copies = if config.has_copy_engines { copies::WORKSPACE_BYTES as u32 } else { 0 };
+        let links = |channels| Links {
+            per_peer: if config.has_messages { link.links_per_peer(world_size) } else { 0 },
+            start: layout(channels).bytes(channels),
+            counters: private::BYTES + inbox_bytes(arch, channels),
+        };
         let fits = |&channels: &u32| {
-            layout(channels).bytes(channels) + inbox_bytes(arch, channels) + for_copies
+            links(channels).end(world_size) + inbox_bytes(arch, channels) + for_copies
                 <= WORKSPACE_BUDGET
         };
         let channels = (1..=resident.min(most_blocks)).take_while(fits).count() as u32;
@@ -136,6 +144,7 @@ impl Limits {
             most_blocks,
             multicast: Multicast::Unavailable,
             table: Table::new(),
+            links: links(channels),
             channels,
             most_local_blocks: MAX_CHANNELS.min(config.most_blocks()),
             residency,
@@ -166,11 +175,11 @@ impl Limits {
     }
 
     pub(crate) fn workspace_bytes(&self) -> usize {
-        self.layout.bytes(self.channels) as usize
+        self.links.end(self.world_size) as usize
     }
 
     pub(crate) fn private_bytes(&self) -> usize {
-        (private::BYTES + inbox_bytes(self.arch, self.channels)) as usize
+        self.links.end_of_counters(self.world_size) as usize
     }
 
     /// The number of channels whose packs fit in this much of the L2 cache, beside all the channels'

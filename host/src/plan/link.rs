@@ -43,6 +43,13 @@ impl Link {
         }
     }
 
+    /// The links that messages have from each peer. A slow link is full with few.
+    pub(super) fn links_per_peer(self, world_size: u32) -> u32 {
+        /// They take 8.6 MB.
+        const IN_ALL: u32 = 512;
+        1 << (IN_ALL / world_size).min(if self.is_slow() { 32 } else { 128 }).ilog2()
+    }
+
     /// The time from a store to the poll that sees it, or from a load of a peer's memory to its answer.
     pub(super) fn hop_ns(self) -> u64 {
         match self {

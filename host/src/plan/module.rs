@@ -17,11 +17,26 @@ pub(crate) struct Module {
 }
 
 impl Module {
+    /// The `dtype` of the modules whose kernels learn the element type from each call.
+    const ANY_TYPE: DType = DType::U8;
+
+    /// A reduction's kernels for the types beyond [`DType::ALL`], for products and for factors.
+    pub(crate) const fn of_any_type(collective: Collective) -> Self {
+        Self { collective, dtype: Self::ANY_TYPE, pattern: Pattern::all_reduce() }
+    }
+
+    pub(crate) fn has_any_type(self) -> bool {
+        self.dtype == Self::ANY_TYPE
+    }
+
     pub(crate) const fn all_reduce(dtype: DType, pattern: Pattern) -> Self {
         Self { collective: Collective::AllReduce, dtype, pattern: pattern.on(dtype) }
     }
 
     pub(crate) fn of(recipe: &Recipe) -> Self {
+        if recipe.needs_any_type() {
+            return Self::of_any_type(recipe.collective);
+        }
         Self {
             collective: recipe.collective,
             dtype: recipe.extent.shape().dtype,
@@ -63,6 +78,7 @@ impl Module {
 
     pub(super) fn has(self, listing: &Listing) -> bool {
         listing.elements.contains(&self.dtype.kind())
+            && listing.kernel.has_any_type == self.has_any_type()
             && (!listing.path.needs.compresses || self.is_compressible())
             && listing.kernel.stages.contains(self.pattern.0)
             && (self.collective.definition().is_run_by)(listing, self.pattern.0)

@@ -20,6 +20,12 @@ impl Limits {
         sms <= self.waiting_sms && self.predict(work, plan.variant.needs()) < LONG_CALL_NS
     }
 
+    /// The most blocks of a transfer of messages. No admission can wait for just one peer, so a transfer
+    /// always waits in place, on at most a quarter of the GPU.
+    pub(crate) fn most_transfer_blocks(&self) -> u32 {
+        (self.waiting_sms / 2).min(self.sm_count).min(self.most_blocks).clamp(1, 32)
+    }
+
     /// The SMs that a call can keep busy.
     pub(super) fn useful_sms(&self, work: Work) -> u32 {
         let sms = self.short_call_sms(work).unwrap_or(self.sm_count);

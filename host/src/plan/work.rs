@@ -132,6 +132,7 @@ impl Work {
 fn is_sum_of_packs(recipe: &Recipe) -> bool {
     let Shape { tokens: count, dtype, .. } = recipe.extent.shape();
     (recipe.collective, recipe.op) == (Collective::FlatAllReduce, Op::Sum)
+        && !recipe.needs_any_type()
         && count.is_multiple_of(dtype.per_pack())
         && count <= Shape::MAX_TOKENS
 }

@@ -18,6 +18,7 @@
 //! |---|---|
 //! | all-reduce of any length, reduce, reduce-scatter | [`Reduction`] |
 //! | all-gather, broadcast | [`Movement`] |
+//! | send, receive, all-to-all, gather, scatter, with [`Config::messages`](crate::Config::messages) | [`Transfer`] |
 //! | a norm that keeps only a share of the rows | [`AllReduce::sharded`], [`AllReduce::scattered`] |
 //! | rows whose columns are spread over the ranks | [`SplitNorm`], [`Argmax`] |
 //!
@@ -79,6 +80,7 @@ mod reduction;
 mod slice;
 mod split_norm;
 mod tensor;
+mod transfer;
 mod weights;
 
 pub use all_reduce::{AllReduce, Sum};
@@ -88,6 +90,7 @@ pub use movement::Movement;
 pub use norm::Norm;
 pub use quantized::Quantized;
 pub use reduction::Reduction;
-pub use slice::{DeviceSlice, Element};
+pub use slice::{DeviceSlice, Element, Reducible};
 pub use split_norm::SplitNorm;
+pub use transfer::Transfer;
 pub use weights::Weights;

@@ -1,10 +1,10 @@
 //! The reductions without a norm.
 
 use super::draft::{Draft, typed_call};
-use super::{DeviceSlice, Element};
+use super::{DeviceSlice, Reducible};
 use crate::call::{Builder, Operand, Parts};
 use crate::shape::Extent;
-use crate::{Collective, Communicator, Op, Result, Shape, Stream};
+use crate::{Collective, Communicator, Factor, Op, Result, Shape, Stream};
 
 /// A sum, or another [`Op`], of tensors of any length.
 ///
@@ -17,7 +17,7 @@ pub struct Reduction<'a, T> {
 
 typed_call!(Reduction<T>);
 
-impl<'a, T: Element> Reduction<'a, T> {
+impl<'a, T: Reducible> Reduction<'a, T> {
     /// [`Call::flat_all_reduce`](crate::Call::flat_all_reduce).
     pub fn all(input: &'a impl DeviceSlice<T>, output: &'a mut impl DeviceSlice<T>) -> Self {
         Self::new(Collective::FlatAllReduce, input, 1).with_tensor(Operand::Output, output)
@@ -70,13 +70,19 @@ impl<'a, T: Element> Reduction<'a, T> {
         self.with(|recipe| recipe.op = op)
     }
 
+    /// As [`Call::factor`](crate::Call::factor).
+    pub fn factor(self, factor: T) -> Self {
+        let mut bytes = [0; size_of::<u64>()];
+        bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&factor));
+        self.with(|recipe| recipe.factor = Some(Factor::Bits(u64::from_le_bytes(bytes))))
+    }
+
     /// Queues the call on the stream that its tensors belong to.
     ///
     /// # Errors
     /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
     pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
-        let shape =
-            Shape::new(self.draft.rows_in(Operand::Input, self.width), self.width, T::DTYPE);
+        let shape = Shape::new(self.draft.rows_in(Operand::Input, self.width), self.width, T::TYPE);
         self.draft.launch(Ok(Extent::Elements(shape)), communicator, stream)
     }
 }

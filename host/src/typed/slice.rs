@@ -27,6 +27,29 @@ macro_rules! elements {
 
 elements!(f16 => F16, bf16 => Bf16, f32 => F32);
 
+/// A type that a [`Reduction`](super::Reduction) takes: an [`Element`], `f64`, or an integer of 8, 32 or
+/// 64 bits.
+pub trait Reducible: Pod + sealed::Sealed {
+    /// The same type, as a value.
+    const TYPE: DType;
+}
+
+impl<T: Element> Reducible for T {
+    const TYPE: DType = T::DTYPE;
+}
+
+macro_rules! reducibles {
+    ($($number:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $number {}
+
+        impl Reducible for $number {
+            const TYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+
+reducibles!(f64 => F64, i8 => I8, u8 => U8, i32 => I32, u32 => U32, i64 => I64, u64 => U64);
+
 /// Contiguous elements in device memory, whose uses are ordered by one stream.
 ///
 /// [`Buffer`] is one. Implement this for your own tensor type to use it without `unsafe`.

@@ -5,13 +5,14 @@
 //! fit in the first fetch, and those that the first loads need come first.
 
 use super::copies::CopyArgs;
+use super::numbers::NumberArgs;
 use super::spans::SpanArgs;
 use super::stages::{MoreStageArgs, StageArgs};
 use super::workspace::Layout;
 use super::{Address, Pack};
 
 /// The arguments of every kernel in [`KERNELS`](crate::collective::KERNELS).
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Args {
     /// This rank's addend.
@@ -46,6 +47,8 @@ pub struct Args {
     pub spans: SpanArgs,
     /// The operands of a call whose addends the copy engines exchange.
     pub copies: CopyArgs,
+    /// The operands of a reduction whose kernel serves any element type.
+    pub numbers: NumberArgs,
 }
 
 /// The driver's own constants take the first 16 bytes of the fetch.
@@ -54,7 +57,7 @@ const _: () =
 
 bitflags::bitflags! {
     /// How this rank launched a call. Ranks need not agree on these flags.
-    #[derive(Clone, Copy, Debug)]
+    #[derive(Clone, Copy, Debug, Default)]
     #[repr(transparent)]
     pub struct LaunchFlags: u8 {
         /// The next kernel is released at the start instead of the end.
@@ -69,7 +72,7 @@ bitflags::bitflags! {
 }
 
 /// The ranks and their workspaces.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Group {
     /// Rank 0's workspace.
@@ -87,7 +90,7 @@ pub struct Group {
 /// Rows are dealt to clusters in turn, and a row is cut into a tile for each block of the cluster.
 ///
 /// Without a norm the host may choose any row length, and the last row may be short.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Tiling {
     /// The number of rows: at least one for each cluster.

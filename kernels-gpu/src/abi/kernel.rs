@@ -41,6 +41,8 @@ pub struct Kernel {
     pub has_spans: bool,
     /// Whether the kernel takes an [`Operation`](super::spans::Operation) other than the sum.
     pub has_operation: bool,
+    /// Whether the element type is the one in [`NumberArgs`](super::numbers::NumberArgs).
+    pub has_any_type: bool,
 }
 
 impl Kernel {

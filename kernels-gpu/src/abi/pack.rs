@@ -8,7 +8,7 @@ pub const PACK_BYTES: u32 = 16;
 pub const SENTINEL: u32 = u32::MAX;
 
 /// Sixteen bytes of a row: the widest access that a thread can make.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C, align(16))]
 pub struct Pack(pub [u32; 4]);
 

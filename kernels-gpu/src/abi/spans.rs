@@ -16,6 +16,8 @@ pub enum Operation {
     Max,
     /// The smallest. NaN beats any number, and -0 beats +0.
     Min,
+    /// The product in f32, ranks ascending. Only the kernels for [any type](super::numbers) have it.
+    Product,
 }
 
 /// Which ranks take part in a call, and how its bytes are cut up.

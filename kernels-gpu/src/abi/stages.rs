@@ -100,7 +100,7 @@ impl Stages {
 
 /// The stages' operands that fit in the first fetch of the [arguments](super::args). A kernel ignores
 /// those of the stages that it lacks.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct StageArgs {
     /// One row, which is added to the sum.

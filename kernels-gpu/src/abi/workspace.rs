@@ -101,7 +101,7 @@ const fn slice_lines(world_size: u32) -> u32 {
 }
 
 /// The offsets that depend on the configuration.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Layout {
     /// The size of one Lamport buffer in an ordinary channel, and in a wide channel.

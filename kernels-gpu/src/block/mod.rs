@@ -2,11 +2,13 @@
 
 mod context;
 mod elements;
+mod numbers;
 mod registers;
 mod tensors;
 mod tile;
 
 pub(crate) use context::{Context, Role};
 pub(crate) use elements::{Elements, Precision, Select};
+pub(crate) use numbers::{Numbers, PackOfNumbers};
 pub(crate) use registers::Preloaded;
 pub(crate) use tile::Tile;

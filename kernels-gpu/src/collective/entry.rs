@@ -13,6 +13,9 @@ pub type Entry<T> = unsafe fn(T, *const ());
 /// that call's arguments.
 pub const ADMISSION: &str = "admission__admit";
 
+/// The entry point of the kernel that transfers [messages](crate::abi::messages).
+pub const TRANSFER: &str = "messages__transfer";
+
 /// An algorithm as the host knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Path {

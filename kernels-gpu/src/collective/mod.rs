@@ -10,6 +10,7 @@ mod flagged;
 mod gather;
 #[cfg(not(target_arch = "nvptx64"))]
 mod load;
+mod messages;
 mod one_shot;
 mod posted;
 mod pull;
@@ -19,7 +20,7 @@ mod summarize;
 mod table;
 mod two_shot;
 
-pub use entry::{ADMISSION, Entry, Path};
+pub use entry::{ADMISSION, Entry, Path, TRANSFER};
 #[cfg(not(target_arch = "nvptx64"))]
 pub use load::ptx_of;
 pub use table::{Family, KERNELS, Listing, find};

@@ -66,7 +66,7 @@ impl<P: Prologue> Prologue for ForWire<P> {
 }
 
 /// Every warp, at its end: if the block counts its exit, waits for all warps and returns true.
-fn await_exit<T: Thread>(cx: Context<T>) -> bool {
+pub(super) fn await_exit<T: Thread>(cx: Context<T>) -> bool {
     let counts_exit = cx.args.launch.contains(LaunchFlags::COUNTS_EXITS);
     if counts_exit {
         cx.sync_block();
@@ -75,7 +75,7 @@ fn await_exit<T: Thread>(cx: Context<T>) -> bool {
 }
 
 /// Tells the host that the block is done with all memory.
-fn count_exit<T: Thread>(cx: Context<T>) {
+pub(super) fn count_exit<T: Thread>(cx: Context<T>) {
     let exits = Target::when(cx.lane == 0, cx.private(private::exits(cx.channel)));
     // SAFETY: this channel's counter. Relaxed: the host reads the counter with a copy, which takes
     // far longer than the block's last stores.

@@ -4,6 +4,7 @@ use super::copied::Copied;
 use super::entry::{Entry, Path, entry};
 use super::flagged::{FlaggedOneStage, FlaggedTwoStage};
 use super::gather::{Gather, PushedGather};
+use super::messages::transfer;
 use super::one_shot::OneShot;
 use super::posted::{PostedOneStage, PostedTwoStage};
 use super::pull::{PullOneStage, PullTwoStage};
@@ -13,6 +14,7 @@ use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
 use crate::abi::args::Args;
 use crate::abi::kernel::{Kernel, Rounds};
+use crate::abi::messages::MessageArgs;
 use crate::abi::needs::{Adder, Needs};
 use crate::abi::stages::Stages;
 use crate::block::Context;
@@ -48,6 +50,8 @@ pub enum Family {
     Norm,
     /// Reductions of tensors of any length, at any address.
     Flat,
+    /// The same, in any [element type](crate::abi::numbers) and with any operation.
+    AnyType,
     /// Bytes that are only moved.
     Joined,
     /// The norm of rows that are spread over the ranks.
@@ -57,6 +61,11 @@ pub enum Family {
 }
 
 impl Family {
+    /// Whether the family's kernels reduce flat tensors, with an operation of the call's choice.
+    pub const fn is_flat(self) -> bool {
+        matches!(self, Self::Flat | Self::AnyType)
+    }
+
     /// The stages that the family's kernels have code for.
     pub const fn stages(self) -> Stages {
         let strided_norm = Stages::NORM.union(Stages::STRIDED);
@@ -66,7 +75,7 @@ impl Family {
             Self::SplitNorm => {
                 strided_norm.union(Stages::F32_WEIGHTS).union(Stages::ROUND_BEFORE_WEIGHT)
             }
-            Self::Plain | Self::Flat | Self::Joined | Self::Argmax => Stages::NONE,
+            Self::Plain | Self::Flat | Self::AnyType | Self::Joined | Self::Argmax => Stages::NONE,
         }
     }
 }
@@ -85,7 +94,8 @@ const fn kernel(needs: Needs, packs: u32, rounds: Rounds, family: Family) -> Ker
         rounds,
         stages: family.stages().difference(unfit),
         has_spans: !is_of_rows || matches!(needs.adder, Adder::RowOwner),
-        has_operation: matches!(family, Family::Flat),
+        has_operation: family.is_flat(),
+        has_any_type: matches!(family, Family::AnyType),
     }
 }
 
@@ -99,6 +109,8 @@ impl Listing {
 
 /// Admission poses as a flat, flagged kernel, which can report any call's fault on any transport.
 const ADMISSION_KERNEL: Kernel = kernel(FlaggedOneStage::NEEDS, 1, Rounds::One, Family::Flat);
+/// So does the transfer of messages. It has no control warp, so its last warp works like the others.
+const TRANSFER_KERNEL: Kernel = Kernel { rounds: Rounds::Many, ..ADMISSION_KERNEL };
 
 type OfSquares = Summarize<fusion::SplitNorm>;
 type OfBest = Summarize<fusion::Argmax>;
@@ -135,6 +147,9 @@ macro_rules! kernels {
             });)*)*
             entry!(name, admission admit, |thread, args: Args| {
                 Context::run(thread, args, &ADMISSION_KERNEL, admit)
+            });
+            entry!(name, messages transfer, |thread, args: MessageArgs| {
+                Context::run(thread, &args.common, &TRANSFER_KERNEL, |cx| transfer(cx, args))
             });
             $(entry!(name, harness $helper, |thread, args: harness::$helper_args| {
                 harness::$helper(thread, args)
@@ -186,6 +201,10 @@ kernels! {
     flat_pull_x4     PullTwoStage   4 Many Flat [f16 F16, bf16 Bf16, f32 F32];
     // A call in two halves, or a long one by the copy engines, on either transport.
     copied_x4        Copied         4 Many Any  [f16 F16, bf16 Bf16, f32 F32];
+    // Reductions of the other types, and products, on either transport.
+    any_one_x1       FlaggedOneStage 1 Many AnyType [f32 F32];
+    any_two_x2       FlaggedTwoStage 2 Many AnyType [f32 F32];
+    any_scatter_x2   Scatter        2 Many AnyType [f32 F32];
     // The kernels that can also be loaded to compress, and their paths then.
     @compressed
     flagged_one_x2, flagged_one_x4, flat_one_x2 => "compressed one-shot";

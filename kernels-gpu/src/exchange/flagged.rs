@@ -110,7 +110,8 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
 
     /// Like [`Self::sum_of_all`], but a run at a time: with few registers that takes fewer trips.
     fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
-        let lacks_registers = tile.cx.compresses() && tile.cx.kernel.has_operation;
+        let lacks_registers =
+            tile.cx.kernel.has_any_type || (tile.cx.compresses() && tile.cx.kernel.has_operation);
         if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 && !lacks_registers {
             return self.sum_of_all(tile, own);
         }

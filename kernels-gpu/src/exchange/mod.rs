@@ -7,12 +7,14 @@
 //! | [`Ring`] | The sender, in its own memory | A fence and a handshake, some rounds earlier |
 //! | [`Flagged`] | The sender, in its own or in host memory | A fence and a handshake, just before |
 //! | [`copies`] | The copy engines, in the receiver's scratch | Its kernel starts after them |
+//! | [`Link`] | The sender, in its one receiver's memory | It polls the first run, whose words have flags |
 
 mod copies;
 mod exact;
 mod flagged;
 mod lamport;
 mod lamport_buffer;
+mod link;
 mod mean;
 mod owners;
 mod posting;
@@ -26,6 +28,7 @@ pub(crate) use copies::{inspect_copies, stage, sum_of_copies};
 pub(crate) use flagged::Flagged;
 pub(crate) use lamport::Slots;
 pub(crate) use lamport_buffer::clear_beside_the_call;
+pub(crate) use link::Link;
 pub(crate) use owners::for_owned_runs;
 pub(crate) use ring::Ring;
 pub(crate) use staging::Staging;

@@ -7,7 +7,7 @@ use super::mean::Overflows;
 use crate::abi::Pack;
 use crate::abi::kernel::MAX_LOADS;
 use crate::abi::spans::Operation;
-use crate::block::{Context, Elements, Precision, Tile};
+use crate::block::{Context, Elements, PackOfNumbers, Precision, Tile};
 use crate::hardware::{Element, Thread, rarely};
 
 /// One of the packs that a thread adds.
@@ -69,6 +69,9 @@ impl<T: Thread, const K: usize> Addends<T, K> {
         self,
         mut fetch: impl FnMut([Addend; MAX_LOADS]) -> [Pack; MAX_LOADS],
     ) -> [Elements; K] {
+        if self.cx.kernel.has_any_type {
+            return self.reduce_any_type(fetch);
+        }
         let (thread, operation) = (self.cx.thread, self.cx.operation());
         let mut sums = [E::map(E::widen(thread, E::IDENTITY), |zero| identity(operation, zero)); K];
         let mut overflows = Overflows::NONE;
@@ -94,7 +97,7 @@ impl<T: Thread, const K: usize> Addends<T, K> {
                     rarely();
                     fold(Operation::Mean);
                 }
-                Operation::Max | Operation::Min => {
+                _ => {
                     rarely();
                     fold(operation);
                 }
@@ -106,16 +109,53 @@ impl<T: Thread, const K: usize> Addends<T, K> {
         sums.map(|sum| Precision::<T, E>::of_sums(self.cx).round(sum))
     }
 
+    /// Like `reduce`, in the element type that the arguments name.
+    fn reduce_any_type(
+        self,
+        mut fetch: impl FnMut([Addend; MAX_LOADS]) -> [Pack; MAX_LOADS],
+    ) -> [Elements; K] {
+        let (cx, mut results) = (self.cx, [PackOfNumbers::ZERO; K]);
+        let (thread, operation, of) = (cx.thread, cx.operation(), cx.args.numbers.number_type);
+        // One loop, which `opaque` keeps rolled, holds the only copy of every type's code.
+        let (batch, mut queue) = ((MAX_LOADS / 2).div_ceil(K) as u32, [Pack::ZERO; MAX_LOADS]);
+        for rank in 0..thread.opaque(cx.world_size.into()) as u32 {
+            if rank.is_multiple_of(batch) {
+                queue = fetch(self.batch(rank, batch));
+            }
+            for k in 0..K {
+                results[k] = results[k].fold(thread, of, queue[k], |earlier, later| {
+                    if rank == 0 { later } else { earlier.combine(later, of, operation) }
+                });
+            }
+            queue = from_fn(|i| {
+                if i + K < MAX_LOADS / 2 { queue[(i + K) % MAX_LOADS] } else { Pack::ZERO }
+            });
+        }
+        let is_mean = operation == Operation::Mean;
+        results.map(|numbers| {
+            numbers
+                .narrow(
+                    thread,
+                    of,
+                    |sums| if is_mean { sums.divide(of, cx.world_size) } else { sums },
+                )
+                .into()
+        })
+    }
+
     pub(super) fn for_each(self, mut visit: impl FnMut([Addend; MAX_LOADS])) {
         let world_size = self.cx.world_size;
         let is_halved = K as u32 * world_size > self.most_at_once;
         let batch = ((MAX_LOADS / K) as u32) >> u32::from(is_halved);
-        self.cx.for_batches_of_ranks(batch, |first| {
-            visit(from_fn(|i| {
-                let rank = first + (i / K) as u32;
-                Addend { rank, k: i % K, exists: ((i / K) as u32) < batch && rank < world_size }
-            }));
-        });
+        self.cx.for_batches_of_ranks(batch, |first| visit(self.batch(first, batch)));
+    }
+
+    /// The addends of `ranks` ranks from `first` on.
+    fn batch(self, first: u32, ranks: u32) -> [Addend; MAX_LOADS] {
+        from_fn(|i| {
+            let rank = first + (i / K) as u32;
+            Addend { rank, k: i % K, exists: ((i / K) as u32) < ranks && rank < self.cx.world_size }
+        })
     }
 }
 
@@ -125,6 +165,7 @@ fn identity(operation: Operation, zero: f32) -> f32 {
         Operation::Sum | Operation::Mean => zero,
         Operation::Max => f32::NEG_INFINITY,
         Operation::Min => f32::INFINITY,
+        Operation::Product => 1.0,
     }
 }
 

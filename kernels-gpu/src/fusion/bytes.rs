@@ -7,7 +7,7 @@ use crate::hardware::{Target, Thread, rarely};
 
 /// Some adjacent bytes of a tensor of the arguments.
 #[derive(Clone, Copy)]
-pub(super) struct Bytes {
+pub(crate) struct Bytes {
     pub address: Address,
     count: u32,
 }
@@ -15,12 +15,12 @@ pub(super) struct Bytes {
 impl Bytes {
     /// # Safety
     /// The first `count` bytes at `address`, and at most a pack, lie in a tensor of the arguments.
-    pub(super) unsafe fn new(address: Address, count: u64) -> Self {
+    pub(crate) unsafe fn new(address: Address, count: u64) -> Self {
         Self { address, count: count.min(PACK_BYTES.into()) as u32 }
     }
 
     /// Loads the bytes, padded with zeros to a pack.
-    pub(super) fn load(self, thread: impl Thread) -> Pack {
+    pub(crate) fn load(self, thread: impl Thread) -> Pack {
         // SAFETY: each enabled access is aligned, and lies within the bytes.
         unsafe {
             let pack = thread.load(Target::when(self.is_pack(), self.address), Pack::ZERO);
@@ -37,7 +37,7 @@ impl Bytes {
     }
 
     /// Stores the first bytes of `pack`.
-    pub(super) fn store(self, thread: impl Thread, mut pack: Pack) {
+    pub(crate) fn store(self, thread: impl Thread, mut pack: Pack) {
         // SAFETY: each enabled access is aligned, and lies within the bytes.
         unsafe {
             thread.store(Target::when(self.is_pack(), self.address), pack);
@@ -54,6 +54,11 @@ impl Bytes {
                 (pack, done) = (Pack([b, c, d, 0]), done + 4);
             }
         }
+    }
+
+    /// The access to all the bytes at once, which is enabled if there are any. They must be an aligned pack.
+    pub(crate) fn whole(self) -> Target {
+        self.at(0)
     }
 
     pub(super) fn is_pack(self) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! After a fault the sum is NaN, and an epilogue only has to pass that on.
 
+mod any_type;
 mod argmax;
 mod bytes;
 mod experts;
@@ -15,7 +16,9 @@ mod selected;
 mod split_norm;
 mod unaligned;
 
+pub(crate) use any_type::AnyType;
 pub(crate) use argmax::Argmax;
+pub(crate) use bytes::Bytes;
 pub(crate) use flat::{Flat, Joined};
 pub(crate) use plain::Plain;
 pub(crate) use selected::Selected;

@@ -82,6 +82,16 @@ pub trait Thread: Copy {
     /// arithmetic from after a wait to before it.
     fn compute_now(self, value: u64);
 
+    /// The pack at `offset` in `args`, which is the kernel's whole parameter. Indexing that at run time
+    /// would copy all of it to local memory.
+    ///
+    /// # Safety
+    /// The pack is aligned, initialised, and lies within `args`.
+    unsafe fn load_argument<A>(self, args: &A, offset: u32) -> Pack {
+        // SAFETY: the caller's promise.
+        unsafe { core::ptr::from_ref(args).byte_add(offset as usize).cast::<Pack>().read() }
+    }
+
     /// Nanoseconds of real time since some fixed moment.
     fn now_ns(self) -> u64;
     /// Tells the emulator that a poll failed, and that only another thread can change that.

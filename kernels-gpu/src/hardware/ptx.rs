@@ -182,6 +182,19 @@ impl Thread for Ptx {
         effect!("// {}", in(reg64) value);
     }
 
+    unsafe fn load_argument<A>(self, _: &A, offset: u32) -> Pack {
+        let (a, b, c, d);
+        // SAFETY: the caller answers for the offset, and the parameter never changes.
+        unsafe {
+            asm!(
+                "{{ .reg .b64 at; mov.u64 at, /*=parameter*/; add.u64 at, at, {4}; ld.param.v4.b32 {{{0}, {1}, {2}, {3}}}, [at]; }}",
+                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) u64::from(offset),
+                options(pure, nomem, nostack),
+            )
+        };
+        Pack([a, b, c, d])
+    }
+
     fn now_ns(self) -> u64 {
         let now;
         effect!("mov.u64 {}, %globaltimer;", out(reg64) now);

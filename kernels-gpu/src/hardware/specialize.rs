@@ -60,7 +60,8 @@ pub fn specialize(
     let preamble = replace_only(preamble, ".target sm_90", &target)?;
     let shared_bytes = format!("{}", launches.shared_bytes);
     let preamble = replace_only(&preamble, "/*=shared_bytes*/", &shared_bytes)?;
-    let mut body = without_newer_instructions(body, generation);
+    let body = without_newer_instructions(body, generation);
+    let mut body = body.replace("/*=parameter*/", &format!("{kernel}_param_0"));
     let values = [
         ("generation", generation.0),
         ("world_size", world_size),

@@ -35,12 +35,21 @@ pub(super) fn wait_until<T: Thread>(cx: Context<T>, poll: impl FnMut() -> bool) 
 pub(super) fn wait_for_peer<T: Thread>(
     cx: Context<T>,
     peer: u32,
+    poll: impl FnMut() -> bool,
+) -> bool {
+    // Only the first block reports, for the whole call.
+    wait_for_rank(cx, peer, || (cx.channel == 0) & (peer < cx.world_size), poll)
+}
+
+/// Like [`wait_for_peer`], where `speaks` says whether this lane tells the host.
+pub(super) fn wait_for_rank<T: Thread>(
+    cx: Context<T>,
+    peer: u32,
+    speaks: impl Fn() -> bool,
     mut poll: impl FnMut() -> bool,
 ) -> bool {
     let report = |word| {
-        // Only the first block reports, for the whole call.
-        let speaks = (cx.channel == 0) & (peer < cx.world_size);
-        let to = Target::when(speaks, settings::on_host(cx, host_page::waiting_for(peer)));
+        let to = Target::when(speaks(), settings::on_host(cx, host_page::waiting_for(peer)));
         // SAFETY: that peer's word of the host's page. Relaxed: the word guards no other data.
         unsafe { cx.thread.store_word_relaxed_sys(to, word) };
     };

@@ -129,7 +129,7 @@ pub(super) fn finish<T: Thread>(cx: Context<T>, progress: Progress) {
     }
 }
 
-fn count_lost_call<T: Thread>(cx: Context<T>) {
+pub(super) fn count_lost_call<T: Thread>(cx: Context<T>) {
     // SAFETY: words of the private memory and the host's page. Relaxed: they guard no other data.
     unsafe {
         let earlier = cx.thread.increment_relaxed_gpu(Target::at(cx.private(private::LOST_CALLS)));

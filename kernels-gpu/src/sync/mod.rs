@@ -12,6 +12,7 @@ mod give_up;
 mod handshake;
 mod inbox;
 mod lock;
+mod lone;
 pub(crate) mod row_best;
 pub(crate) mod row_max;
 pub(crate) mod row_sum;
@@ -22,6 +23,7 @@ mod turn;
 pub(crate) use channel::Channel;
 pub(crate) use control::ControlWarp;
 pub(crate) use give_up::{has_given_up, is_alarmed};
+pub(crate) use lone::LoneWarp;
 
 use self::turn::Turn;
 use crate::block::{Context, Select, Tile};

@@ -11,6 +11,7 @@ mod refusals;
 mod sequences;
 mod sketch;
 mod typed;
+mod types;
 
 use allfuse::{Collective, Config, DType};
 

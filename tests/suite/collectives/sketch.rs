@@ -292,12 +292,13 @@ fn rms_norm(weight: u64, normed: u64) -> RmsNorm {
     RmsNorm::new(weight, normed).eps(EPS).weight_bias(WEIGHT_BIAS)
 }
 
-fn reference_op(op: Op) -> reference::Op {
+pub fn reference_op(op: Op) -> reference::Op {
     match op {
         Op::Sum => reference::Op::Sum,
         Op::Mean => reference::Op::Mean,
         Op::Max => reference::Op::Max,
         Op::Min => reference::Op::Min,
+        Op::Product => reference::Op::Product,
         _ => panic!("the reference has no {op}"),
     }
 }

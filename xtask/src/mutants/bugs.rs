@@ -276,9 +276,28 @@ pub const COPY_BUGS: &[Patch] = &[
     },
 ];
 
+/// Bugs in the links of messages.
+pub const MESSAGE_BUGS: &[Patch] = &[
+    Patch {
+        name: "send-without-a-credit",
+        file: "kernels-gpu/src/exchange/link.rs",
+        edits: &[("self.await_credit();", "")],
+    },
+    Patch {
+        name: "send-a-head-without-a-fence",
+        file: "kernels-gpu/src/exchange/link.rs",
+        edits: &[("thread.fence_sys();", "")],
+    },
+    Patch {
+        name: "take-a-head-by-its-tag-alone",
+        file: "kernels-gpu/src/exchange/link.rs",
+        edits: &[("bits | head.0[i] ^ flag", "bits | head.0[i] & 0")],
+    },
+];
+
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// long runs, second block or tiles of several sizes. It would take minutes to say so.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 27] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 30] = [
     "admit-without-the-lock",
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
@@ -304,7 +323,10 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 27] = [
     "only-the-reporter-warns",
     "pull-despite-alarm",
     "release-after-clearing",
+    "send-a-head-without-a-fence",
     "send-unseen-after-cancelling",
+    "send-without-a-credit",
+    "take-a-head-by-its-tag-alone",
     "take-any-higher-tag",
 ];
 

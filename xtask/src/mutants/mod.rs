@@ -11,7 +11,8 @@ use xshell::{Shell, cmd};
 
 use self::bugs::{
     ADMISSION_BUGS, BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, COPY_BUGS, CROSSING_BUGS,
-    GATHER_BUGS, NO_SELF_TEST, Patch, RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS, STAGING_BUGS,
+    GATHER_BUGS, MESSAGE_BUGS, NO_SELF_TEST, Patch, RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS,
+    STAGING_BUGS,
 };
 use crate::hostile::SCHEDULES;
 
@@ -26,6 +27,7 @@ const LISTS: &[(&[Patch], &str)] = &[
     (GATHER_BUGS, "verifier::tests::schedules::the_low_bits"),
     (RELEASE_BUGS, "verifier::tests::schedules::a_late_release"),
     (COPY_BUGS, "verifier::tests::copies::hostile_schedules"),
+    (MESSAGE_BUGS, "verifier::tests::messages::hostile_schedules"),
     (ADMISSION_BUGS, "verifier::tests::neighbours::two_communicators"),
 ];
 const EXHAUSTIVE: &str = "verifier::tests::exhaustive::two_ranks";

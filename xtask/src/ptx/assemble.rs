@@ -4,7 +4,7 @@ use std::path::Path;
 
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::{Constants, Generation};
-use allfuse_kernels::collective::{ADMISSION, Family, KERNELS, Listing, ptx_of};
+use allfuse_kernels::collective::{ADMISSION, Family, KERNELS, Listing, TRANSFER, ptx_of};
 use allfuse_kernels::hardware::ElementKind;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
@@ -67,6 +67,7 @@ impl Args {
         for (&generation, &ranks) in self.generations.iter().zip(self.ranks.iter().cycle()) {
             let constants = Constants::new(Generation(generation), ranks, Stages::NONE);
             cases.push(("admission", ADMISSION.into(), constants));
+            cases.push(("messages", TRANSFER.into(), constants));
         }
         cases.retain(|(_, name, constants)| label(name, *constants).contains(&self.only));
         let failures = cases.par_iter().filter_map(|(module, name, constants)| {

@@ -8,7 +8,7 @@ use xshell::Shell;
 use super::{PTX_DIR, device_cargo, modules};
 
 /// These flags go to the device crate alone, because `core` takes far longer to build with them.
-const LLVM_ARGS: [&str; 5] = [
+const LLVM_ARGS: [&str; 6] = [
     // Inline and unroll everything: a call, or an array indexed in a loop, would use local memory.
     "-Cllvm-args=-inline-threshold=100000",
     "-Cllvm-args=-inline-cold-callsite-threshold=100000",
@@ -16,6 +16,8 @@ const LLVM_ARGS: [&str; 5] = [
     // Leave loops over the ranks rolled: their bounds are known only when the driver compiles them.
     "-Cllvm-args=-unroll-runtime=false",
     "-Cllvm-args=-unroll-max-upperbound=0",
+    // The loader follows only direct branches when it cuts unreachable code.
+    "-Cllvm-args=-min-jump-table-entries=100000",
 ];
 
 pub fn run(shell: &Shell, only_checks: bool) -> Result<()> {

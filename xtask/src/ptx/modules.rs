@@ -7,11 +7,18 @@ use anyhow::{Context, Result, ensure};
 use regex::Regex;
 
 const NOTICE: &str = "// @generated from kernels-gpu by `cargo xtask build-ptx`. Do not edit.\n";
+/// What no kernel may contain, and what it means.
+const FORBIDDEN: [(&str, &str); 4] = [
+    (".func", "a call"),
+    ("trap;", "a panic"),
+    (".local", "local memory"),
+    ("brx.idx", "a jump table"),
+];
 
 /// Each module's text, by name.
 pub(super) fn split(ptx: &str) -> Result<BTreeMap<String, String>> {
     let ptx = normalise(ptx)?;
-    for (text, meaning) in [(".func", "a call"), ("trap;", "a panic"), (".local", "local memory")] {
+    for (text, meaning) in FORBIDDEN {
         let parts = ptx.split(ENTRY).filter(|part| part.contains(text));
         let names = Vec::from_iter(parts.filter_map(|part| part.split(['(', '\n']).next()));
         ensure!(names.is_empty(), "the kernels contain {meaning} (`{text}`): {names:?}");
@@ -69,6 +76,12 @@ mod tests {
         assert!(split(&kernels.replace("}", "multimem.st;\n}")).is_ok());
         let error = split(&kernels.replace("}", "@p multimem.st;\n}")).unwrap_err();
         assert!(error.to_string().contains("predicate"), "{error}");
+    }
+
+    #[test]
+    fn a_jump_table_is_refused() {
+        let kernels = ptx(["a__x", "a__y", "a__z"]).replace("}", "brx.idx r1,$L_brx_0;\n}");
+        assert!(split(&kernels).unwrap_err().to_string().contains("a jump table"));
     }
 
     #[test]

@@ -191,9 +191,11 @@ fn kernel_name(listing: &Listing) -> String {
 
 /// Keeps a change of the planner from quietly narrowing the test.
 fn required() -> impl Iterator<Item = String> {
+    // A call through the copy engines has two halves, whose schedules are in `copies.rs`.
+    let whole = |module| Variant::of(module).filter(|variant| !variant.is_copied());
     let variants = [DType::F32, DType::Bf16]
         .into_iter()
-        .flat_map(|dtype| Variant::of(Module::all_reduce(dtype, Pattern::fused())));
+        .flat_map(move |dtype| whole(Module::all_reduce(dtype, Pattern::fused())));
     let launches = variants.flat_map(|variant| {
         let kernel =
             |multicast| format!("{}, multicast {multicast}", kernel_name(variant.listing()));
@@ -211,7 +213,7 @@ fn required() -> impl Iterator<Item = String> {
     let transports = Collective::ALL[1..]
         .iter()
         .flat_map(|it| ["peer", "host"].map(|way| format!("{it}, {way}")));
-    let wide_sums = Variant::of(Module::all_reduce(DType::Bf16, Pattern::fused().f32_residual()));
+    let wide_sums = whole(Module::all_reduce(DType::Bf16, Pattern::fused().f32_residual()));
     let wide_sums = wide_sums.map(|variant| format!("f32 sums, {:?}", variant.path()));
     let forms = FORMS.into_iter().flat_map(|form| {
         [(false, false), (true, false), (true, true)]

@@ -145,5 +145,6 @@ fn reference_op(op: Op) -> reference::Op {
         Op::Mean => reference::Op::Mean,
         Op::Max => reference::Op::Max,
         Op::Min => reference::Op::Min,
+        Op::Product => reference::Op::Product,
     }
 }

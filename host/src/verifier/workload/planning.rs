@@ -95,6 +95,11 @@ impl Job {
         let mut plans = plans_of(kind, world, &fusion);
         let limit = plans.iter().map(threads).min().unwrap().max(MANY_THREADS);
         plans.retain(|plan| threads(plan) <= limit);
+        // Few calls of another collective can compress, so those do, or some kernels would never run.
+        let compresses = |plan: &Plan| plan.variant.needs().compresses;
+        if kind != Kind::default() && plans.iter().any(compresses) {
+            plans.retain(compresses);
+        }
         if most_rounds {
             let clusters = |plan: &Plan| plan.blocks() / plan.cluster_size();
             let fewest = plans.iter().map(clusters).min();

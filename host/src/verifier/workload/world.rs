@@ -41,12 +41,21 @@ pub(crate) struct WorldSpec {
     /// Of the last rank. The others have Hopper's instructions.
     pub arch: Arch,
     pub transport: TransportKind,
+    /// Their links take more memory than all else.
+    pub has_messages: bool,
 }
 
 impl WorldSpec {
     /// Hopper GPUs with peer access, and without multicast.
     pub(crate) const fn new(ranks: usize, sm_count: u32) -> Self {
-        Self { ranks, multicast: false, sm_count, arch: Arch::Sm90, transport: TransportKind::Peer }
+        Self {
+            ranks,
+            multicast: false,
+            sm_count,
+            arch: Arch::Sm90,
+            transport: TransportKind::Peer,
+            has_messages: false,
+        }
     }
 
     /// With the transport that has this path.
@@ -103,6 +112,7 @@ impl World {
         let config = Collective::ALL.iter().copied().fold(config, Config::collective);
         let config = config.max_hidden(MAX_HIDDEN).timeout(TIMEOUT).transport(spec.transport);
         let config = config.registered_bytes(MAX_CALLS * REGISTERED_BYTES);
+        let config = if spec.has_messages { config.messages() } else { config };
         // Calls this small would never choose it.
         let has_multicast = spec.multicast && spec.ranks > 1;
         let config = if has_multicast { config.broadcast(Broadcast::Multicast) } else { config };

@@ -1,0 +1,47 @@
+//! Dealing a launch's warps to its messages. Each rank does that for itself.
+
+use std::collections::BTreeMap;
+
+use allfuse_kernels::abi::WARP_SIZE;
+use allfuse_kernels::abi::messages::{Links, Message};
+use allfuse_kernels::abi::needs::MAX_DATA_THREADS;
+use allfuse_kernels::abi::workspace::RUN_BYTES;
+
+/// The warps of one launch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub block_warps: u32,
+}
+
+impl Grid {
+    /// The most warps of a block.
+    pub(crate) const MOST_WARPS: u32 = MAX_DATA_THREADS / WARP_SIZE;
+    /// A warp for each of an SM's schedulers.
+    const FEWEST_WARPS: u32 = 4;
+
+    /// Gives each peer and direction a warp for each chunk of its longest message, as far as the links and
+    /// `most_blocks` allow. There must be room for one each.
+    pub(crate) fn deal(messages: &mut [Message], links: Links, most_blocks: u32) -> Self {
+        let flow = |message: &Message| (message.peer, message.direction as u8);
+        let mut warps = BTreeMap::<_, u32>::new();
+        for message in &mut *messages {
+            let runs = links.chunk_runs(message.bytes);
+            message.chunk_runs = runs as u8;
+            let chunks =
+                message.bytes.div_ceil((runs * RUN_BYTES).into()).min(links.per_peer.into());
+            let wanted = warps.entry(flow(message)).or_default();
+            *wanted = (chunks as u32).next_power_of_two().max(*wanted);
+        }
+        while warps.values().sum::<u32>() > most_blocks * Self::MOST_WARPS {
+            *warps.values_mut().max().expect("the sum is not zero") /= 2;
+        }
+        for message in messages {
+            message.warps = warps[&flow(message)] as u16;
+            message.first_warp = warps.range(..flow(message)).map(|(_, &count)| count as u16).sum();
+        }
+        let all: u32 = warps.values().sum();
+        let block_warps = all.div_ceil(most_blocks).max(Self::FEWEST_WARPS);
+        Self { blocks: all.div_ceil(block_warps), block_warps }
+    }
+}
