@@ -1,10 +1,13 @@
 //! One rank of a communicator.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 
-use allfuse::{Bootstrap, Call, Communicator, Config, RawStream, Stream, bootstrap};
-use parking_lot::Mutex;
+use allfuse::{
+    Bootstrap, Communicator, Config, DType, Factor, Monitor, RawStream, Stream, bootstrap,
+};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::backend::ClientDevice;
 use crate::error::{Error, Result};
@@ -13,7 +16,14 @@ use crate::{log, settings};
 pub(crate) type Channel = Box<dyn Bootstrap + Send>;
 
 pub(crate) struct Comm {
-    pub communicator: Communicator,
+    /// Suspending and resuming lock it for writing.
+    communicator: RwLock<Communicator>,
+    /// These answer without that lock, which a suspension holds while it waits for the peers.
+    monitor: Monitor,
+    rank: usize,
+    world_size: usize,
+    /// The results of `ncclRedOpCreatePreMulSum`, by their numbers.
+    pub factors: Mutex<BTreeMap<u32, (DType, Factor)>>,
     /// The emulator's stream, since it ignores the client's. Each call on it is waited for.
     own_stream: Option<Mutex<Stream>>,
     fault_report: Arc<Once>,
@@ -36,13 +46,8 @@ impl Comm {
         let opened = device.open();
         let own_stream = device.streams().is_none().then(|| opened.stream()).transpose()?;
         let (rank, size) = (channel.rank(), channel.world_size());
-        let all_gather =
-            |mine: &[u8], timeout| channel.all_gather_unless(is_cancelled, mine, timeout);
-        let communicator = Communicator::connect(
-            &config,
-            &opened,
-            &mut bootstrap::from_fn(rank, size, all_gather),
-        )?;
+        let communicator =
+            Communicator::connect(&config, &opened, &mut cancellable(&mut channel, is_cancelled))?;
         let fault_report = Arc::new(Once::new());
         let once = Arc::clone(&fault_report);
         communicator.on_fault(move |report| once.call_once(|| print_fault(rank, &report.fault)))?;
@@ -51,7 +56,11 @@ impl Comm {
             log::print(&format!("{version}, rank {rank} of {size} on {opened}, {transport}"));
         }
         Ok(Self {
-            communicator,
+            monitor: communicator.monitor(),
+            communicator: RwLock::new(communicator),
+            rank,
+            world_size: size,
+            factors: Mutex::default(),
             own_stream: own_stream.map(Mutex::new),
             fault_report,
             is_finalized: AtomicBool::new(false),
@@ -62,22 +71,36 @@ impl Comm {
     }
 
     pub(crate) fn rank(&self) -> usize {
-        self.communicator.rank()
+        self.rank
     }
 
     pub(crate) fn world_size(&self) -> usize {
-        self.communicator.world_size()
+        self.world_size
     }
 
-    /// Queues the call on a GPU, or runs it to its end on the emulator.
-    ///
-    /// # Safety
-    /// As for [`Communicator::launch`].
-    pub(crate) unsafe fn launch(&self, call: &Call, stream: RawStream) -> Result<()> {
+    pub(crate) fn communicator(&self) -> RwLockReadGuard<'_, Communicator> {
+        self.communicator.read()
+    }
+
+    /// Takes a step with the other ranks, such as suspending.
+    pub(crate) fn together(
+        &self,
+        is_cancelled: &dyn Fn() -> bool,
+        step: impl FnOnce(&mut Communicator, &mut dyn Bootstrap) -> allfuse::Result<()>,
+    ) -> Result<()> {
+        let channel = &mut self.channel.lock();
+        Ok(step(&mut self.communicator.write(), &mut cancellable(channel, is_cancelled))?)
+    }
+
+    /// Has `launch` queue its work on `stream` of a GPU, or run it to its end on the emulator.
+    pub(crate) fn launch(
+        &self,
+        stream: RawStream,
+        launch: impl FnOnce(&Communicator, RawStream) -> allfuse::Result<()>,
+    ) -> Result<()> {
         let own_stream = self.own_stream.as_ref().map(Mutex::lock);
-        let stream = own_stream.as_ref().map_or(stream, |own| own.raw());
-        // SAFETY: the caller's promise.
-        let launched = unsafe { self.communicator.launch(call, stream) };
+        let launched =
+            launch(&self.communicator(), own_stream.as_ref().map_or(stream, |own| own.raw()));
         let ended = own_stream.map_or(Ok(()), |own| own.synchronize());
         self.status().and(Ok(launched.and(ended)?))
     }
@@ -90,9 +113,9 @@ impl Comm {
         let stream = match &self.own_stream {
             Some(own) => Ok(own.lock().clone()),
             // SAFETY: the caller's promise.
-            None => unsafe { self.communicator.device().borrow_stream(stream) },
+            None => unsafe { self.communicator().device().borrow_stream(stream) },
         };
-        stream.map_or_else(|_| self.abort(), |stream| self.communicator.skip(&stream));
+        stream.map_or_else(|_| self.abort(), |stream| self.communicator().skip(&stream));
     }
 
     /// Returns any fault. Prints a new one too, since the client may exit before the callback runs.
@@ -100,7 +123,7 @@ impl Comm {
         let print = |fault: &allfuse::Error| {
             self.fault_report.call_once(|| print_fault(self.rank(), fault))
         };
-        Ok(self.communicator.status().inspect_err(print)?)
+        Ok(self.monitor.status().inspect_err(print)?)
     }
 
     pub(crate) fn check_usable(&self) -> Result<()> {
@@ -116,7 +139,7 @@ impl Comm {
     pub(crate) fn finalize(&self, is_cancelled: &dyn Fn() -> bool) -> Result<()> {
         // Relaxed: `check_usable` reads the flag, which publishes no other data.
         self.is_finalized.store(true, Ordering::Relaxed);
-        while !self.communicator.is_idle()? && !is_cancelled() {
+        while !self.communicator().is_idle()? && !is_cancelled() {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
         self.status()
@@ -127,8 +150,15 @@ impl Comm {
         // Print an earlier fault, but not the abort, which the client has asked for.
         let _ = self.status();
         self.fault_report.call_once(|| ());
-        self.communicator.monitor().abort();
+        self.monitor.abort();
     }
+}
+
+fn cancellable<'a>(channel: &'a mut Channel, is_cancelled: &'a dyn Fn() -> bool) -> impl Bootstrap {
+    let (rank, size) = (channel.rank(), channel.world_size());
+    bootstrap::from_fn(rank, size, move |mine: &[u8], timeout| {
+        channel.all_gather_unless(is_cancelled, mine, timeout)
+    })
 }
 
 fn print_fault(rank: usize, fault: &dyn std::fmt::Display) {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use allfuse::bootstrap::{Rendezvous, UniqueId};
 use allfuse::{Bootstrap, Collective, Config, DType};
+use itertools::Itertools;
 
 use crate::backend::ClientDevice;
 use crate::comm::{Channel, Comm};
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Error, PAST_ONE_HOST, Result};
 use crate::group::Task;
 use crate::lifetime::Lifetime;
 use crate::settings;
@@ -20,7 +21,7 @@ pub(crate) fn config() -> Result<Config> {
     use Collective::*;
     let config = DType::ALL.iter().copied().fold(Config::new(DType::F32), Config::dtype);
     let collectives = [FlatAllReduce, Reduce, ReduceScatter, AllGather, Broadcast];
-    let config = collectives.into_iter().fold(config, Config::collective).plain_only();
+    let config = collectives.into_iter().fold(config, Config::collective).plain_only().messages();
     let timeout = settings::timeout()?;
     // No NCCL call has wide rows, and reserving room for them would leave large worlds few blocks.
     let config = config.max_hidden(8192).issue_order().timeout(timeout).setup_timeout(timeout);
@@ -32,9 +33,14 @@ pub(crate) fn join(
     new: Arc<Lifetime>,
     device: ClientDevice,
     config: Config,
-    channel: Channel,
+    mut channel: Channel,
 ) -> Task {
     Task::SetUp(Wait::new([Arc::clone(&new)], move |is_cancelled| {
+        let hosts = all_gather(&mut channel, &settings::host().to_ne_bytes(), is_cancelled)?;
+        // With the variable set, this copy of the library stands in for NVIDIA's.
+        if !hosts.chunks(size_of::<u64>()).all_equal() && settings::nvidias_library().is_none() {
+            return Err(Error::usage(format!("the ranks differ in NCCL_HOSTID; {PAST_ONE_HOST}")));
+        }
         Comm::connect(device, config, channel, is_cancelled).map(|comm| new.fill(comm))
     }))
 }
@@ -76,11 +82,19 @@ fn gather_members(
     is_cancelled: &dyn Fn() -> bool,
 ) -> Result<BTreeMap<(i32, usize), UniqueId>> {
     let mine = [&color.to_ne_bytes()[..], &key.to_ne_bytes(), UniqueId::new()?.as_bytes()].concat();
-    let all = parent.channel.lock().all_gather_unless(is_cancelled, &mine, settings::timeout()?);
-    let all = all.map_err(|cause| Error::new(Code::RemoteError, cause.to_string()))?;
+    let all = all_gather(&mut parent.channel.lock(), &mine, is_cancelled)?;
     let member = |(rank, bytes): (usize, &[u8])| {
         let (&key, id) = bytes.strip_prefix(&color.to_ne_bytes())?.split_first_chunk()?;
         Some(((i32::from_ne_bytes(key), rank), UniqueId::from_bytes(id.try_into().ok()?)))
     };
     Ok(all.chunks(mine.len()).enumerate().filter_map(member).collect())
+}
+
+fn all_gather(
+    channel: &mut Channel,
+    mine: &[u8],
+    is_cancelled: &dyn Fn() -> bool,
+) -> Result<Vec<u8>> {
+    let all = channel.all_gather_unless(is_cancelled, mine, settings::timeout()?);
+    all.map_err(|cause| Error::new(Code::RemoteError, cause.to_string()))
 }

@@ -21,17 +21,38 @@ pub(crate) enum Code {
     InProgress = 7,
 }
 
+impl Code {
+    /// The code that NVIDIA's NCCL means. Its `ncclTimeout` becomes a remote error.
+    pub(crate) fn of(result: i32) -> Self {
+        use Code::*;
+        let all = [
+            Success,
+            UnhandledCudaError,
+            SystemError,
+            InternalError,
+            InvalidArgument,
+            InvalidUsage,
+            InProgress,
+        ];
+        all.into_iter().find(|&code| code as i32 == result).unwrap_or(RemoteError)
+    }
+}
+
+/// What to do about ranks on several hosts.
+pub(crate) const PAST_ONE_HOST: &str =
+    "for ranks on several hosts, set ALLFUSE_NCCL to the path of NVIDIA's libnccl.so.2";
+
 #[derive(Clone, Debug)]
 pub(crate) struct Error {
     pub code: Code,
     pub message: String,
-    /// A fault is printed once by its communicator, and not by each call that it fails.
-    pub is_fault: bool,
+    /// True for a fault, which its communicator prints once, and for a query that has no answer.
+    pub is_silent: bool,
 }
 
 impl Error {
     pub(crate) fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), is_fault: false }
+        Self { code, message: message.into(), is_silent: false }
     }
 
     pub(crate) fn argument(message: impl Into<String>) -> Self {
@@ -62,19 +83,23 @@ impl From<allfuse::Error> for Error {
                 Code::InvalidArgument
             }
             NullAddress { .. } | Misaligned { .. } | Overlap { .. } => Code::InvalidArgument,
-            ForeignId { .. } | Disagreement { .. } | LoadBlocked { .. } => Code::InvalidUsage,
+            UnsupportedMessages { .. } => Code::InvalidArgument,
+            ForeignId { .. } => return Self::usage(format!("{error}; {PAST_ONE_HOST}")),
+            Disagreement { .. } | LoadBlocked { .. } | Suspended => Code::InvalidUsage,
             Driver { .. } | UnsupportedDevice { .. } => Code::UnhandledCudaError,
             System { .. } | Setup { .. } | Unavailable { .. } => Code::SystemError,
             Bootstrap { .. } => Code::RemoteError,
             _ => Code::InternalError,
         };
-        Self { code, message: error.to_string(), is_fault: matches!(error, Fault(_)) }
+        Self { code, message: error.to_string(), is_silent: matches!(error, Fault(_)) }
     }
 }
 
 fn code_of_fault(fault: &Fault) -> Code {
     match fault {
-        Fault::Mismatch { .. } | Fault::Overlap { .. } => Code::InvalidUsage,
+        Fault::Mismatch { .. } | Fault::Overlap { .. } | Fault::WrongMessage { .. } => {
+            Code::InvalidUsage
+        }
         _ => Code::RemoteError,
     }
 }

@@ -77,8 +77,7 @@ pub(crate) fn submit(task: Result<Task>) -> Result<()> {
 
 /// Fails and closes the open group, for a function that allfuse lacks.
 ///
-/// PyTorch makes its gathers and scatters of such functions, and throws without ending their group.
-/// The program may catch the exception and go on.
+/// PyTorch throws without ending the group, and the program may catch the exception and go on.
 pub(crate) fn abandon(error: Error) -> Result<()> {
     if let Some(Group { nested, tasks, .. }) = with_groups(|groups| groups.open.take()) {
         with_groups(|groups| groups.abandoned = vec![error.clone(); nested + 1]);
@@ -99,6 +98,12 @@ pub(crate) fn end() -> Result<()> {
             Ok(())
         }
     }
+}
+
+/// Ends the open group without running its launches.
+pub(crate) fn discard() {
+    let why = Error::usage("its group was only simulated");
+    let _refused = (submit(Err(why)), end());
 }
 
 fn with_groups<T>(change: impl FnOnce(&mut Groups) -> T) -> T {

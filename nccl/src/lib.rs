@@ -8,12 +8,13 @@
 //! LD_LIBRARY_PATH=$PWD/lib LD_PRELOAD=libnccl.so.2 your-program
 //! ```
 //!
-//! Ranks must be on one host. All-reduce, reduce and reduce-scatter take f16, bf16 and f32, and
-//! all-gather and broadcast any type. A call gives up after `ALLFUSE_TIMEOUT` seconds, 600 by
+//! It serves the ranks of one host. `ALLFUSE_NCCL` names NVIDIA's library, which then serves the
+//! communicators that span hosts. A call gives up after `ALLFUSE_TIMEOUT` seconds, 600 by
 //! default. With `ALLFUSE_DEVICE=cpu` it runs on an emulated GPU. **On real hardware it has run only
 //! among ranks that share a GPU.**
 
 mod abi;
+mod adopt;
 mod backend;
 mod comm;
 mod connect;
@@ -24,6 +25,7 @@ mod launch;
 mod lifetime;
 mod lockstep;
 mod log;
+mod nvidia;
 mod settings;
 mod streams;
 mod wait;

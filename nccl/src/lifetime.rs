@@ -18,6 +18,8 @@ pub(crate) enum Mode {
 
 pub(crate) struct Lifetime {
     pub mode: Mode,
+    /// Locked while an adoption uses the handle of NVIDIA's NCCL.
+    pub nvidias_handle: Mutex<()>,
     comm: OnceLock<Arc<Comm>>,
     progress: Mutex<Progress>,
     has_settled: Condvar,
@@ -27,18 +29,29 @@ pub(crate) struct Lifetime {
 struct Progress {
     waits_under_way: usize,
     is_aborted: bool,
+    is_left_to_nvidia: bool,
     /// The error of a wait, if no function could return it to the client.
     failure: Option<Error>,
 }
 
 impl Lifetime {
     pub(crate) fn new(mode: Mode) -> Arc<Self> {
-        let (comm, progress, has_settled) = Default::default();
-        Arc::new(Self { mode, comm, progress, has_settled })
+        let (nvidias_handle, comm, progress, has_settled) = Default::default();
+        Arc::new(Self { mode, nvidias_handle, comm, progress, has_settled })
     }
 
     pub(crate) fn fill(&self, comm: Comm) {
         self.comm.get_or_init(|| Arc::new(comm));
+    }
+
+    pub(crate) fn leave_to_nvidia(&self) {
+        self.progress.lock().is_left_to_nvidia = true;
+    }
+
+    /// Whether NVIDIA's NCCL serves the communicator, and allfuse is not busy with a split of it.
+    pub(crate) fn is_nvidias(&self) -> bool {
+        let is_left = self.progress.lock().is_left_to_nvidia;
+        is_left && !self.is_in_progress()
     }
 
     /// The communicator, even if it is busy.

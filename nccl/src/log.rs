@@ -36,9 +36,18 @@ pub(crate) fn print_warnings() {
 pub(crate) fn record(function: &str, error: &Error) {
     let message = format!("{function}: {}", error.message);
     let is_new = std::mem::replace(&mut *LAST_ERROR.lock(), message.clone()) != message;
-    if is_new && !error.is_fault {
+    if is_new && !error.is_silent {
         print(&message);
     }
+}
+
+/// Leaves the last error to NVIDIA's NCCL.
+pub(crate) fn forget_error() {
+    LAST_ERROR.lock().clear();
+}
+
+pub(crate) fn has_error() -> bool {
+    !LAST_ERROR.lock().is_empty()
 }
 
 /// The last error, in a copy that does not change until this thread asks again.

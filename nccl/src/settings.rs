@@ -1,5 +1,7 @@
 //! Settings from the environment, which is read whenever a communicator or memory is made.
 
+use std::ffi::OsString;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -28,6 +30,22 @@ pub(crate) fn timeout() -> Result<Duration> {
     timeout.filter(|timeout| !timeout.is_zero()).ok_or_else(|| {
         Error::usage(format!("ALLFUSE_TIMEOUT is {text:?}; it must be a number of seconds above 0"))
     })
+}
+
+/// The path of NVIDIA's library.
+pub(crate) fn nvidias_library() -> Option<OsString> {
+    std::env::var_os("ALLFUSE_NCCL").filter(|path| !path.is_empty())
+}
+
+/// Equal for the ranks that allfuse can join: those of one host, network namespace and user. As in NCCL,
+/// `NCCL_HOSTID` makes one host count as several.
+pub(crate) fn host() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok();
+    let network = std::fs::read_link("/proc/self/ns/net").ok();
+    // SAFETY: the call has no arguments, and cannot fail.
+    let user = unsafe { libc::geteuid() };
+    let identity = (boot, network, user, nccl_variable("NCCL_HOSTID"));
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(identity)
 }
 
 /// Whether each new communicator says what it runs on, as NCCL's would.
@@ -69,7 +87,8 @@ pub(crate) fn restrict_links(mut config: Config) -> Result<Config> {
 
 /// Refuses `NCCL_COMM_ID`. With it, ranks may have different ids, and ours would time out.
 pub(crate) fn refuse_comm_id() -> Result<()> {
-    let advice = "unset it, and give every rank the id from one ncclGetUniqueId";
+    let advice =
+        "unset it, and give every rank the id from one ncclGetUniqueId, or set ALLFUSE_NCCL";
     match nccl_variable("NCCL_COMM_ID") {
         Some(_) => Err(Error::usage(format!("allfuse does not support NCCL_COMM_ID: {advice}"))),
         None => Ok(()),

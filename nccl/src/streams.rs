@@ -8,7 +8,7 @@ use itertools::Itertools;
 use crate::backend::Streams;
 use crate::comm::Comm;
 use crate::error::{Error, Result};
-use crate::launch::Launch;
+use crate::launch::{Launch, join_messages};
 use crate::lockstep::in_lockstep;
 use crate::wait::side_by_side;
 
@@ -17,13 +17,21 @@ pub(crate) fn launch_all(mut launches: Vec<Launch>) -> Result<()> {
     if launches.len() <= 1 {
         return launches.pop().map_or(Ok(()), Launch::run);
     }
-    // For each rank, the stream of each of its calls, in the order in which it runs them.
+    let named = Vec::from_iter(launches.iter().map(|call| (Arc::clone(&call.comm), call.stream)));
+    let mut launches = join_messages(launches);
+    // For each rank, the stream of each of its launches, in the order in which it runs them.
     let mut ranks = Vec::<(Arc<Comm>, Vec<RawStream>)>::new();
     for Launch { comm, stream, .. } in &launches {
         match ranks.iter_mut().find(|(rank, _)| Arc::ptr_eq(rank, comm)) {
             Some((_, streams)) => streams.push(*stream),
             None => ranks.push((Arc::clone(comm), vec![*stream])),
         }
+    }
+    // Joined messages have left their own streams, which belong between the first launch and the last.
+    for (comm, streams) in &mut ranks {
+        let last = streams[streams.len() - 1];
+        let own = named.iter().filter(|(rank, _)| Arc::ptr_eq(rank, comm));
+        streams.extend(own.map(|&(_, stream)| stream).chain([last]));
     }
     let (mut on_gpus, mut emulated) = (Vec::new(), Vec::<Vec<_>>::new());
     for (comm, streams) in &ranks {

@@ -39,7 +39,7 @@ impl Wait {
 /// itself, only a communicator that will now never exist keeps it.
 fn fail(concerned: &[Arc<Lifetime>], mode: Mode, error: &Error) {
     for lifetime in concerned {
-        if mode == Mode::NonBlocking || lifetime.comm().is_none() {
+        if mode == Mode::NonBlocking || (lifetime.comm().is_none() && !lifetime.is_nvidias()) {
             lifetime.fail(error);
         }
     }

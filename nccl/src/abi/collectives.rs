@@ -1,96 +1,104 @@
-//! The collectives, and groups of them.
+//! The collectives that all ranks take part in at once, and groups.
 
-use std::ffi::c_void;
+use allfuse::{Call, RawStream, Shape};
 
-use allfuse::{Call, DeviceAddress, RawStream, Shape};
-
-use super::index;
-use super::types::{DataType, RedOp};
+use super::operations::RedOp;
+use super::twins::has_begun;
+use super::types::DataType;
+use super::{Buffer, Stream, index};
+use crate::comm::Comm;
 use crate::error::Result;
 use crate::group::{self, Task};
 use crate::handles::Handle;
-use crate::launch::Launch;
+use crate::launch::{Launch, Work};
+use crate::nvidia::{self, call};
 
-type Stream = *mut c_void;
-/// A `void*`, which Linux's 64-bit C ABIs pass as they do an integer.
-type Buffer = DeviceAddress;
-const _: () = assert!(size_of::<Buffer>() == size_of::<*mut c_void>());
-
-export! {
-    fn ncclAllReduce(
+export_with_config! {
+    fn ncclAllReduce | ncclAllReduceConfig(
         input: Buffer, output: Buffer, count: usize, datatype: DataType, op: RedOp,
         comm: Handle, stream: Stream,
-    ) {
-        let call = |_| Ok(Call::flat_all_reduce(count, datatype.dtype()?, op.op()?, input, output));
+    ) [comm] |config| {
+        let call = |comm: &Comm| {
+            op.reduce(comm, datatype, |dtype, op| Call::flat_all_reduce(count, dtype, op, input, output))
+        };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, count, stream, call) }
+        unsafe { submit(comm, count, stream, config, call) }
     }
 
-    fn ncclReduce(
+    fn ncclReduce | ncclReduceConfig(
         input: Buffer, output: Buffer, count: usize, datatype: DataType, op: RedOp, root: i32,
         comm: Handle, stream: Stream,
-    ) {
-        let call = |ranks| {
-            let (dtype, op) = (datatype.dtype()?, op.op()?);
-            Ok(Call::reduce(count, dtype, op, index("root", root, ranks)?, input, output))
+    ) [comm] |config| {
+        let call = |comm: &Comm| {
+            let root = index("root", root, comm.world_size())?;
+            op.reduce(comm, datatype, |dtype, op| Call::reduce(count, dtype, op, root, input, output))
         };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, count, stream, call) }
+        unsafe { submit(comm, count, stream, config, call) }
     }
 
-    fn ncclReduceScatter(
+    fn ncclReduceScatter | ncclReduceScatterConfig(
         input: Buffer, output: Buffer, share: usize, datatype: DataType, op: RedOp,
         comm: Handle, stream: Stream,
-    ) {
-        let call = |ranks| {
-            let shape = Shape::new(ranks, share, datatype.dtype()?);
-            Ok(Call::reduce_scatter(shape, op.op()?, input, output))
+    ) [comm] |config| {
+        let call = |comm: &Comm| {
+            let shape = |dtype| Shape::new(comm.world_size(), share, dtype);
+            op.reduce(comm, datatype, |dtype, op| Call::reduce_scatter(shape(dtype), op, input, output))
         };
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, share, stream, call) }
+        unsafe { submit(comm, share, stream, config, call) }
     }
 
-    fn ncclAllGather(
+    fn ncclAllGather | ncclAllGatherConfig(
         input: Buffer, output: Buffer, count: usize, datatype: DataType,
         comm: Handle, stream: Stream,
-    ) {
-        let call = |_| Ok(Call::all_gather(datatype.bytes(count)?, input, output));
+    ) [comm] |config| {
+        let call = |_: &Comm| Ok(Call::all_gather(datatype.bytes(count)?, input, output));
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, count, stream, call) }
+        unsafe { submit(comm, count, stream, config, call) }
     }
 
-    fn ncclBroadcast(
+    fn ncclBroadcast | ncclBroadcastConfig(
         input: Buffer, output: Buffer, count: usize, datatype: DataType, root: i32,
         comm: Handle, stream: Stream,
-    ) {
-        let call = |ranks| {
-            Ok(Call::broadcast(datatype.bytes(count)?, index("root", root, ranks)?, input, output))
-        };
+    ) [comm] |config| {
+        let call = |comm: &Comm| broadcast(comm, datatype.bytes(count)?, root, input, output);
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, count, stream, call) }
+        unsafe { submit(comm, count, stream, config, call) }
     }
+}
 
+export! {
     fn ncclBcast(
         buffer: Buffer, count: usize, datatype: DataType, root: i32, comm: Handle, stream: Stream,
-    ) {
-        let call = |ranks| {
-            Ok(Call::broadcast(datatype.bytes(count)?, index("root", root, ranks)?, buffer, buffer))
-        };
+    ) [comm] {
+        let call = |comm: &Comm| broadcast(comm, datatype.bytes(count)?, root, buffer, buffer);
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, count, stream, call) }
+        unsafe { submit(comm, count, stream, Ok(()), call) }
     }
 
     fn ncclGroupStart() {
         group::start();
-        Ok(())
+        // SAFETY: the function has no arguments.
+        nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclGroupStart()) })
     }
 
+    // NVIDIA's group ends first, because ours may adopt the communicators that it makes.
     fn ncclGroupEnd() {
-        group::end()
+        // SAFETY: the function has no arguments.
+        let theirs = nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclGroupEnd()) });
+        if let Err(error) = has_begun(theirs.clone()) {
+            let _ = group::submit(Err(error));
+        }
+        group::end().and(theirs)
     }
 }
 
-/// Checks a call, and runs it or adds it to the open group. `call` gets the number of ranks.
+fn broadcast(comm: &Comm, bytes: usize, root: i32, input: Buffer, output: Buffer) -> Result<Call> {
+    Ok(Call::broadcast(bytes, index("root", root, comm.world_size())?, input, output))
+}
+
+/// Checks a call, and runs it or adds it to the open group.
 ///
 /// A refused call counts as skipped. With a `count` of 0 nothing is launched, because NCCL does not
 /// wait for the other ranks then.
@@ -101,16 +109,18 @@ unsafe fn submit(
     comm: Handle,
     count: usize,
     stream: Stream,
-    call: impl FnOnce(usize) -> Result<Call>,
+    config: Result<()>,
+    call: impl FnOnce(&Comm) -> Result<Call>,
 ) -> Result<()> {
     let stream = RawStream::new(stream);
     group::submit(comm.lifetime().and_then(|lifetime| {
         let launch = lifetime.ready().and_then(|comm| {
-            let call = call(comm.world_size())?;
+            let call = config.and(call(&comm))?;
             comm.check_usable()?;
-            comm.communicator.check(&call)?;
+            comm.communicator().check(&call)?;
             // SAFETY: the caller's promise.
-            Ok((count > 0).then(|| unsafe { Launch::new(comm, call, stream) }))
+            Ok((count > 0)
+                .then(|| unsafe { Launch::new(comm, Work::Call(Box::new(call)), stream) }))
         });
         if let (Err(_), Some(comm)) = (&launch, lifetime.comm()) {
             // SAFETY: the caller's promise.

@@ -1,4 +1,4 @@
-//! `ncclConfig_t`.
+//! `ncclConfig_t` and `ncclCollConfig_t`.
 
 use allfuse::Config;
 
@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::lifetime::Mode;
 use crate::settings;
 
-const MAGIC: u32 = 0xcafe_beef;
+pub(super) const MAGIC: u32 = 0xcafe_beef;
 const UNSET: i32 = i32::MIN;
 
 /// The start of `ncclConfig_t`, which only ever grows. Its later fields tune NCCL's internals.
@@ -54,4 +54,37 @@ pub(super) unsafe fn apply(
         }
     };
     Ok((config, forced_mode.unwrap_or(mode)))
+}
+
+/// `ncclCollConfig_t`, which only ever grows.
+#[repr(C)]
+pub(super) struct CollectiveConfig {
+    size: usize,
+    magic: u32,
+    version: u32,
+    /// These tune NCCL's internals, or are for its profilers.
+    hints: [u64; 6],
+    /// This field came with NCCL 2.32.
+    launch_completion_event: *const std::ffi::c_void,
+}
+
+/// Refuses a collective's config if it asks for more than hints.
+///
+/// # Safety
+/// `nccl` is null, or points to an `ncclCollConfig_t` of any version.
+pub(super) unsafe fn check_for_collective(nccl: *const CollectiveConfig) -> Result<()> {
+    // SAFETY: every version has the first fields, and its `size` says whether it has the last.
+    unsafe {
+        if nccl.is_null() {
+            Ok(())
+        } else if (*nccl).magic != MAGIC {
+            Err(Error::argument("`config` was not made by NCCL_COLLCONFIG_INITIALIZER"))
+        } else if (*nccl).size >= size_of::<CollectiveConfig>()
+            && !(*nccl).launch_completion_event.is_null()
+        {
+            Err(Error::usage("allfuse records no `launchCompletionEvent`"))
+        } else {
+            Ok(())
+        }
+    }
 }

@@ -1,84 +1,139 @@
 //! Making and ending communicators.
 
+use std::ptr::null;
 use std::sync::Arc;
 
 use allfuse::Config;
 use allfuse::bootstrap::{Rendezvous, Threads, UniqueId};
 
 use super::config::{self, NcclConfig};
-use super::{Out, index};
+use super::{Out, index, twins};
 use crate::backend::ClientDevice;
 use crate::connect::{self, Membership};
 use crate::error::{Code, Error, Result};
 use crate::group::{self, Task};
 use crate::handles::Handle;
 use crate::lifetime::{Lifetime, Mode};
+use crate::nvidia::{self, call};
 use crate::settings;
 use crate::wait::Wait;
 
 const SPLIT_NOCOLOR: i32 = -1;
 
 /// `ncclUniqueId`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Id([u8; 128]);
 
 export! {
-    fn ncclGetUniqueId(id: Out<Id>) {
+    fn ncclGetUniqueId(id: Out<Id>) [Handle::NULL] {
+        nvidia::library()?;
         settings::refuse_comm_id()?;
         id.set("uniqueId", Id(*UniqueId::new()?.as_bytes())).map(drop)
     }
 
     fn ncclCommInitRank(comm: Out<Handle>, ranks: i32, id: Id, rank: i32) {
         // SAFETY: the config is null.
-        create(comm, unsafe { init_rank(ranks, id, rank, std::ptr::null()) })
+        unsafe {
+            let Some(nvidia) = nvidia::library()? else { return create(comm, init_rank(ranks, id, rank, null())) };
+            twins::create(nvidia, comm, null(), |new| call!(nvidia, ncclCommInitRank(new, ranks, id, rank)))
+        }
     }
 
     fn ncclCommInitRankConfig(
         comm: Out<Handle>, ranks: i32, id: Id, rank: i32, config: *const NcclConfig,
     ) {
         // SAFETY: the caller's promise.
-        create(comm, unsafe { init_rank(ranks, id, rank, config) })
+        unsafe {
+            let Some(nvidia) = nvidia::library()? else { return create(comm, init_rank(ranks, id, rank, config)) };
+            let init = |new| call!(nvidia, ncclCommInitRankConfig(new, ranks, id, rank, config));
+            twins::create(nvidia, comm, config, init)
+        }
+    }
+
+    // Further ids only spread the load of NCCL's set-up, so the first is enough.
+    fn ncclCommInitRankScalable(
+        comm: Out<Handle>, ranks: i32, rank: i32, count: i32, ids: *const Id, config: *const NcclConfig,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Some(nvidia) = nvidia::library()? else {
+                let first = ids.as_ref().filter(|_| count > 0).ok_or_else(|| Error::argument("there is no id"));
+                return create(comm, first.and_then(|&id| init_rank(ranks, id, rank, config)));
+            };
+            let init = |new| call!(nvidia, ncclCommInitRankScalable(new, ranks, rank, count, ids, config));
+            twins::create(nvidia, comm, config, init)
+        }
     }
 
     fn ncclCommInitAll(comms: *mut Handle, ranks: i32, ordinals: *const i32) {
         // SAFETY: the caller's promise.
-        unsafe { init_all(comms, ranks, ordinals) }
+        unsafe {
+            let Some(nvidia) = nvidia::library()? else { return init_all(comms, ranks, ordinals) };
+            let config = connect::config()?;
+            call!(nvidia, ncclCommInitAll(comms, ranks, ordinals))?;
+            group::start();
+            let adopt = |rank| twins::adopt(nvidia, *comms.add(rank), config.clone(), Mode::Blocking);
+            (0..ranks as usize).try_for_each(adopt).and(group::end())
+        }
     }
 
     fn ncclCommSplit(
         comm: Handle, color: i32, key: i32, child: Out<Handle>, config: *const NcclConfig,
     ) {
         // SAFETY: the caller's promise.
-        create(child, unsafe { split(comm, Membership { color, key }, config) })
+        unsafe {
+            match nvidia::loaded() {
+                None => create(child, split(comm, Membership { color, key }, config)),
+                Some(nvidia) if comm.lifetime().is_ok() => twins::split(nvidia, comm, [color, key], child, config),
+                // The result of a shrink or a grow is NCCL's alone, and so are its children.
+                Some(nvidia) => call!(nvidia, ncclCommSplit(comm, color, key, child, config)),
+            }
+        }
     }
 
-    fn ncclCommFinalize(comm: Handle) {
+    fn ncclCommFinalize(comm: Handle) [comm] {
         if comm == Handle::NULL {
             return Ok(());
         }
-        group::submit(comm.lifetime().and_then(|lifetime| {
+        let ours = group::submit(comm.lifetime().and_then(|lifetime| {
             let comm = lifetime.ready()?;
             Ok(Task::Finalize(Wait::new([lifetime], move |is_cancelled| comm.finalize(is_cancelled))))
-        }))
+        }));
+        // SAFETY: if that library is loaded, the handle is one of its own.
+        ours.and(nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclCommFinalize(comm)) }))
     }
 
     fn ncclCommDestroy(comm: Handle) {
-        if comm == Handle::NULL {
-            return Ok(());
-        }
-        group::submit(Ok(Task::Destroy(comm.lifetime()?)))?;
-        // The handle outlives the wait, so that another thread can abort it meanwhile.
-        comm.release().map(drop).or(Ok(()))
+        let Some(nvidia) = nvidia::loaded() else { return destroy(comm) };
+        // allfuse may not know the handle.
+        let _ = destroy(comm);
+        // SAFETY: the caller's promise.
+        unsafe { call!(nvidia, ncclCommDestroy(comm)) }
     }
 
     fn ncclCommAbort(comm: Handle) {
         if comm == Handle::NULL {
             return Ok(());
         }
-        let lifetime = comm.release()?;
-        lifetime.abort();
-        group::submit(Ok(Task::Destroy(lifetime)))
+        let lifetime = comm.release().inspect(|lifetime| lifetime.abort());
+        let Some(nvidia) = nvidia::loaded() else { return group::submit(Ok(Task::Destroy(lifetime?))) };
+        // An adoption that takes this lock afterwards sees the abort, and leaves the handle alone.
+        lifetime.iter().for_each(|lifetime| drop(lifetime.nvidias_handle.lock()));
+        // SAFETY: the caller's promise.
+        let theirs = unsafe { call!(nvidia, ncclCommAbort(comm)) };
+        theirs.and(lifetime.map_or(Ok(()), |lifetime| group::submit(Ok(Task::Destroy(lifetime)))))
     }
+}
+
+fn destroy(comm: Handle) -> Result<()> {
+    if comm == Handle::NULL {
+        return Ok(());
+    }
+    let destroyed = group::submit(Ok(Task::Destroy(comm.lifetime()?)));
+    // The handle outlives the wait, so that another thread can abort it meanwhile.
+    let _ = comm.release();
+    destroyed
 }
 
 /// A set-up, and the communicator that it is for, if any.

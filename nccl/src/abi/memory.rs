@@ -1,7 +1,7 @@
 //! Allocation and registration.
 //!
 //! Calls take any memory at the same speed. So a registration only checks its arguments, and its
-//! handle is the buffer's address.
+//! handle is the buffer's address. NVIDIA's NCCL takes all of these if it is loaded, for its device API.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -19,7 +19,7 @@ type Pointer = *mut c_void;
 static ALLOCATIONS: Mutex<BTreeMap<usize, Owner>> = Mutex::new(BTreeMap::new());
 
 export! {
-    fn ncclMemAlloc(pointer: Out<Pointer>, bytes: usize) {
+    fn ncclMemAlloc(pointer: Out<Pointer>, bytes: usize) [Handle::NULL] {
         let pointer = pointer.set("ptr", null_mut())?;
         if bytes > 0 {
             let (address, memory) = ClientDevice::current()?.allocate(bytes)?;
@@ -29,7 +29,7 @@ export! {
         Ok(())
     }
 
-    fn ncclMemFree(pointer: Pointer) {
+    fn ncclMemFree(pointer: Pointer) [Handle::NULL] {
         // Freeing waits for the GPU, so the memory is dropped only after the lock is released.
         let memory = ALLOCATIONS.lock().remove(&pointer.addr());
         if memory.is_none() && !pointer.is_null() {
@@ -38,22 +38,26 @@ export! {
         Ok(())
     }
 
-    fn ncclCommRegister(comm: Handle, buffer: Pointer, _bytes: usize, handle: Out<Pointer>) {
+    fn ncclCommRegister(comm: Handle, buffer: Pointer, _bytes: usize, handle: Out<Pointer>) [Handle::NULL] {
         register(comm, buffer, handle)
     }
 
     fn ncclCommWindowRegister(
         comm: Handle, buffer: Pointer, _bytes: usize, window: Out<Pointer>, _flags: i32,
-    ) {
+    ) [Handle::NULL] {
         register(comm, buffer, window)
     }
 
+    fn ncclWinGetUserPtr(comm: Handle, window: Pointer, buffer: Out<Pointer>) [Handle::NULL] {
+        comm.get().and(buffer.set("outUserPtr", window).map(drop))
+    }
+
     // Deregistering succeeds after a fault, because PyTorch does it just before an abort.
-    fn ncclCommDeregister(comm: Handle, _handle: Pointer) {
+    fn ncclCommDeregister(comm: Handle, _handle: Pointer) [Handle::NULL] {
         comm.get().map(drop)
     }
 
-    fn ncclCommWindowDeregister(comm: Handle, _window: Pointer) {
+    fn ncclCommWindowDeregister(comm: Handle, _window: Pointer) [Handle::NULL] {
         comm.get().map(drop)
     }
 }

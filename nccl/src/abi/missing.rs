@@ -1,69 +1,102 @@
-//! The functions that allfuse lacks. Without these exports, some clients would not load.
+//! The functions that allfuse lacks. They go to NVIDIA's NCCL if that is loaded, and else fail. Without
+//! these exports, some clients would not load.
 //!
-//! The stubs declare no arguments: they read none, and in Linux's C ABIs the caller cleans up.
+//! None takes a float, or more than [`Words`]. In Linux's C ABIs a function may then take more words than
+//! its caller gave, and pass them all on.
+
+use std::ffi::c_void;
 
 use super::guard;
-use crate::error::{Code, Error};
+use crate::error::{Code, Error, Result};
 use crate::group;
+use crate::nvidia::{self, call};
 
+/// The signature that stands for any of these functions.
+type Words<R> = unsafe extern "C" fn(
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+) -> R;
+
+/// `$refuse` makes the failure, and `$value` what a function returns after it.
 macro_rules! missing {
-    ($($what:literal: $($name:ident)*;)*) => {$($(
-        export_twice!($name() -> Code { refuse(stringify!($name), $what) });
-    )*)*};
-}
-
-/// Exports stubs of functions that return no `ncclResult_t`.
-macro_rules! missing_without_code {
-    ($($what:literal -> $result:ty = $value:expr => $($name:ident)*;)*) => {$($(
-        export_twice!($name() -> $result {
-            refuse(stringify!($name), $what);
-            $value
+    ($($refuse:ident $what:literal -> $result:ty = $value:expr => $($name:ident)*;)*) => {$($(
+        export_twice!($name(
+            a: usize, b: usize, c: usize, d: usize, e: usize, f: usize,
+            g: usize, h: usize, i: usize, j: usize, k: usize, l: usize
+        ) -> $result {
+            // SAFETY: the signature holds all of that function's arguments.
+            match nvidia::loaded().map(|nvidia| unsafe { nvidia.function::<Words<$result>>(stringify!($name)) }) {
+                // SAFETY: the caller's promise.
+                Some(Ok(theirs)) => unsafe { theirs(a, b, c, d, e, f, g, h, i, j, k, l) },
+                _ => {
+                    guard(stringify!($name), || $refuse($what));
+                    $value
+                }
+            }
         });
     )*)*};
 }
 
+const REFUSED: i32 = Code::InvalidUsage as i32;
+
 missing! {
-    "point-to-point messages": ncclSend ncclRecv;
-    "one-sided messages": ncclPutSignal ncclSignal ncclWaitSignal;
-    "all-to-all": ncclAlltoAll ncclAlltoAllConfig;
-    "gather to one rank": ncclGather ncclGatherConfig;
-    "scatter from one rank": ncclScatter ncclScatterConfig;
-    "settings for a single call":
-        ncclAllReduceConfig ncclAllGatherConfig ncclReduceScatterConfig ncclReduceConfig
-        ncclBroadcastConfig;
-    "custom reductions": ncclRedOpCreatePreMulSum ncclRedOpDestroy;
-    "set-up from several ids": ncclCommInitRankScalable;
-    "way to revoke, shrink or grow a communicator":
+    refuse "one-sided messages" -> i32 = REFUSED => ncclPutSignal ncclSignal ncclWaitSignal;
+    refuse "way to revoke, shrink or grow a communicator" -> i32 = REFUSED =>
         ncclCommRevoke ncclCommShrink ncclCommGrow ncclCommGetUniqueId;
-    "suspension or memory statistics through NCCL's ABI":
-        ncclCommSuspend ncclCommResume ncclCommMemStats;
-    "simulation of groups": ncclGroupSimulateEnd;
-    "network sockets to encrypt": ncclSetEncryption;
-    "NCCL parameters":
+    refuse "network sockets to encrypt" -> i32 = REFUSED => ncclSetEncryption;
+    decline "NCCL parameters" -> i32 = REFUSED =>
         ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter
         ncclParamGetAllParameterKeys ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
         ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64;
-    // All but the first are of `nccl_device.h`. PyTorch and nccl-tests link against some.
-    "device API":
-        ncclWinGetUserPtr ncclCommQueryProperties ncclDevCommCreate ncclDevCommDestroy
+    decline "NCCL parameters" -> () = () => ncclParamDumpAll;
+    decline "NCCL log to reset" -> () = () => ncclResetDebugInit ncclResetDebugInitInternal;
+    // These are of `nccl_device.h`. PyTorch and nccl-tests link against some.
+    refuse "device API" -> i32 = REFUSED =>
+        ncclDevCommCreate ncclDevCommDestroy ncclGinBarrierCreateRequirement
+        ncclGinInboxA2ACreateRequirement ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement
+        ncclLsaBarrierCreateRequirement;
+    decline "device API" -> i32 = REFUSED =>
         ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer
         ncclGetPeerDevicePointer ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo
-        ncclGetPeerDeviceLeInfo ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement
-        ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
+        ncclGetPeerDeviceLeInfo;
+    decline "device API" -> i32 = -1 => ncclLLA2ACalcSlots ncclTeamRankToLsa ncclTeamRankToWorld;
+    decline "device API" -> Team = Team([0; 3]) =>
+        ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamCft ncclTeamCftMultimem;
 }
 
-missing_without_code! {
-    "NCCL parameters" -> () = () => ncclParamDumpAll;
-    "NCCL log to reset" -> () = () => ncclResetDebugInit ncclResetDebugInitInternal;
-    "device API" -> i32 = -1 => ncclLLA2ACalcSlots ncclTeamRankToLsa ncclTeamRankToWorld;
-    "device API" -> Team = Team([0; 3]) =>
-        ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamCft ncclTeamCftMultimem;
+export! {
+    // It ends a group, so ours must end with NVIDIA's.
+    fn ncclGroupSimulateEnd(info: *mut c_void) {
+        let Some(nvidia) = nvidia::loaded() else { return refuse("simulation of groups") };
+        group::discard();
+        // SAFETY: the caller's promise.
+        unsafe { call!(nvidia, ncclGroupSimulateEnd(info)) }
+    }
 }
 
 /// `ncclTeam_t`: a number of ranks, a rank and a stride.
 #[repr(C)]
 struct Team([i32; 3]);
 
-fn refuse(function: &str, what: &str) -> Code {
-    guard(function, || group::abandon(Error::usage(format!("allfuse has no {what}"))))
+fn refuse(what: &str) -> Result<()> {
+    group::abandon(lack_of(what))
+}
+
+/// For a query, after which a client goes on without the feature. Nothing is printed, and no group fails.
+fn decline(what: &str) -> Result<()> {
+    Err(Error { is_silent: true, ..lack_of(what) })
+}
+
+fn lack_of(what: &str) -> Error {
+    Error::usage(format!("allfuse has no {what}; with ALLFUSE_NCCL, NVIDIA's library has that"))
 }

@@ -22,20 +22,57 @@ macro_rules! export_twice {
 }
 
 /// Exports functions that return an `ncclResult_t`. Each body is a `Result<()>`.
+///
+/// A handle in brackets sends the call to NVIDIA's NCCL if [that serves it](crate::handles::Handle::nvidia).
+/// The null handle does so whenever that library is loaded.
 macro_rules! export {
-    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {$(
-        export_twice!($name($($argument: $type),*) -> $crate::error::Code {
-            $crate::abi::guard(stringify!($name), || $body)
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $([$handle:expr])? $body:block)*) => {$(
+        export_twice!($name($($argument: $type),*) -> std::ffi::c_int {
+            let owner: Option<&$crate::nvidia::Nvidia> = None$(.or($handle.nvidia()))?;
+            let name = stringify!($name);
+            // SAFETY: NVIDIA's function has this signature, and the same demands.
+            let theirs = owner.map(|nvidia| unsafe {
+                nvidia.function::<unsafe extern "C" fn($($type),*) -> std::ffi::c_int>(name)
+            });
+            match theirs {
+                // SAFETY: the caller's promise.
+                Some(Ok(theirs)) => $crate::abi::forwarded(unsafe { theirs($($argument),*) }),
+                Some(Err(error)) => $crate::abi::guard(name, || Err(error)) as _,
+                None => $crate::abi::guard(name, || $body) as _,
+            }
         });
     )*};
+}
+
+/// As `export!`, for a collective and its twin that also takes an `ncclCollConfig_t`. The body gets the
+/// outcome of that config's check.
+macro_rules! export_with_config {
+    ($(fn $name:ident | $twin:ident($($argument:ident: $type:ty),* $(,)?) [$handle:expr] |$config:ident| $body:block)*) => {
+        export! {$(
+            fn $name($($argument: $type),*) [$handle] {
+                let $config = Ok(());
+                $body
+            }
+
+            fn $twin($($argument: $type,)* config: *const $crate::abi::config::CollectiveConfig) [$handle] {
+                // SAFETY: the caller's promise.
+                let $config = unsafe { $crate::abi::config::check_for_collective(config) };
+                $body
+            }
+        )*}
+    };
 }
 
 mod collectives;
 mod config;
 mod lifecycle;
 mod memory;
+mod messages;
 mod missing;
+mod operations;
 mod queries;
+mod suspension;
+mod twins;
 mod types;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -55,6 +92,19 @@ fn guard(function: &str, body: impl FnOnce() -> Result<()>) -> Code {
         }
     }
 }
+
+/// Passes on a result of NVIDIA's NCCL, which then has the last error.
+fn forwarded(result: std::ffi::c_int) -> std::ffi::c_int {
+    if ![Code::Success, Code::InProgress].contains(&Code::of(result)) {
+        log::forget_error();
+    }
+    result
+}
+
+type Stream = *mut std::ffi::c_void;
+/// A `void*`, which Linux's 64-bit C ABIs pass as they do an integer.
+type Buffer = allfuse::DeviceAddress;
+const _: () = assert!(size_of::<Buffer>() == size_of::<Stream>());
 
 /// An output argument, which may be null.
 #[repr(transparent)]

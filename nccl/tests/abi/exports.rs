@@ -11,14 +11,15 @@ const WORKING: &str = "\
     GetVersion GetUniqueId CommInitRank CommInitRankConfig CommInitAll CommSplit CommFinalize \
     CommDestroy CommAbort CommCount CommUserRank CommCuDevice CommGetAsyncError GetErrorString \
     GetLastError GroupStart GroupEnd AllReduce Reduce ReduceScatter AllGather Broadcast Bcast \
-    MemAlloc MemFree CommRegister CommDeregister CommWindowRegister CommWindowDeregister";
+    MemAlloc MemFree CommRegister CommDeregister CommWindowRegister CommWindowDeregister \
+    Send Recv AlltoAll Gather Scatter RedOpCreatePreMulSum RedOpDestroy CommInitRankScalable \
+    AllGatherConfig AllReduceConfig AlltoAllConfig BroadcastConfig GatherConfig ReduceConfig \
+    ReduceScatterConfig ScatterConfig CommSuspend CommResume CommMemStats WinGetUserPtr";
 const MISSING: &str = "\
-    AllGatherConfig AllReduceConfig AlltoAll AlltoAllConfig BroadcastConfig CommGetUniqueId \
-    CommGrow CommInitRankScalable CommMemStats CommResume CommRevoke CommShrink CommSuspend \
-    Gather GatherConfig GroupSimulateEnd ParamBind ParamGet ParamGetAllParameterKeys ParamGetI16 \
-    ParamGetI32 ParamGetI64 ParamGetI8 ParamGetParameter ParamGetStr ParamGetU16 ParamGetU32 \
-    ParamGetU64 ParamGetU8 PutSignal Recv RedOpCreatePreMulSum RedOpDestroy ReduceConfig \
-    ReduceScatterConfig Scatter ScatterConfig Send SetEncryption Signal WaitSignal WinGetUserPtr";
+    CommGetUniqueId CommGrow CommRevoke CommShrink GroupSimulateEnd ParamBind ParamGet \
+    ParamGetAllParameterKeys ParamGetI16 ParamGetI32 ParamGetI64 ParamGetI8 ParamGetParameter \
+    ParamGetStr ParamGetU16 ParamGetU32 ParamGetU64 ParamGetU8 PutSignal SetEncryption Signal \
+    WaitSignal";
 const MISSING_WITHOUT_CODE: &str = "ParamDumpAll ResetDebugInit";
 
 #[test]

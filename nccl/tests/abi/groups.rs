@@ -11,18 +11,14 @@ fn calls_after_a_missing_function_run_although_its_group_is_never_ended() {
         let comms = Comm::all(2);
         on_threads(2, |rank| {
             (0..2).for_each(|_| ok(ncclGroupStart()));
-            // As in a gather, the ranks have different numbers of calls refused.
-            for _ in 0..=rank {
-                let sent = ncclSend(null_mut(), 1, ncclFloat32, 0, comms[rank].raw(), STREAM);
-                assert_eq!(sent, ncclInvalidUsage);
-            }
+            (0..=rank).for_each(|_| assert_eq!(missing("ncclSignal"), ncclInvalidUsage));
             assert_sums(comms[rank], 1.0 + rank as f32, 3.0);
             let mut values = [1.0];
             ok(group(|| ok(comms[rank].sum(&mut values))));
             assert_eq!(values, [2.0]);
         });
-        let end = group(|| _ = ncclSend(null_mut(), 1, ncclFloat32, 0, comms[0].raw(), STREAM));
-        fails(end, ncclInvalidUsage, "no point-to-point");
+        let end = group(|| _ = missing("ncclSignal"));
+        fails(end, ncclInvalidUsage, "no one-sided messages");
         fails(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
     });
 }
@@ -33,8 +29,8 @@ fn no_call_succeeds_in_a_group_that_has_failed() {
         let (comm, mut values) = (Comm::all(1)[0], [1.0]);
         ok(ncclGroupStart());
         let data = at(&mut values);
-        let product = ncclAllReduce(data, data, 1, ncclFloat32, ncclProd, comm.raw(), STREAM);
-        fails(product, ncclInvalidArgument, "no ncclProd");
+        let unknown = ncclAllReduce(data, data, 1, ncclFloat32, ncclNumOps, comm.raw(), STREAM);
+        fails(unknown, ncclInvalidArgument, "no ncclRedOp_t");
         fails(comm.sum(&mut values), ncclInvalidArgument, "its group has failed");
         fails(
             ncclCommInitAll(&mut null_mut(), 1, null_mut()),
@@ -42,6 +38,28 @@ fn no_call_succeeds_in_a_group_that_has_failed() {
             "group has failed",
         );
         ok(ncclCommDestroy(comm.raw()));
-        fails(ncclGroupEnd(), ncclInvalidArgument, "no ncclProd");
+        fails(ncclGroupEnd(), ncclInvalidArgument, "no ncclRedOp_t");
     });
+}
+
+#[test]
+fn a_query_on_the_way_to_a_fallback_prints_nothing_and_fails_no_group() {
+    let errors = in_a_client(&[], || unsafe {
+        let (comm, mut values) = (Comm::all(1)[0], [1.0]);
+        ok(group(|| {
+            fails(missing("ncclParamGetParameter"), ncclInvalidUsage, "no NCCL parameters");
+            ok(comm.sum(&mut values));
+        }));
+        let mut properties = [56, 23207 << 32 | 0xcafebeef, 9, 9, 9, 9, 9, 9_u64];
+        let query = culib().get::<Query>("ncclCommQueryProperties").unwrap();
+        ok(query(comm.raw(), at(&mut properties)));
+        assert_eq!(properties[2..], [1 << 32, 0, 0, 0, 0, 9]);
+    });
+    assert_eq!(errors, "");
+}
+
+type Query = extern "C" fn(ncclComm_t, *mut std::ffi::c_void) -> ncclResult_t;
+
+fn missing(name: &str) -> ncclResult_t {
+    unsafe { culib().get::<extern "C" fn() -> ncclResult_t>(name) }.unwrap()()
 }

@@ -15,10 +15,7 @@ fn a_bad_call_is_refused_by_name_and_harms_only_ranks_that_differ() {
         let reduce =
             |datatype, op, root| ncclReduce(data, data, 1, datatype, op, root, comm, STREAM);
         let refused = |result, words| fails(result, ncclInvalidArgument, words);
-        refused(reduce(ncclInt32, ncclSum, 0), "ncclReduce: allfuse does not reduce ncclInt32");
-        refused(reduce(ncclFloat64, ncclSum, 0), "does not reduce ncclFloat64");
         refused(reduce(ncclNumTypes, ncclSum, 0), "12 is no ncclDataType_t");
-        refused(reduce(ncclFloat32, ncclProd, 0), "no ncclProd");
         refused(reduce(ncclFloat32, ncclNumOps, 0), "5 is no ncclRedOp_t");
         refused(reduce(ncclFloat32, ncclSum, 2), "`root` is 2; it must be 0 to 1");
         refused(reduce(ncclFloat32, ncclSum, -1), "`root` is -1");
@@ -51,7 +48,7 @@ fn a_bad_call_is_refused_by_name_and_harms_only_ranks_that_differ() {
         ok(group(|| comms.iter().zip(&mut values).for_each(|(comm, mine)| ok(comm.sum(mine)))));
         assert_eq!(values, [[2.0; 8]; 2]);
     });
-    assert!(errors.contains("allfuse: ncclReduce: allfuse has no ncclProd"), "{errors}");
+    assert!(errors.contains("allfuse: ncclReduce: 12 is no ncclDataType_t"), "{errors}");
 }
 
 #[test]
@@ -94,6 +91,7 @@ fn a_bad_set_up_is_refused_at_once() {
         let mut foreign = id;
         foreign.internal[24..].fill(b'x' as _);
         fails(ncclCommInitRank(comm, 2, foreign, 0), ncclInvalidUsage, "made on another host");
+        fails(ncclCommInitRank(comm, 2, foreign, 0), ncclInvalidUsage, "set ALLFUSE_NCCL");
         foreign.internal.fill(0);
         fails(ncclCommInitRank(comm, 2, foreign, 0), ncclInvalidUsage, "not made by allfuse");
     });
