@@ -23,7 +23,8 @@ const WORLD_SIZES: [u32; 4] = [2, 3, 8, 72];
 const MOST_OLDER_GPUS: u32 = 16;
 
 /// The stack frame that a kernel with optional stages may have. Some are a few registers short, which
-/// costs a few accesses to the L1 cache in a round. The plain and the fused call may not spill at all.
+/// costs a few accesses to the L1 cache in a round. So are messages before Hopper. The plain and the fused
+/// call may not spill at all.
 const STAGED_SPILL_BYTES: u32 = 64;
 const OLDER_STAGED_SPILL_BYTES: u32 = 128;
 
@@ -173,8 +174,8 @@ fn assemble(module: &str, kernel: &str, constants: Constants, folder: &Path) -> 
     let frame = Regex::new(r"(\d+) bytes stack frame")?.captures(&report);
     let bytes: u32 =
         frame.with_context(|| format!("{name}: no stack frame in {report}"))?[1].parse()?;
-    let may_spill = stages.has_more_than_norm();
     let is_older = constants.generation < Generation::HOPPER;
+    let may_spill = stages.has_more_than_norm() || (is_older && kernel == TRANSFER);
     let allowed = if is_older { OLDER_STAGED_SPILL_BYTES } else { STAGED_SPILL_BYTES };
     ensure!(bytes <= if may_spill { allowed } else { 0 }, "{name} spills {bytes} bytes");
     Ok(())
