@@ -113,8 +113,11 @@ pub const MOST_COPIED_CALLS: usize = 2;
 /// As for [`Graph::launch`].
 pub unsafe fn replay_ungated(stream: &Stream, graph: &Graph) -> Result<Duration> {
     // SAFETY: the caller's promise.
-    let replay = || unsafe { graph.launch(stream) }.and_then(|()| stream.record());
-    let (start, end) = (replay()?, replay()?);
+    let replay = || unsafe { graph.launch(stream) };
+    // With two replays queued, a rank of the same process could be kept from launching its first.
+    replay().and_then(|()| stream.synchronize())?;
+    let start = stream.record()?;
+    let end = replay().and_then(|()| stream.record())?;
     stream.synchronize()?;
     end.since(&start)
 }
