@@ -80,7 +80,8 @@ fn mismatched_tensors_are_refused() {
                 comm.add_rms_norm(0, &rows, residual, weight, 0.0).unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");
         }
-        let message = comm.all_reduce(0, &Tensor::new(&[1_i16; 8], &Device::Cpu)?).unwrap_err().to_string();
+        let message =
+            comm.all_reduce(0, &Tensor::new(&[1_i16; 8], &Device::Cpu)?).unwrap_err().to_string();
         assert!(message.contains("dtype I16"), "{message}");
         let integers = Tensor::new(&[-1_i64, 1 << 40], &Device::Cpu)?;
         assert_eq!(comm.all_reduce(0, &integers)?.to_vec1::<i64>()?, [-2, 1 << 41]);
