@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfuse_kernels::abi::stages::Stages;
 
 use crate::fault::header::MAX_MODULES;
-use crate::plan::{Link, Module, Route};
+use crate::plan::{Link, Module, Route, Variant};
 use crate::platform::Order;
 use crate::setup::Policy;
 use crate::{
@@ -35,6 +35,7 @@ pub struct Config {
     pub(crate) wire: Wire,
     pub(crate) has_copy_engines: bool,
     pub(crate) has_messages: bool,
+    pub(crate) has_groups: bool,
     pub(crate) max_sms: Option<usize>,
     pub(crate) max_hidden: usize,
     pub(crate) registered_bytes: usize,
@@ -64,6 +65,7 @@ impl Config {
             wire: Wire::Auto,
             has_copy_engines: false,
             has_messages: false,
+            has_groups: false,
             max_sms: None,
             max_hidden: Shape::MAX_HIDDEN,
             registered_bytes: 0,
@@ -104,9 +106,15 @@ impl Config {
     }
 
     /// Also allows [`Messages`](crate::Messages): send and receive, all-to-all, gather and scatter. Their
-    /// links take about 8 MiB of each rank's workspace.
+    /// links take up to 8.6 MB of each rank's workspace.
     pub fn messages(self) -> Self {
         Self { has_messages: true, ..self }
+    }
+
+    /// Loads the kernels with which the short calls of a
+    /// [group](crate::Communicator::launch_group) share a launch. Without them each call is a launch.
+    pub fn groups(self) -> Self {
+        Self { has_groups: true, ..self }
     }
 
     /// Refuses every call with a norm or another stage, and so compiles about half as many kernels.
@@ -225,6 +233,12 @@ impl Config {
             BTreeSet::from_iter(others.chain(reductions.copied().map(Module::of_any_type)));
         rows.chain(others)
             .filter(|module| !self.is_plain_only || module.pattern == Pattern::all_reduce())
+    }
+
+    /// The modules whose calls can share a launch, each with its [`Route::grouped`].
+    pub(crate) fn grouped(&self, link: Link) -> impl Iterator<Item = (Module, (Module, Variant))> {
+        let modules = self.modules().filter(|_| self.has_groups);
+        modules.filter_map(move |module| Some((module, self.route(link).grouped(module)?)))
     }
 
     /// Uses no newer instructions than this generation has. By default all ranks run the code of

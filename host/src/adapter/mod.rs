@@ -13,12 +13,13 @@ pub use rank::Rank;
 
 use crate::{Collective, Config, DType};
 
-/// Settings for every element type and collective, and for messages, for programs that cannot list them in advance.
+/// Settings for every element type and collective, messages and groups, for programs that cannot list
+/// them in advance.
 ///
 /// Set-up compiles kernels for each, so narrower settings connect sooner. Fusions beyond the
 /// residual and the norm still need their [`Config::pattern`], and a prefill in bands
 /// [`Config::copy_engines`].
 pub fn config() -> Config {
     let config = DType::ALL.iter().copied().fold(Config::new(DType::Bf16), Config::dtype);
-    Collective::ALL.iter().copied().fold(config, Config::collective).messages()
+    Collective::ALL.iter().copied().fold(config, Config::collective).messages().groups()
 }

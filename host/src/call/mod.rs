@@ -2,6 +2,7 @@
 
 mod args;
 mod builder;
+mod dependence;
 mod factor;
 mod input;
 mod layout;
@@ -19,6 +20,7 @@ use std::ops::Range;
 use allfuse_kernels::abi::stages::Stages;
 
 pub(crate) use self::builder::{Builder, IntoTensor, Parts, builders};
+pub(crate) use self::dependence::independent_parts;
 pub use self::factor::Factor;
 pub use self::input::{Input, MoeFinalize, MoeReduction};
 pub(crate) use self::input::{finalize_options, shared_expert_options};

@@ -55,6 +55,7 @@ impl Communicator {
             ("the wire", &config.wire),
             ("copy_engines", &config.has_copy_engines),
             ("messages", &config.has_messages),
+            ("groups", &config.has_groups),
             ("max_hidden", &config.max_hidden),
             ("registered_bytes", &config.registered_bytes),
         ])?;

@@ -1,5 +1,6 @@
 //! A rank's loaded kernels, and the step from a planned call to a launch.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use allfuse_kernels::abi::admission::owner_id;
@@ -15,7 +16,7 @@ use super::private::{PrivateMemory, Settings};
 use super::quiet;
 use crate::call::{Operand, Recipe};
 use crate::fault::header;
-use crate::plan::{Limits, Link, Module, Residency, Sms, Variant, Work};
+use crate::plan::{GroupedKernel, Limits, Link, Module, Residency, Sms, Variant, Work};
 use crate::platform::sharing::{Window, random};
 use crate::platform::{Entry, Kernel, LaunchShape, Order, Platform, RankId, Shared, Tenant};
 use crate::setup::Group;
@@ -47,6 +48,7 @@ pub(super) struct Engine {
     pub stream: Stream,
     /// The kernel for messages, if the configuration has them.
     pub transfer: Option<Box<dyn Kernel>>,
+    pub grouped: HashMap<GroupedKernel, Box<dyn Kernel>>,
     order: Order,
     cached_channels: u16,
     modules: Modules,
@@ -59,6 +61,7 @@ type Kernels = Vec<Option<Box<dyn Kernel>>>;
 
 struct Loaded {
     modules: Modules,
+    grouped: HashMap<GroupedKernel, Box<dyn Kernel>>,
     admission: Box<dyn Kernel>,
     transfer: Option<Box<dyn Kernel>>,
 }
@@ -90,7 +93,7 @@ impl Engine {
         group
             .confirm("compiling its kernels", platform.compile(&Vec::from_iter(share.cloned())))?;
         let load_all = || load(platform, config, link, &entries);
-        let Loaded { modules, admission, transfer } =
+        let Loaded { modules, grouped, admission, transfer } =
             quiet::load_when_quiet(device, &entries, group, load_all)?;
         let mut residency = Vec::new();
         for &(module, ref kernels) in &modules {
@@ -139,6 +142,7 @@ impl Engine {
             order: config.order,
             cached_channels,
             modules,
+            grouped,
             admission,
             transfer,
         })
@@ -264,18 +268,29 @@ impl Engine {
     ) -> Result<()> {
         let (_, kernels) = &self.modules[self.index_of(work.module)];
         let kernel = kernels[plan.variant.index()].as_ref().expect("a plan's kernel is loaded");
-        // Older code does not wait for the previous kernel, also where a newer GPU runs it.
-        let has_pdl = self.limits.arch.generation().has_dependent_launch();
         if is_admitted {
-            let pdl = has_pdl && call.options.pdl;
-            let one_warp =
-                LaunchShape { clusters: 1, cluster_size: 1, block_threads: WARP_SIZE, pdl };
-            // SAFETY: the caller's promise. It touches no tensor.
-            unsafe { self.admission.launch(one_warp, args, stream) }?;
+            // SAFETY: the caller's promise.
+            unsafe { self.admit(args, call.options.pdl, stream) }?;
         }
-        let shape = plan.launch_shape(has_pdl && (call.options.pdl || is_admitted));
+        let shape = plan.launch_shape(self.has_pdl() && (call.options.pdl || is_admitted));
         // SAFETY: the caller's promise.
         unsafe { kernel.launch(shape, args, stream) }
+    }
+
+    /// Queues the kernel that holds back the call with these arguments, which must follow.
+    ///
+    /// # Safety
+    /// As for `launch`.
+    pub(super) unsafe fn admit(&self, args: &Args, pdl: bool, stream: RawStream) -> Result<()> {
+        let pdl = self.has_pdl() && pdl;
+        let one_warp = LaunchShape { clusters: 1, cluster_size: 1, block_threads: WARP_SIZE, pdl };
+        // SAFETY: the caller's promise. It touches no tensor.
+        unsafe { self.admission.launch(one_warp, args, stream) }
+    }
+
+    /// Older code does not wait for the previous kernel, also where a newer GPU runs it.
+    pub(super) fn has_pdl(&self) -> bool {
+        self.limits.arch.generation().has_dependent_launch()
     }
 
     fn index_of(&self, module: Module) -> usize {
@@ -307,11 +322,16 @@ fn load(platform: &dyn Platform, config: &Config, link: Link, entries: &[Entry])
         (module, kernels)
     };
     let modules = config.modules().map(take).collect();
-    let admission = loaded.next().expect("the admission kernel follows the modules");
-    Ok(Loaded { modules, admission, transfer: loaded.next() })
+    let grouped = grouped_kernels(config, link).zip(&mut loaded).collect();
+    let admission = loaded.next().expect("the admission kernel follows the others");
+    Ok(Loaded { modules, grouped, admission, transfer: loaded.next() })
 }
 
-/// Each module's kernels for the link, then the admission kernel, and any for messages.
+fn grouped_kernels(config: &Config, link: Link) -> impl Iterator<Item = GroupedKernel> {
+    config.grouped(link).map(|(_, (module, variant))| GroupedKernel::of(module, variant))
+}
+
+/// Each module's kernels for the link, those for groups, the admission kernel, and any for messages.
 pub(crate) fn entries(
     config: &Config,
     generation: Generation,
@@ -329,6 +349,11 @@ pub(crate) fn entries(
             },
         })
     });
+    let grouped = grouped_kernels(config, link).map(|GroupedKernel { variant, element }| {
+        format!("grouped__{}__{}", element.name(), variant.listing().name)
+    });
     let others = [ADMISSION].into_iter().chain(config.has_messages.then_some(TRANSFER));
-    kernels.chain(others.map(|name| Entry { name: name.into(), constants })).collect()
+    kernels
+        .chain(grouped.chain(others.map(String::from)).map(|name| Entry { name, constants }))
+        .collect()
 }

@@ -5,6 +5,7 @@ mod copied;
 mod copier;
 mod engine;
 mod estate;
+mod group;
 mod halves;
 mod lifecycle;
 mod pending;
@@ -94,6 +95,11 @@ impl Communicator {
         self.engine.world_size as usize
     }
 
+    /// A random number that all ranks have in common, by which they can sort their communicators alike.
+    pub fn id(&self) -> u128 {
+        self.engine.tenant.id.communicator
+    }
+
     /// The device that this rank runs on.
     pub fn device(&self) -> &Device {
         &self.engine.stream.device
@@ -119,7 +125,7 @@ impl Communicator {
 
     /// Whether [`Call::pdl`] has any effect. Before [`Arch::Sm90`] every launch is an ordinary one.
     pub fn has_pdl(&self) -> bool {
-        self.arch().generation().has_dependent_launch()
+        self.engine.has_pdl()
     }
 
     /// Whether it is between [`suspend`](Self::suspend) and [`resume`](Self::resume).

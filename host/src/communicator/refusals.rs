@@ -30,14 +30,14 @@ impl Communicator {
     }
 
     /// Runs `call`, which makes checks of its own and then launches on `stream`. If it fails without
-    /// having launched or skipped anything, it counts as [skipped](Self::skip).
+    /// having launched or skipped anything, messages included, it counts as [skipped](Self::skip).
     pub fn attempt<T, E>(
         &self,
         stream: &Stream,
         call: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
         // Relaxed: only the counter's value matters, and it publishes no other data.
-        let count = || self.next_call.load(Ordering::Relaxed);
+        let count = || (self.next_call.load(Ordering::Relaxed), self.messenger.refused());
         let before = count();
         call().inspect_err(|_| {
             if count() == before {

@@ -1,9 +1,9 @@
 //! Launching messages, which only their two ends take part in.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use allfuse_kernels::abi::WARP_SIZE;
-use allfuse_kernels::abi::messages::{Direction, MAX_MESSAGES, Message, MessageArgs};
+use allfuse_kernels::abi::messages::{Direction, MAX_MESSAGES, Message, MessageArgs, most_warps};
 use parking_lot::Mutex;
 
 use super::Communicator;
@@ -13,12 +13,16 @@ use crate::messages::{self, Grid};
 use crate::platform::{LaunchShape, Order, Platform, Shared, Timeline};
 use crate::{Config, Error, Messages, RawStream, Result};
 
+/// These fill PCIe, and eight such transfers fit in the quarter of an H100 that no communicator may claim.
+const UNCLAIMED_BLOCKS: u32 = 4;
+
 /// A rank's state for messages.
 pub(super) struct Messenger {
     /// Runs one transfer at a time, from any streams, unless all calls are in order of issue already.
     order: Option<Mutex<Box<dyn Timeline>>>,
     /// For each peer: how many sends, and how many receives, have been refused.
     refusals: Mutex<Vec<[u8; 2]>>,
+    refused: AtomicU32,
 }
 
 impl Messenger {
@@ -31,7 +35,13 @@ impl Messenger {
         let needs_order = config.has_messages && config.order != Order::OfIssue;
         let order = needs_order.then(|| platform.timeline(Order::OfIssue, needed_by_replays));
         let refusals = Mutex::new(vec![[0; 2]; world_size]);
-        Ok(Self { order: order.transpose()?.map(Mutex::new), refusals })
+        Ok(Self { order: order.transpose()?.map(Mutex::new), refusals, refused: AtomicU32::new(0) })
+    }
+
+    /// How many lists of messages have been refused, modulo 2^32.
+    pub(super) fn refused(&self) -> u32 {
+        // Relaxed: pairs with the increment in `skip_messages`, and publishes no other data.
+        self.refused.load(Ordering::Relaxed)
     }
 
     pub(super) fn forget_refusals(&self) {
@@ -60,6 +70,8 @@ impl Communicator {
     }
 
     /// Queues messages on a stream, as one launch for up to 96 of them. It can be captured in a graph.
+    /// More take several launches, as do fewer with a low [`Config::max_sms`]. The peers must then have
+    /// their ends of those messages in one transfer too.
     ///
     /// A rank's transfers run one at a time, in the order of their launches and replays. So a send and a
     /// receive that wait for each other belong in one. A message that never comes is a
@@ -72,8 +84,7 @@ impl Communicator {
     /// # Safety
     /// As for `launch`: sent bytes are inputs, and received ones outputs.
     pub unsafe fn transfer(&self, messages: &Messages, stream: RawStream) -> Result<()> {
-        let most_blocks = self.engine.limits.most_transfer_blocks();
-        let most = MAX_MESSAGES.min((most_blocks * Grid::MOST_WARPS) as usize);
+        let most = MAX_MESSAGES.min(self.largest_grid().warps() as usize);
         let checked = self.check_awake().and_then(|()| self.status());
         let launches = checked
             .and_then(|()| self.check_messages(messages))
@@ -98,12 +109,30 @@ impl Communicator {
     /// Counts messages that this rank will not transfer. If their other ends do, the next message between
     /// them is a fault, and is not taken for the earlier one. If both ends skip it, nothing happens.
     pub fn skip_messages(&self, messages: &Messages) {
+        // Relaxed: `Messenger::refused` reads the counter, which publishes no other data.
+        self.messenger.refused.fetch_add(1, Ordering::Relaxed);
         let refusals = &mut *self.messenger.refusals.lock();
         for end in &messages.ends {
             if let Some(counts) = refusals.get_mut(end.peer) {
                 counts[end.direction as usize] = counts[end.direction as usize].wrapping_add(1);
             }
         }
+    }
+
+    /// A transfer cannot be admitted, so it takes few blocks if its context has no room for waiting ones.
+    fn deal(&self, messages: &mut [Message]) -> Grid {
+        let (links, largest) = (self.engine.limits.links, self.largest_grid());
+        let grid = Grid::deal(messages, links, largest);
+        if self.engine.tenant.claim(grid.blocks) {
+            return grid;
+        }
+        let blocks = (messages.len() as u32).div_ceil(largest.block_warps).max(UNCLAIMED_BLOCKS);
+        Grid::deal(messages, links, Grid { blocks: blocks.min(largest.blocks), ..largest })
+    }
+
+    fn largest_grid(&self) -> Grid {
+        let blocks = self.engine.limits.most_transfer_blocks();
+        Grid { blocks, block_warps: most_warps(self.arch().code_on(self.device().0.generation())) }
     }
 
     /// # Safety
@@ -116,8 +145,7 @@ impl Communicator {
     ) -> Result<()> {
         let (engine, refusals) = (&self.engine, self.messenger.refusals.lock());
         let links = engine.limits.links;
-        let Grid { blocks, block_warps } =
-            Grid::deal(messages, links, engine.limits.most_transfer_blocks());
+        let Grid { blocks, block_warps } = self.deal(messages);
         for message in messages.iter_mut().filter(|message| message.direction != Direction::Copy) {
             message.refusals = refusals[usize::from(message.peer)][message.direction as usize];
         }

@@ -35,6 +35,11 @@ impl Stream {
         self.queue.synchronize()
     }
 
+    /// The same, for at most `limit`. Returns whether the work has ended.
+    pub fn synchronize_within(&self, limit: Duration) -> Result<bool> {
+        self.queue.synchronize_within(limit)
+    }
+
     /// Records what `launches` puts on this stream as a graph, instead of running it.
     pub fn capture(&self, launches: impl FnOnce() -> Result<()>) -> Result<Graph> {
         self.queue.begin_capture()?;

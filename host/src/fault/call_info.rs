@@ -33,6 +33,9 @@ pub struct CallInfo {
     pub plan: Plan,
     /// The page of registered memory that its peers read its input from, if they do.
     pub registered_page: Option<u32>,
+    /// If it [shares its launch](crate::Communicator::launch_group): its index among those calls, and
+    /// their number.
+    pub member: Option<(usize, usize)>,
 }
 
 impl fmt::Display for CallInfo {
@@ -58,6 +61,9 @@ impl fmt::Display for CallInfo {
         write!(f, ", {plan}")?;
         if let Some(page) = self.registered_page {
             write!(f, ", registered page {page}")?;
+        }
+        if let Some((index, count)) = self.member {
+            write!(f, ", member {index} of a group of {count}")?;
         }
         if self.label != 0 {
             write!(f, ", label {}", self.label)?;

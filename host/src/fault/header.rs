@@ -4,12 +4,13 @@
 
 use allfuse_kernels::abi::Pack;
 use allfuse_kernels::abi::fault::Header;
+use allfuse_kernels::abi::grouped::MAX_MEMBERS;
 use allfuse_kernels::abi::kernel::{MAX_CHANNELS, MAX_CLUSTER_SIZE, MAX_WORLD};
 use bitfield_struct::bitfield;
 
 use super::CallInfo;
 use crate::call::Recipe;
-use crate::plan::{MAX_WARPS, Module, Variant};
+use crate::plan::{MAX_MEMBER_BYTES, MAX_WARPS, Module, Variant};
 use crate::{DType, Op, Plan, Shape};
 
 /// All that follows the call's number. The collective, the element type and the stages are one index
@@ -36,16 +37,38 @@ struct Fields {
     #[bits(9)]
     page_plus_one: u32,
     // The rest is zero in an all-reduce of rows, whose kernels leave it out.
-    #[bits(4)]
+    #[bits(3)]
     op: usize,
+    is_member: bool,
     #[bits(7)]
     root: usize,
     #[bits(3)]
     more_tokens: usize,
+    /// A call that shares its launch is short, and puts its [`Membership`] here.
     #[bits(16)]
     more_hidden: usize,
     #[bits(5)]
     __: u8,
+}
+
+/// A call's place in a launch that it shares. Ranks that differ in any of it would pair the wrong blocks.
+#[bitfield(u16)]
+pub(crate) struct Membership {
+    #[bits(4)]
+    index: usize,
+    #[bits(4)]
+    count_less_one: usize,
+    #[bits(8)]
+    first_channel: u32,
+}
+
+impl Membership {
+    pub(crate) fn of(index: usize, count: usize, first_channel: u32) -> Self {
+        Self::new()
+            .with_index(index)
+            .with_count_less_one(count - 1)
+            .with_first_channel(first_channel)
+    }
 }
 
 /// A rank's refused calls, in the word that the kernels add to the header.
@@ -93,6 +116,9 @@ const _: () = {
     // A flat input has fewer than 2^34 bytes.
     assert!(Fields::TOKENS_BITS + Fields::MORE_TOKENS_BITS == 34);
     assert!(Fields::HIDDEN_BITS + Fields::MORE_HIDDEN_BITS == 34);
+    assert!(
+        MAX_MEMBERS <= 1 << Membership::INDEX_BITS && MAX_MEMBER_BYTES < 1 << Fields::HIDDEN_BITS
+    );
     assert!(Variant::COUNT <= TRANSFER_KERNEL);
     assert!(MAX_WARPS <= 1 << Fields::WARPS_LESS_ONE_BITS);
     assert!(MAX_CLUSTER_SIZE <= 1 << Fields::CLUSTER_SIZE_LESS_ONE_BITS);
@@ -130,6 +156,12 @@ pub(crate) fn encode(
     to_words(number, fields)
 }
 
+/// The two words beside the label, for the same call as a member.
+pub(crate) fn of_member(call: Pack, more: [u32; 2], membership: Membership) -> [u32; 2] {
+    let fields = from_words(call, more).with_is_member(true);
+    to_words(0, fields.with_more_hidden(membership.into_bits().into())).1
+}
+
 /// What a transfer of messages leaves in a fault's record. No peer compares it.
 pub(crate) fn of_transfer(number: u32) -> Pack {
     to_words(number, Fields::new().with_kernel(TRANSFER_KERNEL)).0
@@ -149,6 +181,11 @@ fn to_words(number: u32, fields: Fields) -> (Pack, [u32; 2]) {
     (Pack([number % (1 << 31), a, b, c]), [d, e])
 }
 
+fn from_words(Pack([_, a, b, c]): Pack, [d, e]: [u32; 2]) -> Fields {
+    let words = [a, b, c, d, e].into_iter().zip(WORD_BITS);
+    Fields::from_bits(words.rfold(0, |rest, (word, bits)| rest << bits | u128::from(word)))
+}
+
 /// `None` if the header is none that this communicator could have sent.
 pub(super) fn decode(header: Header, modules: &[Module]) -> Option<CallInfo> {
     let call = decode_words(header.call(), header.spans(), modules)?;
@@ -156,23 +193,19 @@ pub(super) fn decode(header: Header, modules: &[Module]) -> Option<CallInfo> {
     Some(CallInfo { refusals, label: header.label(), ..call })
 }
 
-fn decode_words(
-    Pack([number, a, b, c]): Pack,
-    [d, e]: [u32; 2],
-    modules: &[Module],
-) -> Option<CallInfo> {
-    let words = [a, b, c, d, e].into_iter().zip(WORD_BITS);
-    let fields =
-        Fields::from_bits(words.rfold(0, |rest, (word, bits)| rest << bits | u128::from(word)));
+fn decode_words(call: Pack, more: [u32; 2], modules: &[Module]) -> Option<CallInfo> {
+    let fields = from_words(call, more);
     let module @ Module { collective, mut dtype, pattern } = *modules.get(fields.module())?;
     let mut registered_page = fields.page_plus_one().checked_sub(1);
     if module.has_any_type() {
         dtype = *DType::REDUCIBLE.get(registered_page.take()? as usize)?;
     }
     let tokens = fields.more_tokens() << Fields::TOKENS_BITS | fields.tokens();
-    let hidden = fields.more_hidden() << Fields::HIDDEN_BITS | fields.hidden();
+    let membership = fields.is_member().then(|| Membership::from_bits(fields.more_hidden() as u16));
+    let more_hidden = if fields.is_member() { 0 } else { fields.more_hidden() };
+    let hidden = more_hidden << Fields::HIDDEN_BITS | fields.hidden();
     Some(CallInfo {
-        number,
+        number: call.0[0],
         refusals: 0,
         label: 0,
         collective,
@@ -188,6 +221,7 @@ fn decode_words(
             is_multicast: fields.is_multicast(),
         },
         registered_page,
+        member: membership.map(|it| (it.index(), it.count_less_one() + 1)),
     })
 }
 

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allfuse_kernels::abi::WARP_SIZE;
 use allfuse_kernels::abi::messages::{Links, Message};
-use allfuse_kernels::abi::needs::MAX_DATA_THREADS;
 use allfuse_kernels::abi::workspace::RUN_BYTES;
 
 /// The warps of one launch.
@@ -15,14 +13,16 @@ pub(crate) struct Grid {
 }
 
 impl Grid {
-    /// The most warps of a block.
-    pub(crate) const MOST_WARPS: u32 = MAX_DATA_THREADS / WARP_SIZE;
     /// A warp for each of an SM's schedulers.
     const FEWEST_WARPS: u32 = 4;
 
+    pub(crate) fn warps(self) -> u32 {
+        self.blocks * self.block_warps
+    }
+
     /// Gives each peer and direction a warp for each chunk of its longest message, as far as the links and
-    /// `most_blocks` allow. There must be room for one each.
-    pub(crate) fn deal(messages: &mut [Message], links: Links, most_blocks: u32) -> Self {
+    /// the `largest` grid allow. There must be room for one each.
+    pub(crate) fn deal(messages: &mut [Message], links: Links, largest: Self) -> Self {
         let flow = |message: &Message| (message.peer, message.direction as u8);
         let mut warps = BTreeMap::<_, u32>::new();
         for message in &mut *messages {
@@ -33,7 +33,7 @@ impl Grid {
             let wanted = warps.entry(flow(message)).or_default();
             *wanted = (chunks as u32).next_power_of_two().max(*wanted);
         }
-        while warps.values().sum::<u32>() > most_blocks * Self::MOST_WARPS {
+        while warps.values().sum::<u32>() > largest.warps() {
             *warps.values_mut().max().expect("the sum is not zero") /= 2;
         }
         for message in messages {
@@ -41,7 +41,7 @@ impl Grid {
             message.first_warp = warps.range(..flow(message)).map(|(_, &count)| count as u16).sum();
         }
         let all: u32 = warps.values().sum();
-        let block_warps = all.div_ceil(most_blocks).max(Self::FEWEST_WARPS);
+        let block_warps = all.div_ceil(largest.blocks).max(Self::FEWEST_WARPS);
         Self { blocks: all.div_ceil(block_warps), block_warps }
     }
 }

@@ -10,8 +10,8 @@ use crate::{Error, Result};
 /// The messages of each launch, at most `most` of them. Their warps have yet to be dealt.
 ///
 /// A *step* is the `n`th send to the rank some distance ahead, with the `n`th receive from the rank as far
-/// behind. Both ends of a message have it in the same step, and no step is cut. So the earliest
-/// unfinished step is always running on both ends, wherever each rank cuts its launches.
+/// behind. If its ends are in matching transfers, a message has the same step in both, and no step is cut.
+/// So the earliest unfinished step is running on both ends, wherever each rank cuts its launches.
 pub(crate) fn launches(messages: &Messages, most: usize) -> Result<Vec<Vec<Message>>> {
     let (rank, ranks) = (messages.rank.rank, messages.rank.world_size);
     let mut steps = BTreeMap::<(usize, usize), [Option<End>; 2]>::new();

@@ -94,6 +94,8 @@ pub(crate) struct Limits {
     pub(crate) table: Table,
     /// The links of messages follow the channels. There may be none.
     pub(crate) links: Links,
+    /// For each module whose calls can share a launch: [`Route::grouped`].
+    pub(super) grouped: BTreeMap<Module, (Module, Variant)>,
     channels: u32,
     /// The most blocks of a kernel that talks to no peer, and so needs no channel of the workspace.
     most_local_blocks: u32,
@@ -145,6 +147,7 @@ impl Limits {
             multicast: Multicast::Unavailable,
             table: Table::new(),
             links: links(channels),
+            grouped: config.grouped(link).collect(),
             channels,
             most_local_blocks: MAX_CHANNELS.min(config.most_blocks()),
             residency,

@@ -89,7 +89,7 @@ impl<'a, T> Draft<'a, T> {
         call.inspect_err(|_| communicator.skip(stream))
     }
 
-    fn resolve(
+    pub(super) fn resolve(
         mut self,
         extent: Extent,
         communicator: &Communicator,

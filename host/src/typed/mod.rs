@@ -18,6 +18,7 @@
 //! |---|---|
 //! | all-reduce of any length, reduce, reduce-scatter | [`Reduction`] |
 //! | all-gather, broadcast | [`Movement`] |
+//! | several of those in one launch, with [`Config::groups`](crate::Config::groups) | [`Group`] |
 //! | send, receive, all-to-all, gather, scatter, with [`Config::messages`](crate::Config::messages) | [`Transfer`] |
 //! | a norm that keeps only a share of the rows | [`AllReduce::sharded`], [`AllReduce::scattered`] |
 //! | rows whose columns are spread over the ranks | [`SplitNorm`], [`Argmax`] |
@@ -72,6 +73,7 @@
 mod all_reduce;
 mod argmax;
 mod draft;
+mod group;
 mod input;
 mod movement;
 mod norm;
@@ -85,6 +87,7 @@ mod weights;
 
 pub use all_reduce::{AllReduce, Sum};
 pub use argmax::Argmax;
+pub use group::{Group, Groupable};
 pub use input::{Input, MoeFinalize, MoeReduction};
 pub use movement::Movement;
 pub use norm::Norm;

@@ -4,9 +4,10 @@ use bytemuck::Pod;
 
 use super::DeviceSlice;
 use super::draft::{Draft, typed_call};
+use super::group::sealed::Resolve;
 use crate::call::{Builder, Operand, Parts};
 use crate::shape::Extent;
-use crate::{Collective, Communicator, Result, Stream};
+use crate::{Call, Collective, Communicator, Result, Stream};
 
 /// An all-gather or a broadcast, of elements of any type. They arrive bit for bit.
 ///
@@ -79,6 +80,11 @@ impl<'a, T: Pod> Movement<'a, T> {
     /// # Errors
     /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
     pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
+        let extent = self.extent(communicator);
+        self.draft.launch(Ok(extent), communicator, stream)
+    }
+
+    fn extent(&self, communicator: &Communicator) -> Extent {
         let (rows, width) = match self.measure {
             Measure::Input => (1, self.draft.rows_in(Operand::Input, 1)),
             Measure::InputRows { width } => (self.draft.rows_in(Operand::Input, width), width),
@@ -87,7 +93,13 @@ impl<'a, T: Pod> Movement<'a, T> {
                 (1, self.draft.rows_in(Operand::Output, communicator.world_size()))
             }
         };
-        let extent = Extent::Bytes { rows, row_bytes: width.saturating_mul(size_of::<T>()) };
-        self.draft.launch(Ok(extent), communicator, stream)
+        Extent::Bytes { rows, row_bytes: width.saturating_mul(size_of::<T>()) }
+    }
+}
+
+impl<'a, 'tensors: 'a, T: Pod> Resolve<'a> for Movement<'tensors, T> {
+    fn resolve(self, communicator: &Communicator, stream: &Stream) -> Result<Call> {
+        let extent = self.extent(communicator);
+        self.draft.resolve(extent, communicator, stream)
     }
 }

@@ -1,10 +1,11 @@
 //! The reductions without a norm.
 
 use super::draft::{Draft, typed_call};
+use super::group::sealed::Resolve;
 use super::{DeviceSlice, Reducible};
 use crate::call::{Builder, Operand, Parts};
 use crate::shape::Extent;
-use crate::{Collective, Communicator, Factor, Op, Result, Shape, Stream};
+use crate::{Call, Collective, Communicator, DType, Factor, Op, Result, Shape, Stream};
 
 /// A sum, or another [`Op`], of tensors of any length.
 ///
@@ -13,6 +14,7 @@ use crate::{Collective, Communicator, Factor, Op, Result, Shape, Stream};
 pub struct Reduction<'a, T> {
     draft: Draft<'a, T>,
     width: usize,
+    dtype: DType,
 }
 
 typed_call!(Reduction<T>);
@@ -62,7 +64,7 @@ impl<'a, T: Reducible> Reduction<'a, T> {
     /// The call is in place until it is given an output.
     fn new(collective: Collective, input: &'a impl DeviceSlice<T>, width: usize) -> Self {
         let draft = Draft::new(collective, Parts::new().with_tensor(Operand::Input, input));
-        Self { draft: draft.in_place(Operand::Output, Operand::Input), width }
+        Self { draft: draft.in_place(Operand::Output, Operand::Input), width, dtype: T::TYPE }
     }
 
     /// Sets the operation: the sum by default.
@@ -82,7 +84,32 @@ impl<'a, T: Reducible> Reduction<'a, T> {
     /// # Errors
     /// As for [`Communicator::launch`], and if a tensor has the wrong length or stream.
     pub fn launch(self, communicator: &Communicator, stream: &Stream) -> Result<()> {
-        let shape = Shape::new(self.draft.rows_in(Operand::Input, self.width), self.width, T::TYPE);
-        self.draft.launch(Ok(Extent::Elements(shape)), communicator, stream)
+        let extent = self.extent();
+        self.draft.launch(Ok(extent), communicator, stream)
+    }
+
+    fn extent(&self) -> Extent {
+        let rows = self.draft.rows_in(Operand::Input, self.width);
+        Extent::Elements(Shape::new(rows, self.width, self.dtype))
+    }
+}
+
+/// Rust has no types for FP8, so its tensors are bytes.
+impl Reduction<'_, u8> {
+    /// Takes the elements, and any factor, for [`DType::E4m3`].
+    pub fn e4m3(self) -> Self {
+        Self { dtype: DType::E4m3, ..self }
+    }
+
+    /// Takes the elements, and any factor, for [`DType::E5m2`].
+    pub fn e5m2(self) -> Self {
+        Self { dtype: DType::E5m2, ..self }
+    }
+}
+
+impl<'a, 'tensors: 'a, T: Reducible> Resolve<'a> for Reduction<'tensors, T> {
+    fn resolve(self, communicator: &Communicator, stream: &Stream) -> Result<Call> {
+        let extent = self.extent();
+        self.draft.resolve(extent, communicator, stream)
     }
 }

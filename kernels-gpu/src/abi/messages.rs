@@ -3,9 +3,9 @@
 //! A rank has some *links* from each peer. A link is a queue of two slots in the receiver's workspace,
 //! with a credit for each in the sender's. A message is cut into *chunks*, dealt to the links in turn.
 
-use super::Address;
 use super::args::Args;
 use super::workspace::{LINE_BYTES, RUN_BYTES};
+use super::{Address, Generation};
 
 /// The most messages of one launch. The arguments of a kernel must fit in 4 KiB.
 pub const MAX_MESSAGES: usize = 96;
@@ -15,6 +15,11 @@ pub const CHUNK_RUNS: u32 = 16;
 const SLOT_BYTES: u32 = LINE_BYTES + CHUNK_RUNS * RUN_BYTES;
 /// The two slots, and a line for the credits of the link that goes the other way.
 const LINK_BYTES: u32 = 2 * SLOT_BYTES + LINE_BYTES;
+
+/// The most warps of a block. Older GPUs' code needs the registers of a smaller one.
+pub fn most_warps(generation: Generation) -> u32 {
+    if generation < Generation::HOPPER { 12 } else { 16 }
+}
 
 /// The arguments of the kernel that transfers messages.
 #[derive(Clone, Copy, Debug)]

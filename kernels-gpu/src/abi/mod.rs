@@ -8,6 +8,7 @@ pub mod copies;
 mod divisor;
 pub mod epoch;
 pub mod fault;
+pub mod grouped;
 pub mod kernel;
 pub mod layout;
 pub mod messages;

@@ -33,6 +33,8 @@ pub(crate) struct Position<T> {
     pub lane: u32,
     /// The block's index in the grid. A block talks only to the same channel of the other ranks.
     pub channel: u32,
+    /// The channel of the call's first block: 0, unless other calls share the launch.
+    first_channel: u32,
     cluster: u32,
 }
 
@@ -46,6 +48,21 @@ impl<T: Thread> Context<T> {
     /// # Safety
     /// As for [`Entry`](crate::collective::Entry). No copy of the context outlives `body`.
     pub(crate) unsafe fn run(
+        thread: T,
+        args: &Args,
+        kernel: &'static Kernel,
+        body: impl FnOnce(Self),
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { Self::run_from(0, thread, args, kernel, body) }
+    }
+
+    /// The same for a call without clusters whose blocks start at `first_channel` of the grid.
+    ///
+    /// # Safety
+    /// As for `run`.
+    pub(crate) unsafe fn run_from(
+        first_channel: u32,
         thread: T,
         args: &Args,
         kernel: &'static Kernel,
@@ -65,7 +82,8 @@ impl<T: Thread> Context<T> {
             warp: thread.uniform(thread.thread_idx() / WARP_SIZE),
             lane: thread.thread_idx() % WARP_SIZE,
             channel: held(cluster * args.tiling.cluster_size + thread.block_in_cluster()),
-            cluster: held(cluster),
+            first_channel,
+            cluster: held(cluster - first_channel),
         };
         // SAFETY: the caller's promise.
         body(unsafe { Ref::new(&position) });
@@ -96,9 +114,15 @@ impl<T: Thread> Context<T> {
         self.thread.barrier::<{ barrier::ROW }>(self.args.tiling.data_threads);
     }
 
-    /// Whether the block is the last of its grid, and so the last to start.
+    /// Whether the block is the first of its call.
+    pub(crate) fn is_first_block(self) -> bool {
+        self.channel == self.first_channel
+    }
+
+    /// Whether the block is the last of its call, and so the last to start.
     pub(crate) fn is_last_block(self) -> bool {
-        self.channel + 1 == self.args.tiling.clusters * self.args.tiling.cluster_size
+        let tiling = &self.args.tiling;
+        self.channel + 1 == self.first_channel + tiling.clusters * tiling.cluster_size
     }
 
     /// The call's number, which differs from that of any call that can run beside it.

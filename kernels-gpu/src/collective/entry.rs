@@ -27,18 +27,18 @@ pub struct Path {
 
 /// Makes one kernel a PTX entry point, and returns it from the surrounding `find` if it is wanted.
 macro_rules! entry {
-    ($wanted:ident, $module:ident $name:ident, |$thread:ident, $args:ident: $type:ty| $body:expr) => {{
+    ($wanted:ident, $module:ident $($name:ident)+, |$thread:ident, $args:ident: $type:ty| $body:expr) => {{
         unsafe fn run<T: Thread>($thread: T, $args: &$type) {
             // SAFETY: whoever launches a kernel passes valid arguments, which outlive it.
             unsafe { $body }
         }
         #[cfg(target_arch = "nvptx64")]
-        #[unsafe(export_name = concat!(stringify!($module), "__", stringify!($name)))]
+        #[unsafe(export_name = concat!(stringify!($module) $(, "__", stringify!($name))+))]
         unsafe extern "ptx-kernel" fn entry(args: $type) {
             // SAFETY: the launch passes valid arguments, and no copy of the thread outlives `run`.
             unsafe { crate::hardware::ptx::Ptx::run(|thread| run(thread, &args)) }
         }
-        if $wanted == concat!(stringify!($module), "__", stringify!($name)) {
+        if $wanted == concat!(stringify!($module) $(, "__", stringify!($name))+) {
             // SAFETY: whoever calls an `Entry` passes that kernel's arguments.
             return Some(|thread, args| unsafe { run(thread, &*args.cast()) });
         }

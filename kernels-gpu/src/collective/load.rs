@@ -3,10 +3,9 @@
 use alloc::string::String;
 
 use super::{KERNELS, TRANSFER};
-use crate::abi::Constants;
 use crate::abi::kernel::{MAX_BLOCK_THREADS, runs_in_clusters};
 use crate::abi::layout::shared;
-use crate::abi::needs::MAX_DATA_THREADS;
+use crate::abi::{Constants, WARP_SIZE, messages};
 use crate::hardware::specialize::{Launches, Malformed, specialize};
 
 /// Takes an entry point out of its module's text, and settles its constants and its launch bounds.
@@ -14,8 +13,8 @@ pub fn ptx_of(module: &str, entry: &str, constants: Constants) -> Result<String,
     let listings = KERNELS.iter().filter(|listing| entry.rsplit("__").next() == Some(listing.name));
     let mut kernels = listings.map(|listing| listing.kernel);
     let kernel = kernels.find(|kernel| kernel.needs.compresses == constants.compresses);
-    // A transfer has no helper warps, and needs their registers on older GPUs.
-    let unlisted = if entry == TRANSFER { MAX_DATA_THREADS } else { MAX_BLOCK_THREADS };
+    let of_transfer = messages::most_warps(constants.generation) * WARP_SIZE;
+    let unlisted = if entry == TRANSFER { of_transfer } else { MAX_BLOCK_THREADS };
     let most_threads = kernel.map_or(unlisted, |kernel| kernel.most_threads(constants.generation));
     let (in_clusters, shared_bytes) = (runs_in_clusters(constants), shared::bytes(constants));
     let blocks_per_sm = kernel.map_or(1, |kernel| kernel.blocks_per_sm(constants));

@@ -47,7 +47,8 @@ fn load_message<T: Thread>(cx: Context<T>, args: &MessageArgs, index: u32) -> Me
     let start = offset_of!(MessageArgs, messages) as u32 + index * size_of::<Message>() as u32;
     // SAFETY: a message is two packs of the arguments, and has no padding.
     unsafe {
-        transmute([0, PACK_BYTES].map(|offset| cx.thread.load_argument(args, start + offset)))
+        let load = |offset| cx.thread.load_argument::<_, Pack>(args, start + offset);
+        transmute([0, PACK_BYTES].map(load))
     }
 }
 

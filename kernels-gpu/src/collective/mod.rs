@@ -8,6 +8,7 @@ mod copied;
 mod entry;
 mod flagged;
 mod gather;
+mod grouped;
 #[cfg(not(target_arch = "nvptx64"))]
 mod load;
 mod messages;
@@ -23,7 +24,7 @@ mod two_shot;
 pub use entry::{ADMISSION, Entry, Path, TRANSFER};
 #[cfg(not(target_arch = "nvptx64"))]
 pub use load::ptx_of;
-pub use table::{Family, KERNELS, Listing, find};
+pub use table::{Family, GROUPED, KERNELS, Listing, find};
 
 use crate::abi::needs::Needs;
 use crate::fusion::{Epilogue, Prologue};

@@ -4,6 +4,7 @@ use super::copied::Copied;
 use super::entry::{Entry, Path, entry};
 use super::flagged::{FlaggedOneStage, FlaggedTwoStage};
 use super::gather::{Gather, PushedGather};
+use super::grouped::run_member;
 use super::messages::transfer;
 use super::one_shot::OneShot;
 use super::posted::{PostedOneStage, PostedTwoStage};
@@ -13,6 +14,7 @@ use super::summarize::{PushedSummary, Summarize};
 use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
 use crate::abi::args::Args;
+use crate::abi::grouped::GroupedArgs;
 use crate::abi::kernel::{Kernel, Rounds};
 use crate::abi::messages::MessageArgs;
 use crate::abi::needs::{Adder, Needs};
@@ -121,6 +123,7 @@ macro_rules! kernels {
     (
         $($name:ident $algorithm:ident $packs:literal $rounds:ident $family:ident [$($module:ident $element:ident),*];)*
         @compressed $($($twin:ident),* => $path:literal;)*
+        @grouped $($member:ident [$($member_module:ident $member_element:ident),*];)*
         @harness $($helper:ident $helper_args:ident),*
     ) => {
         #[allow(non_upper_case_globals, reason = "each is named as its entry point is")]
@@ -135,15 +138,28 @@ macro_rules! kernels {
             };)*
         }
 
+        /// What each kernel does, once its thread has a context.
+        mod bodies {
+            use super::*;
+            $(pub(super) fn $name<T: Thread, E: Element>(cx: Context<T>) {
+                roles::run::<$algorithm, T, E, $packs>(cx, fusion::$family);
+            })*
+        }
+
+        /// The kernels that can also run [several calls](crate::abi::grouped) in one launch, the fastest
+        /// first. The entry point for that is `grouped__<element type>__<name>`.
+        pub const GROUPED: &[Listing] = &[$(rows::$member),*];
+
         /// The kernels of the collectives.
         pub const KERNELS: &[Listing] = &[$(rows::$name,)* $($(rows::$twin.compressed($path),)*)*];
 
         /// The kernel whose entry point has this name, for an emulator.
         pub fn find<T: Thread>(name: &str) -> Option<Entry<T>> {
             $($(entry!(name, $module $name, |thread, args: Args| {
-                Context::run(thread, args, &rows::$name.kernel, |cx| {
-                    roles::run::<$algorithm, T, $element, $packs>(cx, fusion::$family);
-                })
+                Context::run(thread, args, &rows::$name.kernel, bodies::$name::<T, $element>)
+            });)*)*
+            $($(entry!(name, grouped $member_module $member, |thread, args: GroupedArgs| {
+                run_member(thread, args, &rows::$member.kernel, bodies::$member::<T, $member_element>)
             });)*)*
             entry!(name, admission admit, |thread, args: Args| {
                 Context::run(thread, args, &ADMISSION_KERNEL, admit)
@@ -212,5 +228,13 @@ kernels! {
     flat_scatter_x4, scatter_x4 => "compressed scatter";
     sharded_x4 => "compressed scatter and gather";
     gather_x4 => "compressed gather";
+    // Each of these adds to set-up's time, so through host memory the kernels for any type serve all.
+    @grouped
+    flat_once_x1    [f16 F16, bf16 Bf16, f32 F32];
+    scatter_once_x1 [f16 F16, bf16 Bf16, f32 F32];
+    gather_once_x1  [f32 F32];
+    any_one_x1      [f32 F32];
+    any_scatter_x2  [f32 F32];
+    gather_x4       [f32 F32];
     @harness flush FlushArgs, gate GateArgs, producer ProducerArgs
 }

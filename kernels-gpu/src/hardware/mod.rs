@@ -82,14 +82,14 @@ pub trait Thread: Copy {
     /// arithmetic from after a wait to before it.
     fn compute_now(self, value: u64);
 
-    /// The pack at `offset` in `args`, which is the kernel's whole parameter. Indexing that at run time
+    /// The value at `offset` in `args`, which is the kernel's whole parameter. Indexing that at run time
     /// would copy all of it to local memory.
     ///
     /// # Safety
-    /// The pack is aligned, initialised, and lies within `args`.
-    unsafe fn load_argument<A>(self, args: &A, offset: u32) -> Pack {
+    /// A `V` lies there, and its type is aligned to a pack.
+    unsafe fn load_argument<A, V: Copy>(self, args: &A, offset: u32) -> V {
         // SAFETY: the caller's promise.
-        unsafe { core::ptr::from_ref(args).byte_add(offset as usize).cast::<Pack>().read() }
+        unsafe { core::ptr::from_ref(args).byte_add(offset as usize).cast::<V>().read() }
     }
 
     /// Nanoseconds of real time since some fixed moment.

@@ -4,6 +4,7 @@
 //! it out for older GPUs, and fills in each `/*=name*/`.
 
 use core::arch::{asm, global_asm};
+use core::mem::MaybeUninit;
 
 use super::{Ref, SharedOffset, Target, Thread, stand_ins};
 use crate::abi::stages::Stages;
@@ -182,17 +183,23 @@ impl Thread for Ptx {
         effect!("// {}", in(reg64) value);
     }
 
-    unsafe fn load_argument<A>(self, _: &A, offset: u32) -> Pack {
-        let (a, b, c, d);
-        // SAFETY: the caller answers for the offset, and the parameter never changes.
-        unsafe {
-            asm!(
-                "{{ .reg .b64 at; mov.u64 at, /*=parameter*/; add.u64 at, at, {4}; ld.param.v4.b32 {{{0}, {1}, {2}, {3}}}, [at]; }}",
-                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) u64::from(offset),
-                options(pure, nomem, nostack),
-            )
-        };
-        Pack([a, b, c, d])
+    unsafe fn load_argument<A, V: Copy>(self, _: &A, offset: u32) -> V {
+        let mut value = MaybeUninit::<V>::uninit();
+        for i in 0..size_of::<V>() / size_of::<Pack>() {
+            let (a, b, c, d);
+            let at = u64::from(offset + (i * size_of::<Pack>()) as u32);
+            // SAFETY: the caller answers for the offset, and the parameter never changes.
+            unsafe {
+                asm!(
+                    "{{ .reg .b64 at; mov.u64 at, /*=parameter*/; add.u64 at, at, {4}; ld.param.v4.b32 {{{0}, {1}, {2}, {3}}}, [at]; }}",
+                    out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) at,
+                    options(pure, nomem, nostack),
+                );
+                value.as_mut_ptr().cast::<Pack>().add(i).write(Pack([a, b, c, d]));
+            }
+        }
+        // SAFETY: a type that is aligned to a pack consists of whole packs, which have all been written.
+        unsafe { value.assume_init() }
     }
 
     fn now_ns(self) -> u64 {

@@ -38,7 +38,7 @@ pub(super) fn wait_for_peer<T: Thread>(
     poll: impl FnMut() -> bool,
 ) -> bool {
     // Only the first block reports, for the whole call.
-    wait_for_rank(cx, peer, || (cx.channel == 0) & (peer < cx.world_size), poll)
+    wait_for_rank(cx, peer, || cx.is_first_block() & (peer < cx.world_size), poll)
 }
 
 /// Like [`wait_for_peer`], where `speaks` says whether this lane tells the host.
@@ -124,8 +124,8 @@ impl Deadline {
     }
 }
 
-/// The longest wait for a peer. Every call has a block on channel 0, whose turn word therefore says
-/// whether this call is the first.
+/// The longest wait for a peer. Every call or group of calls has a block on channel 0, whose turn
+/// word therefore says whether it is the first.
 fn timeout_ns<T: Thread>(cx: Context<T>) -> u64 {
     let is_first = settings::word(cx, private::turn(0)) & HAS_RUN == 0;
     settings::double_word(

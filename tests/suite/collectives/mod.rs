@@ -2,6 +2,7 @@
 
 mod case;
 mod faults;
+mod groups;
 mod layouts;
 mod lossless;
 mod mean;

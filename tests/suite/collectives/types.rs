@@ -16,6 +16,7 @@ on_both_back_ends!(
     a_factor_multiplies_its_own_ranks_input,
     ranks_that_differ_in_the_type_are_told_both,
     integers_keep_the_sentinel,
+    typed_bytes_may_be_fp8,
 );
 elsewhere!(every_type_and_operation_has_the_references_bits);
 
@@ -160,4 +161,17 @@ fn integers_keep_the_sentinel(machine: &Machine) {
     }
     group.finish();
     tensors.iter().for_each(|tensor| assert_eq!(tensor.read().unwrap(), [-6, -6, -12, -6]));
+}
+
+fn typed_bytes_may_be_fp8(machine: &Machine) {
+    let group = machine.connect(2, config());
+    // The byte is 1.5 in E4M3, and 1 in E5M2.
+    let upload = |rank: &Rank| [(); 2].map(|()| rank.stream.upload(&[0x3C_u8]).unwrap());
+    let mut tensors = group.ranks.iter().map(upload).collect_vec();
+    for (Rank { communicator, stream, .. }, [a, b]) in group.ranks.iter().zip_eq(&mut tensors) {
+        Reduction::all_in_place(a).e4m3().launch(communicator, stream).unwrap();
+        Reduction::all_in_place(b).e5m2().launch(communicator, stream).unwrap();
+    }
+    group.finish();
+    assert_eq!(tensors[0].each_ref().map(|tensor| tensor.read().unwrap()[0]), [0x44, 0x40]);
 }

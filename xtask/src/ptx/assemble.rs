@@ -4,7 +4,7 @@ use std::path::Path;
 
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::{Constants, Generation};
-use allfuse_kernels::collective::{ADMISSION, Family, KERNELS, Listing, TRANSFER, ptx_of};
+use allfuse_kernels::collective::{ADMISSION, Family, GROUPED, KERNELS, Listing, TRANSFER, ptx_of};
 use allfuse_kernels::hardware::ElementKind;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
@@ -23,8 +23,7 @@ const WORLD_SIZES: [u32; 4] = [2, 3, 8, 72];
 const MOST_OLDER_GPUS: u32 = 16;
 
 /// The stack frame that a kernel with optional stages may have. Some are a few registers short, which
-/// costs a few accesses to the L1 cache in a round. So are messages before Hopper. The plain and the fused
-/// call may not spill at all.
+/// costs a few accesses to the L1 cache in a round. The plain and the fused call may not spill at all.
 const STAGED_SPILL_BYTES: u32 = 64;
 const OLDER_STAGED_SPILL_BYTES: u32 = 128;
 
@@ -63,6 +62,13 @@ impl Args {
                 };
                 let own = all.skip(index).step_by(kernel.elements.len()).map(of_type);
                 cases.extend(own.map(|constants| (module, name.clone(), constants)));
+            }
+        }
+        for kernel in GROUPED {
+            let elements = kernel.elements.iter().cycle();
+            for (constants, element) in self.specializations(kernel).into_iter().zip(elements) {
+                let name = format!("grouped__{}__{}", element.name(), kernel.name);
+                cases.push(("grouped", name, constants));
             }
         }
         for (&generation, &ranks) in self.generations.iter().zip(self.ranks.iter().cycle()) {
@@ -175,7 +181,7 @@ fn assemble(module: &str, kernel: &str, constants: Constants, folder: &Path) -> 
     let bytes: u32 =
         frame.with_context(|| format!("{name}: no stack frame in {report}"))?[1].parse()?;
     let is_older = constants.generation < Generation::HOPPER;
-    let may_spill = stages.has_more_than_norm() || (is_older && kernel == TRANSFER);
+    let may_spill = stages.has_more_than_norm();
     let allowed = if is_older { OLDER_STAGED_SPILL_BYTES } else { STAGED_SPILL_BYTES };
     ensure!(bytes <= if may_spill { allowed } else { 0 }, "{name} spills {bytes} bytes");
     Ok(())

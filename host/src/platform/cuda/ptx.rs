@@ -21,7 +21,7 @@ macro_rules! embed {
 
 /// The PTX of each module. A build without a CUDA feature leaves these megabytes out.
 const MODULES: &[(&str, &str)] = match cfg!(any(feature = "cuda", feature = "cuda-dynamic")) {
-    true => embed!["admission", "bf16", "f16", "f32", "harness", "messages"],
+    true => embed!["admission", "bf16", "f16", "f32", "grouped", "harness", "messages"],
     false => &[],
 };
 

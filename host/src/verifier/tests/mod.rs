@@ -1,5 +1,6 @@
 mod copies;
 mod exhaustive;
+mod groups;
 mod messages;
 mod model;
 mod neighbours;

@@ -142,6 +142,7 @@ impl Job {
         CallInfo {
             number: number % (1 << 31),
             refusals: 0,
+            member: None,
             label: 0,
             collective,
             shape: if collective == crate::Collective::Argmax {

@@ -110,7 +110,8 @@ impl World {
         };
         let config = DType::ALL.iter().fold(Config::new(DType::Bf16), allow_all);
         let config = Collective::ALL.iter().copied().fold(config, Config::collective);
-        let config = config.max_hidden(MAX_HIDDEN).timeout(TIMEOUT).transport(spec.transport);
+        let config =
+            config.max_hidden(MAX_HIDDEN).timeout(TIMEOUT).transport(spec.transport).groups();
         let config = config.registered_bytes(MAX_CALLS * REGISTERED_BYTES);
         let config = if spec.has_messages { config.messages() } else { config };
         // Calls this small would never choose it.

@@ -1,0 +1,105 @@
+//! Calls that share a launch, under hostile schedules.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fastrand::Rng;
+
+use crate::verifier::simulation::Simulation;
+use crate::verifier::workload::world::{World, WorldSpec};
+use crate::{Call, DType, Fault, Op, TransportKind};
+
+/// The most elements of an input: two tiles of the smallest block.
+const LONGEST: usize = 600;
+
+/// A sum, or with a root a broadcast, of small whole numbers.
+#[derive(Clone, Copy)]
+struct Member {
+    count: usize,
+    root: Option<usize>,
+}
+
+#[test]
+fn hostile_schedules() {
+    let count = std::env::var("ALLFUSE_SCHEDULES").map_or(60, |count| count.parse().unwrap());
+    let worlds = [(2, TransportKind::Peer), (3, TransportKind::Peer), (2, TransportKind::Host)];
+    let worlds = worlds.map(|(ranks, transport)| {
+        World::connect(WorldSpec { transport, multicast: ranks == 3, ..WorldSpec::new(ranks, 8) })
+    });
+    for seed in 0..count {
+        let run = || run(&worlds[seed as usize % 3], Rng::with_seed(seed));
+        assert!(catch_unwind(AssertUnwindSafe(run)).is_ok(), "seed {seed} fails");
+    }
+}
+
+#[test]
+fn sixteen_short_sums_are_one_launch() {
+    for transport in [TransportKind::Peer, TransportKind::Host] {
+        let world = World::connect(WorldSpec { transport, ..WorldSpec::new(2, 64) });
+        let sum = |at: u64| Call::flat_all_reduce(4096, DType::Bf16, Op::Sum, at << 16, at << 16);
+        let (rank, calls) = (&world.ranks[0], Vec::from_iter((1..=16).map(sum)));
+        // SAFETY: the launch is only captured.
+        let kernels =
+            rank.capture(|stream| unsafe { rank.communicator.launch_group(&calls, stream) });
+        assert_eq!(kernels.len(), 1, "{transport}");
+    }
+}
+
+fn value(rank: usize, member: usize, index: usize) -> f32 {
+    (10_000 * rank + 1000 * member + index) as f32
+}
+
+/// Each rank has some outputs replace the input of the call before, and so cuts its launches in its own
+/// way. In some runs the last rank's first call is longer.
+fn run(world: &World, mut rng: Rng) {
+    let (ranks, is_wrong) = (world.spec.ranks, rng.u8(..6) == 0);
+    let mut groups = Vec::new();
+    for _ in 0..3 {
+        let (root, length) = (rng.bool().then(|| rng.usize(..ranks)), rng.usize(1..5));
+        let count = |_| if rng.u8(..8) == 0 { LONGEST } else { rng.choice([4, 4, 40]).unwrap() };
+        groups.push(Vec::from_iter((0..length).map(count).map(|count| Member { count, root })));
+    }
+    let ((mut gpus, mut address_map), mut outputs) = (world.begin(0), Vec::new());
+    for (rank, gpu) in gpus.iter_mut().enumerate() {
+        for (index, group) in groups.iter().enumerate() {
+            let (mut calls, mut earlier_input) = (Vec::new(), None);
+            for (member, &Member { mut count, root }) in group.iter().enumerate() {
+                if is_wrong && (rank + 1, index, member) == (ranks, 0, 0) {
+                    count = if count == LONGEST { 4 } else { LONGEST };
+                }
+                let values = Vec::from_iter((0..LONGEST).map(|at| value(rank, member, at)));
+                let mut new = || address_map.add_tensor(rank, bytemuck::cast_slice(&values), true);
+                let from = new();
+                let to =
+                    earlier_input.replace(from).filter(|_| rng.u8(..3) == 0).unwrap_or_else(new);
+                calls.push(match root {
+                    None => Call::flat_all_reduce(count, DType::F32, Op::Sum, from, to),
+                    Some(root) => Call::broadcast(4 * count, root, from, to),
+                });
+                outputs.push((rank, to, member, Member { count, root }));
+            }
+            let (own, is_admitted) = (&world.ranks[rank], rng.u8(..4) == 0);
+            // SAFETY: the launch is only captured.
+            let launch = |stream| unsafe {
+                own.communicator.launch_group_with(&calls, stream, |_| is_admitted)
+            };
+            gpu.queue(0, own.capture(launch));
+        }
+    }
+    let mut simulation = Simulation::new(gpus, address_map, rng);
+    simulation.run();
+    for fault in (0..ranks).map(|rank| world.fault(rank, &simulation.memory)) {
+        let is_mismatch = matches!(fault, Some(Fault::Mismatch { .. }));
+        assert!(if is_wrong { is_mismatch } else { fault.is_none() }, "{fault:?}");
+    }
+    for (rank, to, member, Member { count, root }) in outputs {
+        let sources = root.map_or(0..ranks, |root| root..root + 1);
+        for (index, bits) in simulation.memory.read(rank, to, 4 * count).into_iter().enumerate() {
+            let (found, right): (f32, f32) =
+                (f32::from_bits(bits), sources.clone().map(|it| value(it, member, index)).sum());
+            assert!(
+                found == right || (is_wrong && found.is_nan()),
+                "rank {rank}: {found}, not {right}"
+            );
+        }
+    }
+}
