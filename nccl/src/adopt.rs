@@ -5,12 +5,14 @@
 //! allfuse connects too and takes over the calls, and NCCL keeps the functions that allfuse lacks.
 
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use allfuse::Config;
 use allfuse::bootstrap::{Rendezvous, UniqueId};
+use allfuse::{Buffer, Config};
 use itertools::Itertools;
+use parking_lot::Mutex;
 
 use crate::backend::ClientDevice;
 use crate::comm::Comm;
@@ -21,6 +23,10 @@ use crate::nvidia::{self, Nvidia, call};
 use crate::{log, settings};
 
 const NCCL_UINT8: u32 = 1;
+const POLL_EVERY: Duration = Duration::from_millis(1);
+
+/// The buffers of past adoptions, each with its GPU's number. Freeing one would wait for every running kernel.
+static SPARES: Mutex<Vec<(i32, Buffer<u8>)>> = Mutex::new(Vec::new());
 
 /// One of NCCL's communicators, while the client has yet to use it.
 pub(crate) struct Adoption<'a> {
@@ -83,9 +89,7 @@ impl Adoption<'_> {
                 call!(self.nvidia, ncclCommGetAsyncError(self.handle, &raw mut state))
             })?;
             match nvidia::check("set-up", state) {
-                Err(error) if error.code == Code::InProgress => {
-                    std::thread::sleep(Duration::from_millis(1))
-                }
+                Err(error) if error.code == Code::InProgress => std::thread::sleep(POLL_EVERY),
                 outcome => return outcome,
             }
         }
@@ -98,22 +102,43 @@ impl Adoption<'_> {
         rank: usize,
         size: usize,
     ) -> Result<Vec<u8>> {
-        let stream = device.open().stream()?;
-        let all = stream.upload(&mine.repeat(size))?;
-        let (own, raw) = (all.address() + (rank * mine.len()) as u64, stream.raw().as_ptr());
-        let raw: *mut c_void = raw.cast();
-        // SAFETY: the handle is live, and the buffer's drop waits for its stream.
-        let queued = self.unless_aborted(|| unsafe {
+        let bytes = mine.len() * size;
+        let fits = |(ordinal, it): &mut (i32, Buffer<u8>)| {
+            *ordinal == device.ordinal() && it.len() >= bytes
+        };
+        let spare = SPARES.lock().extract_if(.., fits).next().map(|(_, buffer)| buffer);
+        let new = || device.open().stream()?.zeros(bytes.next_power_of_two());
+        // After a failure NCCL may still use the buffer and its stream, so they are leaked.
+        let mut buffer = ManuallyDrop::new(spare.map_or_else(new, Ok)?);
+        let mut all = mine.repeat(size);
+        all.resize(buffer.len(), 0);
+        buffer.write(&all)?;
+
+        let (start, stream) = (buffer.address(), buffer.stream().raw().as_ptr().cast::<c_void>());
+        let own = start + (rank * mine.len()) as u64;
+        // SAFETY: the handle is live, and the buffer and its stream are never freed.
+        let queue = || unsafe {
             call!(
                 self.nvidia,
-                ncclAllGather(own, all.address(), mine.len(), NCCL_UINT8, self.handle, raw)
+                ncclAllGather(own, start, mine.len(), NCCL_UINT8, self.handle, stream)
             )
-        });
-        queued.or_else(
-            |error| if error.code == Code::InProgress { self.settle() } else { Err(error) },
-        )?;
-        let all = all.read()?;
-        self.settle().map(|()| all)
+        };
+        // On a new thread the CUDA runtime, which NCCL calls, would make a context on GPU 0.
+        match self.unless_aborted(|| device.enter(queue)) {
+            Err(error) if error.code == Code::InProgress => self.settle(),
+            queued => queued,
+        }?;
+        let (start, timeout) = (Instant::now(), settings::timeout()?);
+        while !buffer.stream().synchronize_within(POLL_EVERY)? {
+            self.settle()?;
+            if start.elapsed() > timeout {
+                return Err(Error::new(Code::RemoteError, "a rank has not named its host in time"));
+            }
+        }
+        self.settle()?;
+        let all = buffer.read()?[..bytes].to_vec();
+        SPARES.lock().push((device.ordinal(), ManuallyDrop::into_inner(buffer)));
+        Ok(all)
     }
 
     /// Uses NCCL's handle, which an abort on another thread would free.

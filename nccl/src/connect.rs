@@ -21,7 +21,8 @@ pub(crate) fn config() -> Result<Config> {
     use Collective::*;
     let config = DType::ALL.iter().copied().fold(Config::new(DType::F32), Config::dtype);
     let collectives = [FlatAllReduce, Reduce, ReduceScatter, AllGather, Broadcast];
-    let config = collectives.into_iter().fold(config, Config::collective).plain_only().messages();
+    let config = collectives.into_iter().fold(config, Config::collective).plain_only();
+    let config = config.messages().groups();
     let timeout = settings::timeout()?;
     // No NCCL call has wide rows, and reserving room for them would leave large worlds few blocks.
     let config = config.max_hidden(8192).issue_order().timeout(timeout).setup_timeout(timeout);

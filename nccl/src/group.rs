@@ -100,10 +100,25 @@ pub(crate) fn end() -> Result<()> {
     }
 }
 
-/// Ends the open group without running its launches.
+/// Runs the open group's launches ahead of its [`end`], unless that will only leave a nested group.
+pub(crate) fn launch_early() -> Result<()> {
+    streams::launch_all(take_launches())
+}
+
+/// Ends the open group without running its launches, which count for nothing.
 pub(crate) fn discard() {
+    take_launches().into_iter().for_each(Launch::withdraw);
     let why = Error::usage("its group was only simulated");
     let _refused = (submit(Err(why)), end());
+}
+
+fn take_launches() -> Vec<Launch> {
+    let launch =
+        |task: &mut Task| if let Task::Launch(launch) = task { launch.take() } else { None };
+    with_groups(|groups| {
+        let outermost = groups.open.iter_mut().filter(|group| group.nested == 0);
+        outermost.flat_map(|group| &mut group.tasks).filter_map(launch).collect()
+    })
 }
 
 fn with_groups<T>(change: impl FnOnce(&mut Groups) -> T) -> T {

@@ -1,6 +1,6 @@
 //! NVIDIA's own NCCL, if `ALLFUSE_NCCL` names it.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::LazyLock;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
@@ -44,6 +44,7 @@ fn load() -> Result<Option<Nvidia>> {
             std::error::Error::source(&cause).map_or(cause.to_string(), ToString::to_string);
         Error::usage(format!("ALLFUSE_NCCL names {path:?}, which cannot be loaded: {cause}"))
     })?);
+    nvidia.check_allocator()?;
     // SAFETY: the mark is a function with no arguments.
     let mark = unsafe { nvidia.function::<extern "C" fn() -> usize>("allfuse_nccl_instance") };
     Ok((!mark.is_ok_and(|theirs| theirs() == instance())).then_some(nvidia))
@@ -61,6 +62,31 @@ fn instance() -> usize {
 }
 
 impl Nvidia {
+    /// With `RTLD_DEEPBIND` the library frees through libc, also what libc has had from a replaced allocator.
+    fn check_allocator(&self) -> Result<()> {
+        // A program that takes the address of `free` would seem to have replaced that.
+        let (name, process) = ("posix_memalign", Self(Library::this()));
+        // SAFETY: the addresses are only compared.
+        let [theirs, ours] =
+            [self, &process].map(|it| unsafe { it.function::<*const c_void>(name) }.ok());
+        if theirs != ours {
+            let cause = "ALLFUSE_NCCL cannot be used where libc's allocator is replaced, as by a preloaded jemalloc";
+            return Err(Error::usage(cause));
+        }
+        Ok(())
+    }
+
+    /// The library's own reason for its last error.
+    fn last_error(&self) -> Option<String> {
+        // SAFETY: the function has that signature, ignores its argument, and returns a C string.
+        let text = unsafe {
+            let get =
+                self.function::<unsafe extern "C" fn(usize) -> *const c_char>("ncclGetLastError");
+            CStr::from_ptr(get.ok()?(0).as_ref()?)
+        };
+        Some(text.to_string_lossy().into_owned()).filter(|text| !text.is_empty())
+    }
+
     /// # Safety
     /// `F` is the type of a pointer to that function.
     pub(crate) unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
@@ -76,7 +102,9 @@ pub(crate) fn check(function: &str, result: c_int) -> Result<()> {
         Code::Success => Ok(()),
         Code::InProgress => Err(Error::in_progress()),
         code => {
-            Err(Error::new(code, format!("NVIDIA's {function} has failed with the code {result}")))
+            let reason =
+                loaded().and_then(Nvidia::last_error).unwrap_or_else(|| format!("code {result}"));
+            Err(Error::new(code, format!("NVIDIA's {function} has failed: {reason}")))
         }
     }
 }

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use crate::backend::Streams;
 use crate::comm::Comm;
 use crate::error::{Error, Result};
-use crate::launch::{Launch, join_messages};
+use crate::launch::{self, Launch};
 use crate::lockstep::in_lockstep;
 use crate::wait::side_by_side;
 
@@ -18,7 +18,7 @@ pub(crate) fn launch_all(mut launches: Vec<Launch>) -> Result<()> {
         return launches.pop().map_or(Ok(()), Launch::run);
     }
     let named = Vec::from_iter(launches.iter().map(|call| (Arc::clone(&call.comm), call.stream)));
-    let mut launches = join_messages(launches);
+    let mut launches = launch::join(launches);
     // For each rank, the stream of each of its launches, in the order in which it runs them.
     let mut ranks = Vec::<(Arc<Comm>, Vec<RawStream>)>::new();
     for Launch { comm, stream, .. } in &launches {
@@ -27,7 +27,7 @@ pub(crate) fn launch_all(mut launches: Vec<Launch>) -> Result<()> {
             None => ranks.push((Arc::clone(comm), vec![*stream])),
         }
     }
-    // Joined messages have left their own streams, which belong between the first launch and the last.
+    // Joined calls have left their own streams, which belong between the first launch and the last.
     for (comm, streams) in &mut ranks {
         let last = streams[streams.len() - 1];
         let own = named.iter().filter(|(rank, _)| Arc::ptr_eq(rank, comm));

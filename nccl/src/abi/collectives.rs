@@ -83,14 +83,17 @@ export! {
         nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclGroupStart()) })
     }
 
-    // NVIDIA's group ends first, because ours may adopt the communicators that it makes.
+    // NVIDIA's group may launch from a thread of its own, so only ours can go first on every rank. The rest
+    // of ours follows, because it may adopt the communicators that NVIDIA's makes.
     fn ncclGroupEnd() {
+        let Some(nvidia) = nvidia::loaded() else { return group::end() };
+        let launched = group::launch_early();
         // SAFETY: the function has no arguments.
-        let theirs = nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclGroupEnd()) });
+        let theirs = unsafe { call!(nvidia, ncclGroupEnd()) };
         if let Err(error) = has_begun(theirs.clone()) {
             let _ = group::submit(Err(error));
         }
-        group::end().and(theirs)
+        launched.and(group::end()).and(theirs)
     }
 }
 
@@ -119,8 +122,7 @@ unsafe fn submit(
             comm.check_usable()?;
             comm.communicator().check(&call)?;
             // SAFETY: the caller's promise.
-            Ok((count > 0)
-                .then(|| unsafe { Launch::new(comm, Work::Call(Box::new(call)), stream) }))
+            Ok((count > 0).then(|| unsafe { Launch::new(comm, Work::Calls(vec![call]), stream) }))
         });
         if let (Err(_), Some(comm)) = (&launch, lifetime.comm()) {
             // SAFETY: the caller's promise.

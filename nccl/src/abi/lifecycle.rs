@@ -96,19 +96,25 @@ export! {
         if comm == Handle::NULL {
             return Ok(());
         }
-        let ours = group::submit(comm.lifetime().and_then(|lifetime| {
-            let comm = lifetime.ready()?;
-            Ok(Task::Finalize(Wait::new([lifetime], move |is_cancelled| comm.finalize(is_cancelled))))
+        let lifetime = comm.lifetime().or_else(refuse)?;
+        let ours = group::submit(lifetime.ready().map(|comm| {
+            Task::Finalize(Wait::new([Arc::clone(&lifetime)], move |is_cancelled| comm.finalize(is_cancelled)))
         }));
+        // An abort that has ended the wait has freed NVIDIA's communicator too.
+        let nvidia = nvidia::loaded().filter(|_| !lifetime.is_aborted());
         // SAFETY: if that library is loaded, the handle is one of its own.
-        ours.and(nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclCommFinalize(comm)) }))
+        ours.and(nvidia.map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclCommFinalize(comm)) }))
     }
 
     fn ncclCommDestroy(comm: Handle) {
         let Some(nvidia) = nvidia::loaded() else { return destroy(comm) };
         // allfuse may not know the handle.
+        let lifetime = comm.lifetime();
         let _ = destroy(comm);
-        // SAFETY: the caller's promise.
+        if lifetime.is_ok_and(|lifetime| lifetime.is_aborted()) {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise, and no abort has freed the handle meanwhile.
         unsafe { call!(nvidia, ncclCommDestroy(comm)) }
     }
 

@@ -15,7 +15,7 @@ export! {
     ) [comm] {
         let list = |messages: Messages, bytes, peer| messages.send(peer, from, bytes);
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, datatype.bytes(count), ("peer", peer), stream, list) }
+        unsafe { submit(comm, datatype.bytes(count), Named::Peer(peer), stream, list) }
     }
 
     fn ncclRecv(
@@ -23,7 +23,7 @@ export! {
     ) [comm] {
         let list = |messages: Messages, bytes, peer| messages.receive(peer, to, bytes);
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, datatype.bytes(count), ("peer", peer), stream, list) }
+        unsafe { submit(comm, datatype.bytes(count), Named::Peer(peer), stream, list) }
     }
 }
 
@@ -34,7 +34,7 @@ export_with_config! {
     ) [comm] |config| {
         let list = |messages: Messages, bytes, _| messages.all_to_all(bytes, input, output);
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, config.and(datatype.bytes(count)), ("root", 0), stream, list) }
+        unsafe { submit(comm, config.and(datatype.bytes(count)), Named::Root(0), stream, list) }
     }
 
     fn ncclGather | ncclGatherConfig(
@@ -43,7 +43,7 @@ export_with_config! {
     ) [comm] |config| {
         let list = |messages: Messages, bytes, root| messages.gather(bytes, root, input, output);
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, config.and(datatype.bytes(count)), ("root", root), stream, list) }
+        unsafe { submit(comm, config.and(datatype.bytes(count)), Named::Root(root), stream, list) }
     }
 
     fn ncclScatter | ncclScatterConfig(
@@ -52,29 +52,40 @@ export_with_config! {
     ) [comm] |config| {
         let list = |messages: Messages, bytes, root| messages.scatter(bytes, root, input, output);
         // SAFETY: the caller's promise.
-        unsafe { submit(comm, config.and(datatype.bytes(count)), ("root", root), stream, list) }
+        unsafe { submit(comm, config.and(datatype.bytes(count)), Named::Root(root), stream, list) }
     }
+}
+
+/// The rank that a function names: the other end of a message, or the root of a collective.
+#[derive(Clone, Copy)]
+enum Named {
+    Peer(i32),
+    Root(i32),
 }
 
 /// Checks the messages that `list` makes of a size and a rank, and runs them or adds them to the open group.
 ///
-/// Refused messages count as skipped. Empty ones are left out: some clients post only one of their ends.
+/// Refused messages count as skipped. As in NCCL, an empty collective is left out, but an empty
+/// receive waits for its send.
 ///
 /// # Safety
 /// As for [`Launch::new`].
 unsafe fn submit(
     comm: Handle,
     bytes: Result<usize>,
-    (role, rank): (&str, i32),
+    named: Named,
     stream: Stream,
     list: impl FnOnce(Messages, usize, usize) -> Messages,
 ) -> Result<()> {
     group::submit(comm.get().and_then(|comm| {
-        let rank = index(role, rank, comm.world_size())?;
+        let rank = match named {
+            Named::Peer(peer) => index("peer", peer, comm.world_size()),
+            Named::Root(root) => index("root", root, comm.world_size()),
+        }?;
         let messages = list(comm.communicator().messages(), bytes.clone().unwrap_or(0), rank);
         let checked =
             comm.check_usable().and_then(|()| Ok(comm.communicator().check_messages(&messages)?));
-        if bytes.as_ref().is_ok_and(|&bytes| bytes == 0) {
+        if matches!((named, &bytes), (Named::Root(_), Ok(0))) {
             return checked.map(|()| Task::Launch(None));
         }
         // SAFETY: the caller's promise.

@@ -8,8 +8,9 @@ use std::ffi::c_void;
 
 use super::guard;
 use crate::error::{Code, Error, Result};
-use crate::group;
+use crate::handles::Handle;
 use crate::nvidia::{self, call};
+use crate::{group, log};
 
 /// The signature that stands for any of these functions.
 type Words<R> = unsafe extern "C" fn(
@@ -36,8 +37,11 @@ macro_rules! missing {
         ) -> $result {
             // SAFETY: the signature holds all of that function's arguments.
             match nvidia::loaded().map(|nvidia| unsafe { nvidia.function::<Words<$result>>(stringify!($name)) }) {
-                // SAFETY: the caller's promise.
-                Some(Ok(theirs)) => unsafe { theirs(a, b, c, d, e, f, g, h, i, j, k, l) },
+                Some(Ok(theirs)) => {
+                    log::forget_error();
+                    // SAFETY: the caller's promise.
+                    unsafe { theirs(a, b, c, d, e, f, g, h, i, j, k, l) }
+                }
                 _ => {
                     guard(stringify!($name), || $refuse($what));
                     $value
@@ -48,11 +52,11 @@ macro_rules! missing {
 }
 
 const REFUSED: i32 = Code::InvalidUsage as i32;
+const SHRINK_ABORT: i32 = 1;
 
 missing! {
     refuse "one-sided messages" -> i32 = REFUSED => ncclPutSignal ncclSignal ncclWaitSignal;
-    refuse "way to revoke, shrink or grow a communicator" -> i32 = REFUSED =>
-        ncclCommRevoke ncclCommShrink ncclCommGrow ncclCommGetUniqueId;
+    refuse "way to grow a communicator" -> i32 = REFUSED => ncclCommGrow ncclCommGetUniqueId;
     refuse "network sockets to encrypt" -> i32 = REFUSED => ncclSetEncryption;
     decline "NCCL parameters" -> i32 = REFUSED =>
         ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter
@@ -81,6 +85,34 @@ export! {
         group::discard();
         // SAFETY: the caller's promise.
         unsafe { call!(nvidia, ncclGroupSimulateEnd(info)) }
+    }
+
+    fn ncclCommRevoke(comm: Handle, flags: i32) {
+        let Some(nvidia) = nvidia::loaded() else { return refuse("way to revoke a communicator") };
+        retire(comm);
+        // SAFETY: the caller's promise.
+        unsafe { call!(nvidia, ncclCommRevoke(comm, flags)) }
+    }
+
+    fn ncclCommShrink(
+        comm: Handle, excluded: *mut i32, count: i32, child: *mut Handle, config: *mut c_void, flags: i32,
+    ) {
+        let Some(nvidia) = nvidia::loaded() else { return refuse("way to shrink a communicator") };
+        if flags & SHRINK_ABORT != 0 {
+            retire(comm);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { call!(nvidia, ncclCommShrink(comm, excluded, count, child, config, flags)) }
+    }
+}
+
+/// Ends the waits of allfuse's calls, and leaves the communicator to NVIDIA's NCCL from now on.
+fn retire(comm: Handle) {
+    if let Ok(lifetime) = comm.lifetime()
+        && let Some(ours) = lifetime.comm()
+    {
+        ours.abort();
+        lifetime.leave_to_nvidia();
     }
 }
 

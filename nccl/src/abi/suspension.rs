@@ -3,6 +3,7 @@
 use allfuse::{Bootstrap, Communicator, TransportKind};
 
 use super::Out;
+use super::twins::has_begun;
 use crate::error::{Error, Result};
 use crate::group::{self, Task};
 use crate::handles::Handle;
@@ -16,17 +17,19 @@ export! {
         if flags & SUSPEND_MEM == 0 {
             return comm.get().map(drop);
         }
-        // SAFETY: a handle that allfuse serves beside NVIDIA's NCCL is one of that library's.
-        let theirs = || nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclCommSuspend(comm, flags)) });
         comm.get()?;
-        theirs().and(submit(comm, false, Communicator::suspend_together))
+        // SAFETY: a handle that allfuse serves beside NVIDIA's NCCL is one of that library's.
+        let theirs = nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclCommSuspend(comm, flags)) });
+        has_begun(theirs.clone())?;
+        submit(comm, false, Communicator::suspend_together).and(theirs)
     }
 
     fn ncclCommResume(comm: Handle) [comm] {
-        // SAFETY: as above.
-        let theirs = || nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclCommResume(comm)) });
         comm.get()?;
-        theirs().and(submit(comm, true, Communicator::resume))
+        // SAFETY: as above.
+        let theirs = nvidia::loaded().map_or(Ok(()), |nvidia| unsafe { call!(nvidia, ncclCommResume(comm)) });
+        has_begun(theirs.clone())?;
+        submit(comm, true, Communicator::resume).and(theirs)
     }
 
     fn ncclCommMemStats(comm: Handle, statistic: u32, value: Out<u64>) [comm] {

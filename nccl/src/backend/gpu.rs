@@ -62,7 +62,7 @@ impl Gpu {
 
     /// Runs `work` in this context, which gives a default stream its meaning, and leaves the
     /// thread's context as it was.
-    fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if current_context()? == self.raw {
             return work();
         }

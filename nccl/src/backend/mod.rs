@@ -51,6 +51,11 @@ impl ClientDevice {
         }
     }
 
+    /// Runs `work` with the device current on this thread.
+    pub(crate) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if let Self::Gpu(gpu) = self { gpu.enter(work) } else { work() }
+    }
+
     /// `bytes` must not be 0.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<(DeviceAddress, Owner)> {
         if let Self::Gpu(gpu) = self {

@@ -1,9 +1,36 @@
-//! Groups that a client leaves open after an error, as PyTorch does when it throws.
+//! Groups: the calls that they join, and those that a client leaves open, as PyTorch does when it throws.
 
 use std::ptr::null_mut;
 
 use crate::lifecycle::assert_sums;
 use crate::support::*;
+
+#[test]
+fn joined_calls_keep_their_order() {
+    in_a_client(&[], || {
+        let (comms, mut values) = (Comm::all(2), [[[1.0], [10.0], [100.0]]; 2]);
+        ok(group(|| {
+            for call in 0..20 {
+                (0..2).for_each(|rank| ok(comms[rank].sum(&mut values[rank][call % 3])));
+            }
+        }));
+        assert_eq!(values, [[[128.0], [1280.0], [6400.0]]; 2]);
+    });
+}
+
+#[test]
+fn ranks_whose_groups_differ_are_told_at_once() {
+    in_a_client(&[], || {
+        let (comms, mut values) = (Comm::all(2), [[1.0]; 5]);
+        let calls = || {
+            [0, 0, 0, 1, 1]
+                .iter()
+                .zip(&mut values)
+                .for_each(|(&rank, own)| ok(comms[rank].sum(own)))
+        };
+        fails(group(calls), ncclInvalidUsage, "of a group of 3");
+    });
+}
 
 #[test]
 fn calls_after_a_missing_function_run_although_its_group_is_never_ended() {

@@ -1,8 +1,9 @@
 //! Ranks on several hosts, as `NCCL_HOSTID` makes of two processes. A second copy of the library stands
 //! in for NVIDIA's.
 
-use std::process::Child;
+use std::process::{Child, Command};
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use crate::lifecycle::{assert_sums, config};
 use crate::support::*;
@@ -80,11 +81,55 @@ fn a_set_up_beside_nvidias_may_be_grouped_or_non_blocking() {
             assert_eq!(late[rank].settle(), ncclSuccess);
             [all[rank], late[rank]].into_iter().for_each(|comm| assert_sums(comm, 1.0, 2.0));
         });
-        // The stand-in's own refusal shows that the function has reached it.
+    });
+}
+
+/// The stand-in lacks these functions too, so its refusals show that they have reached it.
+#[test]
+fn a_simulated_group_counts_for_nothing_and_a_revoke_ends_allfuses_calls() {
+    let path = stand_in();
+    in_a_client(&[("ALLFUSE_NCCL", path.to_str().unwrap())], || unsafe {
+        let comms = Comm::all(2);
+        ok(ncclGroupStart());
+        ok(comms[0].sum(&mut [1.0]));
+        fails(ncclGroupSimulateEnd(null_mut()), ncclInvalidUsage, "allfuse has no simulation");
+        on_threads(2, |rank| assert_sums(comms[rank], 1.0, 2.0));
+
+        on_threads(2, |thread| {
+            if thread == 0 {
+                return assert_eq!(comms[0].sum(&mut [1.0]), ncclRemoteError);
+            }
+            std::thread::sleep(Duration::from_millis(300));
+            assert_eq!(ncclCommRevoke(comms[0].raw(), 0), ncclInvalidUsage);
+        });
+        assert_eq!(comms[0].async_error(), ncclSuccess);
+        comms.iter().for_each(|comm| ok(ncclCommDestroy(comm.raw())));
+    });
+}
+
+#[test]
+fn a_replaced_allocator_is_refused_before_it_can_crash() {
+    let (path, allocator) = (stand_in(), library().with_file_name("libreplaced_allocator.so"));
+    if std::env::var_os("ALLFUSE_NCCL").is_none() {
+        let source = "void *memalign(long, long);
+            int posix_memalign(void **to, long step, long size) { return !(*to = memalign(step, size)); }";
+        let script = r#"echo "$0" | cc -w -shared -fPIC -xc - -o "$1""#;
+        assert!(
+            Command::new("sh")
+                .args(["-c", script, source])
+                .arg(&allocator)
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+    let variables =
+        [("ALLFUSE_NCCL", path.to_str().unwrap()), ("LD_PRELOAD", allocator.to_str().unwrap())];
+    in_a_client(&variables, || unsafe {
         fails(
-            ncclCommRevoke(all[0].raw(), 0),
+            ncclCommInitAll(&mut null_mut(), 1, null_mut()),
             ncclInvalidUsage,
-            "ncclCommRevoke: allfuse has no way",
+            "allocator is replaced",
         );
     });
 }

@@ -1,6 +1,9 @@
 //! Send and receive, all-to-all, gather and scatter.
 
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use crate::lifecycle::assert_sums;
 use crate::support::*;
@@ -21,12 +24,31 @@ fn a_groups_messages_make_progress_together() {
                 }
                 ok(comms[rank].sum(&mut sum));
                 ok(ncclSend(null_mut(), 0, ncclInt64, behind, comm, STREAM));
+                ok(ncclRecv(null_mut(), 0, ncclInt64, ahead, comm, STREAM));
                 for (index, peer) in [behind, behind, behind, rank as i32].into_iter().enumerate() {
                     ok(ncclRecv(at(&mut received[index]), 100, ncclInt64, peer, comm, STREAM));
                 }
             }));
             assert_eq!((sum, received[3]), ([3.0], own));
             assert_eq!(received[..3], [[-1 - i64::from(behind); 100]; 3]);
+        });
+    });
+}
+
+#[test]
+fn an_empty_receive_waits_for_its_send_and_an_empty_collective_for_nobody() {
+    in_a_client(&[], || unsafe {
+        let (comms, is_sent) = (Comm::all(2), AtomicBool::new(false));
+        ok(ncclAlltoAll(null_mut(), null_mut(), 0, ncclUint8, comms[1].raw(), STREAM));
+        on_threads(2, |rank| {
+            if rank == 0 {
+                std::thread::sleep(Duration::from_millis(100));
+                is_sent.store(true, SeqCst);
+                ok(ncclSend(null_mut(), 0, ncclUint8, 1, comms[0].raw(), STREAM));
+            } else {
+                ok(ncclRecv(null_mut(), 0, ncclUint8, 0, comms[1].raw(), STREAM));
+                assert!(is_sent.load(SeqCst));
+            }
         });
     });
 }
