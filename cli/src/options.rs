@@ -65,8 +65,8 @@ impl Demands {
     }
 
     /// Refuses the INT8 wire for any collective that lacks it.
-    pub fn check_wire(&self, collectives: &[Collective]) -> Result<()> {
-        let other = collectives.iter().find(|&&collective| collective != Collective::AllReduce);
+    pub fn check_wire(&self, collectives: &[impl PartialEq<Collective> + Display]) -> Result<()> {
+        let other = collectives.iter().find(|&collective| *collective != Collective::AllReduce);
         match other.filter(|_| self.has_int8_wire()) {
             Some(other) => {
                 bail!("--wire int8 is for all-reduce's sum of rows of whole 16 bytes, not {other}")

@@ -13,7 +13,7 @@ use crate::destination::Destination;
 use crate::job::Job;
 use crate::mpi;
 use crate::options::{self, CACHES, Demands, one_of, up_to};
-use crate::task::{Kind, Pattern, Task, check_flag, dtype};
+use crate::task::{Kind, Name, Pattern, Task, check_flag, dtype};
 use crate::team::Team;
 
 /// The largest tuning file that is read, which has room for a hundred thousand entries.
@@ -74,7 +74,7 @@ impl Args {
     pub fn run(self) -> Result<()> {
         self.demands.check_wire(&self.collective)?;
         self.demands.check_registered(self.registered)?;
-        let collectives = &self.collective;
+        let collectives = &Vec::from_iter(self.collective.iter().copied().map(Name::from));
         check_flag("--vocabulary", self.vocabulary.is_some(), collectives, Kind::picks_column)?;
         check_flag("--registered", self.registered, collectives, Kind::is_all_reduce)?;
         match self.ranks.filter(|_| !mpi::is_launched()) {

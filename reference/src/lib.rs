@@ -10,6 +10,7 @@ mod experts;
 mod format;
 mod fusion;
 mod int8_wire;
+pub mod messages;
 mod minifloat;
 mod mismatch;
 mod norm;

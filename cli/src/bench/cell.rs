@@ -1,8 +1,9 @@
 //! The cells of the grid: which collective takes which of the patterns.
 
-use allfuse::Shape;
 use allfuse::fixture::{Flow, Operand, Part, Stages};
+use allfuse::{DType, Shape};
 use allfuse_reference::collectives::share;
+use allfuse_reference::messages::Exchange;
 use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use fastrand::Rng;
@@ -29,6 +30,8 @@ impl Cell {
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let from_peers = (ranks - 1) as f64 / ranks as f64;
         match (self.kind.flow(), self.kind.part(Operand::Output)) {
+            _ if self.kind.collective.exchange() == Some(Exchange::SendReceive) => 1.0,
+            _ if self.kind.collective.exchange().is_some() => from_peers,
             _ if self.kind.root.is_some() => 1.0,
             // The data is scattered, and the sums are gathered again.
             (Flow::Whole | Flow::Scattered, Part::Whole) => 2.0 * from_peers,
@@ -45,13 +48,26 @@ impl Args {
         for &collective in &self.collective {
             let (kind, before) = (self.options.kind(collective), calls.len());
             let pairs = self.pattern.iter().map(|&pattern| (kind, pattern));
+            let is_usual = DType::ALL.contains(&self.dtype);
+            ensure!(
+                is_usual || kind.takes_any_type(),
+                "{collective} takes no --dtype {}",
+                self.dtype
+            );
+            collective.check_strategies(&self.strategy)?;
+            // A call with a norm would be a launch of its own.
+            let takes_norm = is_usual && self.group.size.is_none();
+            let pairs = pairs.filter(|&(_, pattern)| takes_norm || pattern == Pattern::Plain);
             calls.extend(pairs.filter(|&(kind, pattern)| is_timed_with(kind, pattern)));
             ensure!(calls.len() > before, "--collective {kind} is timed with none of --pattern");
         }
         let is_default = |pattern: &Pattern| matches!(pattern, Pattern::Fused | Pattern::Plain);
         for pattern in self.pattern.iter().filter(|pattern| !is_default(pattern)) {
             let is_timed = calls.iter().any(|(_, timed)| timed == pattern);
-            ensure!(is_timed, "--pattern {pattern} is timed only with all-reduce and --op sum");
+            ensure!(
+                is_timed,
+                "--pattern {pattern} is timed only with all-reduce and --op sum, in f16, bf16 or f32"
+            );
         }
         let cell = |(shape, (kind, pattern))| self.checked(Cell { kind, shape, pattern });
         iproduct!(self.shapes()?, calls).map(cell).collect()
@@ -70,6 +86,7 @@ impl Args {
         let (source, collective) = (self.source, cell.kind.collective);
         self.demands.check_wire(&[collective])?;
         self.bands.check(&[collective], &self.strategy)?;
+        self.group.check(&[collective], &self.strategy)?;
         self.demands.check_registered(source.registered)?;
         if !cell.kind.is_all_reduce() {
             ensure!(!source.producer, "--producer is for all-reduce, not {collective}");
@@ -87,20 +104,24 @@ impl Args {
         seed: u64,
     ) -> Result<(Task, usize)> {
         let Cell { kind, pattern, shape: Shape { tokens, hidden, .. } } = cell;
-        let is_split = matches!(kind.flow(), Flow::Gathered | Flow::Summarized);
+        let exchange = kind.collective.exchange();
+        let is_split = matches!(kind.flow(), Flow::Gathered | Flow::Summarized)
+            || exchange == Some(Exchange::Gather);
         ensure!(
             hidden % ranks == 0 || !is_split || kind.picks_column(),
             "{} gives each rank as many columns, but {ranks} ranks do not divide --hidden {hidden}",
             kind.collective
         );
-        // A plain reduce-scatter is split flat, as in NCCL, so each element is a token.
-        let is_flat = pattern == Pattern::Plain && kind.flow() == Flow::Scattered;
+        // Without a norm, shares are split flat, as in NCCL, so each element is a token.
+        let has_shares = kind.flow() == Flow::Scattered
+            || matches!(exchange, Some(Exchange::AllToAll | Exchange::Scatter));
+        let is_flat = pattern == Pattern::Plain && has_shares;
         let (tokens_per_row, columns) = if is_flat { (hidden, 1) } else { (1, hidden) };
         let unit = if kind.moves_bytes() { self.dtype.bytes() } else { 1 };
         let width =
             |rank| unit * if is_split { share(columns, ranks, rank).len() } else { columns };
         let (widths, rng) = ((0..ranks).map(width).collect(), &mut Rng::with_seed(seed));
-        let mut task = Task::random(kind, self.dtype, rows * tokens_per_row, widths, rng);
+        let mut task = Task::random_of(kind, self.dtype, rows * tokens_per_row, widths, rng);
         (task.has_int8_wire, task.bands) = (self.demands.has_int8_wire(), self.bands.count);
         if pattern != Pattern::Plain {
             task.add_norm(rng);

@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use allfuse::{Backend, Cache, Call, Collective, Release, Shape, Strategy, Tuning};
-use allfuse_reference::Format;
+use allfuse::{Backend, Cache, Call, DType, Release, Shape, Strategy, Tuning};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use itertools::iproduct;
@@ -11,7 +10,7 @@ use itertools::iproduct;
 use super::bytes;
 use super::workload::Source;
 use crate::options::{self, CACHES, Demands, STRATEGIES, one_of, up_to};
-use crate::task::{self, Numbers, Pattern, dtype};
+use crate::task::{self, Name, Numbers, Pattern};
 
 /// Bounds memory: each rank holds up to nine tensors of this size, and the host a few more for each.
 const MAX_TENSOR_BYTES: usize = 1 << 30;
@@ -32,14 +31,14 @@ pub struct Args {
     /// Token counts, up to 1 GiB a tensor [default: 1,4,16,64,256,2048; on the CPU 1,4]
     #[arg(long, value_delimiter = ',', value_parser = up_to(Shape::MAX_TOKENS))]
     pub(super) tokens: Option<Vec<usize>>,
-    /// The element type
-    #[arg(long, default_value = "bf16", value_parser = one_of(&Format::ALL))]
-    pub(super) dtype: Format,
+    /// The element type. A norm and an argmax take only f16, bf16 and f32
+    #[arg(long, default_value = "bf16", value_parser = one_of(DType::REDUCIBLE))]
+    pub(super) dtype: DType,
     /// The collectives, each with those of the patterns that it has. Tokens x hidden is the
     /// gathered or unscattered size
     #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "all-reduce")]
-    #[arg(value_parser = one_of(Collective::ALL))]
-    pub(super) collective: Vec<Collective>,
+    #[arg(value_parser = one_of(&Name::all()))]
+    pub(super) collective: Vec<Name>,
     #[command(flatten)]
     pub(super) options: task::Flags,
     /// What a call computes. With a quantiser it writes no `normed`
@@ -64,19 +63,21 @@ pub struct Args {
     #[arg(long, default_value = "hot", value_parser = one_of(CACHES))]
     pub(super) cache: Cache,
     /// First tune each communicator for the grid, and say how long that took
-    #[arg(long, group = "tuned", conflicts_with = "in_bands")]
+    #[arg(long, group = "tuned", conflicts_with_all = ["in_bands", "in_groups"])]
     pub(super) tune: bool,
     /// Use the plans in this file from `allfuse tune`
-    #[arg(long, value_name = "FILE", group = "tuned", conflicts_with = "in_bands")]
+    #[arg(long, value_name = "FILE", group = "tuned", conflicts_with_all = ["in_bands", "in_groups"])]
     pub(super) tuning: Option<PathBuf>,
     /// Also time the plan that would be chosen without tuning
     #[arg(long, requires = "tuned")]
     pub(super) untuned: bool,
     /// Time every launch shape of the strategies, not only the planner's choice
-    #[arg(long, conflicts_with = "in_bands")]
+    #[arg(long, conflicts_with_all = ["in_bands", "in_groups"])]
     pub(super) all_plans: bool,
     #[command(flatten)]
     pub(super) bands: task::BandsFlag,
+    #[command(flatten)]
+    pub(super) group: task::GroupFlag,
     /// Print CSV, and everything else on standard error
     #[arg(long)]
     pub(super) csv: bool,
@@ -143,7 +144,8 @@ impl Args {
             false => [&[4096, 7168, 8192], &[1, 4, 16, 64, 256, 2048]],
         };
         let has_experts = self.any(Pattern::has_experts);
-        let rows_per_token = if has_experts { self.numbers().top_k } else { 1 };
+        let rows_per_token =
+            if has_experts { self.numbers().top_k } else { self.group.size.unwrap_or(1) };
         let Source { registered, .. } = self.source;
         ensure!(!(registered && has_experts), "experts' rows gain nothing from --registered");
         let (most, limit) = match registered {
@@ -153,7 +155,7 @@ impl Args {
         let hidden = self.hidden.as_deref().unwrap_or(defaults[0]);
         let tokens = self.tokens.as_deref().unwrap_or(defaults[1]);
         let shape = |(&hidden, &tokens)| {
-            let shape = Shape::new(tokens, hidden, dtype(self.dtype));
+            let shape = Shape::new(tokens, hidden, self.dtype);
             let fits = bytes(shape).saturating_mul(rows_per_token) <= most;
             ensure!(fits, "{shape} is over bench's {limit} tensor");
             Ok(shape)

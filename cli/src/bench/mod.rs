@@ -9,17 +9,18 @@ mod workload;
 use std::time::Duration;
 
 use allfuse::{Call, Config, Plan, Shape, Strategy, TuneOptions};
+use allfuse_reference::Format;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use self::cell::Cell;
 pub use self::flags::Args;
 use self::flags::Pdl;
-use self::report::{Report, Row};
+use self::report::{Report, Row, in_words};
 use self::timing::{Method, Rig};
 use self::workload::{Coverage, DISTINCT_ROWS, Workload};
 use crate::job::Job;
-use crate::task::{LEAST_HIDDEN, Staged, dtype};
+use crate::task::{LEAST_HIDDEN, Name, Staged, dtype, format_of};
 use crate::team::Team;
 use crate::{mpi, tune};
 
@@ -77,7 +78,8 @@ impl Args {
         // Registered memory holds two inputs, each rounded up to pages.
         let registered = 2 * shapes().map(bytes).fold(0, usize::max) / 128 * 129 + 1024;
         let rows = cells.iter().filter(|cell| cell.has_rows()).map(|cell| cell.shape.hidden);
-        let config = Config::new(dtype(self.dtype))
+        let format = format_of(self.dtype).unwrap_or(Format::F32);
+        let config = Config::new(dtype(format))
             .max_hidden(rows.max().unwrap_or(LEAST_HIDDEN))
             .registered_bytes(if self.source.registered { registered } else { 0 });
         let config = if self.on_cpu() { config } else { config.timeout(GPU_TIMEOUT) };
@@ -85,13 +87,15 @@ impl Args {
         let config = if may_be_copied { config.copy_engines() } else { self.bands.apply(config) };
         let options = TuneOptions::new(widest, 1).tokens(shapes().map(|shape| shape.tokens));
         let options = shapes().map(|shape| shape.hidden).fold(options, TuneOptions::hidden);
+        let names = || cells.iter().map(|cell| cell.kind.collective);
+        let config = names().fold(self.group.apply(config), |config, name| name.allow(config));
         let settings = (self.demands.apply(config), options.vocabulary(widest).cache(self.cache));
-        let collectives = cells.iter().map(|cell| cell.kind.collective).collect_vec();
-        tune::with_calls(settings, self.dtype, &collectives, &self.pattern, &self.demands)
+        let collectives = names().filter_map(Name::collective).collect_vec();
+        tune::with_calls(settings, format, &collectives, &self.pattern, &self.demands)
     }
 
-    /// The automatic plan of a cell, before its tensors exist.
-    fn plan_of(&self, team: &Team, cell: Cell) -> Result<Plan> {
+    /// The automatic plan of a cell, before its tensors exist. Messages and groups have none.
+    fn plan_of(&self, team: &Team, cell: Cell) -> Result<Option<Plan>> {
         let (rank, (task, tokens)) = (&team.ranks[0], self.task(cell, team.ranks.len(), 1, 0)?);
         let mut example = Staged::new(rank, &task)?;
         example.recipe = task.recipe(0, tokens, task.experts.first());
@@ -100,27 +104,39 @@ impl Args {
             *example.input() =
                 unsafe { rank.communicator.allocate(&rank.stream, bytes(cell.shape)) }?;
         }
-        Ok(example.plan(team, &example.call())?)
+        Ok(example.plan(team, &example.call())?.filter(|_| self.group.size.is_none()))
     }
 
-    fn time_cell(&self, rig: &Rig, cell: Cell, untuned: Plan, report: &mut Report) -> Result<()> {
+    fn time_cell(
+        &self,
+        rig: &Rig,
+        cell: Cell,
+        untuned: Option<Plan>,
+        report: &mut Report,
+    ) -> Result<()> {
         let communicator = rig.team.communicator();
         let (ranks, rows) = (rig.stations.len(), cell.shape.tokens.min(DISTINCT_ROWS));
         let [first, second] = [0, 1].map(|seed| self.task(cell, ranks, rows, seed));
         let ((first, tokens), (second, _)) = (first?, second?);
-        let mut workload = Workload::new(rig, &[first, second], tokens, self.source)?;
+        let mut workload = Workload::new(rig, &[first, second], tokens, self.source, self.group)?;
         let method =
             if self.on_cpu() { Method::EMULATED } else { Method::on_gpu(cell.shape.tokens) };
         let is_in_bands = self.bands.count.is_some();
         let method =
             rig.discount_flushes(if is_in_bands { method.for_copies() } else { method })?;
 
-        let pdls = if communicator.has_pdl() { &self.pdl[..] } else { &[Pdl::Off] };
+        let pdls = match (communicator.has_pdl(), cell.kind.collective) {
+            (false, _) => &[Pdl::Off],
+            (true, Name::Messages(_)) => &[Pdl::Late],
+            (true, Name::Collective(_)) => &self.pdl[..],
+        };
         for &pdl in pdls {
             let call = pdl.apply(workload.call());
-            let (automatic, plans) = match is_in_bands {
-                true => (untuned, vec![(untuned, true)]),
-                false => (communicator.plan(&call)?, self.plans(rig.team, call, untuned)?),
+            let (automatic, plans) = match untuned.filter(|_| !is_in_bands) {
+                None => (untuned, vec![(untuned, true)]),
+                Some(untuned) => {
+                    (Some(communicator.plan(&call)?), self.plans(rig.team, call, untuned)?)
+                }
             };
             let mut best = f64::INFINITY;
             for (plan, chosen) in plans {
@@ -128,11 +144,11 @@ impl Args {
                     true => (Coverage::Whole, f64::INFINITY),
                     false => (Coverage::Tail, HOPELESS * best),
                 };
-                let configure =
-                    |call: Call| pdl.apply(if is_in_bands { call } else { call.plan(plan) });
+                let forced = plan.filter(|_| !is_in_bands);
+                let configure = |call: Call| pdl.apply(forced.into_iter().fold(call, Call::plan));
                 let graphs = workload.capture(method.calls, configure, coverage);
                 let time = graphs.and_then(|mut graphs| rig.time(&mut graphs, method, give_up));
-                let time = time.with_context(|| plan.to_string())?;
+                let time = time.with_context(|| in_words(plan))?;
                 let (auto, untuned) = (plan == automatic, plan == untuned);
                 let row = Row { communicator, cell, pdl, plan, auto, untuned, time };
                 match workload.verify(coverage) {
@@ -148,7 +164,7 @@ impl Args {
     }
 
     /// The plans to time, each with whether the planner chose it. The chosen plans come first.
-    fn plans(&self, team: &Team, call: Call, untuned: Plan) -> Result<Vec<(Plan, bool)>> {
+    fn plans(&self, team: &Team, call: Call, untuned: Plan) -> Result<Vec<(Option<Plan>, bool)>> {
         let choose = |&strategy| team.communicator().plan(&call.strategy(strategy));
         let mut chosen: Vec<_> = self.strategy.iter().map(choose).try_collect()?;
         chosen.extend(self.untuned.then_some(untuned));
@@ -157,7 +173,7 @@ impl Args {
         let is_asked = |strategy| self.strategy.contains(&strategy);
         others.retain(|plan| is_asked(Strategy::Auto) || is_asked(plan.strategy()));
         let plans = chosen.iter().chain(&others).unique();
-        Ok(plans.map(|plan| (*plan, chosen.contains(plan))).collect())
+        Ok(plans.map(|plan| (Some(*plan), chosen.contains(plan))).collect())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use allfuse::{Collective, Communicator, Plan};
+use allfuse::{Collective, Communicator, Plan, Wire};
 use anyhow::{Error, Result, ensure};
 use indicatif::ProgressBar;
 use itertools::Itertools;
@@ -21,7 +21,8 @@ pub struct Row<'a> {
     pub communicator: &'a Communicator,
     pub cell: Cell,
     pub pdl: Pdl,
-    pub plan: Plan,
+    /// Messages and groups have none.
+    pub plan: Option<Plan>,
     /// Whether this is the plan of a call that leaves the choice to the library.
     pub auto: bool,
     /// Whether the library would choose this plan without tuning.
@@ -31,7 +32,7 @@ pub struct Row<'a> {
 
 impl Row<'_> {
     /// Each column's name and value. Bandwidths are in GB/s, as nccl-tests defines them.
-    fn columns(&self, args: &Args) -> [(&'static str, String); 32] {
+    fn columns(&self, args: &Args) -> [(&'static str, String); 33] {
         let (source, numbers) = (args.source, args.numbers());
         let given =
             |applies: bool, number: usize| if applies { number.to_string() } else { "".into() };
@@ -40,29 +41,30 @@ impl Row<'_> {
         let [op, root, along] =
             kind.options().map(|(name, value)| (name, value.unwrap_or_default()));
         let (ranks, device) = (communicator.world_size(), communicator.device().to_string());
-        let algbw = super::bytes(shape) as f64 / time.micros / 1e3;
+        let of_plan = |value: fn(Plan) -> String| plan.map(value).unwrap_or_default();
+        let algbw = (super::bytes(shape) * args.group.size.unwrap_or(1)) as f64 / time.micros / 1e3;
         let busbw = algbw * cell.bus_factor(ranks);
         [
             ("ranks", ranks.to_string()),
             ("hidden", shape.hidden.to_string()),
             ("tokens", shape.tokens.to_string()),
             ("pattern", pattern.to_string()),
-            ("strategy", plan.strategy().to_string()),
+            ("strategy", of_plan(|plan| plan.strategy().to_string())),
             ("pdl", pdl.to_string()),
             ("us", format!("{:.3}", time.micros)),
             ("algbw_GBps", format!("{algbw:.3}")),
             ("busbw_GBps", format!("{busbw:.3}")),
             ("auto", auto.to_string()),
-            ("blocks", plan.blocks().to_string()),
-            ("cluster", plan.cluster_size().to_string()),
-            ("threads", plan.threads_per_block().to_string()),
-            ("packs", plan.packs_per_thread().to_string()),
+            ("blocks", of_plan(|plan| plan.blocks().to_string())),
+            ("cluster", of_plan(|plan| plan.cluster_size().to_string())),
+            ("threads", of_plan(|plan| plan.threads_per_block().to_string())),
+            ("packs", of_plan(|plan| plan.packs_per_thread().to_string())),
             ("replays", time.replays.to_string()),
             ("dtype", shape.dtype.to_string()),
             ("producer", source.producer.to_string()),
             ("registered", source.registered.to_string()),
             ("untuned", untuned.to_string()),
-            ("plan", plan.to_string()),
+            ("plan", of_plan(|plan| plan.to_string())),
             ("workspace_bytes", communicator.workspace_bytes().to_string()),
             ("device", device.split(',').next().unwrap_or_default().into()),
             ("group_size", given(pattern.has_groups(), numbers.group_size)),
@@ -76,10 +78,20 @@ impl Row<'_> {
             ("bands", args.bands.count.map(|count| count.to_string()).unwrap_or_default()),
             (
                 "wire",
-                if args.demands.has_int8_wire() { "int8".into() } else { plan.wire().to_string() },
+                if args.demands.has_int8_wire() {
+                    "int8".into()
+                } else {
+                    plan.map_or(Wire::Raw, |plan| plan.wire()).to_string()
+                },
             ),
+            ("group", args.group.size.map(|size| size.to_string()).unwrap_or_default()),
         ]
     }
+}
+
+/// A plan, for an error's message.
+pub fn in_words(plan: Option<Plan>) -> String {
+    plan.map_or("no plan of its own".into(), |plan| plan.to_string())
 }
 
 pub struct Report<'a> {
@@ -135,6 +147,7 @@ impl<'a> Report<'a> {
     pub fn add_wrong(&mut self, row: &Row, error: &Error) {
         let Row { communicator, cell: Cell { kind, shape, pattern }, pdl, plan, .. } = *row;
         let ranks = communicator.world_size();
+        let plan = in_words(plan);
         let case = format!("{ranks} ranks, {kind}, {pattern} {shape}, {plan}, PDL {pdl}");
         self.bar.suspend(|| note(format_args!("error: {case}: {error:#}")));
         self.wrong += 1;

@@ -3,13 +3,19 @@
 //! Long inputs repeat a block of random rows. A call on that block alone is held to the reference.
 //! A row's bits depend on that row alone, so the timed calls must repeat that call's outputs.
 
+use std::ops::Range;
+
 use allfuse::fixture::Operand;
 use allfuse::harness::each_on_a_thread;
 use allfuse::{Buffer, Call, Graph, Strategy};
 use anyhow::{Result, anyhow, ensure};
+use itertools::Itertools;
 
 use super::timing::{Rig, Station};
-use crate::task::{Holds, Judge, Spread, Staged, Task, UNWRITTEN, Written, rotate, run_once, tile};
+use crate::task::{
+    GroupFlag, Holds, Judge, Spread, Staged, Task, UNWRITTEN, Written, rotate, run_once, tile,
+};
+use crate::team::Rank;
 
 /// The rows in a block. The number is prime, so that no thread gets the same row twice running.
 pub const DISTINCT_ROWS: usize = 67;
@@ -43,11 +49,13 @@ pub struct Workload<'a> {
 
 struct RankTensors<'a> {
     station: &'a Station<'a>,
-    /// Calls alternate between two sets, so that data left over from the last call is wrong.
+    /// Calls alternate between two inputs, so that data left over from the last call is wrong. Each call
+    /// of a group has a set of its own.
     sets: Vec<(Staged, Vec<Repeating>)>,
     /// With `--producer`, the input that the producer kernel writes and the calls read.
     produced: Option<Buffer<u8>>,
     unwritten: Buffer<u8>,
+    group: GroupFlag,
 }
 
 /// The right bytes of a long output. The output has equal parts, each of which repeats its block.
@@ -58,7 +66,13 @@ struct Repeating {
 
 impl<'a> Workload<'a> {
     /// Repeats the rows of each task until there are `tokens` of them.
-    pub fn new(rig: &'a Rig, tasks: &[Task; 2], tokens: usize, source: Source) -> Result<Self> {
+    pub fn new(
+        rig: &'a Rig,
+        tasks: &[Task; 2],
+        tokens: usize,
+        source: Source,
+        group: GroupFlag,
+    ) -> Result<Self> {
         let (mut blocks, mut mismatch) = (Vec::new(), None);
         for task in tasks {
             let (_, written) = run_once(rig.team, task, Strategy::Auto, false)?;
@@ -71,10 +85,10 @@ impl<'a> Workload<'a> {
         }
         let ranks = each_on_a_thread(&rig.stations, |station| {
             let (rank, mut sets) = (station.rank, Vec::new());
-            for (task, written, quantized) in &blocks {
+            for (task, written, quantized) in blocks.iter().cycle().take(group.size.unwrap_or(2)) {
                 let repeat = |block: &[u8], len| station.repeat(block, len);
                 let mut staged = Staged::repeated(rank, task, tokens, repeat)?;
-                let right = right_outputs(task, written, quantized, &staged, rank.index());
+                let right = right_outputs(task, written, quantized, &staged, tokens, rank.index());
                 staged.tensors.retain(|&operand, (layout, _)| {
                     !layout.is_output() || right.iter().any(|right| right.operand == operand)
                 });
@@ -92,7 +106,7 @@ impl<'a> Workload<'a> {
                 unsafe { rank.register(input) }?;
             }
             let unwritten = rank.stream.upload(&vec![UNWRITTEN; WIPE_BYTES])?;
-            anyhow::Ok(RankTensors { station, sets, produced, unwritten })
+            anyhow::Ok(RankTensors { station, sets, produced, unwritten, group })
         })?;
         Ok(Self { ranks, mismatch })
     }
@@ -113,7 +127,10 @@ impl<'a> Workload<'a> {
         each_on_a_thread(&mut self.ranks, |own| {
             own.wipe(coverage)?;
             let mut sets = own.sets.iter().cycle().take(calls);
-            let launches = || sets.try_for_each(|(staged, _)| own.launch(staged, &configure));
+            let launches = || match own.group.size {
+                None => sets.try_for_each(|(staged, _)| own.launch(staged, &configure)),
+                Some(_) => (0..calls).try_for_each(|_| own.launch_group(&configure)),
+            };
             Ok(own.station.rank.stream.capture(launches)?)
         })
     }
@@ -136,6 +153,14 @@ impl RankTensors<'_> {
         self.produced.iter().try_for_each(|produced| self.station.fill(produced, 0, input))?;
         // SAFETY: the tensors have the call's shape, and dropping them waits for the stream.
         unsafe { staged.launch_as(rank, &configure(self.call(staged))) }
+    }
+
+    fn launch_group(&self, configure: impl Fn(Call) -> Call) -> allfuse::Result<()> {
+        let Rank { communicator, stream } = self.station.rank;
+        let calls = Vec::from_iter(self.sets.iter().map(|(staged, _)| configure(staged.call())));
+        self.station.flush()?;
+        // SAFETY: the tensors have their calls' shapes, and dropping them waits for the stream.
+        unsafe { communicator.launch_group(&calls, stream.raw()) }
     }
 
     fn wipe(&mut self, coverage: Coverage) -> allfuse::Result<()> {
@@ -202,14 +227,27 @@ fn right_outputs(
     written: &[Written],
     quantized: &Option<Written>,
     staged: &Staged,
+    tokens: usize,
     rank: usize,
 ) -> Vec<Repeating> {
+    if let Some(exchange) = task.kind.collective.exchange() {
+        let parts = exchange.parts(tokens, task.ranks(), task.kind.root.unwrap_or(0), rank);
+        let block = |(sender, rows): (usize, Range<usize>)| {
+            let mut block = task.inputs[sender].clone();
+            rotate(&mut block, rows.start * task.widths[0]);
+            block
+        };
+        let blocks = parts.into_iter().map(block).pad_using(1, |_| Vec::new()).collect();
+        return vec![Repeating { operand: Operand::Output, blocks }];
+    }
     let right = task.outputs().into_iter().filter_map(|output| {
         let (operand, own) = (output.operand, &written[rank][output.operand]);
         let blocks = match (output.holds, quantized, output.spread) {
             (Holds::Elements, Some(_), _) => return None,
             (Holds::Quantized(_) | Holds::Scales(_), Some(all), _) => vec![all[operand].to_vec()],
-            (.., Spread::Copied | Spread::Columns | Spread::Root) => vec![own.to_vec()],
+            (.., Spread::Copied | Spread::Columns | Spread::Root | Spread::Sent) => {
+                vec![own.to_vec()]
+            }
             (.., Spread::Stacked) => own.chunks(own.len() / task.ranks()).map(Vec::from).collect(),
             (.., Spread::Shares) => {
                 let mut block = task.whole(output, written, rank);

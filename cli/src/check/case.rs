@@ -3,14 +3,14 @@
 use std::fmt::{self, Display};
 
 use allfuse::fixture::Stages;
-use allfuse::{Call, Collective, Config, Op, Plan, Release, Strategy};
+use allfuse::{Call, Config, DType, Op, Plan, Release, Strategy};
 use allfuse_reference::Format;
 use anyhow::Result;
 use fastrand::Rng;
 use itertools::iproduct;
 
 use crate::options::STRATEGIES;
-use crate::task::{Along, Flags, Kind, MIXES, Numbers, Pattern, Staged, Task};
+use crate::task::{Along, Flags, Kind, MIXES, Name, Numbers, Pattern, Staged, Task};
 use crate::team::Team;
 
 /// The type whose fused all-reduces may have strides.
@@ -54,7 +54,7 @@ impl Case {
     /// takes the next mix of stages, so that a short check covers them all.
     pub fn draw(
         number: usize,
-        collective: Collective,
+        collective: Name,
         flags: Flags,
         bounds: Bounds,
         rng: &mut Rng,
@@ -73,21 +73,38 @@ impl Case {
             mixes.retain(|&(format, mix)| kind.takes(Task::example(format, mix).stages()));
             with_rows(kind, rng.choice(mixes).filter(|_| rng.bool()), bounds, rng)
         } else {
-            let drawn = Flags {
-                op: flags.op.or(Some(any(Op::ALL, rng))),
-                root: flags.root.or(Some(rng.usize(..bounds.ranks))),
-                along: flags.along.or(Some(any(&[Along::Ranks, Along::Columns], rng))),
-            };
-            flat(drawn.kind(collective), bounds, rng)
+            let dtype = if kind.takes_any_type() { any_type(rng) } else { any(DType::ALL, rng) };
+            flat(with_any_options(collective, flags, bounds, rng), dtype, bounds, rng)
         };
         // Only the all-reduce of rows has every strategy, so the others force a plan instead.
         let (strategy, plan_index) = match kind.is_all_reduce() {
             true => (any(STRATEGIES, rng), None),
+            false if collective.exchange().is_some() => (Strategy::Auto, None),
             false => (Strategy::Auto, rng.bool().then(|| rng.usize(..1000))),
         };
         let is_registered = number % 2 == 1 && task.can_be_registered();
         let (release, pdl) = (any(&[Release::Early, Release::Late], rng), rng.u8(..4) != 0);
         Self { task, is_registered, strategy, plan_index, release, pdl }
+    }
+
+    /// A call without a norm or a plan of its own.
+    pub fn of_group(
+        collective: Name,
+        dtype: DType,
+        flags: Flags,
+        bounds: Bounds,
+        rng: &mut Rng,
+    ) -> Self {
+        let task = flat(with_any_options(collective, flags, bounds, rng), dtype, bounds, rng);
+        let (release, pdl) = (any(&[Release::Early, Release::Late], rng), rng.u8(..4) != 0);
+        Self {
+            task,
+            is_registered: false,
+            strategy: Strategy::Auto,
+            plan_index: None,
+            release,
+            pdl,
+        }
     }
 
     /// This all-reduce with the INT8 wire, which reads no input in registered memory.
@@ -119,10 +136,24 @@ impl Case {
     }
 }
 
+/// Any type, but more often one that every collective takes.
+pub fn any_type(rng: &mut Rng) -> DType {
+    any(if rng.bool() { DType::ALL } else { DType::REDUCIBLE }, rng)
+}
+
+/// Draws the options that `flags` leaves open.
+fn with_any_options(collective: Name, flags: Flags, bounds: Bounds, rng: &mut Rng) -> Kind {
+    let drawn = Flags {
+        op: flags.op.or(Some(any(Op::ALL, rng))),
+        root: flags.root.or(Some(rng.usize(..bounds.ranks))),
+        along: flags.along.or(Some(any(&[Along::Ranks, Along::Columns], rng))),
+    };
+    drawn.kind(collective)
+}
+
 /// A task without a norm, on rows of any width.
-fn flat(kind: Kind, Bounds { ranks, packs, .. }: Bounds, rng: &mut Rng) -> Task {
-    let format = any(&Format::ALL, rng);
-    let per_pack = if kind.moves_bytes() { 16 } else { format.per_pack() };
+fn flat(kind: Kind, dtype: DType, Bounds { ranks, packs, .. }: Bounds, rng: &mut Rng) -> Task {
+    let per_pack = if kind.moves_bytes() { 16 } else { 16 / dtype.bytes() };
     let width = any_magnitude(packs * per_pack, rng);
     let width = if rng.bool() { width } else { width.next_multiple_of(per_pack) };
     let (mut most_tokens, mut widths) = (packs / width.div_ceil(per_pack), vec![width; ranks]);
@@ -131,7 +162,7 @@ fn flat(kind: Kind, Bounds { ranks, packs, .. }: Bounds, rng: &mut Rng) -> Task 
         rng.shuffle(&mut widths);
         most_tokens = most_tokens.min(packs.div_ceil(BLOCK_PACKS));
     }
-    Task::random(kind, format, any_tokens(most_tokens, rng), widths, rng)
+    Task::random_of(kind, dtype, any_tokens(most_tokens, rng), widths, rng)
 }
 
 /// A task with a norm and the stages of `mix`, with random numbers.

@@ -11,12 +11,12 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use indicatif::ProgressBar;
 
-use self::case::{Bounds, Case, allow_stages};
+use self::case::{Bounds, Case, allow_stages, any_type};
 use crate::console::{progress, say};
 use crate::job::{Job, same_bits};
 use crate::mpi;
 use crate::options::{self, Demands, Timeout, one_of};
-use crate::task::{self, BandsFlag, Judge, Kind};
+use crate::task::{self, BandsFlag, GroupFlag, Judge, Kind, Name};
 use crate::team::{Rank, Team};
 
 /// How many calls are launched back to back, so that a fast rank can run ahead of a slow one.
@@ -47,8 +47,8 @@ pub struct Args {
     #[arg(value_parser = options::up_to(usize::MAX))]
     iterations: usize,
     /// Make only calls of this collective [default: a mix of all; with --wire int8 or --bands, all-reduce]
-    #[arg(long, value_name = "NAME", value_parser = one_of(Collective::ALL))]
-    collective: Option<Collective>,
+    #[arg(long, value_name = "NAME", value_parser = one_of(&Name::all()))]
+    collective: Option<Name>,
     #[command(flatten)]
     options: task::Flags,
     #[command(flatten)]
@@ -59,6 +59,8 @@ pub struct Args {
     #[command(flatten)]
     bands: BandsFlag,
     #[command(flatten)]
+    group: GroupFlag,
+    #[command(flatten)]
     demands: Demands,
 }
 
@@ -67,6 +69,7 @@ impl Args {
         self.options.check(&self.collectives())?;
         self.demands.check_wire(&self.collectives())?;
         self.bands.check(&self.collectives(), &[])?;
+        self.group.check(&self.collectives(), &[])?;
         let (start, device, timeout) = (Instant::now(), self.demands.device, self.deadline.timeout);
         let passed =
             || format!("ok: all {} calls were right, in {:.1?}", self.iterations, start.elapsed());
@@ -89,21 +92,28 @@ impl Args {
     }
 
     /// The collectives to draw. An all-reduce with another operation than the sum must be flat.
-    fn collectives(&self) -> Vec<Collective> {
+    fn collectives(&self) -> Vec<Name> {
         let needs_rows = self.demands.has_int8_wire() || self.bands.count.is_some();
-        match self.collective.or(needs_rows.then_some(Collective::AllReduce)) {
-            None => Collective::ALL.into(),
-            Some(Collective::AllReduce)
-                if !self.options.kind(Collective::AllReduce).allows_stages() =>
+        match self.collective.or(needs_rows.then_some(Collective::AllReduce.into())) {
+            None if self.group.size.is_some() => GroupFlag::collectives(),
+            None => Name::all(),
+            Some(name)
+                if name == Collective::AllReduce && !self.options.kind(name).allows_stages() =>
             {
-                vec![Collective::FlatAllReduce]
+                vec![Collective::FlatAllReduce.into()]
             }
-            Some(collective) => vec![collective],
+            Some(name) => vec![name],
         }
     }
 
-    /// In a mix, every third call takes the next of the other collectives.
+    /// In a mix, every third call takes the next of the other collectives. The calls of a group have one
+    /// collective and one type, so that the short ones share a launch.
     fn draw(&self, number: usize, bounds: Bounds, rng: &mut Rng) -> Case {
+        if let Some(size) = self.group.size {
+            let (names, group) = (self.collectives(), number / size);
+            let dtype = any_type(&mut Rng::with_seed(self.seed ^ group as u64));
+            return Case::of_group(names[group % names.len()], dtype, self.options, bounds, rng);
+        }
         let collective = match &self.collectives()[..] {
             [_, others @ ..] if !others.is_empty() && number % 3 == 1 => {
                 others[number / 3 % others.len()]
@@ -133,9 +143,9 @@ impl Args {
             collectives.iter().any(|&collective| Kind::from(collective).takes(Stages::NORM));
         let config =
             if has_stages { allow_stages(config, self.demands.has_int8_wire()) } else { config };
-        let config = collectives.into_iter().fold(config, Config::collective);
+        let config = collectives.into_iter().fold(config, |config, name| name.allow(config));
         self.demands
-            .apply(self.bands.apply(config))
+            .apply(self.group.apply(self.bands.apply(config)))
             .max_hidden(bounds.hidden)
             .registered_bytes(registered_bytes.max(LEAST_REGISTERED_BYTES))
             .timeout(self.deadline.timeout)
@@ -150,11 +160,12 @@ impl Args {
         let (mut rng, mut digest) = (Rng::with_seed(self.seed), DefaultHasher::new());
         let bar =
             if job.speaks() { progress(self.iterations as u64) } else { ProgressBar::hidden() };
-        for first in (0..self.iterations).step_by(BATCH) {
-            let numbers = (first..self.iterations).take(BATCH);
+        let batch = self.group.size.unwrap_or(BATCH);
+        for first in (0..self.iterations).step_by(batch) {
+            let numbers = (first..self.iterations).take(batch);
             let cases = Vec::from_iter(numbers.map(|number| self.draw(number, bounds, &mut rng)));
-            let as_graph = first / BATCH % 2 == 1;
-            let check = |team: &Team| check_batch(team, first, &cases, as_graph);
+            let as_graph = first / batch % 2 == 1;
+            let check = |team: &Team| check_batch(team, first, &cases, as_graph, self.group);
             digest.write_u64(job.despite_pauses(&mut team, check)?);
             bar.inc(cases.len() as u64);
         }
@@ -164,11 +175,27 @@ impl Args {
 
 /// Launches the cases on every rank, directly or as a graph, then judges all the outputs.
 /// Returns a digest of them. The first case is call number `first`.
-fn check_batch(team: &Team, first: usize, cases: &[Case], as_graph: bool) -> Result<u64> {
+fn check_batch(
+    team: &Team,
+    first: usize,
+    cases: &[Case],
+    as_graph: bool,
+    group: GroupFlag,
+) -> Result<u64> {
     // SAFETY: the team outlives this function.
     let staged =
         cases.iter().map(|case| unsafe { case.stage(team) }).collect::<Result<Vec<_>>>()?;
     let launch = |index: usize, rank: &Rank| {
+        if group.size.is_some() {
+            let calls = cases
+                .iter()
+                .zip(&staged)
+                .map(|(case, (own, _))| case.configure(own[index].call(), None));
+            // SAFETY: the tensors have their calls' shapes, and dropping them waits for the stream.
+            return unsafe {
+                rank.communicator.launch_group(&Vec::from_iter(calls), rank.stream.raw())
+            };
+        }
         cases.iter().zip(&staged).try_for_each(|(case, (staged, plan))| {
             staged[index].launch(rank, |call| case.configure(call, *plan))
         })

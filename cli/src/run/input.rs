@@ -15,7 +15,7 @@ use super::roles::{Names, Role, add_common};
 use super::rows::{Rows, format_of, tensor};
 use super::source::{Source, Taken};
 use crate::console::note;
-use crate::task::{Kind, Task};
+use crate::task::{Kind, OTHER_TYPES, Task};
 
 /// The call on the tensors that were read.
 pub struct Dumped {
@@ -96,7 +96,9 @@ fn assemble(kind: Kind, files: &[Taken], rows: &Rows, mut widths: Vec<usize>) ->
         widths.fill(rows.hidden * dtype.bitsize() / 8);
     }
     let format = format_of(dtype).unwrap_or(Format::F32);
-    let mut task = Task { experts, ..Task::new(kind, format, tokens, widths, inputs) };
+    let other_type = OTHER_TYPES.iter().find(|&&(name, _)| name == dtype && !kind.moves_bytes());
+    let other_type = other_type.map(|&(_, other)| other);
+    let mut task = Task { experts, other_type, ..Task::new(kind, format, tokens, widths, inputs) };
     add_common(&mut task, |role| files[0].get(&role).map(|(dtype, bytes)| tensor(*dtype, bytes)));
     Ok(Dumped { task, dtype, width: rows.hidden })
 }

@@ -14,7 +14,7 @@ mod verdict;
 use std::path::PathBuf;
 
 use allfuse::fixture::Stages;
-use allfuse::{Collective, Config, Op, Strategy};
+use allfuse::{Config, Op, Strategy};
 use anyhow::{Result, bail, ensure};
 
 use self::input::Dumped;
@@ -24,15 +24,17 @@ use crate::destination::Destination;
 use crate::job::Job;
 use crate::mpi;
 use crate::options::{Demands, STRATEGIES, Timeout, one_of};
-use crate::task::{self, BandsFlag, LEAST_HIDDEN, Task, Written, check_flag, dtype, run_once};
+use crate::task::{
+    self, BandsFlag, LEAST_HIDDEN, Name, Task, Written, check_flag, dtype, run_once,
+};
 use crate::team::Team;
 
 /// Replay tensors dumped from a serving stack, and print the error against a float64 reference.
 #[derive(clap::Args)]
 pub struct Args {
     /// A safetensors file with `input` [ranks, ..., hidden] and optionally `weight` [hidden] and
-    /// `residual` [..., hidden], in f16, bf16 or f32. The last two may be f32 in any case. Other
-    /// tensors are ignored. Several files are the ranks in order, each with `input` [..., hidden]; the rest comes from the first
+    /// `residual` [..., hidden], in f16, bf16 or f32. The last two may be f32 in any case, and without them
+    /// the input may be f64, FP8 or integers. Other tensors are ignored. Several files are the ranks in order, each with `input` [..., hidden]; the rest comes from the first
     #[arg(value_name = "IN.safetensors", required = true)]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -43,8 +45,8 @@ pub struct Args {
     out: Option<PathBuf>,
     /// What the ranks do
     #[arg(long, value_name = "NAME", default_value = "all-reduce")]
-    #[arg(value_parser = one_of(Collective::ALL))]
-    collective: Collective,
+    #[arg(value_parser = one_of(&Name::all()))]
+    collective: Name,
     #[command(flatten)]
     options: task::Flags,
     /// How the ranks exchange their data. It never changes the results. With `pull` the input
@@ -94,7 +96,8 @@ impl Args {
         let config = self.demands.apply(self.bands.apply(task.allow(config))).timeout(timeout);
         let call = |team: &Team| {
             let (plan, written) = run_once(team, task, self.strategy, is_registered)?;
-            Ok((format!("{team}\ncall: {task}, {plan}"), written))
+            let plan = plan.map(|plan| format!(", {plan}")).unwrap_or_default();
+            Ok((format!("{team}\ncall: {task}{plan}"), written))
         };
         let work = |job: &mut Job| {
             let mut team = job.connect(self.demands.device, &config)?;
@@ -109,6 +112,7 @@ impl Args {
     fn read(&self) -> Result<(Dumped, String)> {
         let (collective, path) = (self.collective, self.files[0].display());
         self.options.check(&[collective])?;
+        collective.check_strategies(&[self.strategy])?;
         let (kind, quantizer) = (self.options.kind(collective), self.quant.quantizer()?);
         for (flag, is_given, stages) in [
             ("--quant", quantizer.is_some(), Stages::QUANTIZERS),
@@ -137,7 +141,7 @@ impl Args {
         let stages = task.stages() - Stages::INT8_WIRE;
         ensure!(op == Op::Sum || stages.is_empty(), "--op {op} takes neither --bias nor --experts");
         ensure!(kind.takes(stages), "{collective} takes --bias only before a norm, but {cause}");
-        task.kind = kind.flat_if_needed(task.format, task.widths[0]);
+        task.kind = kind.flat_if_needed(task.dtype(), task.widths[0]);
         Ok((dumped, account))
     }
 }

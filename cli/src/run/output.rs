@@ -26,7 +26,7 @@ fn tensor(dumped: &Dumped, output: Output, written: &[Written]) -> (Dtype, Vec<u
     let (ranks, tokens) = (task.ranks(), task.tokens);
     let stacked = || Vec::from_iter(written.iter().map(|own| &own[output.operand])).concat();
     let (leading, mut bytes) = match output.spread {
-        Spread::Copied | Spread::Columns => (vec![ranks], stacked()),
+        Spread::Copied | Spread::Columns | Spread::Sent => (vec![ranks], stacked()),
         Spread::Stacked => (vec![ranks, ranks], stacked()),
         Spread::Shares | Spread::Root => (vec![], task.whole(output, written, 0)),
     };

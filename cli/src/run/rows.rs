@@ -7,7 +7,7 @@ use itertools::Itertools;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use crate::task::{Kind, either, file_type, fits_rows};
+use crate::task::{Kind, OTHER_TYPES, either, file_type, fits_rows};
 
 pub struct Rows {
     pub dtype: Dtype,
@@ -37,7 +37,9 @@ impl Rows {
     pub fn of_one_rank(input: &TensorInfo, kind: Kind) -> Result<Self> {
         let &TensorInfo { dtype, ref shape, .. } = input;
         if !kind.moves_bytes() {
-            check_type(input, &Format::ALL.map(file_type))?;
+            let others =
+                OTHER_TYPES.iter().filter(|_| kind.takes_any_type()).map(|&(name, _)| name);
+            check_type(input, &Format::ALL.map(file_type).into_iter().chain(others).collect_vec())?;
         }
         let (least, most) = (usize::from(!kind.picks_column()), u32::MAX as usize);
         let Some((&hidden, leading)) =
@@ -68,7 +70,8 @@ impl Rows {
     }
 
     /// Checks that these rows, which are those of the given input, suit a norm, a bias or experts.
-    pub fn check_packs(&self, TensorInfo { shape, .. }: &TensorInfo) -> Result<()> {
+    pub fn check_packs(&self, input @ TensorInfo { shape, .. }: &TensorInfo) -> Result<()> {
+        check_type(input, &Format::ALL.map(file_type))?;
         let (step, most) = (128 / self.dtype.bitsize(), Shape::MAX_HIDDEN);
         ensure!(
             format_of(self.dtype).is_some_and(|format| fits_rows(format, self.hidden)),

@@ -28,7 +28,8 @@ impl Verdict {
         written.iter().enumerate().try_for_each(|(rank, own)| judge.check(rank, own))?;
         for output in task.outputs() {
             verdict.find(task, output.name, "exact, max error 0");
-            if matches!(output.holds, Holds::Elements) && task.kind.op.is_some() {
+            let has_floats = task.kind.op.is_some() && task.other_type.is_none();
+            if matches!(output.holds, Holds::Elements) && has_floats {
                 let whole = task.tensor(&task.whole(output, written, 0));
                 verdict.warn_of_non_finite(output.name, &whole, task.widths[0]);
             }

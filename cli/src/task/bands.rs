@@ -6,6 +6,7 @@ use allfuse::fixture::Recipe;
 use allfuse::{Buffer, Call, Collective, Config, Flight, Shape, Strategy};
 use anyhow::{Result, bail, ensure};
 
+use super::Name;
 use crate::options::up_to;
 use crate::team::Rank;
 
@@ -27,7 +28,7 @@ impl BandsFlag {
     }
 
     /// Refuses the collectives and strategies that have no two halves.
-    pub fn check(self, collectives: &[Collective], strategies: &[Strategy]) -> Result<()> {
+    pub fn check(self, collectives: &[Name], strategies: &[Strategy]) -> Result<()> {
         if self.count.is_none() {
             return Ok(());
         }

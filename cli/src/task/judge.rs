@@ -5,10 +5,12 @@ use std::hash::{DefaultHasher, Hasher};
 use allfuse::fixture::{Operand, Part};
 use allfuse::{Collective, Op};
 use allfuse_reference::collectives::{self as reference, check_bytes, check_exact, rows_of, share};
+use allfuse_reference::messages::Exchange;
+use allfuse_reference::numbers::Type;
 use allfuse_reference::{Expected, Outputs, Tensor};
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Along, Staged, Task, UNWRITTEN, Written};
+use super::{Along, Name, Staged, Task, UNWRITTEN, Written};
 use crate::team::Team;
 
 pub struct Judge<'a> {
@@ -26,15 +28,26 @@ enum Answer {
     Split(reference::SplitNorm),
     Moved(Vec<u8>),
     Reduced(Tensor),
+    /// The same in a type that is no `Format`.
+    Numbers(Type, Vec<u8>),
+    Exchanged(Exchange),
     /// The bytes of each row's column, and the elements there.
     Picked(Vec<u8>, Tensor),
 }
 
 impl<'a> Judge<'a> {
     pub fn new(task: &'a Task) -> Result<Self> {
+        let answer = match task.kind.collective {
+            Name::Collective(collective) => Self::solve(collective, task)?,
+            Name::Messages(exchange) => Answer::Exchanged(exchange),
+        };
+        Ok(Self { task, answer, first: None, digest: 0 })
+    }
+
+    fn solve(collective: Collective, task: &Task) -> Result<Answer> {
         use Collective::*;
         let Task { kind, tokens, inputs, .. } = task;
-        let answer = match (kind.collective, &task.norm) {
+        Ok(match (collective, &task.norm) {
             (AllReduce, _) | (ReduceScatter | ShardedNorm, Some(_)) => {
                 Answer::Fused(task.fusion().solve())
             }
@@ -43,7 +56,10 @@ impl<'a> Judge<'a> {
             }
             (FlatAllReduce | Reduce | ReduceScatter, None) => {
                 let op = operation(kind.op.unwrap_or_default())?;
-                Answer::Reduced(reference::reduce(op, &task.tensors()))
+                match task.other_type.map(|dtype| dtype.to_string().parse::<Type>()).transpose()? {
+                    Some(of) => Answer::Numbers(of, of.reduce(op, inputs)),
+                    None => Answer::Reduced(reference::reduce(op, &task.tensors())),
+                }
             }
             (AllGather, None) => Answer::Moved(match kind.along.unwrap_or_default() {
                 Along::Ranks => reference::gather(inputs),
@@ -55,8 +71,7 @@ impl<'a> Judge<'a> {
                 Answer::Picked(columns.into_iter().flat_map(u32::to_le_bytes).collect(), values)
             }
             (other, _) => bail!("the program has no reference for {other}"),
-        };
-        Ok(Self { task, answer, first: None, digest: 0 })
+        })
     }
 
     /// The right results of [`Task::fusion`], if the task has rows.
@@ -64,7 +79,7 @@ impl<'a> Judge<'a> {
         match &self.answer {
             Answer::Fused(expected) => Some(expected),
             Answer::Split(split) => Some(split.whole()),
-            Answer::Moved(_) | Answer::Reduced(_) | Answer::Picked(..) => None,
+            _ => None,
         }
     }
 
@@ -106,15 +121,35 @@ impl<'a> Judge<'a> {
         let (task, found) = (self.task, &written[Operand::Output]);
         let (name, part) = (task.outputs()[0].name, task.kind.part(Operand::Output));
         let own_rows = share(task.tokens, task.ranks(), rank);
+        let rows = if part == Part::Share { own_rows.clone() } else { 0..task.tokens };
         match &self.answer {
             _ if part == Part::OnRoot && Some(rank) != task.kind.root => {
                 let is_untouched = found.iter().all(|&byte| byte == UNWRITTEN);
                 ensure!(is_untouched, "its output was written, but it is not the root");
             }
             Answer::Moved(bytes) => check_bytes(name, found, bytes)?,
+            Answer::Exchanged(exchange) => {
+                let root = task.kind.root.unwrap_or(0);
+                check_bytes(
+                    name,
+                    found,
+                    &exchange.received(task.tokens, &task.inputs, root, rank),
+                )?;
+            }
             Answer::Reduced(whole) => {
-                let rows = if part == Part::Share { own_rows } else { 0..task.tokens };
                 check_exact(name, &task.tensor(found), &rows_of(whole, task.widths[0], rows))?;
+            }
+            Answer::Numbers(of, whole) => {
+                let row_bytes = task.widths[0] * of.bytes();
+                let exact = &whole[rows.start * row_bytes..rows.end * row_bytes];
+                let [found, exact] = [found, exact].map(|bytes| of.comparable(bytes));
+                if let Some(index) = (0..exact.len()).find(|&index| found[index] != exact[index]) {
+                    bail!(
+                        "{name}[{index}] has the bits {:x?}, not {:x?}",
+                        found[index],
+                        exact[index]
+                    );
+                }
             }
             Answer::Split(split) => split.check(rank, &task.tensor(found))?,
             Answer::Picked(columns, values) => {

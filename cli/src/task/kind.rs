@@ -5,13 +5,14 @@
 
 use std::fmt::{self, Display};
 
-use allfuse::fixture::{Flow, Operand, Part, Stages, definition};
-use allfuse::{Collective, Op, Shape};
+use allfuse::fixture::{Flow, Operand, Part, Stages};
+use allfuse::{Collective, DType, Op, Shape};
 use allfuse_reference::Format;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use itertools::Itertools;
 
+use super::{Name, format_of};
 use crate::options::one_of;
 
 /// How an all-gather joins the ranks' inputs.
@@ -31,7 +32,7 @@ pub struct Flags {
     /// How a reduction without a norm combines the ranks' values [default: sum; in `check`, any]
     #[arg(long, value_parser = one_of(Op::ALL))]
     pub op: Option<Op>,
-    /// The rank that sends a broadcast, or gets a reduce [default: 0; in `check`, any]
+    /// The rank that sends a broadcast or a scatter, or gets a reduce or a gather [default: 0; in `check`, any]
     #[arg(long, value_name = "R")]
     pub root: Option<usize>,
     /// How an all-gather joins the inputs [default: ranks; in `check`, either]
@@ -41,7 +42,7 @@ pub struct Flags {
 
 impl Flags {
     /// Refuses a flag that none of these collectives would use.
-    pub fn check(self, collectives: &[Collective]) -> Result<()> {
+    pub fn check(self, collectives: &[Name]) -> Result<()> {
         check_flag("--op", self.op.is_some(), collectives, |kind| kind.op.is_some())?;
         check_flag("--root", self.root.is_some(), collectives, |kind| kind.root.is_some())?;
         check_flag("--along", self.along.is_some(), collectives, |kind| kind.along.is_some())
@@ -54,8 +55,8 @@ impl Flags {
     }
 
     /// The collective with each option that it has, as given or by default.
-    pub fn kind(self, collective: Collective) -> Kind {
-        let traits = definition(collective);
+    pub fn kind(self, collective: Name) -> Kind {
+        let traits = collective.definition();
         let reduces = !traits.moves_bytes && traits.flow != Flow::Summarized;
         Kind {
             collective,
@@ -70,12 +71,12 @@ impl Flags {
 pub fn check_flag(
     flag: &str,
     is_given: bool,
-    collectives: &[Collective],
+    collectives: &[Name],
     uses_flag: impl Fn(Kind) -> bool,
 ) -> Result<()> {
-    let uses_flag = |collective: &&Collective| uses_flag(Kind::from(**collective));
-    let is_used = collectives.iter().any(|collective| uses_flag(&collective));
-    let users = either(Collective::ALL.iter().filter(uses_flag));
+    let uses_flag = |collective: &Name| uses_flag(Kind::from(*collective));
+    let is_used = collectives.iter().any(uses_flag);
+    let users = either(Name::all().into_iter().filter(uses_flag));
     ensure!(is_used || !is_given, "{flag} is for --collective {users}");
     Ok(())
 }
@@ -89,15 +90,15 @@ pub fn either(choices: impl Iterator<Item = impl Display>) -> String {
 /// A collective and its options. An option that the collective lacks is `None`.
 #[derive(Clone, Copy)]
 pub struct Kind {
-    pub collective: Collective,
+    pub collective: Name,
     pub op: Option<Op>,
     pub root: Option<usize>,
     pub along: Option<Along>,
 }
 
-impl From<Collective> for Kind {
-    fn from(collective: Collective) -> Self {
-        Flags::default().kind(collective)
+impl<N: Into<Name>> From<N> for Kind {
+    fn from(collective: N) -> Self {
+        Flags::default().kind(collective.into())
     }
 }
 
@@ -121,23 +122,28 @@ impl Kind {
         self.op.is_none_or(|op| op == Op::Sum)
     }
 
+    /// Whether it takes [every type](DType::REDUCIBLE), if it has no norm.
+    pub fn takes_any_type(self) -> bool {
+        self.op.is_some() || self.moves_bytes()
+    }
+
     /// Whether the collective has these stages. Without `NORM` they are those of a plain call.
     pub fn takes(self, stages: Stages) -> bool {
-        definition(self.collective).allowed(stages).is_some_and(|all| all.contains(stages))
+        self.collective.definition().allowed(stages).is_some_and(|all| all.contains(stages))
     }
 
     /// Whether the collective takes bytes of any type, which it only moves.
     pub fn moves_bytes(self) -> bool {
-        definition(self.collective).moves_bytes
+        self.collective.definition().moves_bytes
     }
 
     pub fn flow(self) -> Flow {
-        definition(self.collective).flow
+        self.collective.definition().flow
     }
 
     /// The part of an operand that each rank holds.
     pub fn part(self, operand: Operand) -> Part {
-        (definition(self.collective).part)(operand)
+        (self.collective.definition().part)(operand)
     }
 
     /// Whether the result is one element of each row, as in an argmax. The ranks may then have any
@@ -147,9 +153,10 @@ impl Kind {
     }
 
     /// Turns a plain all-reduce into a flat one where the all-reduce of rows cannot do it.
-    pub fn flat_if_needed(self, format: Format, width: usize) -> Self {
-        match self.is_all_reduce() && !(self.allows_stages() && fits_rows(format, width)) {
-            true => Self { collective: Collective::FlatAllReduce, ..self },
+    pub fn flat_if_needed(self, dtype: DType, width: usize) -> Self {
+        let fits = format_of(dtype).is_some_and(|format| fits_rows(format, width));
+        match self.is_all_reduce() && !(self.allows_stages() && fits) {
+            true => Self { collective: Collective::FlatAllReduce.into(), ..self },
             false => self,
         }
     }

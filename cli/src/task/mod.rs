@@ -4,8 +4,11 @@
 //! memory and makes the call, and a [`Judge`] holds what was [`Written`] to the reference.
 
 mod bands;
+mod group;
 mod judge;
 mod kind;
+mod messages;
+mod name;
 mod outputs;
 mod staged;
 mod stages;
@@ -20,8 +23,10 @@ use fastrand::Rng;
 use safetensors::Dtype;
 
 pub use self::bands::BandsFlag;
+pub use self::group::GroupFlag;
 pub use self::judge::Judge;
 pub use self::kind::{Along, Flags, Kind, check_flag, either, fits_rows};
+pub use self::name::Name;
 pub use self::outputs::{Holds, Output, Spread, UNWRITTEN, Written};
 pub use self::staged::{Staged, rotate, run_once, tile};
 pub use self::stages::{MIXES, Numbers, Pattern};
@@ -34,6 +39,8 @@ pub struct Task {
     pub kind: Kind,
     /// The type of the inputs. A collective that only moves bytes ignores it.
     pub format: Format,
+    /// In a reduction without a norm, a type that takes the place of `format`.
+    pub other_type: Option<DType>,
     pub tokens: usize,
     /// The elements in a row of each rank, or the bytes if they are only moved.
     pub widths: Vec<usize>,
@@ -70,6 +77,22 @@ impl Task {
         Self::new(kind, format, tokens, widths, inputs)
     }
 
+    /// The same on any type that the collective takes. Those that are no `Format` get any bits.
+    pub fn random_of(
+        kind: Kind,
+        of: DType,
+        tokens: usize,
+        widths: Vec<usize>,
+        rng: &mut Rng,
+    ) -> Self {
+        if kind.moves_bytes() || format_of(of).is_some() {
+            return Self::random(kind, format_of(of).unwrap_or(Format::F32), tokens, widths, rng);
+        }
+        let input = |&width: &usize| (0..tokens * width * of.bytes()).map(|_| rng.u8(..)).collect();
+        let inputs = widths.iter().map(input).collect();
+        Self { other_type: Some(of), ..Self::new(kind, Format::F32, tokens, widths, inputs) }
+    }
+
     /// A task without stages.
     pub fn new(
         kind: Kind,
@@ -82,6 +105,7 @@ impl Task {
         Self {
             kind,
             format,
+            other_type: None,
             tokens,
             widths,
             inputs,
@@ -102,6 +126,10 @@ impl Task {
         let residual = has_residual.then(|| random(self.tokens * width));
         let weight = random(if self.splits_columns() { self.ranks() * width } else { width });
         self.norm = Some(Norm { residual, ..Norm::new(weight) });
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.other_type.unwrap_or(dtype(self.format))
     }
 
     pub fn ranks(&self) -> usize {
@@ -158,14 +186,14 @@ impl Task {
 
     /// Makes set-up load the kernels that this task needs.
     pub fn allow(&self, config: Config) -> Config {
-        config.collective(self.kind.collective).pattern(dtype(self.format), self.pattern())
+        self.kind.collective.allow(config).pattern(dtype(self.format), self.pattern())
     }
 }
 
 impl Display for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, format, tokens, widths, .. } = self;
-        let (collective, width) = (kind.collective, widths[0]);
+        let Self { kind, tokens, widths, .. } = self;
+        let (collective, format, width) = (kind.collective, self.dtype(), widths[0]);
         if kind.is_all_reduce() {
             write!(f, "{format} [{tokens}, {width}]")?;
             self.bands.iter().try_for_each(|count| write!(f, " in {count} bands"))
@@ -190,6 +218,11 @@ pub fn dtype(format: Format) -> DType {
     }
 }
 
+/// The reference's format for a type, if it has one.
+pub fn format_of(of: DType) -> Option<Format> {
+    Format::ALL.into_iter().find(|&format| dtype(format) == of)
+}
+
 /// The name that a safetensors file has for one of the reference's formats.
 pub fn file_type(format: Format) -> Dtype {
     match format {
@@ -198,3 +231,16 @@ pub fn file_type(format: Format) -> Dtype {
         Format::F32 => Dtype::F32,
     }
 }
+
+/// The types beyond those formats, each after its name in a file.
+pub const OTHER_TYPES: [(Dtype, DType); 9] = [
+    (Dtype::F64, DType::F64),
+    (Dtype::F8_E4M3, DType::E4m3),
+    (Dtype::F8_E5M2, DType::E5m2),
+    (Dtype::I8, DType::I8),
+    (Dtype::U8, DType::U8),
+    (Dtype::I32, DType::I32),
+    (Dtype::U32, DType::U32),
+    (Dtype::I64, DType::I64),
+    (Dtype::U64, DType::U64),
+];

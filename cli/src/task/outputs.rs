@@ -4,6 +4,7 @@ use std::ops::Index;
 
 use allfuse::fixture::{Operand, Part};
 use allfuse_reference::collectives::gather_columns;
+use allfuse_reference::messages::Exchange;
 use allfuse_reference::{Format, Outputs, QuantizedBytes, Quantizer, Tensor};
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +48,8 @@ pub enum Spread {
     Columns,
     /// The root gets all rows. The other ranks' tensors must stay as they were.
     Root,
+    /// Each rank gets what its messages bring. Together those are as many rows as all ranks have.
+    Sent,
 }
 
 impl Output {
@@ -82,6 +85,7 @@ impl Task {
         let name = match kind.part(Operand::Output) {
             _ if has_norm => "normed",
             Part::Gathered => "gathered",
+            _ if kind.collective.exchange() == Some(Exchange::Gather) => "gathered",
             Part::OnePerRow => "value",
             _ if kind.moves_bytes() => "received",
             _ => "sum",
@@ -103,6 +107,8 @@ impl Task {
     /// `None` if the collective refuses the operand.
     fn spread(&self, operand: Operand) -> Option<Spread> {
         Some(match self.kind.part(operand) {
+            _ if self.kind.collective.exchange() == Some(Exchange::Scatter) => Spread::Shares,
+            _ if self.kind.collective.exchange().is_some() => Spread::Sent,
             Part::Whole if self.splits_columns() && !self.kind.picks_column() => Spread::Columns,
             Part::Gathered if self.kind.along == Some(Along::Ranks) => Spread::Stacked,
             Part::Whole | Part::Gathered | Part::OnePerRow => Spread::Copied,
@@ -122,7 +128,7 @@ impl Task {
         let parts = Vec::from_iter(written.iter().map(|own| &own[output.operand]));
         match output.spread {
             Spread::Copied | Spread::Stacked => parts[rank].to_vec(),
-            Spread::Shares => parts.concat(),
+            Spread::Shares | Spread::Sent => parts.concat(),
             Spread::Columns => gather_columns(self.tokens, &parts),
             Spread::Root => parts[self.kind.root.unwrap_or(0)].to_vec(),
         }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use allfuse::fixture::{Layout, Operand, Part, RankInfo, Recipe};
-use allfuse::{Buffer, Call, DeviceAddress, Plan, Strategy};
+use allfuse::{Buffer, Call, DeviceAddress, Messages, Plan, Strategy};
+use allfuse_reference::messages::Exchange;
 use anyhow::{Context, Result, ensure};
 
 use super::bands::Bands;
@@ -20,7 +21,14 @@ const FILL_BYTES: usize = 1 << 20;
 pub struct Staged {
     pub recipe: Recipe,
     pub tensors: BTreeMap<Operand, (Layout, Buffer<u8>)>,
-    bands: Option<Bands>,
+    launch: Launch,
+}
+
+/// How the task is queued.
+enum Launch {
+    Whole,
+    InBands(Bands),
+    Messages(Messages),
 }
 
 impl Staged {
@@ -53,6 +61,9 @@ impl Staged {
         tokens: usize,
         upload: impl Fn(&[u8], usize) -> Result<Buffer<u8>>,
     ) -> Result<Self> {
+        if let Some(exchange) = task.kind.collective.exchange() {
+            return Self::of_messages(rank, task, exchange, tokens, upload);
+        }
         let (index, width) = (rank.index(), task.widths[rank.index()]);
         let experts = task.experts.get(index).map(|own| own.repeated(task.tokens, width, tokens));
         let recipe = task.recipe(index, tokens, experts.as_ref());
@@ -79,7 +90,40 @@ impl Staged {
             tensors.insert(operand, (layout, buffer));
         }
         let bands = task.bands.map(|count| Bands::new(rank, &recipe, count)).transpose()?;
-        Ok(Self { recipe, tensors, bands })
+        Ok(Self { recipe, tensors, launch: bands.map_or(Launch::Whole, Launch::InBands) })
+    }
+
+    fn of_messages(
+        rank: &Rank,
+        task: &Task,
+        exchange: Exchange,
+        tokens: usize,
+        upload: impl Fn(&[u8], usize) -> Result<Buffer<u8>>,
+    ) -> Result<Self> {
+        let (index, root) = (rank.index(), task.kind.root.unwrap_or(0));
+        let tensor = |operand, rows: usize, block: &[u8]| {
+            let on_root = RankInfo { rank: root, world_size: task.ranks() };
+            let layout =
+                task.recipe(index, rows, None).layout(operand, on_root).expect("the root has both");
+            anyhow::Ok((layout, upload(block, layout.bytes() as usize)?))
+        };
+        let received = exchange
+            .parts(tokens, task.ranks(), root, index)
+            .into_iter()
+            .map(|(_, rows)| rows.len());
+        let input = tensor(Operand::Input, tokens, &task.inputs[index])?;
+        let output = tensor(Operand::Output, received.sum(), &vec![UNWRITTEN; FILL_BYTES])?;
+        let addresses = [&input, &output].map(|(_, buffer)| buffer.address());
+        Ok(Self {
+            recipe: task.recipe(index, tokens, None),
+            tensors: [(Operand::Input, input), (Operand::Output, output)].into(),
+            launch: Launch::Messages(task.messages(
+                exchange,
+                &rank.communicator,
+                tokens,
+                addresses,
+            )),
+        })
     }
 
     /// The rank's addend, or its experts' rows.
@@ -106,25 +150,29 @@ impl Staged {
         unsafe { self.launch_as(rank, &configure(self.call())) }
     }
 
-    /// Queues `call` whole, or in this task's bands.
+    /// Queues `call` whole or in this task's bands, or else the task's messages.
     ///
     /// # Safety
     /// As for `Communicator::launch`, and the call must have this one's shape.
     pub unsafe fn launch_as(&self, rank: &Rank, call: &Call) -> allfuse::Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            match &self.bands {
-                Some(bands) => bands.launch(rank, call),
-                None => rank.communicator.launch(call, rank.stream.raw()),
+            match &self.launch {
+                Launch::Whole => rank.communicator.launch(call, rank.stream.raw()),
+                Launch::InBands(bands) => bands.launch(rank, call),
+                Launch::Messages(messages) => {
+                    rank.communicator.transfer(messages, rank.stream.raw())
+                }
             }
         }
     }
 
-    /// The plan that `call` would be launched with.
-    pub fn plan(&self, team: &Team, call: &Call) -> allfuse::Result<Plan> {
-        match self.bands {
-            Some(_) => team.communicator().plan_of_halves(call),
-            None => team.communicator().plan(call),
+    /// The plan that `call` would be launched with. Messages have none.
+    pub fn plan(&self, team: &Team, call: &Call) -> allfuse::Result<Option<Plan>> {
+        match self.launch {
+            Launch::Whole => team.communicator().plan(call).map(Some),
+            Launch::InBands(_) => team.communicator().plan_of_halves(call).map(Some),
+            Launch::Messages(_) => Ok(None),
         }
     }
 
@@ -147,7 +195,7 @@ pub fn run_once(
     task: &Task,
     strategy: Strategy,
     is_registered: bool,
-) -> Result<(Plan, Vec<Written>)> {
+) -> Result<(Option<Plan>, Vec<Written>)> {
     // SAFETY: the team outlives this function.
     let staged = unsafe { Staged::on_team(team, task, is_registered) }?;
     let plan = staged[0].plan(team, &staged[0].call().strategy(strategy))?;

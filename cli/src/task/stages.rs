@@ -200,12 +200,14 @@ impl Task {
         self.recipe(0, self.tokens, self.experts.first()).pattern()
     }
 
-    /// The call of one rank on this many tokens, with its `experts` for that many.
+    /// The call of one rank on this many tokens, with its `experts` for that many. Messages make no call,
+    /// and get the recipe of a broadcast, which has no stages either.
     pub fn recipe(&self, rank: usize, tokens: usize, experts: Option<&Experts>) -> Recipe {
         let (kind, width) = (self.kind, self.widths[rank]);
         let stages = if self.norm.is_some() { Stages::NORM } else { Stages::NONE };
-        let shape = Shape::new(tokens, width, dtype(self.format));
-        let mut recipe = Recipe::new(kind.collective, stages, shape);
+        let shape = Shape::new(tokens, width, self.dtype());
+        let collective = kind.collective.collective().unwrap_or(Collective::Broadcast);
+        let mut recipe = Recipe::new(collective, stages, shape);
         (recipe.op, recipe.root) = (kind.op.unwrap_or_default(), kind.root.unwrap_or(0));
         if kind.moves_bytes() {
             let is_by_row = kind.along == Some(Along::Columns);

@@ -34,7 +34,7 @@ fn check_and_bench_take_it() {
     );
     let bench = "bench --ranks 2 --hidden 64 --tokens 3 --pattern fused --pdl off --csv";
     let [csv, _] = folder.succeeds(&format!("{bench} --device cpu --bands 2"));
-    assert!(csv.contains("copied one-shot") && csv.trim_end().ends_with(",2,raw"), "{csv}");
+    assert!(csv.contains("copied one-shot") && csv.contains(",2,raw,"), "{csv}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use allfuse::Collective;
-use safetensors::Dtype::{self, BF16, F32, U8, U32};
+use safetensors::Dtype::{self, BF16, F32, I32, U8, U32};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
@@ -14,20 +14,20 @@ use crate::support::{Folder, dump};
 const OTHERS: &str = "flat-all-reduce,all-gather,broadcast,reduce,reduce-scatter,sharded-norm,\
                       split-norm,argmax";
 
-type Tensor = (Dtype, Vec<usize>, Vec<u8>);
+pub type Tensor = (Dtype, Vec<usize>, Vec<u8>);
 
 fn floats(shape: &[usize], values: impl IntoIterator<Item = i16>) -> Tensor {
     (F32, shape.into(), values.into_iter().flat_map(|it| f32::from(it).to_le_bytes()).collect())
 }
 
-fn file(tensors: &[(&str, &Tensor)]) -> Vec<u8> {
+pub fn file(tensors: &[(&str, &Tensor)]) -> Vec<u8> {
     let views = tensors.iter().map(|&(name, (dtype, shape, bytes))| {
         (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
     });
     safetensors::serialize(views, None).unwrap()
 }
 
-fn run(folder: &Folder, device: &str, flags: &str) -> BTreeMap<String, Tensor> {
+pub fn run(folder: &Folder, device: &str, flags: &str) -> BTreeMap<String, Tensor> {
     folder.succeeds(&format!("run --out out --device {device} {flags}"));
     let bytes = folder.read("out");
     let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
@@ -58,6 +58,18 @@ pub fn each_writes_its_tensors(device: &str) {
     ] {
         writes(&numbers, &format!("in {flags}"), &[("sum", sum)]);
     }
+
+    let words = |values: &[i32]| Vec::from_iter(values.iter().flat_map(|it| it.to_le_bytes()));
+    let integers = Folder::with_input(&file(&[(
+        "input",
+        &(I32, vec![2, 2, 1], words(&[-1, i32::MAX, 0, 1])),
+    )]));
+    writes(&integers, "in", &[("sum", (I32, vec![2, 2, 1], words(&[-1, i32::MIN]).repeat(2)))]);
+    writes(
+        &integers,
+        "in --collective reduce-scatter --op min",
+        &[("sum", (I32, vec![2, 1], words(&[-1, 1])))],
+    );
 
     let shards = [floats(&[2, 1], [7, 0]), floats(&[2, 0], []), floats(&[2, 2], [1, 7, 2, 9])];
     for (rank, shard) in shards.iter().enumerate() {
@@ -125,6 +137,12 @@ fn flags_that_do_not_go_together_are_refused() {
         ("check --ranks 2 --collective argmax --op max", &["--op"]),
         ("bench --collective argmax --pattern fused", &["argmax", "--pattern"]),
         ("bench --collective reduce --pattern plain,bias", &["--pattern bias"]),
+        ("bench --collective argmax --dtype i32", &["argmax", "--dtype i32"]),
+        ("bench --pattern bias --dtype f64", &["--pattern"]),
+        ("bench --group 2", &["--group", "flat-all-reduce", "not all-reduce"]),
+        ("bench --collective reduce --group 2 --strategy pull", &["--group", "--strategy"]),
+        ("check --ranks 2 --collective gather --group 2", &["--group", "not gather"]),
+        ("bench --collective scatter --strategy pull", &["scatter", "--strategy"]),
         ("bench --collective reduce --registered", &["--registered"]),
         ("bench --collective all-gather --ranks 3", &["3 ranks", "--hidden 512"]),
     ] {
@@ -164,6 +182,25 @@ pub fn each_is_timed(device: &str) {
 #[test]
 fn bench_times_each_collective() {
     each_is_timed("cpu");
+}
+
+pub fn groups_and_other_types_are_checked_and_timed(device: &str) {
+    let check = format!("check --device {device} --ranks 3 --group 5 --iterations 30");
+    assert!(Folder::new().succeeds(&check)[0].contains("all 30 calls were right"));
+    let flags = "--ranks 2 --hidden 8 --tokens 69 --pdl early";
+    let timed = rows(device, &format!("{flags} --collective flat-all-reduce,all-gather --group 3"));
+    assert!(
+        timed.len() == 2 && timed.iter().all(|row| row["group"] == "3" && row["plan"].is_empty())
+    );
+    let timed =
+        rows(device, &format!("{flags} --collective all-reduce,reduce-scatter --dtype i64"));
+    let names = Vec::from_iter(timed.iter().map(|row| [&*row["collective"], &*row["dtype"]]));
+    assert_eq!(names, [["flat-all-reduce", "i64"], ["reduce-scatter", "i64"]]);
+}
+
+#[test]
+fn check_and_bench_take_groups_and_other_types() {
+    groups_and_other_types_are_checked_and_timed("cpu");
 }
 
 #[test]

@@ -41,6 +41,12 @@ fn each_collective_is_timed() {
 }
 
 #[gpu_test]
+fn messages_groups_and_other_types_are_right() {
+    messages::each_is_run_checked_and_timed("cuda");
+    collectives::groups_and_other_types_are_checked_and_timed("cuda");
+}
+
+#[gpu_test]
 fn the_bench_has_its_rows_and_columns() {
     bench::prints_a_row_for_each_case("cuda");
     bench::a_column_names_the_cache("cuda");

@@ -11,6 +11,7 @@ mod doctor;
 mod drivers;
 mod gpu;
 mod interruptions;
+mod messages;
 mod processes;
 mod quant;
 mod run;

@@ -56,8 +56,9 @@ fn a_wrong_shape() {
 
 #[test]
 fn a_wrong_type() {
-    refuses(&[("input", F64, &[2, 3, 16])], &["`input`", "F64"]);
-    refuses(&[("input", I32, &[2, 3, 16])], &["`input`", "I32"]);
+    refuses(&[("input", safetensors::Dtype::I16, &[2, 3, 16])], &["`input`", "type I16"]);
+    refuses(&[("input", F64, &[2, 3, 16]), WEIGHT], &["`input`", "type F64"]);
+    refuses(&[("input", I32, &[2, 3, 16]), WEIGHT], &["`input`", "type I32"]);
     refuses(&[INPUT, ("weight", F16, &[16])], &["`weight`", "type F16", "F32", "BF16"]);
     refuses(&[INPUT, WEIGHT, ("residual", F16, &[3, 16])], &["`residual`", "type F16", "BF16"]);
 }
