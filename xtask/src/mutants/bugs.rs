@@ -295,12 +295,32 @@ pub const MESSAGE_BUGS: &[Patch] = &[
     },
 ];
 
+/// Bugs in launches that calls share.
+pub const GROUP_BUGS: &[Patch] = &[
+    Patch {
+        name: "compare-no-membership",
+        file: "host/src/communicator/group.rs",
+        edits: &[("Membership::of(index, calls.len(), first_channel)", "Membership::new()")],
+    },
+    Patch {
+        name: "overwrite-an-earlier-members-input",
+        file: "host/src/call/dependence.rs",
+        edits: &[("self.writes || other.writes", "other.writes")],
+    },
+    Patch {
+        name: "start-earlier-members-again",
+        file: "kernels-gpu/src/collective/grouped.rs",
+        edits: &[("channel >= member.first_channel", "true")],
+    },
+];
+
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// long runs, second block or tiles of several sizes. It would take minutes to say so.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 30] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 31] = [
     "admit-without-the-lock",
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
+    "compare-no-membership",
     "compare-no-root-or-operation",
     "fill-an-unread-slot",
     "flagged-buffers-early-in-the-ring",
@@ -321,12 +341,12 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 30] = [
     "one-tag-for-all-calls",
     "one-tag-for-all-rounds",
     "only-the-reporter-warns",
+    "overwrite-an-earlier-members-input",
     "pull-despite-alarm",
     "release-after-clearing",
     "send-a-head-without-a-fence",
     "send-unseen-after-cancelling",
-    "send-without-a-credit",
-    "take-a-head-by-its-tag-alone",
+    "start-earlier-members-again",
     "take-any-higher-tag",
 ];
 

@@ -11,8 +11,8 @@ use xshell::{Shell, cmd};
 
 use self::bugs::{
     ADMISSION_BUGS, BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, COPY_BUGS, CROSSING_BUGS,
-    GATHER_BUGS, MESSAGE_BUGS, NO_SELF_TEST, Patch, RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS,
-    STAGING_BUGS,
+    GATHER_BUGS, GROUP_BUGS, MESSAGE_BUGS, NO_SELF_TEST, Patch, RARE_BUGS, RELEASE_BUGS,
+    REPLAY_BUGS, STAGING_BUGS,
 };
 use crate::hostile::SCHEDULES;
 
@@ -28,9 +28,11 @@ const LISTS: &[(&[Patch], &str)] = &[
     (RELEASE_BUGS, "verifier::tests::schedules::a_late_release"),
     (COPY_BUGS, "verifier::tests::copies::hostile_schedules"),
     (MESSAGE_BUGS, "verifier::tests::messages::hostile_schedules"),
+    (GROUP_BUGS, "verifier::tests::groups::hostile_schedules"),
     (ADMISSION_BUGS, "verifier::tests::neighbours::two_communicators"),
 ];
 const EXHAUSTIVE: &str = "verifier::tests::exhaustive::two_ranks";
+const EXHAUSTIVE_FOR_MESSAGES: &str = "verifier::tests::exhaustive::messages";
 
 /// Plant known bugs in a copy of the kernels, and demand that the hostile schedules catch each.
 #[derive(clap::Args)]
@@ -64,7 +66,9 @@ impl Args {
             }
             println!("{}\n  seed {seed}: {}", bug.name, complaint(&failure));
             if self.sample.is_none() && !BEYOND_THE_EXHAUSTIVE_CHECK.contains(&bug.name) {
-                let exhaustive = scratch.failure(EXHAUSTIVE, None)?;
+                let is_of_messages = MESSAGE_BUGS.iter().any(|other| other.name == bug.name);
+                let check = if is_of_messages { EXHAUSTIVE_FOR_MESSAGES } else { EXHAUSTIVE };
+                let exhaustive = scratch.failure(check, None)?;
                 println!("  exhaustive: {}", exhaustive.as_deref().map_or("not caught", complaint));
             }
             scratch.write(bug.file, source)?;
@@ -73,7 +77,8 @@ impl Args {
             println!("Every bug of the sample was caught.");
             return Ok(());
         }
-        for test in LISTS.iter().map(|&(_, test)| test).chain([EXHAUSTIVE]) {
+        for test in LISTS.iter().map(|&(_, test)| test).chain([EXHAUSTIVE, EXHAUSTIVE_FOR_MESSAGES])
+        {
             if let Some(failure) = scratch.failure(test, Some(last_seed + 1))? {
                 bail!("the checks fail even without a bug:\n{failure}");
             }

@@ -111,6 +111,36 @@ fn admitted_calls_on_two_ranks() {
     }
 }
 
+/// Each message is a transfer, in which rank 0 sends to rank 1, or back. A link's two slots are each used
+/// three times, so every flag flips twice.
+#[test]
+fn messages_on_two_ranks() {
+    let world = World::connect(WorldSpec { has_messages: true, ..WorldSpec::new(2, 1) });
+    let ((mut gpus, mut address_map), mut outputs) = (world.begin(0), Vec::new());
+    for (index, sender) in (0..).zip([0, 0, 0, 0, 0, 1, 0]) {
+        let words: [u32; 4] = [index, !index, u32::MAX, index << 31];
+        let from = address_map.add_tensor(sender, bytemuck::cast_slice(&words), false);
+        let to = address_map.add_tensor(1 - sender, &[0xA5; 16], true);
+        outputs.push((1 - sender, to, words));
+        for (rank, (gpu, own)) in gpus.iter_mut().zip(&world.ranks).enumerate() {
+            let none = own.communicator.messages();
+            let end = if rank == sender {
+                none.send(1 - rank, from, 16)
+            } else {
+                none.receive(sender, to, 16)
+            };
+            // SAFETY: the launch is only captured.
+            gpu.queue(0, own.capture(|stream| unsafe { own.communicator.transfer(&end, stream) }));
+        }
+    }
+    let statistics = explore(&gpus, Memory::new(address_map), |memory| {
+        outputs.iter().for_each(|&(rank, to, words)| assert_eq!(memory.read(rank, to, 16), words));
+        (0..2).for_each(|rank| assert_eq!(world.fault(rank, memory), None));
+    });
+    assert!(statistics.ends > 0 && statistics.failed_polls > 0, "{statistics:?}");
+    println!("messages: {statistics:?}");
+}
+
 /// Every lane reads a word of a compressed run, which makes too many states beyond two ranks.
 fn raw_all_reduces() -> Vec<Path> {
     paths::all_reduces().into_iter().filter(|path| !path.needs.compresses).collect()
