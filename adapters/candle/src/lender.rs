@@ -16,8 +16,8 @@ use crate::{Comm, Output, Scalar};
 const ALIGNMENT: usize = 16;
 
 impl Comm {
-    /// Launches any of [`allfuse::typed`]'s calls on candle's tensors. If `calls` fails, one call
-    /// counts as [skipped](allfuse::Communicator::skip).
+    /// Launches any of [`allfuse::typed`]'s calls on candle's tensors. If `calls` fails before any
+    /// launch, one call counts as [skipped](allfuse::Communicator::skip).
     ///
     /// ```
     /// use allfuse_candle::allfuse::{Op, typed::Reduction};
@@ -36,14 +36,24 @@ impl Comm {
         &'a self,
         calls: impl FnOnce(&Lender<'a>) -> std::result::Result<(), BoxError>,
     ) -> Result<()> {
+        self.with_lender(|lender| {
+            self.attempt(self.rank.stream(), || calls(lender)).map_err(Error::wrap)
+        })
+    }
+
+    /// As [`lend`](Self::lend), but a failure counts as no call.
+    pub(crate) fn with_lender<'a, R>(
+        &'a self,
+        calls: impl FnOnce(&Lender<'a>) -> Result<R>,
+    ) -> Result<R> {
         let lender = Lender {
             loans: Loans::new(self.rank.stream()),
             device: &self.device,
             #[cfg(feature = "cuda")]
             stream: self.stream.as_deref(),
         };
-        self.attempt(self.rank.stream(), || calls(&lender)).map_err(Error::wrap)?;
-        lender.loans.end().map_err(Error::wrap)
+        let outcome = calls(&lender)?;
+        lender.loans.end().map(|()| outcome).map_err(Error::wrap)
     }
 }
 

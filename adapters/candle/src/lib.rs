@@ -33,6 +33,7 @@ mod bands;
 mod calls;
 mod comm;
 mod lender;
+mod messages;
 mod output;
 mod scalar;
 

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use allfuse::bootstrap::Threads;
-use allfuse::typed::{AllReduce, Movement, Quantized, Reduction};
+use allfuse::typed::{AllReduce, Group, Movement, Quantized, Reduction, Transfer};
 use allfuse::{Config, DType as Element, Error, Pattern, Quantization, Shape};
 use allfuse_candle::{Comm, Id, Output};
 use candle_core::op::BackpropOp;
@@ -46,6 +46,35 @@ fn views_of_every_element_type_are_summed() {
                 assert_eq!(values(&sum), values(&(view * 2.0)?));
             }
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn messages_arrive_and_a_refused_one_leaves_the_collectives_in_step() {
+    on_two_ranks(|rank, comm| {
+        let own =
+            Tensor::new(&[[1_i64, 2], [3, 4]], &Device::Cpu)?.affine(1.0, 10.0 * rank as f64)?;
+        let expected = [[[1, 2], [11, 12]], [[3, 4], [13, 14]]][rank];
+        assert_eq!(comm.all_to_all(&own)?.to_vec2::<i64>()?, expected);
+        if rank == 0 {
+            comm.send(1, &own.t()?)?;
+            comm.send(2, &own).unwrap_err();
+            comm.lend(|it| {
+                Ok(Transfer::new(comm, it.stream()).send::<i64>(2, it.read(&own)?).launch()?)
+            })
+            .unwrap_err();
+        } else {
+            assert_eq!(comm.receive(0, (2, 2), DType::I64)?.to_vec2::<i64>()?, [[1, 3], [2, 4]]);
+        }
+        let (mut first, mut second) =
+            (Output::<i64>::copy_of(&own)?, Output::<i64>::copy_of(&own)?);
+        comm.lend(|lender| {
+            let sums =
+                [lender.write(&mut first), lender.write(&mut second)].map(Reduction::all_in_place);
+            Ok(sums.into_iter().fold(Group::new(comm, lender.stream()), Group::call).launch()?)
+        })?;
+        assert_eq!(values(&second.into_tensor()), [12.0, 14.0, 16.0, 18.0]);
         Ok(())
     });
 }

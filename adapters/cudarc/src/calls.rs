@@ -1,7 +1,7 @@
 //! Shorthands for the commonest calls.
 
 use allfuse::Result;
-use allfuse::typed::{AllReduce, Element, Movement, Reducible, Reduction};
+use allfuse::typed::{AllReduce, Element, Movement, Reducible, Reduction, Transfer};
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use crate::Comm;
@@ -44,6 +44,39 @@ impl Comm {
         self.lend(|lender| {
             let call = Movement::all_gather(lender.read(part), lender.write(gathered));
             call.label(label).launch(self, lender.stream())
+        })
+    }
+}
+
+/// Messages, which meet in their order. For a ring or any other exchange, [`lend`](Comm::lend) the slices
+/// to one [`Transfer`]: a long send waits for its receive.
+impl Comm {
+    /// Sends `x` to `peer`.
+    pub fn send<T: bytemuck::Pod>(&self, peer: usize, x: &impl DevicePtr<T>) -> Result<()> {
+        self.lend(|lender| Transfer::new(self, lender.stream()).send(peer, lender.read(x)).launch())
+    }
+
+    /// Fills `x` with what `peer` sends.
+    pub fn receive<T: bytemuck::Pod>(
+        &self,
+        peer: usize,
+        x: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        self.lend(|lender| {
+            Transfer::new(self, lender.stream()).receive(peer, lender.write(x)).launch()
+        })
+    }
+
+    /// Sends part `r` of `x` to rank `r`, whose part for this rank becomes part `r` of `exchanged`.
+    pub fn all_to_all<T: bytemuck::Pod>(
+        &self,
+        x: &impl DevicePtr<T>,
+        exchanged: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        self.lend(|lender| {
+            Transfer::new(self, lender.stream())
+                .all_to_all(lender.read(x), lender.write(exchanged))
+                .launch()
         })
     }
 }
