@@ -4,12 +4,11 @@
 //! is those readings, and each step is found once, by running the block again from its start.
 
 use std::collections::BTreeMap;
-use std::mem::replace;
 use std::rc::Rc;
 
 use allfuse_emulator::Request;
-use allfuse_kernels::abi::{PACK_BYTES, Pack, workspace};
-use rustc_hash::FxHashMap;
+use allfuse_kernels::abi::{PACK_BYTES, Pack, WARP_SIZE, workspace};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::memory::{ALL_WORDS, Issuer, LaunchId, Memory, each_of};
 use crate::model::stepper::{Kernel, SteppedCluster};
@@ -118,11 +117,13 @@ impl Automaton {
             let has_ended = threads.has_ended();
             let mut waiting: Vec<_> =
                 (0..threads.thread_count()).filter(|&it| threads.can_act(it)).collect();
-            // A compressed run's words are read without a retry, so the lanes' order cannot matter.
-            let mut has_word_reader = false;
+            // Lanes that start with a single word take turns, the lowest first. They read a compressed run
+            // without a retry, or each poll a link's words that no other lane's reading can change.
+            let mut warps_with_word_reader = FxHashSet::default();
             waiting.retain(|&thread| {
                 let span = threads.request(thread).and_then(|request| request.reads());
-                span.is_none_or(|span| span.words > 1) || !replace(&mut has_word_reader, true)
+                span.is_none_or(|span| span.words > 1)
+                    || warps_with_word_reader.insert(thread / WARP_SIZE as usize)
             });
             assert!(has_ended || !waiting.is_empty(), "every thread waits at a barrier");
             let polls = waiting.into_iter().map(|thread| self.probe(&path, thread)).collect();
