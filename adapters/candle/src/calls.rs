@@ -4,19 +4,18 @@ use allfuse::typed::{AllReduce, Argmax, Movement, Reduction};
 use candle_core::{Result, Tensor, bail};
 
 use crate::scalar::with_type;
-use crate::{Comm, Output};
+use crate::{Comm, Norm, Output};
 
-/// `label` tells a call from the others of a step: ranks that differ in it get a fault.
+/// A `label` tells a call from the others of a step: ranks that differ in it get a fault.
 impl Comm {
-    /// Adds the sum of every rank's `x` to `residual`. Returns that, and its RMSNorm.
-    pub fn add_rms_norm(
+    /// Adds the sum of every rank's `x` to `residual`. Returns that, and its norm.
+    pub fn add_norm(
         &self,
-        label: u32,
         x: &Tensor,
         residual: &Tensor,
-        weight: &Tensor,
-        eps: f32,
+        norm: Norm<Tensor>,
     ) -> Result<[Tensor; 2]> {
+        let weight = norm.weight();
         self.attempt(self.rank.stream(), || {
             if residual.dims() != x.dims() || weight.dims() != [rows(x)?.1] {
                 bail!("shapes differ: x {x:?}, residual {residual:?}, weight {weight:?}");
@@ -30,11 +29,24 @@ impl Comm {
                     let call = AllReduce::rms_norm(x, weight, lender.write(&mut normed))
                         .residual_in(lender.read(residual)?)
                         .residual_out(lender.write(&mut total));
-                    Ok(call.eps(eps).label(label).launch(self, lender.stream())?)
+                    let call = norm.apply(call, |tensor| lender.read(tensor))?;
+                    Ok(call.launch(self, lender.stream())?)
                 })?;
                 Ok([total.into_tensor(), normed.into_tensor()])
             })
         })
+    }
+
+    /// [`add_norm`](Self::add_norm) with a plain RMSNorm.
+    pub fn add_rms_norm(
+        &self,
+        label: u32,
+        x: &Tensor,
+        residual: &Tensor,
+        weight: &Tensor,
+        eps: f32,
+    ) -> Result<[Tensor; 2]> {
+        self.add_norm(x, residual, Norm::rms(weight, eps).label(label))
     }
 
     /// The sum of every rank's `x`, of any shape.

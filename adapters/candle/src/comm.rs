@@ -5,11 +5,12 @@ use allfuse::bootstrap::{BoxError, Rendezvous};
 use allfuse::{Bootstrap, Communicator, Config, CpuOptions, Result, Stream};
 use candle_core::Device;
 
+use crate::results::RANKS;
 use crate::{Id, config};
 
 /// One rank's end of a group, for the tensors of one candle device.
 ///
-/// A `Comm` has the methods of its [`Communicator`], such as `rank`, `world_size`, `supports`,
+/// A `Comm` has the methods of its [`Communicator`], such as `rank`, `world_size`,
 /// `status` and `on_fault`. If set-up fails it fails on every rank, so all can fall back to NCCL.
 ///
 /// On a GPU a call is queued on the device's stream. On the CPU it returns when it is done, so each
@@ -51,7 +52,22 @@ impl Comm {
         Ok(ranks.map(|(rank, device)| Self::new(rank, device)).collect())
     }
 
+    /// Joins the ranks of `nccl`, which must be of this device's GPU. Every one of them must call this, each
+    /// on a thread or in a process of its own. They may span the hosts of an NVLink domain.
+    ///
+    /// **This has not run on a GPU.**
+    #[cfg(feature = "nccl")]
+    pub fn from_nccl(
+        config: &Config,
+        device: &Device,
+        nccl: &candle_core::cuda::cudarc::nccl::Comm,
+    ) -> Result<Self> {
+        let (config, bootstrap) = (with_flat_sums(config), &mut crate::nccl_bootstrap(nccl));
+        Ok(Self::new(Rank::connect_through(&config, bootstrap, || open(device))?, device))
+    }
+
     fn new(rank: Rank, device: &Device) -> Self {
+        RANKS.add(device.location(), &rank);
         Self {
             rank,
             device: device.clone(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use allfuse::bootstrap::Threads;
 use allfuse::typed::{AllReduce, Group, Movement, Quantized, Reduction, Transfer};
 use allfuse::{Config, DType as Element, Error, Pattern, Quantization, Shape};
-use allfuse_candle::{Comm, Id, Output};
+use allfuse_candle::{Comm, Id, Norm, Output};
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor};
 
@@ -75,6 +75,36 @@ fn messages_arrive_and_a_refused_one_leaves_the_collectives_in_step() {
             Ok(sums.into_iter().fold(Group::new(comm, lender.stream()), Group::call).launch()?)
         })?;
         assert_eq!(values(&second.into_tensor()), [12.0, 14.0, 16.0, 18.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_common_forms_need_no_pattern() {
+    on_two_ranks(|_, comm| {
+        for dtype in [DType::F16, DType::BF16, DType::F32] {
+            let of = |value, dims: &[usize]| full(value, dims).to_dtype(dtype).unwrap();
+            let (x, residual, weight, row) =
+                (of(1.0, &[1, 2, 8]), of(1.0, &[1, 2, 8]), of(3.0, &[8]), of(5.0, &[8]));
+            assert!(
+                comm.supports(&x)
+                    && !comm.supports(&of(1.0, &[2, 3]))
+                    && !comm.supports(&x.to_dtype(DType::F64)?)
+            );
+            let rms = || Norm::rms(&weight, 0.0);
+            for (norm, total, normed) in [
+                (rms().bias(None), 3.0, 3.0),
+                (rms().bias(Some(&row)), 8.0, 3.0),
+                (rms().pre_norm(&row).weight_bias(1.0), 7.0, 4.0),
+                (rms().multiplier(0.5), 2.0, 3.0),
+            ] {
+                let outputs =
+                    comm.add_norm(&x, &residual, norm)?.map(|it| it.to_dtype(DType::BF16).unwrap());
+                assert_eq!(outputs.each_ref().map(values), [[total; 16], [normed; 16]]);
+            }
+            let error = comm.add_norm(&x, &residual, Norm::layer(&weight, None, 0.0)).unwrap_err();
+            assert!(error.to_string().contains("Config::pattern"), "{error}");
+        }
         Ok(())
     });
 }

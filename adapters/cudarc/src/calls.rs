@@ -1,15 +1,30 @@
 //! Shorthands for the commonest calls.
 
+use std::convert::Infallible;
+
 use allfuse::Result;
 use allfuse::typed::{AllReduce, Element, Movement, Reducible, Reduction, Transfer};
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
-use crate::Comm;
+use crate::{Comm, Norm};
 
-/// `label` tells a call from the others of a step: ranks that differ in it get a fault.
+/// A `label` tells a call from the others of a step: ranks that differ in it get a fault.
 impl Comm {
-    /// Adds the sum of every rank's `x` to `residual`, and replaces `x` with the RMSNorm of that.
-    /// Rows are as long as `weight`.
+    /// Adds the sum of every rank's `x` to `residual`, and replaces `x` with the norm of that.
+    pub fn add_norm<T: Element>(
+        &self,
+        x: &mut impl DevicePtrMut<T>,
+        residual: &mut impl DevicePtrMut<T>,
+        norm: Norm<impl DevicePtr<T>>,
+    ) -> Result<()> {
+        self.lend(|lender| {
+            let call = AllReduce::rms_norm_in_place(lender.write(x), lender.read(norm.weight()));
+            let Ok(call) = norm.apply(call, |slice| Ok::<_, Infallible>(lender.read(slice)));
+            call.residual(lender.write(residual)).launch(self, lender.stream())
+        })
+    }
+
+    /// [`add_norm`](Self::add_norm) with a plain RMSNorm. Rows are as long as `weight`.
     pub fn add_rms_norm<T: Element>(
         &self,
         label: u32,
@@ -18,13 +33,7 @@ impl Comm {
         weight: &impl DevicePtr<T>,
         eps: f32,
     ) -> Result<()> {
-        self.lend(|lender| {
-            let call = AllReduce::rms_norm_in_place(lender.write(x), lender.read(weight));
-            call.residual(lender.write(residual))
-                .eps(eps)
-                .label(label)
-                .launch(self, lender.stream())
-        })
+        self.add_norm(x, residual, Norm::rms(weight, eps).label(label))
     }
 
     /// Replaces `x`, of any length, with the sum of every rank's.

@@ -6,12 +6,14 @@ use allfuse::adapter::Rank;
 use allfuse::bootstrap::{BoxError, Rendezvous};
 use allfuse::{Bootstrap, Communicator, Config, Device, RawStream, Result, Stream};
 use cudarc::driver::CudaStream;
+use cudarc::driver::result::primary_ctx;
 
+use crate::results::RANKS;
 use crate::{Id, config};
 
 /// One rank's end of a group, which launches on one stream of a GPU's primary context.
 ///
-/// A `Comm` has the methods of its [`Communicator`], such as `rank`, `world_size`, `supports`,
+/// A `Comm` has the methods of its [`Communicator`], such as `rank`, `world_size`,
 /// `status` and `on_fault`. If set-up fails it fails on every rank, so all can fall back to NCCL.
 #[derive(Debug, derive_more::Deref)]
 pub struct Comm {
@@ -43,7 +45,7 @@ impl Comm {
         stream: Arc<CudaStream>,
         bootstrap: impl Bootstrap + Send + 'static,
     ) -> Result<Self> {
-        Ok(Self { rank: Rank::connect(config, bootstrap, || open(&stream))?, stream })
+        Ok(Self::new(Rank::connect(config, bootstrap, || open(&stream))?, stream))
     }
 
     /// As [`from_devices`](Self::from_devices), with your own settings.
@@ -58,7 +60,12 @@ impl Comm {
             }
         };
         let ranks = Rank::connect_all(config, &streams, open_unshared)?.into_iter().zip(streams);
-        Ok(ranks.map(|(rank, stream)| Self { rank, stream }).collect())
+        Ok(ranks.map(|(rank, stream)| Self::new(rank, stream)).collect())
+    }
+
+    pub(crate) fn new(rank: Rank, stream: Arc<CudaStream>) -> Self {
+        RANKS.add(stream.context().ordinal(), &rank);
+        Self { rank, stream }
     }
 
     /// The stream that this rank's calls are launched on.
@@ -80,11 +87,17 @@ impl Comm {
     }
 }
 
-fn open(stream: &Arc<CudaStream>) -> Result<Stream, BoxError> {
-    if !stream.context().is_primary() {
+pub(crate) fn open(stream: &Arc<CudaStream>) -> Result<Stream, BoxError> {
+    let context = stream.context();
+    let device = Device::cuda(context.ordinal())?;
+    // SAFETY: the GPU exists, and `device` still holds its primary context after the release.
+    let primary = unsafe {
+        let primary = primary_ctx::retain(context.cu_device())?;
+        primary_ctx::release(context.cu_device()).map(|()| primary)
+    }?;
+    if primary != context.cu_ctx() {
         return Err("the stream is not in its GPU's primary context".into());
     }
-    let device = Device::cuda(stream.context().ordinal())?;
     // SAFETY: the stream is of that context, and lives as long as its `Arc`.
     Ok(unsafe { device.hold_stream(RawStream::new(stream.cu_stream()), Arc::clone(stream)) }?)
 }

@@ -54,9 +54,7 @@ impl Collectives for Allfuse {
         let Self { comm, lockstep } = self;
         let argmax = || Ok(comm.argmax(label, logits, first_token)?);
         let [token, _] = lockstep.around(argmax)?;
-        let token = token.to_scalar()?;
-        comm.status()?;
-        Ok(token)
+        Ok(allfuse_candle::to_host(&token)?.to_scalar()?)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Set-up, where each rank connects for itself and where one thread connects them all.
+//! Set-up: through NCCL, from an id, or from one thread for all ranks.
 
 use std::sync::Arc;
 
@@ -7,6 +7,12 @@ use cudarc::driver::CudaStream;
 use crate::stack::Stack;
 
 /// `None` on every rank if it fails on any.
+pub fn through_nccl(nccl: &cudarc::nccl::Comm) -> Option<allfuse_cudarc::Comm> {
+    let comm = allfuse_cudarc::Comm::from_nccl(&allfuse_cudarc::config(), nccl);
+    comm.inspect_err(|error| eprintln!("keeping NCCL: {error}")).ok()
+}
+
+/// Connects ranks that have no NCCL communicator.
 pub fn one_rank(stack: &Stack, id: allfuse_cudarc::Id) -> Option<allfuse_cudarc::Comm> {
     let comm = allfuse_cudarc::Comm::from_rank(stack.stream.clone(), stack.rank, stack.ranks, id);
     comm.inspect_err(|error| eprintln!("keeping NCCL: {error}")).ok()

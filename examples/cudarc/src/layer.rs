@@ -1,7 +1,7 @@
 //! The end of a layer: all-reduce, residual add and RMSNorm.
 
-use allfuse_cudarc::Comm;
 use allfuse_cudarc::allfuse::{DType, Shape, bf16};
+use allfuse_cudarc::{Comm, Norm, to_host};
 use anyhow::{Result, ensure};
 use cudarc::driver::CudaSlice;
 
@@ -37,10 +37,10 @@ impl Tensors {
         Ok(self.x.stream().clone().memcpy_htod(values, &mut self.x)?)
     }
 
-    /// Copies the residual and its norm to the host.
+    /// Copies the residual and its norm to the host, unless a call has given up.
     pub fn outputs(&self) -> Result<(Vec<bf16>, Vec<bf16>)> {
-        let stream = self.residual.stream();
-        Ok((stream.clone_dtoh(&self.residual)?, stream.clone_dtoh(&self.x)?))
+        let read = |slice| to_host(slice).map_err(anyhow::Error::from_boxed);
+        Ok((read(&self.residual)?, read(&self.x)?))
     }
 }
 
@@ -49,9 +49,9 @@ pub fn end_layer_unfused(stack: &Stack, t: &mut Tensors) -> Result<()> {
     stack.add_rms_norm(&mut t.x, &mut t.residual, &t.weight)
 }
 
-pub fn end_layer(stack: &Stack, comm: Option<&Comm>, layer: u32, t: &mut Tensors) -> Result<()> {
-    match comm.filter(|comm| comm.supports(t.shape)) {
-        Some(comm) => Ok(comm.add_rms_norm(layer, &mut t.x, &mut t.residual, &t.weight, EPS)?),
+pub fn end_layer(stack: &Stack, comm: Option<&Comm>, t: &mut Tensors) -> Result<()> {
+    match comm.filter(|comm| comm.supports((&t.x, t.weight.len()))) {
+        Some(comm) => Ok(comm.add_norm(&mut t.x, &mut t.residual, Norm::rms(&t.weight, EPS))?),
         None => end_layer_unfused(stack, t),
     }
 }

@@ -14,8 +14,6 @@ use example_cudarc::stack::{Peers, Stack, add, all_gather, nccl_error, rms_norm}
 
 const TOKENS: usize = 4;
 const STEPS: usize = 3;
-/// Every step ends the same layer.
-const LAYER: u32 = 1;
 
 /// Runs allfuse beside cudarc and NCCL, and checks the results.
 #[derive(Parser)]
@@ -49,7 +47,11 @@ fn main() -> Result<()> {
             None => Peers::Host(peers.into()),
         };
         let stack = Stack { rank, ranks, stream, peers };
-        let allfuse = connect::one_rank(&stack, id).context("allfuse did not connect")?;
+        let allfuse = match &stack.peers {
+            Peers::Nccl(nccl) => connect::through_nccl(nccl),
+            Peers::Host(_) => connect::one_rank(&stack, id),
+        };
+        let allfuse = allfuse.context("allfuse did not connect")?;
         // A row of 4100 is not a whole number of 16-byte packs, so it takes the fallback.
         [4096, 4100].into_iter().try_for_each(|hidden| check(&stack, &allfuse, hidden))
     };
@@ -76,10 +78,9 @@ fn check(stack: &Stack, allfuse: &Comm, hidden: usize) -> Result<()> {
         tensors.set_partial(&partial(step, stack.rank))?;
         in_lockstep(stack, || match &graph {
             Some(graph) if step > 0 => Ok(graph.launch()?),
-            _ => end_layer(stack, Some(allfuse), LAYER, &mut tensors),
+            _ => end_layer(stack, Some(allfuse), &mut tensors),
         })?;
         let (found_residual, found_normed) = tensors.outputs()?;
-        allfuse.status()?;
 
         (0..stack.ranks).for_each(|rank| add(&mut residual, &partial(step, rank)));
         ensure!(found_residual == residual, "the residual is wrong after step {step}");
@@ -99,7 +100,7 @@ fn check(stack: &Stack, allfuse: &Comm, hidden: usize) -> Result<()> {
 
 fn capture(stack: &Stack, allfuse: &Comm, tensors: &mut Tensors) -> Result<CudaGraph> {
     stack.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-    let recorded = end_layer(stack, Some(allfuse), LAYER, tensors);
+    let recorded = end_layer(stack, Some(allfuse), tensors);
     let graph = stack.stream.end_capture(CUgraphInstantiate_flags(0));
     recorded?;
     let graph = graph?.context("nothing was captured")?;

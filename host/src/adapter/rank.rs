@@ -1,18 +1,22 @@
 //! A communicator, with the stream that it launches on and the bootstrap that resets it.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 
-use crate::bootstrap::BoxError;
+use crate::bootstrap::{BoxError, Rendezvous, UniqueId, from_fn};
 use crate::config::check_world_size;
 use crate::setup::Group;
 use crate::threads::together;
-use crate::{Bootstrap, Communicator, Config, Error, Result, Stream};
+use crate::{Bootstrap, Communicator, Config, Error, Monitor, Result, Stream};
 
 /// One rank of an inference stack: a communicator that keeps its stream and its bootstrap.
 #[derive(derive_more::Debug, derive_more::Deref)]
 #[debug("rank {} of {}, {stream:?}", communicator.rank(), communicator.world_size())]
 pub struct Rank {
-    // Declared first, because its drop waits for calls on the stream.
+    /// For a [`Watchlist`](super::Watchlist), which must lose it before the drop aborts the rank.
+    pub(super) monitor: Arc<Monitor>,
+    // Declared before the stream, because its drop waits for calls on that.
     #[deref]
     communicator: Communicator,
     stream: Stream,
@@ -31,11 +35,34 @@ impl Rank {
         mut bootstrap: impl Bootstrap + Send + 'static,
         open: impl FnOnce() -> Result<Stream, BoxError>,
     ) -> Result<Self> {
-        check_world_size(bootstrap.world_size())?;
-        let stream = Group::new(&mut bootstrap, config.bootstrap_timeout())?
-            .confirm("opening its device", open().map_err(as_error))?;
+        let stream = open_together(config, &mut bootstrap, open)?.1;
         let communicator = Communicator::connect(config, &stream.device, &mut bootstrap)?;
-        Ok(Self { communicator, stream, bootstrap: Mutex::new(Box::new(bootstrap)) })
+        Ok(Self::new(communicator, stream, Box::new(bootstrap)))
+    }
+
+    /// As [`connect`](Self::connect), through a bootstrap that stays the stack's, such as its NCCL
+    /// communicator.
+    ///
+    /// If the ranks have one host, they make a bootstrap of their own for [`together`](Self::together).
+    /// Otherwise that one only fails, and each step needs the stack's again.
+    pub fn connect_through(
+        config: &Config,
+        bootstrap: &mut dyn Bootstrap,
+        open: impl FnOnce() -> Result<Stream, BoxError>,
+    ) -> Result<Self> {
+        let (mut group, stream) = open_together(config, bootstrap, open)?;
+        let own = bootstrap_of_one_host(&mut group)?;
+        let communicator = Communicator::connect(config, &stream.device, bootstrap)?;
+        Ok(Self::new(communicator, stream, own))
+    }
+
+    fn new(
+        communicator: Communicator,
+        stream: Stream,
+        bootstrap: Box<dyn Bootstrap + Send>,
+    ) -> Self {
+        let monitor = Arc::new(communicator.monitor());
+        Self { monitor, communicator, stream, bootstrap: Mutex::new(bootstrap) }
     }
 
     /// Connects a rank on each of a stack's devices, all in this process, in their order.
@@ -64,6 +91,32 @@ impl Rank {
     ) -> R {
         step(&mut self.communicator, self.bootstrap.get_mut())
     }
+}
+
+fn open_together<'a>(
+    config: &Config,
+    bootstrap: &'a mut dyn Bootstrap,
+    open: impl FnOnce() -> Result<Stream, BoxError>,
+) -> Result<(Group<'a>, Stream)> {
+    check_world_size(bootstrap.world_size())?;
+    let mut group = Group::new(bootstrap, config.bootstrap_timeout())?;
+    let stream = group.confirm("opening its device", open().map_err(as_error))?;
+    Ok((group, stream))
+}
+
+/// A rendezvous under rank 0's id if every rank can join that, and else a bootstrap that says why not.
+fn bootstrap_of_one_host(group: &mut Group) -> Result<Box<dyn Bootstrap + Send>> {
+    let (rank, ranks) = (group.rank(), group.world_size());
+    let ids = group.exchange("making an id", UniqueId::new().map(|id| id.as_bytes().to_vec()))?;
+    let id = ids[0].as_slice().try_into().map(UniqueId::from_bytes);
+    let own = id.ok().and_then(|id| Rendezvous::with_id(&id, rank, ranks).ok());
+    let have_joined = group.exchange("joining its rendezvous", Ok(own.is_some()))?;
+    let advice =
+        "the ranks have no host in common: give this step the bootstrap that connected them";
+    Ok(match own.filter(|_| !have_joined.contains(&false)) {
+        Some(own) => Box::new(own),
+        None => Box::new(from_fn(rank, ranks, move |_, _| Err(advice.into()))),
+    })
 }
 
 fn as_error(cause: BoxError) -> Error {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfuse::bootstrap::Threads;
+use allfuse::bootstrap::{Threads, from_fn};
 use allfuse::harness::Defect;
 use allfuse::{
     Bootstrap, Broadcast, Communicator, Config, CpuOptions, DType, Device, TransportKind, adapter,
@@ -90,6 +90,32 @@ fn an_adapters_rank_that_cannot_open_its_device_fails_them_all() {
     };
     let errors = together(Threads::group(3).into_iter(), |bootstrap, _| connect(bootstrap));
     assert_eq!(errors, ["rank 1 failed while opening its device: no usable GPU: it is on fire"; 3]);
+}
+
+#[test]
+fn an_adapters_rank_resets_without_the_stacks_bootstrap_unless_the_ranks_span_hosts() {
+    for spans_hosts in [false, true] {
+        let connect_and_reset = |mut own: Threads| {
+            let rank = own.rank();
+            // An id has its host's boot id 24 bytes after its start.
+            let mut stacks = from_fn(rank, 2, |mine, timeout| {
+                let mut all = own.all_gather(mine, timeout)?;
+                let id = all.windows(8).position(|bytes| bytes == b"allfuse1");
+                id.filter(|_| spans_hosts && rank == 1).inspect(|start| all[start + 24] ^= 1);
+                Ok(all)
+            });
+            let open = || Ok(Device::cpu(CpuOptions::new()).stream()?);
+            let mut connected =
+                adapter::Rank::connect_through(&config(), &mut stacks, open).unwrap();
+            let alone = connected.together(Communicator::reset).map_err(|error| error.to_string());
+            connected.together(|communicator, _| communicator.reset(&mut stacks)).unwrap();
+            alone
+        };
+        for outcome in together(Threads::group(2).into_iter(), |own, _| connect_and_reset(own)) {
+            assert_eq!(outcome.is_err(), spans_hosts, "{outcome:?}");
+            assert!(outcome.err().is_none_or(|error| error.contains("no host in common")));
+        }
+    }
 }
 
 #[test]
