@@ -40,6 +40,7 @@ status=0
 if [ $# -gt 0 ]; then
     suite "$@" || status=1
     program "$@" || status=1
+    "$here/adapter" --include-ignored "$@" || status=1
     exit $status
 fi
 
@@ -52,6 +53,7 @@ first=$!
 suite gpu --skip fusions:: --skip $alone &
 second=$!
 program gpu || status=1
+"$here/adapter" --include-ignored || status=1
 wait $first || status=1
 wait $second || status=1
 exit $status

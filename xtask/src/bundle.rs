@@ -11,11 +11,16 @@ pub fn run(shell: &Shell) -> Result<()> {
     let build = cmd!(shell, "cargo build --release --workspace --features cuda --bin allfuse")
         .args(["--test=suite", "--test=program", "--bench=speed"])
         .arg("--message-format=json-render-diagnostics");
-    for line in build.read()?.lines() {
+    let adapter = cmd!(shell, "cargo build --release --manifest-path examples/Cargo.toml").args([
+        "--package=allfuse-cudarc",
+        "--test=gpu",
+        "--message-format=json-render-diagnostics",
+    ]);
+    for line in (build.read()? + "\n" + &adapter.read()?).lines() {
         let message: Value = serde_json::from_str(line)?;
         let name = message["target"]["name"].as_str();
         if let Some((program, name)) = message["executable"].as_str().zip(name) {
-            folder.add(program.as_ref(), name)?;
+            folder.add(program.as_ref(), if name == "gpu" { "adapter" } else { name })?;
         }
     }
     shell.copy_file("samples/smollm2-layer11.safetensors", &folder.path)?;

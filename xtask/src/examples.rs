@@ -1,6 +1,7 @@
 //! Builds and runs the adapters and the examples, and checks the docs' quotations of them.
 
 use anyhow::{Context, Result, ensure};
+use regex::Regex;
 use strum::VariantArray;
 use xshell::{Shell, cmd};
 
@@ -8,6 +9,8 @@ use crate::outside::{Outside, Source, first_example, manifest};
 
 const PAGE: &str = "docs/embedding.md";
 const ADAPTERS: [&str; 2] = ["allfuse-candle", "allfuse-cudarc"];
+/// The oldest release that the adapter's manifest allows.
+const OLDEST_CUDARC: &str = "0.19.3";
 /// Every build here uses the same flags, or Cargo would compile candle again.
 const RUSTFLAGS: &str = "-D warnings";
 
@@ -47,7 +50,16 @@ fn use_adapters(shell: &Shell, outside: &Outside, source: Source) -> Result<()> 
         workspace.split_once("[workspace.dependencies]\n").context("no dependencies")?;
     let others = rest.split_inclusive('\n').filter(|line| !line.starts_with("allfuse"));
     let ours = ADAPTERS.map(|name| outside.dependency(name, source)).concat();
-    user.write_file("Cargo.toml", manifest(&(ours + &others.collect::<String>())))?;
+    let (mut dependencies, is_oldest) =
+        (ours + &others.collect::<String>(), source == Source::Packages);
+    if is_oldest {
+        let pinned = format!("cudarc = {{ version = \"={OLDEST_CUDARC}\"");
+        dependencies =
+            Regex::new(r#"cudarc = \{ version = ".*?""#)?.replace(&dependencies, pinned).into();
+        dependencies = dependencies
+            .replace("allfuse-cudarc.", "allfuse-cudarc.features = ['nccl']\nallfuse-cudarc.");
+    }
+    user.write_file("Cargo.toml", manifest(&dependencies))?;
     user.write_file("Cargo.lock", shell.read_file("examples/Cargo.lock")?)?;
     for stack in ["candle", "cudarc"] {
         let front_page = shell.read_file(format!("adapters/{stack}/src/lib.rs"))?;
@@ -56,6 +68,13 @@ fn use_adapters(shell: &Shell, outside: &Outside, source: Source) -> Result<()> 
     user.set_var("CARGO_TARGET_DIR", shell.current_dir().join("examples/target"));
     user.set_var("RUSTFLAGS", RUSTFLAGS);
     cmd!(user, "cargo build --quiet").run()?;
+    let has_oldest = user
+        .read_file("Cargo.lock")?
+        .contains(&format!("\"cudarc\"\nversion = \"{OLDEST_CUDARC}\""));
+    ensure!(
+        has_oldest == is_oldest,
+        "only the packages should be built with cudarc {OLDEST_CUDARC}"
+    );
     Ok(cmd!(user, "cargo run --quiet --bin on-candle").run()?)
 }
 

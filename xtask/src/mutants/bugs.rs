@@ -315,9 +315,11 @@ pub const GROUP_BUGS: &[Patch] = &[
 ];
 
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
-/// long runs, second block or tiles of several sizes. It would take minutes to say so.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 31] = [
+/// long runs, second block or tiles of several sizes. It would take minutes to say so, or with a torn
+/// head in every lane never end.
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 33] = [
     "admit-without-the-lock",
+    "announce-the-last-tile-early",
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
     "compare-no-membership",
@@ -347,6 +349,7 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 31] = [
     "send-a-head-without-a-fence",
     "send-unseen-after-cancelling",
     "start-earlier-members-again",
+    "take-a-head-by-its-tag-alone",
     "take-any-higher-tag",
 ];
 
