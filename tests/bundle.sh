@@ -40,7 +40,8 @@ status=0
 if [ $# -gt 0 ]; then
     suite "$@" || status=1
     program "$@" || status=1
-    "$here/adapter" --include-ignored "$@" || status=1
+    # The adapter's tests are marked as ignored wherever they are built without a GPU.
+    [ "$1" = --ignored ] || "$here/adapter" --include-ignored "$@" || status=1
     exit $status
 fi
 

@@ -25,8 +25,8 @@ use crate::{log, settings};
 const NCCL_UINT8: u32 = 1;
 const POLL_EVERY: Duration = Duration::from_millis(1);
 
-/// The buffers of past adoptions, each with its GPU's number. Freeing one would wait for every running kernel.
-static SPARES: Mutex<Vec<(i32, Buffer<u8>)>> = Mutex::new(Vec::new());
+/// The buffers of past adoptions, each with its context's id. Freeing one would wait for every running kernel.
+static SPARES: Mutex<Vec<(u64, Buffer<u8>)>> = Mutex::new(Vec::new());
 
 /// One of NCCL's communicators, while the client has yet to use it.
 pub(crate) struct Adoption<'a> {
@@ -102,10 +102,8 @@ impl Adoption<'_> {
         rank: usize,
         size: usize,
     ) -> Result<Vec<u8>> {
-        let bytes = mine.len() * size;
-        let fits = |(ordinal, it): &mut (i32, Buffer<u8>)| {
-            *ordinal == device.ordinal() && it.len() >= bytes
-        };
+        let (bytes, context) = (mine.len() * size, device.context_id()?);
+        let fits = |(id, buffer): &mut (u64, Buffer<u8>)| *id == context && buffer.len() >= bytes;
         let spare = SPARES.lock().extract_if(.., fits).next().map(|(_, buffer)| buffer);
         let new = || device.open().stream()?.zeros(bytes.next_power_of_two());
         // After a failure NCCL may still use the buffer and its stream, so they are leaked.
@@ -137,7 +135,7 @@ impl Adoption<'_> {
         }
         self.settle()?;
         let all = buffer.read()?[..bytes].to_vec();
-        SPARES.lock().push((device.ordinal(), ManuallyDrop::into_inner(buffer)));
+        SPARES.lock().push((context, ManuallyDrop::into_inner(buffer)));
         Ok(all)
     }
 

@@ -2,6 +2,7 @@
 
 mod bundle;
 mod check_driver;
+mod commit;
 mod examples;
 mod folder;
 mod hostile;
@@ -41,7 +42,7 @@ enum Command {
     },
     Hostile(hostile::Args),
     /// Test the adapters, in and outside the checkout, and run the candle example against the unsharded
-    /// model. What needs cudarc is only built.
+    /// model. What needs a GPU is only built.
     ///
     /// Downloads SmolLM2-135M-Instruct (270 MB).
     CheckExamples,

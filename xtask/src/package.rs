@@ -58,6 +58,8 @@ impl<'a> Stranger<'a> {
 
     fn install_program(&self, source: Source) -> Result<()> {
         let user = self.shell("allfuse-cli", source)?;
+        // The repository's own profile would spend a minute on optimising the emulator.
+        let quick = "--config=profile.dev.package.allfuse-emulator.opt-level=0";
         let install = cmd!(user, "cargo install --quiet --debug --locked --root .");
         match source {
             Source::Packages => {
@@ -68,7 +70,9 @@ impl<'a> Stranger<'a> {
                     .run()?;
                 install.args(["--config", ".cargo/config.toml", "--path"]).arg(package).run()?
             }
-            Source::Git => install.args(["--git", &self.outside.url(), "allfuse-cli"]).run()?,
+            Source::Git => {
+                install.args([quick, "--git", &self.outside.url(), "allfuse-cli"]).run()?
+            }
         }
         let sample = self.checkout.current_dir().join("samples/smollm2-layer11.safetensors");
         let program = user.current_dir().join("bin/allfuse");

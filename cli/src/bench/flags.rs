@@ -157,7 +157,9 @@ impl Args {
         let shape = |(&hidden, &tokens)| {
             let shape = Shape::new(tokens, hidden, self.dtype);
             let fits = bytes(shape).saturating_mul(rows_per_token) <= most;
-            ensure!(fits, "{shape} is over bench's {limit} tensor");
+            let times =
+                self.group.size.map(|size| format!(", times --group {size},")).unwrap_or_default();
+            ensure!(fits, "{shape}{times} is over bench's {limit} tensor");
             Ok(shape)
         };
         iproduct!(hidden, tokens).map(shape).collect()

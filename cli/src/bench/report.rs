@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use allfuse::{Collective, Communicator, Plan, Wire};
+use allfuse::{Collective, Communicator, Plan};
 use anyhow::{Error, Result, ensure};
 use indicatif::ProgressBar;
 use itertools::Itertools;
@@ -81,7 +81,7 @@ impl Row<'_> {
                 if args.demands.has_int8_wire() {
                     "int8".into()
                 } else {
-                    plan.map_or(Wire::Raw, |plan| plan.wire()).to_string()
+                    of_plan(|plan| plan.wire().to_string())
                 },
             ),
             ("group", args.group.size.map(|size| size.to_string()).unwrap_or_default()),

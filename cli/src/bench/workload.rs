@@ -49,8 +49,8 @@ pub struct Workload<'a> {
 
 struct RankTensors<'a> {
     station: &'a Station<'a>,
-    /// Calls alternate between two inputs, so that data left over from the last call is wrong. Each call
-    /// of a group has a set of its own.
+    /// Calls alternate between two inputs, so that data left over from the last call is wrong. Groups
+    /// alternate between two halves of the sets.
     sets: Vec<(Staged, Vec<Repeating>)>,
     /// With `--producer`, the input that the producer kernel writes and the calls read.
     produced: Option<Buffer<u8>>,
@@ -85,7 +85,10 @@ impl<'a> Workload<'a> {
         }
         let ranks = each_on_a_thread(&rig.stations, |station| {
             let (rank, mut sets) = (station.rank, Vec::new());
-            for (task, written, quantized) in blocks.iter().cycle().take(group.size.unwrap_or(2)) {
+            let size = group.size.unwrap_or(1);
+            for (task, written, quantized) in
+                (0..2 * size).map(|set| &blocks[(set % size + set / size) % 2])
+            {
                 let repeat = |block: &[u8], len| station.repeat(block, len);
                 let mut staged = Staged::repeated(rank, task, tokens, repeat)?;
                 let right = right_outputs(task, written, quantized, &staged, tokens, rank.index());
@@ -129,7 +132,10 @@ impl<'a> Workload<'a> {
             let mut sets = own.sets.iter().cycle().take(calls);
             let launches = || match own.group.size {
                 None => sets.try_for_each(|(staged, _)| own.launch(staged, &configure)),
-                Some(_) => (0..calls).try_for_each(|_| own.launch_group(&configure)),
+                Some(size) => {
+                    let mut groups = own.sets.chunks(size).cycle().take(calls);
+                    groups.try_for_each(|sets| own.launch_group(sets, &configure))
+                }
             };
             Ok(own.station.rank.stream.capture(launches)?)
         })
@@ -155,9 +161,13 @@ impl RankTensors<'_> {
         unsafe { staged.launch_as(rank, &configure(self.call(staged))) }
     }
 
-    fn launch_group(&self, configure: impl Fn(Call) -> Call) -> allfuse::Result<()> {
+    fn launch_group(
+        &self,
+        sets: &[(Staged, Vec<Repeating>)],
+        configure: impl Fn(Call) -> Call,
+    ) -> allfuse::Result<()> {
         let Rank { communicator, stream } = self.station.rank;
-        let calls = Vec::from_iter(self.sets.iter().map(|(staged, _)| configure(staged.call())));
+        let calls = Vec::from_iter(sets.iter().map(|(staged, _)| configure(staged.call())));
         self.station.flush()?;
         // SAFETY: the tensors have their calls' shapes, and dropping them waits for the stream.
         unsafe { communicator.launch_group(&calls, stream.raw()) }

@@ -3,7 +3,10 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use allfuse::{Backend, Call, Communicator, DType, Device, RmsNorm, Shape, TuneOptions, bf16};
+use allfuse::{
+    Backend, Call, Collective, Communicator, DType, Device, Op, RmsNorm, Shape, Stream,
+    TuneOptions, bf16,
+};
 use criterion::{BenchmarkId, Criterion};
 
 use crate::{HIDDEN, RANKS, config, in_batches};
@@ -35,6 +38,25 @@ pub fn planning(criterion: &mut Criterion) {
     }
 }
 
+/// Sixteen short sums, captured so that the emulator runs nothing meanwhile.
+pub fn grouping(criterion: &mut Criterion) {
+    let devices = Device::for_ranks(Backend::Cpu, 1).unwrap();
+    let config = config().collective(Collective::FlatAllReduce).groups();
+    let communicator = Communicator::connect_all(&config, &devices).unwrap().remove(0);
+    let stream = devices[0].stream().unwrap();
+    let sum = |at: u64| Call::flat_all_reduce(64, DType::Bf16, Op::Sum, at << 20, at << 20);
+    let calls = Vec::from_iter((1..=16).map(sum));
+
+    let mut group = criterion.benchmark_group("host/group");
+    for (name, size) in [("as one", calls.len()), ("apart", 1)] {
+        // SAFETY: the graph is never launched.
+        let launch =
+            |calls| unsafe { communicator.launch_group(black_box(calls), stream.raw()) }.unwrap();
+        let batch = || time_captured(&stream, &|| calls.chunks(size).for_each(launch));
+        group.bench_function(name, |b| b.iter_custom(|count| in_batches(count, BATCH, batch)));
+    }
+}
+
 /// A lone rank takes the same steps as one of many, and its kernels wait for nobody.
 pub fn launching(criterion: &mut Criterion, backend: Backend) {
     let devices = Device::for_ranks(backend, 1).unwrap();
@@ -51,15 +73,7 @@ pub fn launching(criterion: &mut Criterion, backend: Backend) {
     };
     if backend == Backend::Cpu {
         // The launches are captured, so that the emulator runs nothing meanwhile.
-        bench("checks and planning, into an emulated graph", &|| {
-            let mut time = Duration::ZERO;
-            let launches = || {
-                time = time_batch(&launch);
-                Ok(())
-            };
-            drop(stream.capture(launches).unwrap());
-            time
-        });
+        bench("checks and planning, into an emulated graph", &|| time_captured(&stream, &launch));
     }
 
     #[cfg(feature = "cuda")]
@@ -80,6 +94,16 @@ pub fn launching(criterion: &mut Criterion, backend: Backend) {
         println!("host/launch: {nanoseconds:.0} ns beyond the driver's, in alternating batches\n");
         stream.synchronize().and_then(|()| communicator.status()).unwrap();
     }
+}
+
+fn time_captured(stream: &Stream, launch: &dyn Fn()) -> Duration {
+    let mut time = Duration::ZERO;
+    let launches = || {
+        time = time_batch(launch);
+        Ok(())
+    };
+    drop(stream.capture(launches).unwrap());
+    time
 }
 
 fn time_batch(launch: &dyn Fn()) -> Duration {

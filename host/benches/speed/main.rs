@@ -46,6 +46,7 @@ fn main() {
         }
     };
     host::planning(&mut criterion);
+    host::grouping(&mut criterion);
     host::launching(&mut criterion, backend);
     if backend == Backend::Cuda {
         device::calls(&mut criterion);

@@ -2,7 +2,7 @@
 //!
 //! Like any plan, this depends on no address, so that all ranks agree.
 
-use allfuse_kernels::abi::grouped::{MAX_MEMBER_BLOCKS, MAX_MEMBERS};
+use allfuse_kernels::abi::grouped::{MAX_MEMBER_BLOCKS, MAX_MEMBER_TILE_PACKS, MAX_MEMBERS};
 use allfuse_kernels::collective::GROUPED;
 use allfuse_kernels::hardware::ElementKind;
 use arrayvec::ArrayVec;
@@ -85,7 +85,9 @@ impl Limits {
             added_ns <= LAUNCH_NS
                 || self.rank_paths(alone).next().is_some_and(|(ns, _)| added_ns <= LAUNCH_NS + ns)
         };
-        ((1..=MAX_MEMBER_BYTES).contains(&work.bytes()) && is_faster()).then_some((work, variant))
+        let is_short = (1..=MAX_MEMBER_BYTES).contains(&work.bytes());
+        // No member is compressed, which the user may have demanded for this call.
+        (is_short && self.allows(alone, variant.needs()) && is_faster()).then_some((work, variant))
     }
 
     /// The first calls that fit with a block for each tile, on the SMs that may wait in place.
@@ -93,7 +95,9 @@ impl Limits {
         let (most_blocks, mut blocks) =
             (self.waiting_sms.min(self.sm_count).min(MAX_MEMBER_BLOCKS), 0);
         let fit = |&(work, variant): &(Work, Variant)| {
-            let plan = self.fit(work, variant, warps).filter(|&plan| work.rounds(plan) == 1)?;
+            let plan = self.fit(work, variant, warps).filter(|&plan| {
+                work.rounds(plan) == 1 && plan.tile_packs() <= MAX_MEMBER_TILE_PACKS
+            })?;
             blocks += plan.clusters;
             (blocks <= self.most_clusters(work.module, plan).min(most_blocks))
                 .then_some((work, plan))

@@ -12,6 +12,9 @@ use super::{Address, Pack};
 pub const MAX_MEMBERS: usize = 16;
 /// The most blocks of all members together.
 pub const MAX_MEMBER_BLOCKS: u32 = 128;
+/// The most packs in a member's tile. A member holds its arguments in registers, so a kernel with
+/// several packs a thread needs the launch bound of a smaller block.
+pub const MAX_MEMBER_TILE_PACKS: u32 = 512;
 
 /// The arguments of a [grouped kernel](crate::collective::GROUPED).
 #[derive(Clone, Copy, Debug)]

@@ -11,6 +11,7 @@ mod gather;
 mod grouped;
 #[cfg(not(target_arch = "nvptx64"))]
 mod load;
+mod member;
 mod messages;
 mod one_shot;
 mod posted;

@@ -73,6 +73,12 @@ impl Gpu {
         unsafe { driver!(cuCtxPopCurrent_v2(&mut null_mut())) }.and(outcome)
     }
 
+    pub(super) fn context_id(&self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the context is live, and the query writes one integer.
+        unsafe { driver!(cuCtxGetId(self.raw, &mut id)) }.map(|()| id)
+    }
+
     pub(super) fn allocate(&self, bytes: usize) -> Result<(DeviceAddress, Owner)> {
         let mut address = 0;
         // SAFETY: writes one address.

@@ -51,6 +51,11 @@ impl ClientDevice {
         }
     }
 
+    /// A number that no other context has, nor this one after `cudaDeviceReset`.
+    pub(crate) fn context_id(&self) -> Result<u64> {
+        if let Self::Gpu(gpu) = self { gpu.context_id() } else { Ok(0) }
+    }
+
     /// Runs `work` with the device current on this thread.
     pub(crate) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if let Self::Gpu(gpu) = self { gpu.enter(work) } else { work() }

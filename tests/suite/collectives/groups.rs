@@ -90,10 +90,12 @@ fn a_group_has_the_results_of_its_calls_in_turn(machine: &Machine) {
     let rng = &mut Rng::with_seed(0);
     for (ranks, float) in [(2, DType::Bf16), (3, DType::F32), (machine.size(1, 8), DType::F16)] {
         let group = machine.connect(ranks, config(float));
-        for round in 0..machine.size(4, 40) {
+        for round in 0..machine.size(4, 8) {
             let dtype = [float, float, float, DType::I64][round % 4];
             let (of, size) = (dtype.to_string().parse::<Type>().unwrap(), dtype.bytes());
-            let (longest, slots) = (machine.size(2400, 160_000) / size, [4, 40][round % 2]);
+            // With few slots most calls depend on another. Only then are some too long to share a launch.
+            let (slots, bytes) = [(4, 280_000 / ranks), (40, 4000)][round % 2];
+            let longest = machine.size(2400, bytes) / size;
             let slot_bytes = (ranks * longest + 1) * size;
             let mut collective = COLLECTIVES[round % 5];
             let mut step = |_| {

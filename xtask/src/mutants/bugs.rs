@@ -308,6 +308,11 @@ pub const GROUP_BUGS: &[Patch] = &[
         edits: &[("self.writes || other.writes", "other.writes")],
     },
     Patch {
+        name: "shake-hands-after-giving-up",
+        file: "kernels-gpu/src/collective/member.rs",
+        edits: &[("has_given_up(tile.cx).then_some", "(has_given_up(tile.cx) & false).then_some")],
+    },
+    Patch {
         name: "start-earlier-members-again",
         file: "kernels-gpu/src/collective/grouped.rs",
         edits: &[("channel >= member.first_channel", "true")],
@@ -317,7 +322,7 @@ pub const GROUP_BUGS: &[Patch] = &[
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// long runs, second block or tiles of several sizes. It would take minutes to say so, or with a torn
 /// head in every lane never end.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 33] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 34] = [
     "admit-without-the-lock",
     "announce-the-last-tile-early",
     "clear-only-this-tiles-rows",
@@ -348,6 +353,7 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 33] = [
     "release-after-clearing",
     "send-a-head-without-a-fence",
     "send-unseen-after-cancelling",
+    "shake-hands-after-giving-up",
     "start-earlier-members-again",
     "take-a-head-by-its-tag-alone",
     "take-any-higher-tag",

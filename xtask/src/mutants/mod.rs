@@ -14,6 +14,7 @@ use self::bugs::{
     GATHER_BUGS, GROUP_BUGS, MESSAGE_BUGS, NO_SELF_TEST, Patch, RARE_BUGS, RELEASE_BUGS,
     REPLAY_BUGS, STAGING_BUGS,
 };
+use crate::commit::commit_number;
 use crate::hostile::SCHEDULES;
 
 /// Each list of bugs, and the test that must catch them.
@@ -94,8 +95,7 @@ impl Args {
             bug.apply(&shell.read_file(bug.file)?)?;
         }
         if let Some(count) = self.sample {
-            let commit = cmd!(shell, "git rev-parse HEAD").quiet().read()?;
-            let first = usize::from_str_radix(&commit[..8], 16)? % bugs.len();
+            let first = commit_number(shell)? % bugs.len();
             bugs.rotate_left(first);
             bugs.truncate(count);
         }

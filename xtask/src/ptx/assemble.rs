@@ -1,5 +1,6 @@
 //! `cargo xtask check-ptx`: assembles the committed kernels as the driver would, to find spills.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use allfuse_kernels::abi::stages::Stages;
@@ -12,6 +13,7 @@ use regex::Regex;
 use xshell::{Shell, cmd};
 
 use super::build::committed;
+use crate::commit::commit_number;
 
 /// The GPU generations that the library runs on. Hopper gets every sampled case, and the
 /// other generations take turns.
@@ -39,6 +41,9 @@ pub struct Args {
     /// Only the kernels whose labels contain this, such as `gather_x4-compressed-sm_90`.
     #[arg(long, default_value = "")]
     only: String,
+    /// Only one in this many of the cases, starting from one that the commit's hash chooses.
+    #[arg(long, value_name = "N", default_value = "1")]
+    one_in: NonZeroUsize,
     /// Keep each kernel's PTX and machine code in this folder.
     #[arg(long)]
     keep: Option<std::path::PathBuf>,
@@ -77,6 +82,8 @@ impl Args {
             cases.push(("messages", TRANSFER.into(), constants));
         }
         cases.retain(|(_, name, constants)| label(name, *constants).contains(&self.only));
+        let (first, step) = (commit_number(shell)? % self.one_in, self.one_in.get());
+        let cases = Vec::from_iter(cases.into_iter().skip(first).step_by(step));
         let failures = cases.par_iter().filter_map(|(module, name, constants)| {
             assemble(&modules[*module], name, *constants, &folder).err()
         });

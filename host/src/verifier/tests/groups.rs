@@ -20,7 +20,7 @@ struct Member {
 
 #[test]
 fn hostile_schedules() {
-    let count = std::env::var("ALLFUSE_SCHEDULES").map_or(60, |count| count.parse().unwrap());
+    let count = std::env::var("ALLFUSE_SCHEDULES").map_or(120, |count| count.parse().unwrap());
     let worlds = [(2, TransportKind::Peer), (3, TransportKind::Peer), (2, TransportKind::Host)];
     let worlds = worlds.map(|(ranks, transport)| {
         World::connect(WorldSpec { transport, multicast: ranks == 3, ..WorldSpec::new(ranks, 8) })
@@ -44,29 +44,41 @@ fn sixteen_short_sums_are_one_launch() {
     }
 }
 
-fn value(rank: usize, member: usize, index: usize) -> f32 {
-    (10_000 * rank + 1000 * member + index) as f32
+/// What the last rank does wrong in its first group.
+#[derive(Clone, Copy, PartialEq)]
+enum Mistake {
+    OtherLength,
+    /// It launches each call alone. All groups are then alike, and so are their numbers.
+    NoGroup,
 }
 
-/// Each rank has some outputs replace the input of the call before, and so cuts its launches in its own
-/// way. In some runs the last rank's first call is longer.
+/// `call` counts the calls of all groups.
+fn value(rank: usize, call: usize, index: usize) -> f32 {
+    (100_000 * rank + 1000 * call + index) as f32
+}
+
+/// Each rank has some outputs replace the input of the call before, and so cuts its launches in its own way.
 fn run(world: &World, mut rng: Rng) {
-    let (ranks, is_wrong) = (world.spec.ranks, rng.u8(..6) == 0);
-    let mut groups = Vec::new();
+    let mistake = [Mistake::OtherLength, Mistake::NoGroup].get(rng.usize(..6)).copied();
+    let (ranks, is_wrong, mut groups) = (world.spec.ranks, mistake.is_some(), Vec::new());
     for _ in 0..3 {
         let (root, length) = (rng.bool().then(|| rng.usize(..ranks)), rng.usize(1..5));
         let count = |_| if rng.u8(..8) == 0 { LONGEST } else { rng.choice([4, 4, 40]).unwrap() };
         groups.push(Vec::from_iter((0..length).map(count).map(|count| Member { count, root })));
     }
+    if mistake == Some(Mistake::NoGroup) {
+        groups.fill(vec![Member { count: 4, root: None }; 2]);
+    }
     let ((mut gpus, mut address_map), mut outputs) = (world.begin(0), Vec::new());
     for (rank, gpu) in gpus.iter_mut().enumerate() {
         for (index, group) in groups.iter().enumerate() {
+            let own_mistake = mistake.filter(|_| (rank + 1, index) == (ranks, 0));
             let (mut calls, mut earlier_input) = (Vec::new(), None);
-            for (member, &Member { mut count, root }) in group.iter().enumerate() {
-                if is_wrong && (rank + 1, index, member) == (ranks, 0, 0) {
+            for (call, &Member { mut count, root }) in (10 * index..).zip(group) {
+                if own_mistake == Some(Mistake::OtherLength) && call == 0 {
                     count = if count == LONGEST { 4 } else { LONGEST };
                 }
-                let values = Vec::from_iter((0..LONGEST).map(|at| value(rank, member, at)));
+                let values = Vec::from_iter((0..LONGEST).map(|at| value(rank, call, at)));
                 let mut new = || address_map.add_tensor(rank, bytemuck::cast_slice(&values), true);
                 let from = new();
                 let to =
@@ -75,14 +87,21 @@ fn run(world: &World, mut rng: Rng) {
                     None => Call::flat_all_reduce(count, DType::F32, Op::Sum, from, to),
                     Some(root) => Call::broadcast(4 * count, root, from, to),
                 });
-                outputs.push((rank, to, member, Member { count, root }));
+                outputs.push((rank, to, call, Member { count, root }));
             }
             let (own, is_admitted) = (&world.ranks[rank], rng.u8(..4) == 0);
-            // SAFETY: the launch is only captured.
-            let launch = |stream| unsafe {
-                own.communicator.launch_group_with(&calls, stream, |_| is_admitted)
-            };
-            gpu.queue(0, own.capture(launch));
+            for calls in
+                calls.chunks(if own_mistake == Some(Mistake::NoGroup) { 1 } else { usize::MAX })
+            {
+                if mistake == Some(Mistake::NoGroup) {
+                    own.communicator.set_next_call(0);
+                }
+                // SAFETY: the launch is only captured.
+                let launch = |stream| unsafe {
+                    own.communicator.launch_group_with(calls, stream, |_| is_admitted)
+                };
+                gpu.queue(0, own.capture(launch));
+            }
         }
     }
     let mut simulation = Simulation::new(gpus, address_map, rng);
@@ -91,11 +110,11 @@ fn run(world: &World, mut rng: Rng) {
         let is_mismatch = matches!(fault, Some(Fault::Mismatch { .. }));
         assert!(if is_wrong { is_mismatch } else { fault.is_none() }, "{fault:?}");
     }
-    for (rank, to, member, Member { count, root }) in outputs {
+    for (rank, to, call, Member { count, root }) in outputs {
         let sources = root.map_or(0..ranks, |root| root..root + 1);
         for (index, bits) in simulation.memory.read(rank, to, 4 * count).into_iter().enumerate() {
             let (found, right): (f32, f32) =
-                (f32::from_bits(bits), sources.clone().map(|it| value(it, member, index)).sum());
+                (f32::from_bits(bits), sources.clone().map(|it| value(it, call, index)).sum());
             assert!(
                 found == right || (is_wrong && found.is_nan()),
                 "rank {rank}: {found}, not {right}"
