@@ -1,7 +1,9 @@
 //! The cells of the grid: which collective takes which of the patterns.
 
+use std::fmt::{self, Display};
+
 use allfuse::fixture::{Flow, Operand, Part, Stages};
-use allfuse::{DType, Shape};
+use allfuse::{Collective, DType, Shape};
 use allfuse_reference::collectives::share;
 use allfuse_reference::messages::Exchange;
 use anyhow::{Result, ensure};
@@ -10,14 +12,19 @@ use fastrand::Rng;
 use itertools::iproduct;
 
 use super::flags::Args;
-use crate::task::{Kind, Pattern, Task};
+use crate::task::{Kind, Name, Pattern, Task};
 
 #[derive(Clone, Copy)]
 pub struct Cell {
+    pub ranks: usize,
     pub kind: Kind,
     /// The shape of the gathered or unscattered tensor.
     pub shape: Shape,
     pub pattern: Pattern,
+    /// The elements by which the input and the output miss an aligned address.
+    pub offset: usize,
+    /// Whether every plan is timed, and not only the planner's.
+    pub has_all_plans: bool,
 }
 
 impl Cell {
@@ -26,9 +33,15 @@ impl Cell {
         self.kind.is_all_reduce() || self.pattern != Pattern::Plain
     }
 
+    /// Whether each rank has only its share of the columns.
+    pub fn is_split(self) -> bool {
+        matches!(self.kind.flow(), Flow::Gathered | Flow::Summarized)
+            || self.kind.collective.exchange() == Some(Exchange::Gather)
+    }
+
     /// Bus bandwidth over algorithm bandwidth, as in nccl-tests.
-    pub fn bus_factor(self, ranks: usize) -> f64 {
-        let from_peers = (ranks - 1) as f64 / ranks as f64;
+    pub fn bus_factor(self) -> f64 {
+        let from_peers = (self.ranks - 1) as f64 / self.ranks as f64;
         match (self.kind.flow(), self.kind.part(Operand::Output)) {
             _ if self.kind.collective.exchange() == Some(Exchange::SendReceive) => 1.0,
             _ if self.kind.collective.exchange().is_some() => from_peers,
@@ -40,44 +53,73 @@ impl Cell {
     }
 }
 
+/// The flags that time this cell alone.
+impl Display for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { ranks, kind, pattern, shape: Shape { tokens, hidden, .. }, offset, .. } = *self;
+        write!(f, "--ranks {ranks} --collective {kind} --pattern {pattern}")?;
+        write!(f, " --hidden {hidden} --tokens {tokens}")?;
+        if offset > 0 { write!(f, " --offset {offset}") } else { Ok(()) }
+    }
+}
+
 impl Args {
-    /// Lists the cells, and refuses a flag that none would follow.
-    pub(super) fn cells(&self) -> Result<Vec<Cell>> {
-        self.options.check(&self.collective)?;
+    /// Lists the cells of the grid, and refuses a flag that none would follow.
+    pub(super) fn grid(&self, world_sizes: &[usize]) -> Result<Vec<Cell>> {
         let mut calls = Vec::new();
         for &collective in &self.collective {
-            let (kind, before) = (self.options.kind(collective), calls.len());
-            let pairs = self.pattern.iter().map(|&pattern| (kind, pattern));
-            let is_usual = DType::ALL.contains(&self.dtype);
-            ensure!(
-                is_usual || kind.takes_any_type(),
-                "{collective} takes no --dtype {}",
-                self.dtype
-            );
+            let kind = self.options.kind(collective);
+            ensure!(self.suits_type(kind), "{collective} takes no --dtype {}", self.dtype);
             collective.check_strategies(&self.strategy)?;
-            // A call with a norm would be a launch of its own.
-            let takes_norm = is_usual && self.group.size.is_none();
-            let pairs = pairs.filter(|&(_, pattern)| takes_norm || pattern == Pattern::Plain);
-            calls.extend(pairs.filter(|&(kind, pattern)| is_timed_with(kind, pattern)));
-            ensure!(calls.len() > before, "--collective {kind} is timed with none of --pattern");
+            let own = self.calls_of(collective);
+            let at_offset = if self.offset.is_some() { " at an --offset" } else { "" };
+            ensure!(
+                !own.is_empty(),
+                "--collective {kind} is timed with none of --pattern{at_offset}"
+            );
+            calls.extend(own);
         }
         let is_default = |pattern: &Pattern| matches!(pattern, Pattern::Fused | Pattern::Plain);
         for pattern in self.pattern.iter().filter(|pattern| !is_default(pattern)) {
             let is_timed = calls.iter().any(|(_, timed)| timed == pattern);
             ensure!(
                 is_timed,
-                "--pattern {pattern} is timed only with all-reduce and --op sum, in f16, bf16 or f32"
+                "--pattern {pattern} is timed only with all-reduce and --op sum, in f16, bf16 or f32, and with no --offset"
             );
         }
-        let cell = |(shape, (kind, pattern))| self.checked(Cell { kind, shape, pattern });
-        iproduct!(self.shapes()?, calls).map(cell).collect()
+        let (offset, has_all_plans) = (self.offset.unwrap_or(0), self.all_plans);
+        let cell = |(&ranks, shape, (kind, pattern))| {
+            self.checked(Cell { ranks, kind, shape, pattern, offset, has_all_plans })
+        };
+        iproduct!(world_sizes, self.shapes(), calls).map(cell).collect()
+    }
+
+    fn suits_type(&self, kind: Kind) -> bool {
+        DType::ALL.contains(&self.dtype) || kind.takes_any_type()
+    }
+
+    /// A collective with each of `--pattern` that it can be timed with.
+    pub(super) fn calls_of(&self, collective: Name) -> Vec<(Kind, Pattern)> {
+        let kind = self.options.kind(collective);
+        // A norm needs aligned rows, and would be a launch of its own in a group.
+        let takes_norm =
+            DType::ALL.contains(&self.dtype) && self.group.size.is_none() && self.offset.is_none();
+        let is_timed = |&pattern: &Pattern| {
+            let may_have_norm = takes_norm || pattern == Pattern::Plain;
+            self.suits_type(kind) && may_have_norm && is_timed_with(kind, pattern)
+        };
+        self.pattern.iter().copied().filter(is_timed).map(|pattern| (kind, pattern)).collect()
     }
 
     /// Makes an all-reduce flat where it must be, and refuses a cell that cannot be timed.
-    fn checked(&self, mut cell: Cell) -> Result<Cell> {
+    pub(super) fn checked(&self, mut cell: Cell) -> Result<Cell> {
+        self.check_size(cell.shape)?;
         let (hidden, most) = (cell.shape.hidden, Shape::MAX_HIDDEN);
         if cell.pattern == Pattern::Plain {
             cell.kind = cell.kind.flat_if_needed(self.dtype, hidden);
+        }
+        if cell.offset > 0 && cell.kind.is_all_reduce() {
+            cell.kind.collective = Collective::FlatAllReduce.into();
         }
         if cell.has_rows() && hidden > most {
             let message = format!("--hidden has {hidden}, but a norm takes at most {most}\n");
@@ -96,17 +138,9 @@ impl Args {
     }
 
     /// The first `rows` of a cell on random values, and the tokens that its whole call has.
-    pub(super) fn task(
-        &self,
-        cell: Cell,
-        ranks: usize,
-        rows: usize,
-        seed: u64,
-    ) -> Result<(Task, usize)> {
-        let Cell { kind, pattern, shape: Shape { tokens, hidden, .. } } = cell;
-        let exchange = kind.collective.exchange();
-        let is_split = matches!(kind.flow(), Flow::Gathered | Flow::Summarized)
-            || exchange == Some(Exchange::Gather);
+    pub(super) fn task(&self, cell: Cell, rows: usize, seed: u64) -> Result<(Task, usize)> {
+        let Cell { ranks, kind, pattern, shape: Shape { tokens, hidden, .. }, .. } = cell;
+        let (exchange, is_split) = (kind.collective.exchange(), cell.is_split());
         ensure!(
             hidden % ranks == 0 || !is_split || kind.picks_column(),
             "{} gives each rank as many columns, but {ranks} ranks do not divide --hidden {hidden}",
@@ -123,6 +157,7 @@ impl Args {
         let (widths, rng) = ((0..ranks).map(width).collect(), &mut Rng::with_seed(seed));
         let mut task = Task::random_of(kind, self.dtype, rows * tokens_per_row, widths, rng);
         (task.has_int8_wire, task.bands) = (self.demands.has_int8_wire(), self.bands.count);
+        task.offset = cell.offset * self.dtype.bytes();
         if pattern != Pattern::Plain {
             task.add_norm(rng);
             task.follow(pattern, self.numbers(), &mut Rng::with_seed(!seed));

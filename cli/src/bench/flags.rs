@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use allfuse::{Backend, Cache, Call, DType, Release, Shape, Strategy, Tuning};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use clap::builder::ArgPredicate::IsPresent;
 use itertools::iproduct;
 
 use super::bytes;
@@ -15,6 +16,8 @@ use crate::task::{self, Name, Numbers, Pattern};
 /// Bounds memory: each rank holds up to nine tensors of this size, and the host a few more for each.
 const MAX_TENSOR_BYTES: usize = 1 << 30;
 const MAX_TOP_K: usize = 1024;
+const MAX_OFFSET: usize = 4096;
+const MAX_DRAWS: usize = 100_000;
 
 /// Time calls over a grid of shapes, and check their results.
 ///
@@ -22,7 +25,7 @@ const MAX_TOP_K: usize = 1024;
 /// together. A time is the median over the replays of the slowest rank's time per call.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Rank counts [default: 2,4,8; with --tuning, the file's]
+    /// Rank counts [default: 2,4,8; with --sweep, 2 to 8; with --tuning, the file's]
     #[arg(long, value_delimiter = ',', value_parser = options::world_size())]
     pub(super) ranks: Option<Vec<usize>>,
     /// Hidden sizes [default: 4096,7168,8192; on the CPU 512]
@@ -31,6 +34,19 @@ pub struct Args {
     /// Token counts, up to 1 GiB a tensor [default: 1,4,16,64,256,2048; on the CPU 1,4]
     #[arg(long, value_delimiter = ',', value_parser = up_to(Shape::MAX_TOKENS))]
     pub(super) tokens: Option<Vec<usize>>,
+    /// Start each input and output this many elements past an aligned address. Only plain calls are
+    /// then timed
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_OFFSET))]
+    #[arg(conflicts_with_all = ["in_bands", "producer", "registered"])]
+    pub(super) offset: Option<usize>,
+    /// In place of the grid, draw N calls at random, time each beside its neighbours, and list the
+    /// worst cliffs. It draws from any of --ranks, --hidden, --tokens and --collective that is given
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_DRAWS))]
+    #[arg(conflicts_with_all = ["in_bands", "in_groups", "producer", "registered", "offset", "strategy"])]
+    pub(super) sweep: Option<usize>,
+    /// Chooses the calls of --sweep [default: 0]
+    #[arg(long, requires = "sweep")]
+    pub(super) seed: Option<u64>,
     /// The element type. A norm and an argmax take only f16, bf16 and f32
     #[arg(long, default_value = "bf16", value_parser = one_of(DType::REDUCIBLE))]
     pub(super) dtype: DType,
@@ -38,6 +54,7 @@ pub struct Args {
     /// gathered or unscattered size
     #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "all-reduce")]
     #[arg(value_parser = one_of(&Name::all()))]
+    #[arg(default_values_if("sweep", IsPresent, Name::all().iter().map(Name::to_string)))]
     pub(super) collective: Vec<Name>,
     #[command(flatten)]
     pub(super) options: task::Flags,
@@ -55,6 +72,7 @@ pub struct Args {
     pub(super) strategy: Vec<Strategy>,
     /// Programmatic dependent launch
     #[arg(long, value_enum, value_delimiter = ',', default_value = "off,late,early")]
+    #[arg(default_value_if("sweep", IsPresent, "early"))]
     pub(super) pdl: Vec<Pdl>,
     #[command(flatten)]
     pub(super) source: Source,
@@ -126,7 +144,8 @@ impl Args {
 
     pub(super) fn world_sizes(&self, tuning: Option<&Tuning>) -> Result<Vec<usize>> {
         let Some(tuned) = tuning.map(Tuning::world_size) else {
-            return Ok(self.ranks.clone().unwrap_or(vec![2, 4, 8]));
+            let usual = if self.sweep.is_some() { Vec::from_iter(2..=8) } else { vec![2, 4, 8] };
+            return Ok(self.ranks.clone().unwrap_or(usual));
         };
         for &ranks in self.ranks.iter().flatten() {
             ensure!(ranks == tuned, "--ranks has {ranks}, but the tuning is for {tuned} ranks");
@@ -138,11 +157,19 @@ impl Args {
         self.demands.device.backend() == Backend::Cpu
     }
 
-    pub(super) fn shapes(&self) -> Result<Vec<Shape>> {
+    pub(super) fn shapes(&self) -> Vec<Shape> {
         let defaults: [&[usize]; 2] = match self.on_cpu() {
             true => [&[512], &[1, 4]],
             false => [&[4096, 7168, 8192], &[1, 4, 16, 64, 256, 2048]],
         };
+        let hidden = self.hidden.as_deref().unwrap_or(defaults[0]);
+        let tokens = self.tokens.as_deref().unwrap_or(defaults[1]);
+        let shape = |(&hidden, &tokens)| Shape::new(tokens, hidden, self.dtype);
+        iproduct!(hidden, tokens).map(shape).collect()
+    }
+
+    /// Refuses a shape whose tensors would take too much memory.
+    pub(super) fn check_size(&self, shape: Shape) -> Result<()> {
         let has_experts = self.any(Pattern::has_experts);
         let rows_per_token =
             if has_experts { self.numbers().top_k } else { self.group.size.unwrap_or(1) };
@@ -152,16 +179,10 @@ impl Args {
             true => (MAX_TENSOR_BYTES / 2, "512 MiB a registered"),
             false => (MAX_TENSOR_BYTES, "1 GiB a"),
         };
-        let hidden = self.hidden.as_deref().unwrap_or(defaults[0]);
-        let tokens = self.tokens.as_deref().unwrap_or(defaults[1]);
-        let shape = |(&hidden, &tokens)| {
-            let shape = Shape::new(tokens, hidden, self.dtype);
-            let fits = bytes(shape).saturating_mul(rows_per_token) <= most;
-            let times =
-                self.group.size.map(|size| format!(", times --group {size},")).unwrap_or_default();
-            ensure!(fits, "{shape}{times} is over bench's {limit} tensor");
-            Ok(shape)
-        };
-        iproduct!(hidden, tokens).map(shape).collect()
+        let fits = bytes(shape).saturating_mul(rows_per_token) <= most;
+        let times =
+            self.group.size.map(|size| format!(", times --group {size},")).unwrap_or_default();
+        ensure!(fits, "{shape}{times} is over bench's {limit} tensor");
+        Ok(())
     }
 }

@@ -1,19 +1,22 @@
-//! `allfuse bench`: times calls over a grid of shapes.
+//! `allfuse bench`: times calls over a grid of shapes, or over a sweep of random ones.
 
 mod cell;
+mod cliffs;
 mod flags;
 mod report;
+mod sweep;
 mod timing;
 mod workload;
 
 use std::time::Duration;
 
-use allfuse::{Call, Config, Plan, Shape, Strategy, TuneOptions};
+use allfuse::{Call, Config, Plan, Shape, Strategy, TuneOptions, Tuning};
 use allfuse_reference::Format;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use self::cell::Cell;
+use self::cliffs::Times;
 pub use self::flags::Args;
 use self::flags::Pdl;
 use self::report::{Report, Row, in_words};
@@ -33,37 +36,53 @@ impl Args {
     pub fn run(self) -> Result<()> {
         mpi::refuse("bench")?;
         self.check_numbers()?;
-        let cells = self.cells()?;
+        self.options.check(&self.collective)?;
         let tuning = self.tuning.as_deref().map(tune::read).transpose()?;
         let world_sizes = &self.name_tuning(self.world_sizes(tuning.as_ref()))?;
         world_sizes.iter().try_for_each(|&ranks| self.options.check_root(ranks))?;
-        let mut report = Report::new(&self, world_sizes.len() * cells.len());
+        let (cells, comparisons) = match self.sweep {
+            Some(draws) => self.draw(draws, world_sizes)?,
+            None => (self.grid(world_sizes)?, Vec::new()),
+        };
+        let mut report = Report::new(&self, cells.len());
         report.remark(self.demands.device)?;
         if self.on_cpu() {
             report.remark("These are an emulator's times, which say nothing about a GPU.")?;
         }
-        let (config, options) = self.settings(&cells);
-        for &ranks in world_sizes {
-            let mut job = Job::alone(ranks);
-            let mut team = self.name_tuning(job.connect(self.demands.device, &config))?;
-            let untuned = cells.iter().map(|&cell| self.plan_of(&team, cell));
-            let untuned = untuned.collect::<Result<Vec<_>>>()?;
-            report.remark(&team)?;
-            if let Some(tuning) = &tuning {
-                let loaded = job.collectively(&mut team, |rank, own| rank.load_tuning(tuning, own));
-                self.name_tuning(loaded)?;
-            } else if self.tune {
-                report.remark(tune::measure(&mut job, &mut team, &options)?.1)?;
-            }
-            let rig = Rig::new(&team, self.cache)?;
-            for (&cell, untuned) in cells.iter().zip(untuned) {
-                self.time_cell(&rig, cell, untuned, &mut report).with_context(|| {
-                    format!("{ranks} ranks, {} of {}", cell.kind.collective, cell.shape)
-                })?;
-                report.cell_done();
-            }
+        let mut times = Vec::new();
+        for cells in cells.chunk_by(|a, b| a.ranks == b.ranks) {
+            times.extend(self.time_world(cells, tuning.as_ref(), &mut report)?);
         }
+        let summary = cliffs::summary(&comparisons, &cells, &times);
+        summary.into_iter().try_for_each(|line| report.remark(line))?;
         report.finish()
+    }
+
+    /// Connects a team, and times cells that all have its number of ranks.
+    fn time_world(
+        &self,
+        cells: &[Cell],
+        tuning: Option<&Tuning>,
+        report: &mut Report,
+    ) -> Result<Vec<Times>> {
+        let ((config, options), mut job) = (self.settings(cells), Job::alone(cells[0].ranks));
+        let mut team = self.name_tuning(job.connect(self.demands.device, &config))?;
+        let untuned = cells.iter().map(|&cell| self.plan_of(&team, cell));
+        let untuned = untuned.collect::<Result<Vec<_>>>()?;
+        report.remark(&team)?;
+        if let Some(tuning) = tuning {
+            let loaded = job.collectively(&mut team, |rank, own| rank.load_tuning(tuning, own));
+            self.name_tuning(loaded)?;
+        } else if self.tune {
+            report.remark(tune::measure(&mut job, &mut team, &options)?.1)?;
+        }
+        let rig = Rig::new(&team, self.cache)?;
+        let time = |(&cell, untuned)| {
+            let times = self.time_cell(&rig, cell, untuned, report);
+            report.cell_done();
+            times.with_context(|| cell.to_string())
+        };
+        cells.iter().zip(untuned).map(time).collect()
     }
 
     /// Names the tuning's file, if there is one, in the error of a step that follows it.
@@ -96,7 +115,7 @@ impl Args {
 
     /// The automatic plan of a cell, before its tensors exist. Messages and groups have none.
     fn plan_of(&self, team: &Team, cell: Cell) -> Result<Option<Plan>> {
-        let (rank, (task, tokens)) = (&team.ranks[0], self.task(cell, team.ranks.len(), 1, 0)?);
+        let (rank, (task, tokens)) = (&team.ranks[0], self.task(cell, 1, 0)?);
         let mut example = Staged::new(rank, &task)?;
         example.recipe = task.recipe(0, tokens, task.experts.first());
         if self.source.registered {
@@ -113,10 +132,9 @@ impl Args {
         cell: Cell,
         untuned: Option<Plan>,
         report: &mut Report,
-    ) -> Result<()> {
-        let communicator = rig.team.communicator();
-        let (ranks, rows) = (rig.stations.len(), cell.shape.tokens.min(DISTINCT_ROWS));
-        let [first, second] = [0, 1].map(|seed| self.task(cell, ranks, rows, seed));
+    ) -> Result<Times> {
+        let (communicator, rows) = (rig.team.communicator(), cell.shape.tokens.min(DISTINCT_ROWS));
+        let [first, second] = [0, 1].map(|seed| self.task(cell, rows, seed));
         let ((first, tokens), (second, _)) = (first?, second?);
         let mut workload = Workload::new(rig, &[first, second], tokens, self.source, self.group)?;
         let method =
@@ -130,12 +148,13 @@ impl Args {
             (true, Name::Messages(_)) => &[Pdl::Late],
             (true, Name::Collective(_)) => &self.pdl[..],
         };
+        let mut times = Times::default();
         for &pdl in pdls {
             let call = pdl.apply(workload.call());
             let (automatic, plans) = match untuned.filter(|_| !is_in_bands) {
                 None => (untuned, vec![(untuned, true)]),
                 Some(untuned) => {
-                    (Some(communicator.plan(&call)?), self.plans(rig.team, call, untuned)?)
+                    (Some(communicator.plan(&call)?), self.plans(rig.team, cell, call, untuned)?)
                 }
             };
             let mut best = f64::INFINITY;
@@ -154,22 +173,29 @@ impl Args {
                 match workload.verify(coverage) {
                     Ok(()) => {
                         best = best.min(time.micros);
+                        times.add(time.micros, auto);
                         report.add(&row)?;
                     }
                     Err(error) => report.add_wrong(&row, &error),
                 }
             }
         }
-        Ok(())
+        Ok(times)
     }
 
     /// The plans to time, each with whether the planner chose it. The chosen plans come first.
-    fn plans(&self, team: &Team, call: Call, untuned: Plan) -> Result<Vec<(Option<Plan>, bool)>> {
+    fn plans(
+        &self,
+        team: &Team,
+        cell: Cell,
+        call: Call,
+        untuned: Plan,
+    ) -> Result<Vec<(Option<Plan>, bool)>> {
         let choose = |&strategy| team.communicator().plan(&call.strategy(strategy));
         let mut chosen: Vec<_> = self.strategy.iter().map(choose).try_collect()?;
         chosen.extend(self.untuned.then_some(untuned));
         let mut others =
-            if self.all_plans { team.communicator().plans(&call)? } else { Vec::new() };
+            if cell.has_all_plans { team.communicator().plans(&call)? } else { Vec::new() };
         let is_asked = |strategy| self.strategy.contains(&strategy);
         others.retain(|plan| is_asked(Strategy::Auto) || is_asked(plan.strategy()));
         let plans = chosen.iter().chain(&others).unique();

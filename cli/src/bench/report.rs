@@ -32,18 +32,18 @@ pub struct Row<'a> {
 
 impl Row<'_> {
     /// Each column's name and value. Bandwidths are in GB/s, as nccl-tests defines them.
-    fn columns(&self, args: &Args) -> [(&'static str, String); 33] {
+    fn columns(&self, args: &Args) -> [(&'static str, String); 34] {
         let (source, numbers) = (args.source, args.numbers());
         let given =
             |applies: bool, number: usize| if applies { number.to_string() } else { "".into() };
         let Self { communicator, cell, pdl, plan, auto, untuned, time } = *self;
-        let Cell { kind, shape, pattern } = cell;
+        let Cell { ranks, kind, shape, pattern, offset, .. } = cell;
         let [op, root, along] =
             kind.options().map(|(name, value)| (name, value.unwrap_or_default()));
-        let (ranks, device) = (communicator.world_size(), communicator.device().to_string());
+        let device = communicator.device().to_string();
         let of_plan = |value: fn(Plan) -> String| plan.map(value).unwrap_or_default();
         let algbw = (super::bytes(shape) * args.group.size.unwrap_or(1)) as f64 / time.micros / 1e3;
-        let busbw = algbw * cell.bus_factor(ranks);
+        let busbw = algbw * cell.bus_factor();
         [
             ("ranks", ranks.to_string()),
             ("hidden", shape.hidden.to_string()),
@@ -85,6 +85,7 @@ impl Row<'_> {
                 },
             ),
             ("group", args.group.size.map(|size| size.to_string()).unwrap_or_default()),
+            ("offset", offset.to_string()),
         ]
     }
 }
@@ -121,7 +122,10 @@ impl<'a> Report<'a> {
         let columns = row.columns(self.args);
         let shown = if all_plans || untuned { PLAN_COLUMNS } else { MAIN_COLUMNS };
         let is_mixed = self.args.collective != [Collective::AllReduce];
-        let is_shown = |index, name| csv || index < shown || is_mixed && name == "collective";
+        let is_sweep = self.args.sweep.is_some();
+        let is_shown = |index, name| {
+            csv || index < shown || is_mixed && name == "collective" || is_sweep && name == "offset"
+        };
         let columns =
             columns.iter().enumerate().filter(|&(index, (name, _))| is_shown(index, *name));
         let columns: Vec<_> = columns.map(|(_, column)| column).collect();
@@ -145,10 +149,7 @@ impl<'a> Report<'a> {
 
     /// A wrong result gets no figure. The other cases still run, and the command then fails.
     pub fn add_wrong(&mut self, row: &Row, error: &Error) {
-        let Row { communicator, cell: Cell { kind, shape, pattern }, pdl, plan, .. } = *row;
-        let ranks = communicator.world_size();
-        let plan = in_words(plan);
-        let case = format!("{ranks} ranks, {kind}, {pattern} {shape}, {plan}, PDL {pdl}");
+        let case = format!("{}, {}, PDL {}", row.cell, in_words(row.plan), row.pdl);
         self.bar.suspend(|| note(format_args!("error: {case}: {error:#}")));
         self.wrong += 1;
     }

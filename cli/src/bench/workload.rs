@@ -61,6 +61,8 @@ struct RankTensors<'a> {
 /// The right bytes of a long output. The output has equal parts, each of which repeats its block.
 struct Repeating {
     operand: Operand,
+    /// The bytes of the buffer that come before the output. If there are any, all of it is checked.
+    offset: usize,
     blocks: Vec<Vec<u8>>,
 }
 
@@ -193,7 +195,8 @@ impl RankTensors<'_> {
             for right in outputs {
                 let (layout, buffer) = &staged.tensors[&right.operand];
                 let start = right.first_checked(buffer.len(), coverage);
-                let is_right = right.matches(&self.station.read(buffer, start)?, start);
+                let found = self.station.read(buffer, start)?;
+                let is_right = right.matches(&found[right.offset..], start);
                 ensure!(is_right, "rank {rank} has wrong bits in {}", layout.name);
             }
         }
@@ -206,7 +209,7 @@ impl Repeating {
     fn first_checked(&self, len: usize, coverage: Coverage) -> usize {
         let start = len.saturating_sub(2 * self.blocks[0].len());
         let can_copy = Station::can_copy(start) && Station::can_copy(len);
-        if coverage == Coverage::Tail && can_copy { start } else { 0 }
+        if coverage == Coverage::Tail && can_copy && self.offset == 0 { start } else { 0 }
     }
 
     /// Whether `found` is the output from the offset `start` to its end.
@@ -248,7 +251,7 @@ fn right_outputs(
             block
         };
         let blocks = parts.into_iter().map(block).pad_using(1, |_| Vec::new()).collect();
-        return vec![Repeating { operand: Operand::Output, blocks }];
+        return vec![Repeating { operand: Operand::Output, offset: task.offset, blocks }];
     }
     let right = task.outputs().into_iter().filter_map(|output| {
         let (operand, own) = (output.operand, &written[rank][output.operand]);
@@ -265,7 +268,7 @@ fn right_outputs(
                 vec![block]
             }
         };
-        Some(Repeating { operand, blocks })
+        Some(Repeating { operand, offset: staged.offset(operand), blocks })
     });
     right.collect()
 }

@@ -55,6 +55,8 @@ pub struct Task {
     pub quantizer: Option<Quantizer>,
     /// The elements between two rows, if the call has strides.
     pub gap: Option<usize>,
+    /// The bytes by which the input and the output miss their buffers' aligned starts.
+    pub offset: usize,
     /// The number of bands, if the call is made in two halves.
     pub bands: Option<usize>,
 }
@@ -101,7 +103,8 @@ impl Task {
         widths: Vec<usize>,
         inputs: Vec<Vec<u8>>,
     ) -> Self {
-        let (experts, has_int8_wire, bias, norm, quantizer, gap, bands) = Default::default();
+        let (experts, has_int8_wire, bias, norm, quantizer, gap, offset, bands) =
+            Default::default();
         Self {
             kind,
             format,
@@ -115,6 +118,7 @@ impl Task {
             norm,
             quantizer,
             gap,
+            offset,
             bands,
         }
     }

@@ -1,5 +1,6 @@
 //! One rank's part of a task, in device memory.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use allfuse::fixture::{Layout, Operand, Part, RankInfo, Recipe};
@@ -21,6 +22,8 @@ const FILL_BYTES: usize = 1 << 20;
 pub struct Staged {
     pub recipe: Recipe,
     pub tensors: BTreeMap<Operand, (Layout, Buffer<u8>)>,
+    /// As [`Task::offset`].
+    offset: usize,
     launch: Launch,
 }
 
@@ -79,18 +82,21 @@ impl Staged {
             let layout = recipe.layout(operand, RankInfo { rank: owner, world_size: task.ranks() });
             let layout = layout.with_context(|| format!("{} takes no {operand:?}", task.kind))?;
             let len = (layout.rows * layout.row_bytes) as usize;
-            let mut block = contents.unwrap_or_else(|| vec![UNWRITTEN; len.min(FILL_BYTES)].into());
+            let mut block =
+                contents.unwrap_or_else(|| vec![UNWRITTEN; len.clamp(1, FILL_BYTES)].into());
             if part == Part::Share {
                 rotate(block.to_mut(), layout.offset as usize);
             }
+            let offset = offset_of(operand, task.offset);
             let buffer = match layout.stride == layout.row_bytes {
-                true => upload(&block, len)?,
+                true => upload(&shifted(&block, offset), offset + len)?,
                 false => rank.stream.upload(&insert_gaps(&tile(&block, len), layout))?,
             };
             tensors.insert(operand, (layout, buffer));
         }
         let bands = task.bands.map(|count| Bands::new(rank, &recipe, count)).transpose()?;
-        Ok(Self { recipe, tensors, launch: bands.map_or(Launch::Whole, Launch::InBands) })
+        let launch = bands.map_or(Launch::Whole, Launch::InBands);
+        Ok(Self { recipe, tensors, offset: task.offset, launch })
     }
 
     fn of_messages(
@@ -105,7 +111,8 @@ impl Staged {
             let on_root = RankInfo { rank: root, world_size: task.ranks() };
             let layout =
                 task.recipe(index, rows, None).layout(operand, on_root).expect("the root has both");
-            anyhow::Ok((layout, upload(block, layout.bytes() as usize)?))
+            let len = task.offset + layout.bytes() as usize;
+            anyhow::Ok((layout, upload(&shifted(block, task.offset), len)?))
         };
         let received = exchange
             .parts(tokens, task.ranks(), root, index)
@@ -113,10 +120,11 @@ impl Staged {
             .map(|(_, rows)| rows.len());
         let input = tensor(Operand::Input, tokens, &task.inputs[index])?;
         let output = tensor(Operand::Output, received.sum(), &vec![UNWRITTEN; FILL_BYTES])?;
-        let addresses = [&input, &output].map(|(_, buffer)| buffer.address());
+        let addresses = [&input, &output].map(|(_, buffer)| buffer.address() + task.offset as u64);
         Ok(Self {
             recipe: task.recipe(index, tokens, None),
             tensors: [(Operand::Input, input), (Operand::Output, output)].into(),
+            offset: task.offset,
             launch: Launch::Messages(task.messages(
                 exchange,
                 &rank.communicator,
@@ -131,6 +139,11 @@ impl Staged {
         &mut self.tensors.get_mut(&Operand::Input).expect("every call has an input").1
     }
 
+    /// The bytes of an operand's buffer that come before the tensor.
+    pub fn offset(&self, operand: Operand) -> usize {
+        offset_of(operand, self.offset)
+    }
+
     /// The call on these tensors, which must outlive it.
     pub fn call(&self) -> Call {
         self.call_reading(None)
@@ -139,7 +152,8 @@ impl Staged {
     /// The call on these tensors, or with `input` in place of their own.
     pub fn call_reading(&self, input: Option<DeviceAddress>) -> Call {
         self.recipe.call(|operand| {
-            let own = self.tensors.get(&operand).map(|(_, buffer)| buffer.address());
+            let offset = self.offset(operand) as u64;
+            let own = self.tensors.get(&operand).map(|(_, buffer)| buffer.address() + offset);
             input.filter(|_| operand == Operand::Input).or(own)
         })
     }
@@ -185,7 +199,9 @@ impl Staged {
     /// Reads the outputs, and fails if the call wrote between their rows.
     pub fn read(&self) -> Result<Written> {
         let outputs = self.tensors.iter().filter(|(_, (layout, _))| layout.is_output());
-        outputs.map(|(&operand, tensor)| Ok((operand, read_rows(tensor)?))).collect()
+        outputs
+            .map(|(&operand, tensor)| Ok((operand, read_rows(tensor, self.offset(operand))?)))
+            .collect()
     }
 }
 
@@ -215,14 +231,29 @@ pub fn rotate(block: &mut [u8], offset: usize) {
     block.rotate_left(offset.checked_rem(block.len()).unwrap_or(0));
 }
 
+/// The other operands of a call without a norm have another type, and so another alignment.
+fn offset_of(operand: Operand, offset: usize) -> usize {
+    if matches!(operand, Operand::Input | Operand::Output) { offset } else { 0 }
+}
+
+/// The block that a buffer repeats if the tensor that starts at `offset` in it repeats `block`.
+fn shifted(block: &[u8], offset: usize) -> Cow<'_, [u8]> {
+    match offset.checked_rem(block.len()).unwrap_or(0) {
+        0 => block.into(),
+        by => [&block[block.len() - by..], &block[..block.len() - by]].concat().into(),
+    }
+}
+
 fn insert_gaps(bytes: &[u8], layout: Layout) -> Vec<u8> {
     let gap = vec![GAP; (layout.stride - layout.row_bytes) as usize];
     Vec::from_iter(bytes.chunks(layout.row_bytes as usize).flat_map(|row| [row, &gap])).concat()
 }
 
-/// Reads a tensor without its gaps.
-fn read_rows((layout, buffer): &(Layout, Buffer<u8>)) -> Result<Vec<u8>> {
-    let bytes = buffer.read()?;
+/// Reads a tensor without its offset and its gaps.
+fn read_rows((layout, buffer): &(Layout, Buffer<u8>), offset: usize) -> Result<Vec<u8>> {
+    let mut bytes = buffer.read()?;
+    let is_untouched = bytes.drain(..offset).all(|byte| byte == UNWRITTEN);
+    ensure!(is_untouched, "the bytes before {} were written", layout.name);
     if layout.stride == layout.row_bytes {
         return Ok(bytes);
     }

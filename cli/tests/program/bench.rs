@@ -9,6 +9,10 @@ type Row = HashMap<String, String>;
 pub fn rows(device: &str, flags: &str) -> Vec<Row> {
     let [csv, remarks] = Folder::new().succeeds(&format!("bench --csv --device {device} {flags}"));
     assert!(remarks.contains(&format!("device: {device}")), "{remarks}");
+    parse(&csv)
+}
+
+fn parse(csv: &str) -> Vec<Row> {
     assert!(csv.starts_with("ranks,hidden,tokens,pattern,strategy,pdl,us,"), "{csv}");
     let mut lines = csv.lines().map(|line| line.split(',').map(String::from));
     let header = lines.next().unwrap();
@@ -114,6 +118,13 @@ fn bad_grids_are_refused() {
         ("--untuned", &["--tune"]),
         ("--registered --pattern moe-finalize", &["--registered"]),
         ("--cache warm", &["hot, cold"]),
+        ("--offset 1 --collective split-norm", &["split-norm", "--offset"]),
+        ("--offset 1 --producer", &["--offset", "--producer"]),
+        ("--seed 1", &["--sweep"]),
+        ("--sweep 0", &["--sweep"]),
+        ("--sweep 1 --pattern fp8-token", &["--sweep", "fused and plain"]),
+        ("--sweep 1 --collective split-norm --dtype i64", &["--collective", "--dtype"]),
+        ("--sweep 1 --tokens 2000000000", &["1 GiB"]),
         ("--pdl on", &["off, late, early"]),
     ] {
         Folder::new().refuses(&format!("bench --device cpu {flags}"), words);
@@ -132,4 +143,75 @@ fn every_pattern_is_timed_and_checked() {
     assert!(rows.iter().map(|row| &row["pattern"]).take(24).eq(patterns.split(',')), "{rows:?}");
     let flags = "bench --device cpu --ranks 2 --hidden 72 --tokens 1 --pattern fp8-group";
     Folder::new().refuses(flags, &["group size 128 does not divide"]);
+}
+
+/// The outputs are checked at the offset, so a call that ignored it would be wrong.
+#[test]
+fn every_plain_call_is_right_at_an_offset() {
+    let names = "all-reduce,reduce,reduce-scatter,all-gather,broadcast,send-receive,all-to-all,gather,scatter";
+    let flags = "--ranks 3 --hidden 24 --tokens 1,70 --pdl early";
+    for (more, offset, count) in [
+        (format!("--collective {names},argmax"), "1", 20),
+        (format!("--collective {names} --dtype i64"), "2", 18),
+        ("--collective all-gather --along columns --all-plans".into(), "7", 2),
+        ("--collective flat-all-reduce --group 3 --dtype u8".into(), "17", 2),
+    ] {
+        let rows = rows("cpu", &format!("{flags} {more} --offset {offset}"));
+        assert_eq!(distinct(&rows, &["collective", "tokens"]), count, "{more}");
+        assert!(rows.iter().all(|row| row["offset"] == offset && row["pattern"] == "plain"));
+    }
+}
+
+const CALL: [&str; 7] = ["ranks", "collective", "along", "pattern", "hidden", "tokens", "offset"];
+
+fn calls(rows: &[Row]) -> Vec<[String; 7]> {
+    rows.iter().map(|row| CALL.map(|name| row[name].clone())).collect()
+}
+
+#[test]
+fn a_sweep_follows_its_seed_and_the_lists_that_it_is_given() {
+    let sweep = |seed| rows("cpu", &format!("--sweep 6 --ranks 2,3 --hidden 100 --seed {seed}"));
+    let [first, again, other] = [1, 1, 2].map(sweep);
+    assert_eq!(calls(&first), calls(&again));
+    assert_ne!(calls(&first), calls(&other));
+    assert!(distinct(&first, &["collective"]) > 2 && distinct(&first, &["ranks"]) == 2);
+    assert!(first.iter().all(|row| (104..=144).contains(&row["hidden"].parse().unwrap())));
+}
+
+#[test]
+fn a_sweep_lists_its_steps_from_the_worst_with_flags_that_repeat_them() {
+    let flags = "--ranks 3 --hidden 48 --tokens 2 --collective all-gather --along columns";
+    let [csv, remarks] =
+        Folder::new().succeeds(&format!("bench --csv --device cpu --sweep 1 --all-plans {flags}"));
+    let timed = parse(&csv);
+    let micros = |row: &Row| row["us"].parse::<f64>().unwrap();
+    let automatic = Vec::from_iter(timed.iter().filter(|row| row["auto"] == "true").cloned());
+    let shapes = automatic.iter().map(|row| ["hidden", "tokens", "offset"].map(|name| &row[name]));
+    let right = [["48", "2", "0"], ["48", "4", "0"], ["51", "2", "0"], ["48", "2", "1"]];
+    assert_eq!(Vec::from_iter(shapes), right);
+    let of_base = &timed[..timed.len() - 3];
+    assert!(of_base.len() > 1 && distinct(of_base, &CALL) == 1, "only a drawn call has every plan");
+
+    let (base, best) = (micros(&automatic[0]), of_base.iter().map(micros).fold(f64::MAX, f64::min));
+    let changes = [
+        ("the automatic plan", best, 1.15),
+        ("twice the tokens", base, 2.2),
+        ("the next width", base, 1.2),
+        ("an offset", base, 1.2),
+    ];
+    let mut listed = Vec::new();
+    for ((change, before, limit), row) in changes.into_iter().zip(&automatic) {
+        let words = format!("x for {change}, {before:.3} to {} us: ", row["us"]);
+        let (_, rest) =
+            remarks.split_once(&words).unwrap_or_else(|| panic!("{words} in {remarks}"));
+        let repeated = rows("cpu", &format!("--pdl early {}", rest.lines().next().unwrap()));
+        assert_eq!(calls(&repeated), calls(std::slice::from_ref(row)));
+        let excess = micros(row) / before / limit;
+        assert!(
+            remarks.contains(&format!("{change}: {} of 1 over {limit}x", u8::from(excess > 1.0)))
+        );
+        listed.push((rest.len(), excess));
+    }
+    listed.sort_by_key(|&(bytes_after, _)| bytes_after);
+    assert!(listed.is_sorted_by_key(|&(_, excess)| excess), "{remarks}");
 }

@@ -24,10 +24,9 @@ fn check_and_bench_use_each_wire() {
         let (folder, flags) =
             (Folder::new(), format!("--device cpu --transport host --wire {wire}"));
         folder.succeeds(&format!("check --ranks 2 --iterations 4 {flags}"));
-        let bench = "bench --ranks 2 --hidden 64 --tokens 1 --pattern fused --pdl off --csv";
-        let [csv, _] = folder.succeeds(&format!("{bench} {flags}"));
-        let column = Vec::from_iter(csv.lines().filter_map(|line| line.rsplit(',').nth(1)));
-        assert_eq!(column, ["wire", wire]);
+        let cell = "--ranks 2 --hidden 64 --tokens 1 --pattern fused --pdl off";
+        let rows = crate::bench::rows("cpu", &format!("{cell} --transport host --wire {wire}"));
+        assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["wire"])), [wire]);
     }
 }
 
