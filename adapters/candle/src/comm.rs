@@ -55,7 +55,7 @@ impl Comm {
     /// Joins the ranks of `nccl`, which must be of this device's GPU. Every one of them must call this, each
     /// on a thread or in a process of its own. They may span the hosts of an NVLink domain.
     ///
-    /// **This has not run on a GPU.**
+    /// A failure is also logged through `tracing`. **This has not run on a GPU.**
     #[cfg(feature = "nccl")]
     pub fn from_nccl(
         config: &Config,

@@ -6,10 +6,9 @@ use cudarc::driver::CudaStream;
 
 use crate::stack::Stack;
 
-/// `None` on every rank if it fails on any.
+/// `None` on every rank if it fails on any. The log then says why.
 pub fn through_nccl(nccl: &cudarc::nccl::Comm) -> Option<allfuse_cudarc::Comm> {
-    let comm = allfuse_cudarc::Comm::from_nccl(&allfuse_cudarc::config(), nccl);
-    comm.inspect_err(|error| eprintln!("keeping NCCL: {error}")).ok()
+    allfuse_cudarc::Comm::from_nccl(&allfuse_cudarc::config(), nccl).ok()
 }
 
 /// Connects ranks that have no NCCL communicator.

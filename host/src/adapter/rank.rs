@@ -45,15 +45,21 @@ impl Rank {
     ///
     /// If the ranks have one host, they make a bootstrap of their own for [`together`](Self::together).
     /// Otherwise that one only fails, and each step needs the stack's again.
+    ///
+    /// A failure is also logged as a warning, since the stack will usually go on without allfuse.
     pub fn connect_through(
         config: &Config,
         bootstrap: &mut dyn Bootstrap,
         open: impl FnOnce() -> Result<Stream, BoxError>,
     ) -> Result<Self> {
-        let (mut group, stream) = open_together(config, bootstrap, open)?;
-        let own = bootstrap_of_one_host(&mut group)?;
-        let communicator = Communicator::connect(config, &stream.device, bootstrap)?;
-        Ok(Self::new(communicator, stream, own))
+        let rank = bootstrap.rank();
+        let connect = || {
+            let (mut group, stream) = open_together(config, bootstrap, open)?;
+            let own = bootstrap_of_one_host(&mut group)?;
+            let communicator = Communicator::connect(config, &stream.device, bootstrap)?;
+            Ok(Self::new(communicator, stream, own))
+        };
+        connect().inspect_err(|error| tracing::warn!(rank, "allfuse is not connected: {error}"))
     }
 
     fn new(

@@ -10,6 +10,7 @@ use allfuse::{
 };
 use allfuse_reference::Format::Bf16;
 
+use super::log::Log;
 use crate::deployment::{config, exercise, together};
 use crate::rig::{Demands, Group, Machine};
 
@@ -90,6 +91,22 @@ fn an_adapters_rank_that_cannot_open_its_device_fails_them_all() {
     };
     let errors = together(Threads::group(3).into_iter(), |bootstrap, _| connect(bootstrap));
     assert_eq!(errors, ["rank 1 failed while opening its device: no usable GPU: it is on fire"; 3]);
+}
+
+#[test]
+fn every_rank_logs_why_it_did_not_connect_through_the_stacks_bootstrap() {
+    let log = Log::start();
+    together(Threads::group(2).into_iter(), |mut stacks, _| {
+        let is_unlucky = stacks.rank() == 1;
+        let open = || match is_unlucky {
+            true => Err("it is under water".into()),
+            false => Ok(Device::cpu(CpuOptions::new()).stream()?),
+        };
+        adapter::Rank::connect_through(&config(), &mut stacks, open).unwrap_err();
+    });
+    for rank in ["rank=0", "rank=1"] {
+        assert_eq!(log.count(&["WARN", rank, "not connected", "it is under water"]), 1);
+    }
 }
 
 #[test]
