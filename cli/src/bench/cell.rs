@@ -39,6 +39,14 @@ impl Cell {
             || self.kind.collective.exchange() == Some(Exchange::Gather)
     }
 
+    /// Whether the tensor is cut into shares with no regard to its rows, as NCCL cuts it.
+    pub fn has_flat_shares(self) -> bool {
+        let exchange = self.kind.collective.exchange();
+        let has_shares = self.kind.flow() == Flow::Scattered
+            || matches!(exchange, Some(Exchange::AllToAll | Exchange::Scatter));
+        self.pattern == Pattern::Plain && has_shares
+    }
+
     /// Bus bandwidth over algorithm bandwidth, as in nccl-tests.
     pub fn bus_factor(self) -> f64 {
         let from_peers = (self.ranks - 1) as f64 / self.ranks as f64;
@@ -64,8 +72,16 @@ impl Display for Cell {
 }
 
 impl Args {
-    /// Lists the cells of the grid, and refuses a flag that none would follow.
     pub(super) fn grid(&self, world_sizes: &[usize]) -> Result<Vec<Cell>> {
+        let (offset, has_all_plans) = (self.offset.unwrap_or(0), self.all_plans);
+        let cell = |(&ranks, shape, (kind, pattern))| {
+            self.checked(Cell { ranks, kind, shape, pattern, offset, has_all_plans })
+        };
+        iproduct!(world_sizes, self.shapes(), self.calls()?).map(cell).collect()
+    }
+
+    /// Pairs the collectives with the patterns, and refuses one that is in no pair.
+    pub(super) fn calls(&self) -> Result<Vec<(Kind, Pattern)>> {
         let mut calls = Vec::new();
         for &collective in &self.collective {
             let kind = self.options.kind(collective);
@@ -87,11 +103,7 @@ impl Args {
                 "--pattern {pattern} is timed only with all-reduce and --op sum, in f16, bf16 or f32, and with no --offset"
             );
         }
-        let (offset, has_all_plans) = (self.offset.unwrap_or(0), self.all_plans);
-        let cell = |(&ranks, shape, (kind, pattern))| {
-            self.checked(Cell { ranks, kind, shape, pattern, offset, has_all_plans })
-        };
-        iproduct!(world_sizes, self.shapes(), calls).map(cell).collect()
+        Ok(calls)
     }
 
     fn suits_type(&self, kind: Kind) -> bool {
@@ -129,6 +141,7 @@ impl Args {
         self.demands.check_wire(&[collective])?;
         self.bands.check(&[collective], &self.strategy)?;
         self.group.check(&[collective], &self.strategy)?;
+        ensure!(!self.tune || collective.exchange().is_none(), "{collective} takes no --tune");
         self.demands.check_registered(source.registered)?;
         if !cell.kind.is_all_reduce() {
             ensure!(!source.producer, "--producer is for all-reduce, not {collective}");
@@ -140,17 +153,15 @@ impl Args {
     /// The first `rows` of a cell on random values, and the tokens that its whole call has.
     pub(super) fn task(&self, cell: Cell, rows: usize, seed: u64) -> Result<(Task, usize)> {
         let Cell { ranks, kind, pattern, shape: Shape { tokens, hidden, .. }, .. } = cell;
-        let (exchange, is_split) = (kind.collective.exchange(), cell.is_split());
+        let is_split = cell.is_split();
         ensure!(
             hidden % ranks == 0 || !is_split || kind.picks_column(),
             "{} gives each rank as many columns, but {ranks} ranks do not divide --hidden {hidden}",
             kind.collective
         );
-        // Without a norm, shares are split flat, as in NCCL, so each element is a token.
-        let has_shares = kind.flow() == Flow::Scattered
-            || matches!(exchange, Some(Exchange::AllToAll | Exchange::Scatter));
-        let is_flat = pattern == Pattern::Plain && has_shares;
-        let (tokens_per_row, columns) = if is_flat { (hidden, 1) } else { (1, hidden) };
+        // In flat shares each element is a token.
+        let (tokens_per_row, columns) =
+            if cell.has_flat_shares() { (hidden, 1) } else { (1, hidden) };
         let unit = if kind.moves_bytes() { self.dtype.bytes() } else { 1 };
         let width =
             |rank| unit * if is_split { share(columns, ranks, rank).len() } else { columns };

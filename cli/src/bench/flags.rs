@@ -42,7 +42,7 @@ pub struct Args {
     /// In place of the grid, draw N calls at random, time each beside its neighbours, and list the
     /// worst cliffs. It draws from any of --ranks, --hidden, --tokens and --collective that is given
     #[arg(long, value_name = "N", value_parser = up_to(MAX_DRAWS))]
-    #[arg(conflicts_with_all = ["in_bands", "in_groups", "producer", "registered", "offset", "strategy"])]
+    #[arg(conflicts_with_all = ["in_bands", "in_groups", "producer", "registered", "offset", "strategy", "tune"])]
     pub(super) sweep: Option<usize>,
     /// Chooses the calls of --sweep [default: 0]
     #[arg(long, requires = "sweep")]

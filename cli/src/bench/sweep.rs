@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::cell::Cell;
 use super::cliffs::{Change, Comparison};
 use super::flags::Args;
-use crate::task::{Along, Kind, Pattern};
+use crate::task::{Along, Kind, Name, Pattern};
 
 /// The hidden sizes of models that are served with tensor parallelism.
 const MODEL_WIDTHS: &[usize] =
@@ -29,11 +29,7 @@ impl Args {
         draws: usize,
         world_sizes: &[usize],
     ) -> Result<(Vec<Cell>, Vec<Comparison>)> {
-        let is_basic = |pattern: &Pattern| matches!(pattern, Pattern::Fused | Pattern::Plain);
-        ensure!(self.pattern.iter().all(is_basic), "--sweep takes only --pattern fused and plain");
-        let calls = self.collective.iter().flat_map(|&name| self.calls_of(name)).collect_vec();
-        ensure!(!calls.is_empty(), "none of --collective is timed with this --pattern and --dtype");
-
+        let calls = self.calls_to_draw()?;
         let rng = &mut Rng::with_seed(self.seed.unwrap_or(0));
         let drawn = (0..draws).map(|_| self.draw_cell(&calls, world_sizes, rng));
         let (mut cells, mut comparisons) = (Vec::new(), Vec::new());
@@ -50,6 +46,23 @@ impl Args {
             }
         }
         Ok((cells, comparisons))
+    }
+
+    fn calls_to_draw(&self) -> Result<Vec<(Kind, Pattern)>> {
+        let is_basic = |pattern: &Pattern| matches!(pattern, Pattern::Fused | Pattern::Plain);
+        ensure!(self.pattern.iter().all(is_basic), "--sweep takes only --pattern fused and plain");
+        // A plain call's neighbours are flat, and so have no such wire.
+        ensure!(
+            !self.demands.has_int8_wire() || self.pattern == [Pattern::Fused],
+            "--sweep with --wire int8 needs --collective all-reduce --pattern fused"
+        );
+        // A collective that the user has named is refused where it would otherwise be left out.
+        if self.collective != Name::all() {
+            return self.calls();
+        }
+        let calls = self.collective.iter().flat_map(|&name| self.calls_of(name)).collect_vec();
+        ensure!(!calls.is_empty(), "--pattern fused takes no --dtype {}", self.dtype);
+        Ok(calls)
     }
 
     /// An aligned call, in which every rank's rows are whole packs.
@@ -92,9 +105,9 @@ fn neighbours(cell: Cell) -> Vec<(Change, Cell)> {
     all
 }
 
-/// The number of equal parts that the ranks cut a row into.
+/// The number of equal parts that the ranks cut a row, or a tensor of one row, into.
 fn parts(cell: Cell) -> usize {
-    if cell.is_split() { cell.ranks } else { 1 }
+    if cell.is_split() || cell.has_flat_shares() { cell.ranks } else { 1 }
 }
 
 fn per_pack(cell: Cell) -> usize {

@@ -96,6 +96,9 @@ impl Station<'_> {
     /// A buffer of `len` bytes that repeats `block`. Where it can, only the block crosses the bus.
     pub fn repeat(&self, block: &[u8], len: usize) -> Result<Buffer<u8>> {
         let stream = &self.rank.stream;
+        if block.is_empty() {
+            return Ok(stream.zeros(len)?);
+        }
         if len <= block.len() || ![len, block.len()].into_iter().all(Self::can_copy) {
             return Ok(stream.upload(&tile(block, len))?);
         }

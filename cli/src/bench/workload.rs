@@ -196,7 +196,9 @@ impl RankTensors<'_> {
                 let (layout, buffer) = &staged.tensors[&right.operand];
                 let start = right.first_checked(buffer.len(), coverage);
                 let found = self.station.read(buffer, start)?;
-                let is_right = right.matches(&found[right.offset..], start);
+                let (before, output) = found.split_at(right.offset);
+                let is_right =
+                    before.iter().all(|&byte| byte == UNWRITTEN) && right.matches(output, start);
                 ensure!(is_right, "rank {rank} has wrong bits in {}", layout.name);
             }
         }

@@ -123,7 +123,11 @@ fn bad_grids_are_refused() {
         ("--seed 1", &["--sweep"]),
         ("--sweep 0", &["--sweep"]),
         ("--sweep 1 --pattern fp8-token", &["--sweep", "fused and plain"]),
-        ("--sweep 1 --collective split-norm --dtype i64", &["--collective", "--dtype"]),
+        ("--sweep 1 --collective reduce,split-norm --dtype i64", &["split-norm", "--dtype"]),
+        ("--sweep 1 --pattern fused --dtype i64", &["fused", "--dtype"]),
+        ("--sweep 1 --wire int8 --collective all-reduce", &["--pattern fused"]),
+        ("--sweep 1 --tune", &["--sweep", "--tune"]),
+        ("--tune --collective send-receive", &["send-receive", "--tune"]),
         ("--sweep 1 --tokens 2000000000", &["1 GiB"]),
         ("--pdl on", &["off, late, early"]),
     ] {
@@ -160,6 +164,18 @@ fn every_plain_call_is_right_at_an_offset() {
         assert_eq!(distinct(&rows, &["collective", "tokens"]), count, "{more}");
         assert!(rows.iter().all(|row| row["offset"] == offset && row["pattern"] == "plain"));
     }
+}
+
+#[test]
+fn a_rank_without_columns_takes_an_offset() {
+    let flags = "--ranks 3 --hidden 2 --tokens 1 --collective argmax --pdl early --offset 8";
+    assert_eq!(rows("cpu", flags).len(), 1);
+}
+
+#[test]
+fn a_sweep_starts_from_aligned_shares() {
+    let rows = rows("cpu", "--sweep 1 --ranks 3 --hidden 64 --tokens 1 --collective all-to-all");
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["hidden"])), ["72", "72", "75", "72"]);
 }
 
 const CALL: [&str; 7] = ["ranks", "collective", "along", "pattern", "hidden", "tokens", "offset"];

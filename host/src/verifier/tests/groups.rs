@@ -20,7 +20,7 @@ struct Member {
 
 #[test]
 fn hostile_schedules() {
-    let count = std::env::var("ALLFUSE_SCHEDULES").map_or(120, |count| count.parse().unwrap());
+    let count = std::env::var("ALLFUSE_SCHEDULES").map_or(300, |count| count.parse().unwrap());
     let worlds = [(2, TransportKind::Peer), (3, TransportKind::Peer), (2, TransportKind::Host)];
     let worlds = worlds.map(|(ranks, transport)| {
         World::connect(WorldSpec { transport, multicast: ranks == 3, ..WorldSpec::new(ranks, 8) })
@@ -48,8 +48,8 @@ fn sixteen_short_sums_are_one_launch() {
 #[derive(Clone, Copy, PartialEq)]
 enum Mistake {
     OtherLength,
-    /// It launches each call alone. All groups are then alike, and so are their numbers.
-    NoGroup,
+    /// It cuts the group after so many calls, one before its end. All groups are alike, and so are their numbers.
+    Cut(usize),
 }
 
 /// `call` counts the calls of all groups.
@@ -59,15 +59,16 @@ fn value(rank: usize, call: usize, index: usize) -> f32 {
 
 /// Each rank has some outputs replace the input of the call before, and so cuts its launches in its own way.
 fn run(world: &World, mut rng: Rng) {
-    let mistake = [Mistake::OtherLength, Mistake::NoGroup].get(rng.usize(..6)).copied();
+    let mistakes = [Mistake::OtherLength, Mistake::Cut(1), Mistake::Cut(2)];
+    let mistake = mistakes.get(rng.usize(..7)).copied();
     let (ranks, is_wrong, mut groups) = (world.spec.ranks, mistake.is_some(), Vec::new());
     for _ in 0..3 {
         let (root, length) = (rng.bool().then(|| rng.usize(..ranks)), rng.usize(1..5));
         let count = |_| if rng.u8(..8) == 0 { LONGEST } else { rng.choice([4, 4, 40]).unwrap() };
         groups.push(Vec::from_iter((0..length).map(count).map(|count| Member { count, root })));
     }
-    if mistake == Some(Mistake::NoGroup) {
-        groups.fill(vec![Member { count: 4, root: None }; 2]);
+    if let Some(Mistake::Cut(calls)) = mistake {
+        groups.fill(vec![Member { count: 4, root: None }; calls + 1]);
     }
     let ((mut gpus, mut address_map), mut outputs) = (world.begin(0), Vec::new());
     for (rank, gpu) in gpus.iter_mut().enumerate() {
@@ -90,10 +91,9 @@ fn run(world: &World, mut rng: Rng) {
                 outputs.push((rank, to, call, Member { count, root }));
             }
             let (own, is_admitted) = (&world.ranks[rank], rng.u8(..4) == 0);
-            for calls in
-                calls.chunks(if own_mistake == Some(Mistake::NoGroup) { 1 } else { usize::MAX })
-            {
-                if mistake == Some(Mistake::NoGroup) {
+            let most = if let Some(Mistake::Cut(calls)) = own_mistake { calls } else { usize::MAX };
+            for calls in calls.chunks(most) {
+                if let Some(Mistake::Cut(_)) = mistake {
                     own.communicator.set_next_call(0);
                 }
                 // SAFETY: the launch is only captured.
