@@ -8,8 +8,13 @@ const STATE_BITS: u32 = 12;
 /// Set in the first word by every call that succeeds. Until then the first call's timeout applies.
 pub const HAS_RUN: u32 = 1 << (STATE_BITS - 1);
 
-/// Turn words that no ticket matches.
-pub const NOBODYS_TURN: [u32; 2] = [0, 1 << STATE_BITS];
+/// The turn words with which the host closes a channel.
+pub const NOBODYS_TURN: [u32; 2] = nobodys_turn(0);
+
+/// Turn words that no ticket matches, even if a running call still passes `first` on.
+pub(crate) const fn nobodys_turn(first: u32) -> [u32; 2] {
+    [first, first ^ (1 << 31)]
+}
 
 /// The state of a channel's protocols. Every thread of a block advances its own copy.
 #[derive(Clone, Copy, Default)]

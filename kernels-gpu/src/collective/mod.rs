@@ -11,7 +11,6 @@ mod gather;
 mod grouped;
 #[cfg(not(target_arch = "nvptx64"))]
 mod load;
-mod member;
 mod messages;
 mod one_shot;
 mod posted;

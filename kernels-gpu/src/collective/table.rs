@@ -5,7 +5,6 @@ use super::entry::{Entry, Path, entry};
 use super::flagged::{FlaggedOneStage, FlaggedTwoStage};
 use super::gather::{Gather, PushedGather};
 use super::grouped::run_member;
-use super::member::Member;
 use super::messages::transfer;
 use super::one_shot::OneShot;
 use super::posted::{PostedOneStage, PostedTwoStage};
@@ -139,12 +138,11 @@ macro_rules! kernels {
             };)*
         }
 
-        /// What each kernel does as a member of a shared launch.
-        #[allow(dead_code, reason = "only those of `GROUPED` are used")]
-        mod members {
+        /// What each kernel does, once its thread has a context.
+        mod bodies {
             use super::*;
             $(pub(super) fn $name<T: Thread, E: Element>(cx: Context<T>) {
-                roles::run::<$algorithm, T, E, $packs>(cx, Member(fusion::$family));
+                roles::run::<$algorithm, T, E, $packs>(cx, fusion::$family);
             })*
         }
 
@@ -158,12 +156,10 @@ macro_rules! kernels {
         /// The kernel whose entry point has this name, for an emulator.
         pub fn find<T: Thread>(name: &str) -> Option<Entry<T>> {
             $($(entry!(name, $module $name, |thread, args: Args| {
-                Context::run(thread, args, &rows::$name.kernel, |cx| {
-                    roles::run::<$algorithm, T, $element, $packs>(cx, fusion::$family);
-                })
+                Context::run(thread, args, &rows::$name.kernel, bodies::$name::<T, $element>)
             });)*)*
             $($(entry!(name, grouped $member_module $member, |thread, args: GroupedArgs| {
-                run_member(thread, args, &rows::$member.kernel, members::$member::<T, $member_element>)
+                run_member(thread, args, &rows::$member.kernel, bodies::$member::<T, $member_element>)
             });)*)*
             entry!(name, admission admit, |thread, args: Args| {
                 Context::run(thread, args, &ADMISSION_KERNEL, admit)

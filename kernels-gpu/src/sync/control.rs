@@ -5,7 +5,7 @@ use super::give_up::{self, Alarm, Progress};
 use super::handshake::Handshake;
 use super::lock::Lock;
 use super::settings::Settings;
-use super::turn::{Ticket, Turn};
+use super::turn::{Ticket, Turn, close_channels};
 use super::{Channel, Warp};
 use crate::abi::args::LaunchFlags;
 use crate::abi::fault::{Cause, Finding};
@@ -55,6 +55,7 @@ impl<T: Thread, F: Fn(u32) -> Option<Finding>> ControlWarp<T, F> {
         if is_broken {
             rarely();
             self.raise_alarm_once();
+            close_channels(cx);
             return give_up::finish(cx, self.progress);
         }
         self.channel.turn.pass(cx, self.channel.epoch);

@@ -7,7 +7,9 @@
 //! The turn is passed on in two words, so that different warps can do it. The first says that the
 //! call has read all it needs. The second says that its clears are complete, and takes a fence.
 
-use crate::abi::epoch::{Epoch, HAS_RUN, is_turn_of};
+use crate::abi::WARP_SIZE;
+use crate::abi::epoch::{Epoch, HAS_RUN, is_turn_of, nobodys_turn};
+use crate::abi::kernel::MAX_CHANNELS;
 use crate::abi::layout::{private, shared};
 use crate::block::Context;
 use crate::hardware::{Target, Thread};
@@ -96,6 +98,24 @@ impl Turn {
         // SAFETY: this channel's second turn word.
         // Release: completes the clears before another stream's kernel sees the word in `load`.
         unsafe { cx.thread.store_word_release_gpu(to, next_words(cx, epoch)[1]) };
+    }
+}
+
+/// The control warp of a block that has given up: denies later calls their turn on every channel.
+///
+/// If the ranks' grids differ, a peer's block may still wait on a channel that this call does not use.
+/// Ranks that compare no call numbers would pair that block with a later call, and write their sum.
+pub(super) fn close_channels<T: Thread>(cx: Context<T>) {
+    // The alarm comes first, or a block that misses its turn here could report an overlap.
+    cx.thread.sync_warp();
+    // `opaque` hides the count, so that the compiler does not unroll this rare loop.
+    for step in 0..cx.thread.opaque((MAX_CHANNELS / WARP_SIZE).into()) as u32 {
+        let words = cx.private(private::turn(step * WARP_SIZE + cx.lane));
+        // SAFETY: a channel's turn words. Relaxed: later calls wait for this kernel's end.
+        unsafe {
+            let first = cx.thread.load_word_relaxed_sys(Target::at(words), 0);
+            cx.thread.store_word_relaxed_sys(Target::at(words + 4), nobodys_turn(first)[1]);
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use crate::rig::{Group, Machine, Rank};
 everywhere!(
     replays_and_eager_calls_on_any_stream_run_in_issue_order,
     equal_calls_meet_only_in_issue_order,
+    no_part_of_a_mismatched_call_meets_a_later_call,
 );
 
 fn issue(rank: &Rank, sum: &Sum, graph: Option<&Graph>, stream: &Stream) {
@@ -70,4 +71,21 @@ fn equal_calls_meet_only_in_issue_order(machine: &Machine) {
         meet(&strict, replays).iter().for_each(|sum| sum.assert_is(f32::NAN));
         assert!(matches!(fault_of(&strict, 0), Fault::Mismatch { .. }));
     }
+}
+
+/// Rank 1's second call equals rank 0's only one, most of whose blocks still wait for a partner.
+fn no_part_of_a_mismatched_call_meets_a_later_call(machine: &Machine) {
+    let group = machine.connect(2, config().issue_order());
+    let sums = [vec![16], vec![1, 16]].into_iter().zip_eq(&group.ranks).map(|(tokens, rank)| {
+        Vec::from_iter(tokens.into_iter().map(|tokens| Sum::new(rank, tokens, 1.5)))
+    });
+    let sums = Vec::from_iter(sums);
+    let graphs =
+        group.capture(|rank| sums[rank.index].iter().try_for_each(|sum| rank.launch(&sum.call())));
+    for (rank, graph) in group.ranks.iter().zip_eq(&graphs) {
+        issue(rank, &sums[rank.index][0], Some(graph), &rank.stream);
+    }
+    group.on_each(|rank| rank.stream.synchronize());
+    sums.iter().flatten().for_each(|sum| sum.assert_is(f32::NAN));
+    assert!(matches!(fault_of(&group, 0), Fault::Mismatch { .. }));
 }

@@ -309,8 +309,8 @@ pub const GROUP_BUGS: &[Patch] = &[
     },
     Patch {
         name: "shake-hands-after-giving-up",
-        file: "kernels-gpu/src/collective/member.rs",
-        edits: &[("has_given_up(tile.cx).then_some", "(has_given_up(tile.cx) & false).then_some")],
+        file: "kernels-gpu/src/sync/control.rs",
+        edits: &[("close_channels(cx);", "let _ = close_channels::<T>;")],
     },
     Patch {
         name: "start-earlier-members-again",

@@ -2,7 +2,6 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use allfuse_kernels::abi::{Pack, workspace};
 use fastrand::Rng;
 
 use crate::verifier::simulation::Simulation;
@@ -106,21 +105,11 @@ fn run(world: &World, mut rng: Rng) {
         }
     }
     let mut simulation = Simulation::new(gpus, address_map, rng);
-    let header_of_last_rank = |simulation: &Simulation, channel: usize| {
-        let slot = workspace::header(ranks as u32, channel as u32, ranks as u32 - 1);
-        let (window, _) = world.ranks[0].communicator.workspaces();
-        simulation.memory.read(0, window.of_rank(0) + u64::from(slot), size_of::<Pack>())
-    };
-    let before = [0, 1, 2].map(|channel| header_of_last_rank(&simulation, channel));
+    let before = [0, 1, 2].map(|channel| world.header_from(ranks - 1, channel, &simulation.memory));
     simulation.run();
-    // A member without a partner would take the next group's header for its own. The model's waits
-    // read the alarm at every poll, and a GPU's seldom do, so here that would hardly ever spoil a sum.
     if let Some(Mistake::Cut(calls)) = mistake {
-        assert_eq!(
-            header_of_last_rank(&simulation, calls),
-            before[calls],
-            "a header after giving up"
-        );
+        let after = world.header_from(ranks - 1, calls, &simulation.memory);
+        assert_eq!(after, before[calls], "a header after giving up");
     }
     for fault in (0..ranks).map(|rank| world.fault(rank, &simulation.memory)) {
         let is_mismatch = matches!(fault, Some(Fault::Mismatch { .. }));

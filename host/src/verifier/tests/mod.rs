@@ -2,6 +2,7 @@ mod copies;
 mod exhaustive;
 mod groups;
 mod messages;
+mod mismatch;
 mod model;
 mod neighbours;
 mod schedules;

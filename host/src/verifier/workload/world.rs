@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use allfuse_kernels::abi::PACK_BYTES;
 use allfuse_kernels::abi::layout::{self, host_page};
+use allfuse_kernels::abi::{PACK_BYTES, workspace};
 
 use super::stages;
 use crate::bootstrap::{Bootstrap, Threads};
@@ -134,6 +134,16 @@ impl World {
             cpu: Arc::clone(&cpus[rank]),
         };
         Self { spec, ranks: communicators.into_iter().enumerate().map(rank).collect() }
+    }
+
+    /// What rank 0 holds of a run's first header from `sender` on a channel.
+    ///
+    /// Tests look here for a header that a waiting block could take for its partner's. It would hardly
+    /// ever spoil a sum in the model, whose waits read the alarm at every poll while a GPU's seldom do.
+    pub(crate) fn header_from(&self, sender: usize, channel: usize, memory: &Memory) -> Vec<u32> {
+        let slot = workspace::header(self.spec.ranks as u32, channel as u32, sender as u32);
+        let (window, _) = self.ranks[0].communicator.workspaces();
+        memory.read(0, window.of_rank(0) + u64::from(slot), PACK_BYTES as usize)
     }
 
     /// Idle GPUs and their memory, as set-up left it. Neither may outlive the world.
