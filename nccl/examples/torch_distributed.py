@@ -6,9 +6,13 @@ Nothing here knows of allfuse.
 """
 
 import os
+import tempfile
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 torch.cuda.set_device(device)
@@ -46,6 +50,37 @@ check("all_gather", gathered, torch.cat([part(other, 5, torch.int64) for other i
 values = part(rank, 5, torch.uint8)
 dist.broadcast(values, src=ranks - 1)
 check("broadcast", values, part(ranks - 1, 5, torch.uint8))
+
+values = torch.tensor([rank - 1], device=device)
+dist.all_reduce(values, dist.ReduceOp.MIN)
+check("an int64 minimum", values, torch.tensor([-1], device=device))
+
+objects = [None] * ranks if rank == 0 else None
+dist.gather_object("x" * rank, objects)
+assert rank != 0 or objects == ["x" * other for other in range(ranks)], "gather_object is wrong"
+
+for sizes in [3] * ranks, [rank + other for other in range(ranks)]:
+    values = torch.empty(sum(sizes), dtype=torch.int64, device=device)
+    dist.all_to_all_single(values, torch.full_like(values, rank), sizes, sizes)
+    check("all_to_all_single", values.cpu(), torch.arange(ranks).repeat_interleave(torch.tensor(sizes)))
+
+sharded = distribute_tensor(part(rank, 1001, torch.float32), init_device_mesh("cuda", (ranks,)), [Shard(0)])
+check("distribute_tensor", sharded.full_tensor(), part(0, 1001, torch.float32))
+
+with tempfile.TemporaryDirectory() as own_folder:
+    folder, loaded = [own_folder], {"weight": torch.zeros_like(sharded)}
+    dist.broadcast_object_list(folder)
+    checkpoint.save({"weight": sharded}, checkpoint_id=folder[0])
+    checkpoint.load(loaded, checkpoint_id=folder[0])
+    check("a checkpoint", loaded["weight"].full_tensor(), part(0, 1001, torch.float32))
+
+# Each stage of the pipeline doubles its input.
+layer, batch = torch.nn.Linear(8, 8, bias=False, device=device), part(0, 64, torch.float32).view(8, 8)
+layer.weight.data = 2 * torch.eye(8, device=device)
+pipeline = ScheduleGPipe(PipelineStage(layer, rank, ranks, device), n_microbatches=4)
+values = pipeline.step(*[batch] * (rank == 0))
+if rank == ranks - 1:
+    check("a pipeline", values, batch * 2**ranks)
 
 graph, values = torch.cuda.CUDAGraph(), part(rank, 4096, torch.bfloat16)
 with torch.cuda.graph(graph):
