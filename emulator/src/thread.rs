@@ -261,12 +261,6 @@ impl Thread for Emulated {
         }
     }
 
-    unsafe fn store_half(self, to: Target, half: u32) {
-        let byte = |i: u32| Target { address: to.address.wrapping_add(i.into()), ..to };
-        // SAFETY: the caller's promise.
-        (0..2).for_each(|i| unsafe { self.store_byte(byte(i), half >> (8 * i)) });
-    }
-
     unsafe fn store_word(self, to: Target, word: u32) {
         self.store_words(to, 1, Pack([word; 4]), Order::Weak);
     }
@@ -421,7 +415,7 @@ impl Thread for Emulated {
     }
 
     fn max_or_nan(self, a: f32, b: f32) -> f32 {
-        if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) }
+        if a.is_nan() || b.is_nan() { f32::NAN } else { std::cmp::max_by(a, b, f32::total_cmp) }
     }
 
     fn sqrt(self, value: f32) -> f32 {

@@ -158,6 +158,13 @@ impl<T: Thread> Context<T> {
         rank.wrapping_sub(self.args.spans.root) < self.args.spans.sources
     }
 
+    /// Whether this rank is a source whose input is its own part of the output.
+    pub(crate) fn gathers_in_place(self) -> bool {
+        let (args, spans) = (self.args, &self.args.spans);
+        let earlier = u64::from(self.rank.wrapping_sub(spans.root));
+        args.input == args.sum.wrapping_add(earlier.wrapping_mul(spans.total_bytes))
+    }
+
     /// Whether this rank receives the sum. In a reduce only the root does.
     pub(crate) fn gets_sum(self) -> bool {
         !self.kernel.has_spans || self.is_source(self.rank)

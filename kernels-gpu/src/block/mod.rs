@@ -11,4 +11,5 @@ pub(crate) use context::{Context, Role};
 pub(crate) use elements::{Elements, Precision, Select};
 pub(crate) use numbers::{Numbers, PackOfNumbers};
 pub(crate) use registers::Preloaded;
+pub(crate) use tensors::Rows;
 pub(crate) use tile::Tile;

@@ -35,14 +35,18 @@ impl<T: Thread> Context<T> {
     /// Whether this is two-shot's loop with no register spare: on many ranks, or with sums in f32.
     /// Group scales, a second norm and older GPUs need more registers, so "many" starts sooner.
     pub(crate) fn lacks_registers(self) -> bool {
-        let is_older = self.thread.constants().generation < Generation::HOPPER;
         let is_heavy = self.has(Stages::FP8_GROUP | Stages::FP8_PACKED | Stages::PRE_NORM);
-        let few = if is_older | is_heavy { 4 } else { 8 };
+        let few = if self.is_before_hopper() | is_heavy { 4 } else { 8 };
         let holds_much = self.world_size > few || self.has(Stages::F32_RESIDUAL);
         let Needs { buffers, adder, .. } = self.needs();
         (buffers, adder) == (Buffers::Lamport, Adder::RunOwner)
             && !self.is_one_round()
             && holds_much
+    }
+
+    /// Whether the code is that of an older GPU, which takes more registers.
+    pub(crate) fn is_before_hopper(self) -> bool {
+        self.thread.constants().generation < Generation::HOPPER
     }
 
     /// Whether alarms and headers are [spread over cache lines](crate::abi::workspace), as host

@@ -2,7 +2,7 @@
 
 use core::array::from_fn;
 
-use super::{Elements, Select, Tile};
+use super::{Context, Elements, Select, Tile};
 use crate::abi::args::Args;
 use crate::abi::stages::Stages;
 use crate::abi::workspace::RUN_BYTES;
@@ -47,17 +47,45 @@ impl Args {
     }
 }
 
+impl<T: Thread> Context<T> {
+    /// Loads a pack of a tensor that is read once.
+    ///
+    /// # Safety
+    /// As for [`Thread::load`].
+    pub(crate) unsafe fn load_once(self, from: Target, otherwise: Pack) -> Pack {
+        let (thread, streams) = (self.thread, self.needs().streams);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if streams {
+                thread.load_streaming(from, otherwise)
+            } else {
+                thread.load(from, otherwise)
+            }
+        }
+    }
+
+    /// Stores a pack of a tensor that is written once.
+    ///
+    /// # Safety
+    /// As for [`Thread::store`].
+    pub(crate) unsafe fn store_once(self, to: Target, pack: Pack) {
+        let (thread, streams) = (self.thread, self.needs().streams);
+        // SAFETY: the caller's promise.
+        unsafe { if streams { thread.store_streaming(to, pack) } else { thread.store(to, pack) } }
+    }
+}
+
 impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     /// Loads this thread's packs, and returns zeros for those outside the row.
     pub(crate) fn load(self, rows: Rows) -> [Pack; K] {
         let first = self.first_pack(rows, 1);
         // SAFETY: an enabled target lies within the tensor.
-        from_fn(|k| unsafe { self.load_once(self.pack(first, 1, k), Pack::ZERO) })
+        from_fn(|k| unsafe { self.cx.load_once(self.pack(first, 1, k), Pack::ZERO) })
     }
 
-    /// The address of this thread's `k`th pack.
-    pub(crate) fn target(self, rows: Rows, k: usize) -> Target {
-        self.pack(self.first_pack(rows, 1), 1, k)
+    /// The address of the warp's first pack.
+    pub(crate) fn start_of_warp(self, rows: Rows) -> Address {
+        self.first_pack(rows, 1).wrapping_sub((self.lane * PACK_BYTES).into())
     }
 
     /// Loads this thread's packs of an addend that the call may lack. Absent packs are negative
@@ -65,7 +93,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     pub(crate) fn load_addend(self, rows: Rows) -> [Pack; K] {
         let from = |k| self.pack(self.first_pack(rows, 1), 1, k).only_if(rows.address != 0);
         // SAFETY: an enabled target lies within the tensor.
-        from_fn(|k| unsafe { self.load_once(from(k), E::IDENTITY) })
+        from_fn(|k| unsafe { self.cx.load_once(from(k), E::IDENTITY) })
     }
 
     /// Like [`Self::load_addend`], for a tensor in the precision of the sums.
@@ -74,7 +102,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         let from = |k| self.pack(self.first_pack(rows, width), width, k).only_if(rows.address != 0);
         // SAFETY: an enabled target lies within the tensor.
         let load =
-            |at| unsafe { self.load_once(at, Pack::select(is_f32, F32::IDENTITY, E::IDENTITY)) };
+            |at| unsafe { self.cx.load_once(at, Pack::select(is_f32, F32::IDENTITY, E::IDENTITY)) };
         from_fn(|k| Elements(halves(from(k), is_f32).map(load)))
     }
 
@@ -94,28 +122,12 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         from_fn(|k| Elements(halves(self.pack(first, width, k), is_f32).map(load)))
     }
 
-    /// Loads a pack of a tensor that is read once.
-    ///
-    /// # Safety
-    /// As for [`Thread::load`].
-    pub(crate) unsafe fn load_once(self, from: Target, otherwise: Pack) -> Pack {
-        let (thread, streams) = (self.cx.thread, self.cx.needs().streams);
-        // SAFETY: the caller's promise.
-        unsafe {
-            if streams {
-                thread.load_streaming(from, otherwise)
-            } else {
-                thread.load(from, otherwise)
-            }
-        }
-    }
-
     /// Writes this thread's packs, if the call has the tensor.
     pub(crate) fn store(self, rows: Rows, packs: [Pack; K]) {
         for k in 0..K {
             let to = self.pack(self.first_pack(rows, 1), 1, k).only_if(rows.address != 0);
             // SAFETY: an enabled target lies within the tensor.
-            unsafe { self.store_once(to, packs[k]) };
+            unsafe { self.cx.store_once(to, packs[k]) };
         }
     }
 
@@ -127,18 +139,8 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
                 self.pack(self.first_pack(rows, width), width, k).only_if(rows.address != 0);
             let to = halves(first, is_f32);
             // SAFETY: an enabled target lies within the tensor.
-            (0..2).for_each(|half| unsafe { self.store_once(to[half], residual[k].0[half]) });
+            (0..2).for_each(|half| unsafe { self.cx.store_once(to[half], residual[k].0[half]) });
         }
-    }
-
-    /// Stores a pack of a tensor that is written once.
-    ///
-    /// # Safety
-    /// As for [`Thread::store`].
-    pub(crate) unsafe fn store_once(self, to: Target, pack: Pack) {
-        let (thread, streams) = (self.cx.thread, self.cx.needs().streams);
-        // SAFETY: the caller's promise.
-        unsafe { if streams { thread.store_streaming(to, pack) } else { thread.store(to, pack) } }
     }
 
     /// Starts fetching the whole tile, if the call has the tensor and it is aligned. `width` is 2

@@ -166,6 +166,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         self.position(k) < self.len
     }
 
+    /// How many of this warp's packs lie within the tensors.
+    pub(crate) fn packs_of_warp(self) -> u32 {
+        self.len.saturating_sub(self.run(0) * WARP_SIZE).min(K as u32 * WARP_SIZE)
+    }
+
     /// The offset, in a contiguous tensor, of the tile's pack at `position`.
     pub(crate) fn offset_of(self, position: u32) -> u64 {
         let row_bytes = self.cx.args.tiling.row_packs * PACK_BYTES;

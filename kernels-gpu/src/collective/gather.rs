@@ -29,7 +29,7 @@ impl Algorithm for Gather {
                 let own_tile = tile.of_source(tile.cx.rank());
                 let own = input.load(own_tile);
                 buffers.post(own_tile, own);
-                store(output, own_tile, own);
+                store(output, own_tile.empty_if(tile.cx.gathers_in_place()), own);
             });
             buffers.announce();
             band.for_each_of_band(|tile| {

@@ -13,8 +13,8 @@ use crate::abi::workspace::RUN_BYTES;
 use crate::abi::{Address, PACK_BYTES, Pack};
 use crate::block::Context;
 use crate::exchange::Link;
-use crate::fusion::Bytes;
-use crate::hardware::{Thread, rarely};
+use crate::fusion::Span;
+use crate::hardware::{Target, Thread, rarely};
 use crate::sync::LoneWarp;
 
 pub(super) fn transfer<T: Thread>(cx: Context<T>, args: &MessageArgs) {
@@ -73,42 +73,45 @@ impl<T: Thread> Chunk<T> {
 
     /// This lane's packs of the runs from `first` on.
     fn load(self, first: u32) -> [Pack; MAX_LOADS] {
-        let (thread, from) = (self.cx.thread, |run| self.part(self.message.from, run));
-        if self.has_whole_packs(self.message.from) {
+        let (cx, tensor) = (self.cx, self.message.from);
+        if self.has_whole_packs(tensor) {
             // SAFETY: an enabled pack lies in the tensor.
-            return from_fn(|i| unsafe { thread.load(from(first + i as u32).whole(), Pack::ZERO) });
+            return from_fn(|i| unsafe { cx.thread.load(self.pack(tensor, first, i), Pack::ZERO) });
         }
         rarely();
-        // `opaque` prevents unrolling, which would repeat the long code for single bytes.
-        (0..thread.opaque(MAX_LOADS as u64) as u32).fold([Pack::ZERO; MAX_LOADS], |queue, run| {
-            let pack = from(first + run).load(thread);
-            from_fn(|i| if i + 1 < MAX_LOADS { queue[(i + 1) % MAX_LOADS] } else { pack })
-        })
+        self.span(tensor, first).load(cx, [Pack::ZERO; MAX_LOADS])
     }
 
-    fn store(self, first: u32, mut packs: [Pack; MAX_LOADS]) {
-        let (thread, to) = (self.cx.thread, |run| self.part(self.message.to, run));
-        if self.has_whole_packs(self.message.to) {
+    fn store(self, first: u32, packs: [Pack; MAX_LOADS]) {
+        let (cx, tensor) = (self.cx, self.message.to);
+        if self.has_whole_packs(tensor) {
             // SAFETY: an enabled pack lies in the tensor.
             return (0..MAX_LOADS)
-                .for_each(|i| unsafe { thread.store(to(first + i as u32).whole(), packs[i]) });
+                .for_each(|i| unsafe { cx.thread.store(self.pack(tensor, first, i), packs[i]) });
         }
         rarely();
-        for run in first..self.runs().min(first + MAX_LOADS as u32) {
-            to(run).store(thread, packs[0]);
-            packs = from_fn(|i| packs[(i + 1) % MAX_LOADS]);
-        }
+        self.span(tensor, first).store(cx, packs);
     }
 
     fn has_whole_packs(self, tensor: Address) -> bool {
         (tensor as u32 | self.bytes()).is_multiple_of(PACK_BYTES)
     }
 
-    fn part(self, tensor: Address, run: u32) -> Bytes {
-        let within = run * RUN_BYTES + self.cx.lane * PACK_BYTES;
-        let address = tensor.wrapping_add(self.offset() + u64::from(within));
+    /// This lane's pack of the `i`th run from `first` on.
+    fn pack(self, tensor: Address, first: u32, i: usize) -> Target {
+        let within = (first + i as u32) * RUN_BYTES + self.cx.lane * PACK_BYTES;
+        Target::when(within < self.bytes(), self.address(tensor, within))
+    }
+
+    /// The batch of runs from `first` on.
+    fn span(self, tensor: Address, first: u32) -> Span {
+        let count = (self.bytes() - first * RUN_BYTES).min(MAX_LOADS as u32 * RUN_BYTES);
         // SAFETY: the tensor has the message's bytes, and the chunk lies within those.
-        unsafe { Bytes::new(address, self.bytes().saturating_sub(within).into()) }
+        unsafe { Span::new(self.cx, self.address(tensor, first * RUN_BYTES), 0, count) }
+    }
+
+    fn address(self, tensor: Address, within: u32) -> Address {
+        tensor.wrapping_add(self.offset() + u64::from(within))
     }
 
     fn offset(self) -> u64 {

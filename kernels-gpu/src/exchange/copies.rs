@@ -40,7 +40,7 @@ pub(crate) fn sum_of_copies<W: Warp, E: Element, const K: usize>(
                 let is_copied = exists & (has_own_copy | (rank != cx.rank()));
                 let from = in_scratch(tile, rank, k).only_if(is_copied);
                 // SAFETY: an enabled target lies in that rank's addend in the scratch.
-                unsafe { tile.load_once(from, addend.stand_in(own)) }
+                unsafe { tile.cx.load_once(from, addend.stand_in(own)) }
             })
         })
     })

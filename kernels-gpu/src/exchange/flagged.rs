@@ -110,8 +110,9 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
 
     /// Like [`Self::sum_of_all`], but a run at a time: with few registers that takes fewer trips.
     fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
+        let is_tight = tile.cx.compresses() || tile.cx.is_before_hopper();
         let lacks_registers =
-            tile.cx.kernel.has_any_type || (tile.cx.compresses() && tile.cx.kernel.has_operation);
+            tile.cx.kernel.has_any_type || (is_tight && tile.cx.kernel.has_operation);
         if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 && !lacks_registers {
             return self.sum_of_all(tile, own);
         }

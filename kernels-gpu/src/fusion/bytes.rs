@@ -7,7 +7,7 @@ use crate::hardware::{Target, Thread, rarely};
 
 /// Some adjacent bytes of a tensor of the arguments.
 #[derive(Clone, Copy)]
-pub(crate) struct Bytes {
+pub(super) struct Bytes {
     pub address: Address,
     count: u32,
 }
@@ -15,12 +15,12 @@ pub(crate) struct Bytes {
 impl Bytes {
     /// # Safety
     /// The first `count` bytes at `address`, and at most a pack, lie in a tensor of the arguments.
-    pub(crate) unsafe fn new(address: Address, count: u64) -> Self {
+    pub(super) unsafe fn new(address: Address, count: u64) -> Self {
         Self { address, count: count.min(PACK_BYTES.into()) as u32 }
     }
 
     /// Loads the bytes, padded with zeros to a pack.
-    pub(crate) fn load(self, thread: impl Thread) -> Pack {
+    pub(super) fn load(self, thread: impl Thread) -> Pack {
         // SAFETY: each enabled access is aligned, and lies within the bytes.
         unsafe {
             let pack = thread.load(Target::when(self.is_pack(), self.address), Pack::ZERO);
@@ -28,16 +28,13 @@ impl Bytes {
                 return pack;
             }
             rarely();
-            if self.are_words() {
-                return Pack(from_fn(|i| thread.load_word(self.at(4 * i as u32), 0)));
-            }
             let byte = |i: usize| thread.load_byte(self.at(i as u32)) << (i % 4 * 8);
             Pack(from_fn(|word| (0..4).fold(0, |bytes, i| bytes | byte(4 * word + i))))
         }
     }
 
     /// Stores the first bytes of `pack`.
-    pub(crate) fn store(self, thread: impl Thread, mut pack: Pack) {
+    pub(super) fn store(self, thread: impl Thread, mut pack: Pack) {
         // SAFETY: each enabled access is aligned, and lies within the bytes.
         unsafe {
             thread.store(Target::when(self.is_pack(), self.address), pack);
@@ -45,28 +42,15 @@ impl Bytes {
             while done < self.count {
                 rarely();
                 let Pack([word, b, c, d]) = pack;
-                if self.are_words() {
-                    thread.store_word(self.at(done), word);
-                } else {
-                    (0..4).for_each(|i| thread.store_byte(self.at(done + i), word >> (8 * i)));
-                }
+                (0..4).for_each(|i| thread.store_byte(self.at(done + i), word >> (8 * i)));
                 // Shifts the words down, since an index would put the pack in local memory.
                 (pack, done) = (Pack([b, c, d, 0]), done + 4);
             }
         }
     }
 
-    /// The access to all the bytes at once, which is enabled if there are any. They must be an aligned pack.
-    pub(crate) fn whole(self) -> Target {
-        self.at(0)
-    }
-
     pub(super) fn is_pack(self) -> bool {
         (self.count == PACK_BYTES) & self.address.is_multiple_of(PACK_BYTES.into())
-    }
-
-    fn are_words(self) -> bool {
-        (self.address as u32 | self.count).is_multiple_of(4)
     }
 
     fn at(self, offset: u32) -> Target {

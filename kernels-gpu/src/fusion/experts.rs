@@ -90,7 +90,7 @@ fn add_batch<T: Thread, E: Element, const K: usize>(
             let address = start + k as u64 * u64::from(RUN_BYTES);
             let from = Target::when((rows[j] < experts.rows) & tile.holds(k), address);
             // SAFETY: the row is one of the input's, and the pack lies within it.
-            packs[j][k] = unsafe { tile.load_once(from, E::IDENTITY) };
+            packs[j][k] = unsafe { tile.cx.load_once(from, E::IDENTITY) };
         }
     }
     // An unused slot gets weight 0 and so adds -0, which changes no sum.

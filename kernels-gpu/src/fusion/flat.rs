@@ -3,11 +3,11 @@
 use core::array::from_fn;
 
 use super::bytes::Bytes;
-use super::{Epilogue, Fusion, Prologue};
+use super::{Epilogue, Fusion, Prologue, Span};
 use crate::abi::workspace::RUN_BYTES;
-use crate::abi::{Address, PACK_BYTES, Pack};
+use crate::abi::{Address, PACK_BYTES, Pack, WARP_SIZE};
 use crate::block::{Elements, Tile};
-use crate::hardware::{Element, Target, Thread};
+use crate::hardware::{Element, Target, Thread, rarely};
 
 /// A flat tensor whose output is laid out like its input.
 #[derive(Clone, Copy)]
@@ -15,12 +15,7 @@ pub(crate) struct Flat;
 
 impl Prologue for Flat {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
-        let bytes = |k| Piece::new(tile, k).of(tile.cx.args.input, 0);
-        match whole_packs(tile, bytes(0)) {
-            // SAFETY: the enabled packs lie within the tensor.
-            Some(packs) => packs.map(|from| unsafe { tile.load_once(from, Pack::ZERO) }),
-            None => from_fn(|k| bytes(k).load(tile.cx.thread)),
-        }
+        load(tile, |piece| piece.at(tile.cx.args.input, 0))
     }
 }
 
@@ -35,7 +30,7 @@ impl Epilogue for Flat {
         packs: [Elements; K],
         (): (),
     ) {
-        store(tile, packs, |piece| piece.of(tile.cx.args.sum, 0));
+        store(tile, packs, |piece| piece.at(tile.cx.args.sum, 0));
     }
 }
 
@@ -68,65 +63,138 @@ impl Epilogue for Joined {
             // the number wraps, but its tile is empty.
             let others = u64::from(piece.segment) * u64::from(spans.sources - 1)
                 + u64::from(tile.owner.wrapping_sub(spans.root));
-            piece.of(args.sum, others.wrapping_mul(spans.segment_bytes))
+            piece.at(args.sum, others.wrapping_mul(spans.segment_bytes))
         });
     }
 }
 
 impl Fusion for Joined {}
 
+/// `locate` gives the address of a piece in a tensor that has all the pieces of the call.
+fn load<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, E, K>,
+    locate: impl Fn(Piece) -> Address,
+) -> [Pack; K] {
+    if let (true, from) = whole_packs(tile, &locate) {
+        // SAFETY: the enabled packs lie within the tensor.
+        return from_fn(|k| unsafe { tile.cx.load_once(from(k), Pack::ZERO) });
+    }
+    rarely();
+    let (tile, mut packs) = (tile.unhoisted(), [Pack::ZERO; K]);
+    if has_short_segments(tile) {
+        for_each_pack(tile, locate, |bytes| packs = queued(packs, bytes.load(tile.cx.thread)));
+    } else {
+        for_each_span(tile, locate, |span| packs = span.load(tile.cx, packs));
+    }
+    packs
+}
+
 fn store<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
     packs: [Elements; K],
-    locate: impl Fn(Piece) -> Bytes,
+    locate: impl Fn(Piece) -> Address,
 ) {
-    let tile = if K > 2 { tile.unhoisted() } else { tile };
-    let bytes = |k| locate(Piece::new(tile, k));
-    match whole_packs(tile, bytes(0)) {
+    let (tile, mut packs) =
+        (if K > 2 { tile.unhoisted() } else { tile }, packs.map(Elements::pack));
+    if let (true, to) = whole_packs(tile, &locate) {
         // SAFETY: the enabled packs lie within the tensor.
-        Some(to) => (0..K).for_each(|k| unsafe { tile.store_once(to[k], packs[k].pack()) }),
-        None => (0..K).for_each(|k| bytes(k).store(tile.cx.thread, packs[k].pack())),
+        return (0..K).for_each(|k| unsafe { tile.cx.store_once(to(k), packs[k]) });
+    }
+    rarely();
+    let tile = tile.unhoisted();
+    if has_short_segments(tile) {
+        for_each_pack(tile, locate, |bytes| {
+            bytes.store(tile.cx.thread, packs[0]);
+            packs = queued(packs, packs[0]);
+        });
+    } else {
+        for_each_span(tile, locate, |span| span.store(tile.cx, packs));
     }
 }
 
-/// The targets of this thread's packs if all are aligned and lie in the segment of `first`, or if
-/// it has none. This usual case spares a division for each pack.
+/// The whole warp: whether each lane's packs, if it has any, are aligned and lie in one segment, and
+/// their targets in that usual case. An `Option` of the targets would hold registers across the loop.
 fn whole_packs<T: Thread, E: Element, const K: usize>(
     tile: Tile<T, E, K>,
-    first: Bytes,
-) -> Option<[Target; K]> {
-    let span = (K as u64 - 1) * u64::from(RUN_BYTES) + u64::from(PACK_BYTES);
-    let are_whole = first.is_pack() & (Piece::new(tile, 0).count >= span) & tile.holds(K - 1);
+    locate: impl Fn(Piece) -> Address,
+) -> (bool, impl Fn(usize) -> Target) {
+    let (piece, last) = (Piece::new(tile, tile.position(0)), K as u64 - 1);
+    let first = locate(piece);
+    let are_whole = first.is_multiple_of(PACK_BYTES.into())
+        & (piece.count >= last * u64::from(RUN_BYTES) + u64::from(PACK_BYTES))
+        & tile.holds(K - 1);
     let pack =
-        |k| Target::when(are_whole, first.address.wrapping_add(k as u64 * u64::from(RUN_BYTES)));
-    (are_whole | !tile.holds(0)).then(|| from_fn(pack))
+        move |k| Target::when(are_whole, first.wrapping_add(k as u64 * u64::from(RUN_BYTES)));
+    (tile.cx.thread.ballot(!are_whole & (piece.count != 0)) == 0, pack)
 }
 
-/// The bytes of the input that one pack carries.
+/// Whether a run can have so many segments that a span for each would be slower than single bytes.
+fn has_short_segments<T: Thread, E, const K: usize>(tile: Tile<T, E, K>) -> bool {
+    tile.cx.args.spans.segment_packs < WARP_SIZE
+}
+
+/// Visits the bytes of each of this thread's packs.
+fn for_each_pack<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, E, K>,
+    locate: impl Fn(Piece) -> Address,
+    mut visit: impl FnMut(Bytes),
+) {
+    // `opaque` prevents unrolling, which would repeat the long code for single bytes.
+    for k in 0..if K == 1 { 1 } else { tile.cx.thread.opaque(K as u64) as usize } {
+        let piece = Piece::new(tile, tile.position(k));
+        // SAFETY: the tensor has the bytes of each piece.
+        visit(unsafe { Bytes::new(locate(piece), piece.count) });
+    }
+}
+
+/// The whole warp: visits its part of each segment that it holds bytes of.
+fn for_each_span<T: Thread, E: Element, const K: usize>(
+    tile: Tile<T, E, K>,
+    locate: impl Fn(Piece) -> Address,
+    mut visit: impl FnMut(Span),
+) {
+    let (packs, mut first) = (tile.packs_of_warp(), 0);
+    while first < packs {
+        let piece = Piece::new(tile, tile.run(0) * WARP_SIZE + first);
+        let count = piece.count.min(((packs - first) * PACK_BYTES).into()) as u32;
+        // SAFETY: the tensor has the bytes of each piece.
+        visit(unsafe { Span::new(tile.cx, locate(piece), first, count) });
+        first += piece.packs_left;
+    }
+}
+
+/// `packs` without the first, and with `last` at the end. An index would put them in local memory.
+fn queued<const K: usize>(packs: [Pack; K], last: Pack) -> [Pack; K] {
+    from_fn(|i| if i + 1 < K { packs[(i + 1) % K] } else { last })
+}
+
+/// The input from one of its packs to the end of that pack's segment.
 #[derive(Clone, Copy)]
 struct Piece {
     segment: u32,
     offset: u64,
-    /// The number of bytes from `offset` to the end of the segment.
+    /// The number of its bytes: none if the tile does not hold the pack.
     count: u64,
+    /// The number of its packs, any padding included.
+    packs_left: u32,
 }
 
 impl Piece {
-    /// The piece of this thread's `k`th pack.
-    fn new<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, k: usize) -> Self {
+    fn new<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, position: u32) -> Self {
         let spans = &tile.cx.args.spans;
-        let pack = tile.row.wrapping_mul(tile.capacity()).wrapping_add(tile.position(k));
+        let pack = tile.row.wrapping_mul(tile.capacity()).wrapping_add(position);
         let segment = pack / spans.segment_packs.max(1);
-        let within = u64::from(pack - segment * spans.segment_packs) * u64::from(PACK_BYTES);
+        let index = pack - segment * spans.segment_packs;
+        let within = u64::from(index) * u64::from(PACK_BYTES);
         let start = u64::from(segment).wrapping_mul(spans.segment_bytes);
         let length = spans.segment_bytes.min(spans.total_bytes.saturating_sub(start));
-        let count = if tile.holds(k) { length.saturating_sub(within) } else { 0 };
-        Self { segment, offset: start.wrapping_add(within), count }
+        let count = if position < tile.len { length.saturating_sub(within) } else { 0 };
+        let packs_left = spans.segment_packs - index;
+        Self { segment, offset: start.wrapping_add(within), count, packs_left }
     }
 
-    /// The piece's bytes in a tensor of the arguments, where `others` more bytes come before them.
-    fn of(self, tensor: Address, others: u64) -> Bytes {
-        // SAFETY: the tensor has the bytes of each piece that a tile holds.
-        unsafe { Bytes::new(tensor.wrapping_add(self.offset).wrapping_add(others), self.count) }
+    /// The piece's address in a tensor in which `others` more bytes come before it.
+    fn at(self, tensor: Address, others: u64) -> Address {
+        tensor.wrapping_add(self.offset).wrapping_add(others)
     }
 }

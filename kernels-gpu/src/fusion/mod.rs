@@ -13,15 +13,15 @@ mod plain;
 mod quantize;
 mod rms_norm;
 mod selected;
+mod span;
 mod split_norm;
-mod unaligned;
 
 pub(crate) use any_type::AnyType;
 pub(crate) use argmax::Argmax;
-pub(crate) use bytes::Bytes;
 pub(crate) use flat::{Flat, Joined};
 pub(crate) use plain::Plain;
 pub(crate) use selected::Selected;
+pub(crate) use span::Span;
 pub(crate) use split_norm::SplitNorm;
 
 use crate::abi::Pack;

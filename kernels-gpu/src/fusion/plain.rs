@@ -1,11 +1,9 @@
 //! No fusion: the input is read as it is, and the sum written as it is.
 
-use core::array::from_fn;
-
-use super::{Epilogue, Fusion, Prologue, unaligned};
-use crate::abi::Pack;
+use super::{Epilogue, Fusion, Prologue, Span};
 use crate::abi::stages::Stages;
-use crate::block::{Elements, Tile};
+use crate::abi::{PACK_BYTES, Pack};
+use crate::block::{Elements, Rows, Tile};
 use crate::hardware::{Element, Thread, rarely};
 
 #[derive(Clone, Copy)]
@@ -18,8 +16,7 @@ impl Prologue for Plain {
             return tile.load(input);
         }
         rarely();
-        // SAFETY: an enabled target lies within the tensor, which is aligned to an element.
-        from_fn(|k| unsafe { unaligned::load(tile.cx.thread, tile.target(input, k)) })
+        span(tile, input).load(tile.cx, [Pack::ZERO; K])
     }
 }
 
@@ -39,11 +36,15 @@ impl Epilogue for Plain {
             return tile.store(output, sum.map(Elements::pack));
         }
         rarely();
-        for k in 0..K {
-            // SAFETY: an enabled target lies within the tensor, which is aligned to an element.
-            unsafe { unaligned::store(tile.cx.thread, tile.target(output, k), sum[k].pack()) };
-        }
+        span(tile, output).store(tile.cx, sum.map(Elements::pack));
     }
+}
+
+/// The warp's part of a tensor that is aligned only to an element.
+fn span<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, rows: Rows) -> Span {
+    let tile = tile.unhoisted();
+    // SAFETY: the packs that a tile holds lie within the tensor.
+    unsafe { Span::new(tile.cx, tile.start_of_warp(rows), 0, tile.packs_of_warp() * PACK_BYTES) }
 }
 
 impl Fusion for Plain {

@@ -123,8 +123,6 @@ pub trait Thread: Copy {
     unsafe fn load_byte(self, from: Target) -> u32;
     /// A weak store of a word's low byte.
     unsafe fn store_byte(self, to: Target, byte: u32);
-    /// A weak store of a word's low 16 bits.
-    unsafe fn store_half(self, to: Target, half: u32);
     /// A weak store of one word.
     unsafe fn store_word(self, to: Target, word: u32);
     /// A weak store of two words.
@@ -200,7 +198,7 @@ pub trait Thread: Copy {
 
     /// `a * b + c`, rounded once.
     fn fma(self, a: f32, b: f32, c: f32) -> f32;
-    /// The larger value, or NaN if either is NaN. Of two zeros, either may be returned.
+    /// The larger value, or NaN if either is NaN. +0 is above -0.
     fn max_or_nan(self, a: f32, b: f32) -> f32;
     /// The correctly rounded square root.
     fn sqrt(self, value: f32) -> f32;

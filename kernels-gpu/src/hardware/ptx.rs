@@ -275,10 +275,6 @@ impl Thread for Ptx {
         access!("st.global.u8 [{0}], {2}", to, in(reg32) byte);
     }
 
-    unsafe fn store_half(self, to: Target, half: u32) {
-        access!("st.global.u16 [{0}], {2}", to, in(reg32) half);
-    }
-
     unsafe fn store_word(self, to: Target, word: u32) {
         access!("st.global.b32 [{0}], {2}", to, in(reg32) word);
     }

@@ -2,7 +2,7 @@
 
 use allfuse::{Config, DType, Plan, Shape};
 use allfuse_reference::Format::F32;
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 
 use super::{Case, Kind, Sketch, WORLDS, config, run, run_all};
 use crate::rig::{Machine, Mode};
@@ -10,6 +10,7 @@ use crate::rig::{Machine, Mode};
 everywhere!(
     the_smallest_calls_work_at_any_world_size,
     a_plain_sum_may_have_any_length,
+    rows_of_any_length_move_between_any_addresses,
     every_plan_is_right,
     max_sms_caps_every_plan_and_blocks_take_many_rounds,
     the_widest_rows_work,
@@ -20,6 +21,18 @@ elsewhere!(every_plan_is_right, max_sms_caps_every_plan_and_blocks_take_many_rou
 fn a_plain_sum_may_have_any_length(machine: &Machine) {
     let sums = [50_257, 131_072, 1].map(|width| Sketch::new(Kind::FlatAllReduce, 1, width));
     run_all(&machine.connect(2, config(DType::Bf16)), Mode::Eager, sums);
+}
+
+/// A warp holds 512 or 2048 bytes, so these rows end within its packs and on both sides of their end.
+fn rows_of_any_length_move_between_any_addresses(machine: &Machine) {
+    let group = machine.connect(2, config(DType::Bf16));
+    let widths = [3, 497, 511, 512, 513, 1000, 2033, 2047, 2048, 2049, 4111];
+    for (seed, width) in (0..).zip(widths) {
+        let sketch = Sketch { seed, ..Sketch::new(Kind::AllGatherColumns, 3, width) };
+        let plans = Case::new(&group, sketch).plans(&group).into_iter();
+        let plans = plans.unique_by(Plan::packs_per_thread);
+        run_all(&group, Mode::Eager, plans.map(|plan| Sketch { plan: Some(plan), ..sketch }));
+    }
 }
 
 /// No rows, fewer rows than ranks, and a count that leaves the last shares short or empty.
