@@ -76,31 +76,31 @@ impl<T: Thread, const K: usize> Addends<T, K> {
         let mut sums = [E::map(E::widen(thread, E::IDENTITY), |zero| identity(operation, zero)); K];
         let mut overflows = Overflows::NONE;
         self.for_each(|addends| {
-            let packs = fetch(addends);
-            let mut fold = |operation| {
+            let mut packs = fetch(addends);
+            if operation == Operation::Sum {
                 for i in 0..MAX_LOADS {
-                    if !addends[i].exists {
-                        continue;
+                    if addends[i].exists {
+                        sums[i % K] = E::zip(sums[i % K], E::widen(thread, packs[i]), |a, b| a + b);
                     }
-                    let (k, values) = (i % K, E::widen(thread, packs[i]));
-                    sums[k] = match operation {
-                        Operation::Sum => E::zip(sums[k], values, |a, b| a + b),
-                        Operation::Mean => overflows.add::<E>(k, sums[k], values),
-                        _ => E::zip(sums[k], values, |a, b| extreme(operation, a, b)),
-                    };
                 }
-            };
-            // Matching here, and not for each element, makes sums several times faster.
-            match operation {
-                Operation::Sum => fold(Operation::Sum),
-                Operation::Mean => {
-                    rarely();
-                    fold(Operation::Mean);
-                }
-                _ => {
-                    rarely();
-                    fold(operation);
-                }
+                return;
+            }
+            rarely();
+            // `opaque` keeps the loop rolled, since unrolled it would take most of the time to compile.
+            let ranks =
+                (0..MAX_LOADS / K).fold(0, |ranks, i| ranks + u64::from(addends[i * K].exists));
+            for rank in 0..thread.opaque(ranks) as u32 {
+                let values: [_; K] = from_fn(|k| E::widen(thread, packs[k]));
+                sums = match operation {
+                    Operation::Mean => from_fn(|k| overflows.add::<E>(k, sums[k], values[k])),
+                    _ => from_fn(|k| E::zip(sums[k], values[k], |a, b| extreme(self.cx, a, b))),
+                };
+                // The compiler would peel the loop until a constant had filled the queue.
+                let filler = Pack([rank; 4]);
+                packs =
+                    from_fn(
+                        |i| if i + K < MAX_LOADS { packs[(i + K) % MAX_LOADS] } else { filler },
+                    );
             }
         });
         if operation == Operation::Mean {
@@ -169,9 +169,9 @@ fn identity(operation: Operation, zero: f32) -> f32 {
     }
 }
 
-/// The larger of two values for `Max`, and otherwise the smaller. The first NaN beats any number.
-fn extreme(operation: Operation, earlier: f32, later: f32) -> f32 {
-    let order = later.total_cmp(&earlier);
-    let is_later = if operation == Operation::Max { order.is_gt() } else { order.is_lt() };
-    if !earlier.is_nan() & (is_later | later.is_nan()) { later } else { earlier }
+/// The larger of two values for `Max`, and otherwise the smaller. A NaN beats any number.
+fn extreme<T: Thread>(cx: Context<T>, a: f32, b: f32) -> f32 {
+    let sign = u32::from(cx.operation() != Operation::Max) << 31;
+    let flip = |value: f32| f32::from_bits(value.to_bits() ^ sign);
+    flip(cx.thread.max_or_nan(flip(a), flip(b)))
 }
