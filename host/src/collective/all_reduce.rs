@@ -1,7 +1,7 @@
 //! The all-reduce of rows, plain or fused.
 
 use allfuse_kernels::abi::stages::Stages;
-use allfuse_kernels::collective::{Family, KERNELS};
+use allfuse_kernels::collective::Family;
 
 use super::{Collective, Definition, Flow, Part};
 use crate::shape::Extent;
@@ -18,13 +18,7 @@ pub(super) const DEFINITION: Definition = Definition {
         _ if listing.kernel.has_spans => false,
         Family::Plain => stages.is_empty(),
         Family::Staged => !stages.is_empty(),
-        // A kernel that is only for plain calls replaces the general one on its path.
-        _ => {
-            !stages.is_empty()
-                || !KERNELS
-                    .iter()
-                    .any(|twin| twin.family == Family::Plain && twin.path == listing.path)
-        }
+        _ => true,
     },
 };
 

@@ -9,9 +9,9 @@ use super::engine::Planned;
 use super::pending::Tally;
 use crate::call::independent_parts;
 use crate::fault::header::{self, Membership};
-use crate::plan::{Choice, GroupedKernel, Work};
+use crate::plan::{GroupedKernel, Work};
 use crate::platform::LaunchShape;
-use crate::{Call, Plan, RawStream, Result, Strategy};
+use crate::{Call, Plan, RawStream, Result};
 
 impl Communicator {
     /// The most calls that share a launch. A longer group takes several.
@@ -23,8 +23,6 @@ impl Communicator {
     /// and count as one call. Those are the flat all-reduce, the reduce, the plain reduce-scatter, the
     /// all-gather and the broadcast, unless they name a strategy or a plan. So all ranks must make the
     /// same groups, or they get a [`Fault::Mismatch`](crate::Fault::Mismatch).
-    ///
-    /// **Shared launches have not run on a GPU.**
     ///
     /// # Errors
     /// As for `launch`. If one call is refused, none is launched, and all count as skipped.
@@ -53,10 +51,8 @@ impl Communicator {
         let checked = checked.and_then(|()| calls.iter().try_for_each(|call| self.check(call)));
         checked.inspect_err(|_| skip(calls))?;
         while let Some(first) = calls.first() {
-            let is_automatic =
-                |call: &&Call| matches!(call.options.choice, Choice::Strategy(Strategy::Auto));
-            let members =
-                self.engine.limits.members(calls.iter().take_while(is_automatic).map(Call::recipe));
+            let automatic = calls.iter().take_while(|call| call.options.choice.is_automatic());
+            let members = self.engine.limits.members(automatic.map(Call::recipe));
             let (these, rest) = calls.split_at(members.len().max(1));
             let launched = if members.len() > 1 {
                 let is_admitted = is_admitted(members.iter().map(|(_, plan)| plan.clusters).sum());

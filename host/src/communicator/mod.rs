@@ -163,7 +163,12 @@ impl Communicator {
     /// Whether [`launch`](Self::launch) would take the call's shape, numbers and addresses. Unlike a
     /// refused launch, asking counts as no call.
     pub fn check(&self, call: &Call) -> Result<()> {
-        self.plan(call).and_then(|_| call.check(self.rank_info()))
+        let work = self.work(call)?;
+        // Set-up has made sure that all work has an automatic plan.
+        if !call.options.choice.is_automatic() {
+            self.engine.limits.plan(work, call.options.choice)?;
+        }
+        call.check(self.rank_info())
     }
 
     /// Queues a call on a stream. It does not allocate, load or wait, so it can be captured in a

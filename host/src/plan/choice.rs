@@ -19,7 +19,7 @@ impl Limits {
         allowed.find_map(|timed| {
             let was_timed =
                 |variant: &Variant| (variant.path(), variant.packs()) == (timed.path, timed.packs);
-            Variant::of(work.module)
+            self.variants(work.module)
                 .filter(was_timed)
                 .find_map(|variant| self.fit(work, variant, timed.warps))
         })
@@ -66,7 +66,7 @@ impl Limits {
     pub(super) fn rank_paths(&self, work: Work) -> impl Iterator<Item = (u64, Path)> + Clone {
         let mut ranked = ArrayVec::<(u64, Variant), { Variant::COUNT }>::new();
         for variant in
-            self.route.variants(work.module).filter(|variant| self.allows(work, variant.needs()))
+            self.variants(work.module).filter(|variant| self.allows(work, variant.needs()))
         {
             if ranked.iter().all(|(_, earlier)| earlier.needs() != variant.needs()) {
                 ranked.push((self.predict(work, variant.needs()), variant));
@@ -100,7 +100,8 @@ impl Limits {
             work.packs() <= u64::from(self.useful_sms(work)) * u64::from(FEWEST_WARPS * WARP_SIZE);
         let has_choice = work.module.collective == Collective::AllReduce;
         let fewest_packs = if is_sparse || !has_choice { 1 } else { 2 };
-        let mut variants = Variant::of(work.module)
+        let mut variants = self
+            .variants(work.module)
             .filter(|variant| variant.path() == path && variant.packs() >= fewest_packs);
         let ruled = variants.find_map(|variant| self.fit(work, variant, self.warps(work, variant)));
         // The rule knows neither what a GPU can hold, nor that a kernel has no loop.

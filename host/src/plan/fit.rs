@@ -35,12 +35,12 @@ impl Limits {
     }
 
     pub(super) fn has_strategy(&self, work: Work, strategy: Strategy) -> bool {
-        self.route.variants(work.module).any(|variant| work.is_served(strategy, variant.needs()))
+        self.variants(work.module).any(|variant| work.is_served(strategy, variant.needs()))
     }
 
     /// Every plan that fits and wastes no whole warp.
     pub(crate) fn plans(&self, work: Work) -> impl Iterator<Item = Plan> {
-        self.route.variants(work.module).flat_map(move |variant| {
+        self.variants(work.module).flat_map(move |variant| {
             let warps =
                 move |&warps: &u32| match work.module.has_rows() && !work.module.scans_rows() {
                     true => {
@@ -61,7 +61,10 @@ impl Limits {
         let fits_compressed = |variant: Variant| {
             variant.needs().compresses && self.fit(work, variant, variant.most_warps()).is_some()
         };
-        work.allows(needs) && !(must_try && Variant::of(work.module).any(fits_compressed))
+        let is_barred = needs.buffers == Buffers::Copied && !self.route.has_copy_engines;
+        work.allows(needs)
+            && !is_barred
+            && !(must_try && self.variants(work.module).any(fits_compressed))
     }
 
     pub(super) fn longest_tile(&self, work: Work, needs: Needs) -> u32 {
@@ -82,7 +85,7 @@ impl Limits {
         let mut plan = Plan { variant, warps, cluster_size: 1, clusters: 1, is_multicast };
         let is_too_long = plan.tile_packs() > self.longest_tile(work, variant.needs())
             || warps > variant.most_warps();
-        if !variant.is_in(work.module) || !self.allows(work, variant.needs()) || is_too_long {
+        if !self.allows(work, variant.needs()) || is_too_long {
             return None;
         }
         if work.module.has_rows() {
@@ -90,7 +93,7 @@ impl Limits {
         }
         let Tiling { rows, row_packs, .. } = work.tiling(plan);
         let has_scratch = || work.has_its_path || self.chunk_rows(row_packs) > 0;
-        if variant.is_copied() && !(self.route.has_copy_engines && has_scratch()) {
+        if variant.is_copied() && !has_scratch() {
             return None;
         }
         plan.clusters =

@@ -58,7 +58,8 @@ impl Limits {
             let own = GroupedKernel::of(work.module, variant);
             *kernel.get_or_insert(own) == own
         };
-        let works = recipes.take(MAX_MEMBERS).map_while(|recipe| self.as_member(recipe));
+        let candidates = recipes.take(MAX_MEMBERS).map_while(|recipe| self.as_candidate(recipe));
+        let works = candidates.map_while(remembering(|candidate| self.as_member(candidate)));
         let works = ArrayVec::<_, MAX_MEMBERS>::from_iter(works.take_while(shares_kernel));
         let mut most = Members::new();
         for warps in WARPS {
@@ -69,18 +70,24 @@ impl Limits {
         most
     }
 
-    /// A call's work and kernel as a member, unless it should be faster alone.
-    fn as_member(&self, recipe: &Recipe) -> Option<(Work, Variant)> {
+    /// A call's work alone, and the module and kernel that it would have as a member.
+    fn as_candidate(&self, recipe: &Recipe) -> Option<(Work, Module, Variant)> {
         let &(module, variant) = self.grouped.get(&Module::of(recipe))?;
         // The kernels for any type let the f32 sum behind a mean overflow.
-        if module.has_any_type() && !recipe.needs_any_type() && recipe.op == Op::Mean {
-            return None;
-        }
-        let alone = Work::of(recipe, self.world_size as usize);
+        let may_overflow =
+            module.has_any_type() && !recipe.needs_any_type() && recipe.op == Op::Mean;
+        (!may_overflow).then(|| (Work::of(recipe, self.world_size as usize), module, variant))
+    }
+
+    /// A candidate's work and kernel as a member, unless it should be faster alone.
+    fn as_member(
+        &self,
+        (alone, module, variant): (Work, Module, Variant),
+    ) -> Option<(Work, Variant)> {
         let work = Work { module, ..alone };
         // The members wait for their hops together, so each adds only the time of its bytes.
         let time = |work| self.predict(work, variant.needs());
-        let added_ns = time(work) - time(Work { tokens: 1, ..work }).min(time(work));
+        let added_ns = time(work).saturating_sub(time(Work { tokens: 1, ..work }));
         let is_faster = || {
             added_ns <= LAUNCH_NS
                 || self.rank_paths(alone).next().is_some_and(|(ns, _)| added_ns <= LAUNCH_NS + ns)
@@ -92,16 +99,27 @@ impl Limits {
 
     /// The first calls that fit with a block for each tile, on the SMs that may wait in place.
     fn fit_members(&self, works: &[(Work, Variant)], warps: u32) -> Members {
-        let (most_blocks, mut blocks) =
-            (self.waiting_sms.min(self.sm_count).min(MAX_MEMBER_BLOCKS), 0);
-        let fit = |&(work, variant): &(Work, Variant)| {
+        let most_blocks = self.waiting_sms.min(self.sm_count).min(MAX_MEMBER_BLOCKS);
+        let fit = remembering(|(work, variant): (Work, Variant)| {
             let plan = self.fit(work, variant, warps).filter(|&plan| {
                 work.rounds(plan) == 1 && plan.tile_packs() <= MAX_MEMBER_TILE_PACKS
             })?;
-            blocks += plan.clusters;
-            (blocks <= self.most_clusters(work.module, plan).min(most_blocks))
-                .then_some((work, plan))
+            Some((work, plan, self.most_clusters(work.module, plan).min(most_blocks)))
+        });
+        let count = |blocks: &mut u32, (work, plan, room): (Work, Plan, u32)| {
+            *blocks += plan.clusters;
+            (*blocks <= room).then_some((work, plan))
         };
-        works.iter().map_while(fit).collect()
+        works.iter().copied().map_while(fit).scan(0, count).collect()
+    }
+}
+
+/// `function`, which does not run again for its last argument. A group's calls are mostly alike, and
+/// planning each would take longer than their launch.
+fn remembering<A: Copy + PartialEq, R: Copy>(function: impl Fn(A) -> R) -> impl FnMut(A) -> R {
+    let mut last: Option<(A, R)> = None;
+    move |argument| match last {
+        Some((known, result)) if known == argument => result,
+        _ => last.insert((argument, function(argument))).1,
     }
 }

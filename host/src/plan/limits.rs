@@ -99,7 +99,7 @@ pub(crate) struct Limits {
     channels: u32,
     /// The most blocks of a kernel that talks to no peer, and so needs no channel of the workspace.
     most_local_blocks: u32,
-    residency: Vec<(Module, Residency)>,
+    residency: BTreeMap<Module, Residency>,
 }
 
 impl Limits {
@@ -150,8 +150,14 @@ impl Limits {
             grouped: config.grouped(link).collect(),
             channels,
             most_local_blocks: MAX_CHANNELS.min(config.most_blocks()),
-            residency,
+            residency: residency.into_iter().collect(),
         }
+    }
+
+    /// The module's kernels that are loaded, in the table's order.
+    pub(super) fn variants(&self, module: Module) -> impl Iterator<Item = Variant> + Clone {
+        let indices = self.residency.get(&module).into_iter().flat_map(|table| table.0.keys());
+        indices.filter_map(|&index| Variant::from_index(index))
     }
 
     /// Makes sure that every shape of the configuration has a plan in each strategy.
@@ -199,7 +205,7 @@ impl Limits {
     /// The most clusters like the plan's that can run at once: none if its tile does not fit.
     pub(super) fn most_clusters(&self, module: Module, plan: Plan) -> u32 {
         let resident = || {
-            let (_, table) = self.residency.iter().find(|(loaded, _)| *loaded == module)?;
+            let table = self.residency.get(&module)?;
             let by_size = table.0.get(&plan.variant.index())?.get(plan.warps as usize - 1)?;
             by_size.get(plan.cluster_size as usize - 1)
         };
@@ -248,7 +254,13 @@ mod tests {
     /// On a GPU that would hold any grid.
     fn limits(config: &Config, world_size: u32) -> Limits {
         let module = Module::all_reduce(config.dtypes[0], Pattern::fused());
-        let roomy = Residency((0..Variant::COUNT).map(|at| (at, [[u16::MAX; 8]; 16])).collect());
+        let roomy = Residency(
+            config
+                .route(Link::NvLink)
+                .variants(module)
+                .map(|it| (it.index(), [[u16::MAX; 8]; 16]))
+                .collect(),
+        );
         Limits::new(
             config,
             world_size,

@@ -61,6 +61,12 @@ pub(crate) enum Choice {
     Plan(Plan),
 }
 
+impl Choice {
+    pub(crate) fn is_automatic(self) -> bool {
+        matches!(self, Self::Strategy(Strategy::Auto))
+    }
+}
+
 impl Plan {
     /// The strategy, which is never [`Strategy::Auto`]. Through host memory and in the other
     /// [`Collective`](crate::Collective)s it tells the number of hops, except that a long flat all-reduce or reduce with

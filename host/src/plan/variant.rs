@@ -16,16 +16,12 @@ impl Variant {
 
     /// The kernels that a module has, in the table's order.
     pub(crate) fn of(module: Module) -> impl Iterator<Item = Self> + Clone {
-        (0..Self::COUNT as u8).map(Self).filter(move |variant| variant.is_in(module))
+        (0..Self::COUNT as u8).map(Self).filter(move |variant| module.has(variant.listing()))
     }
 
     /// The most warps of a block that carry data.
     pub(super) fn most_warps(self) -> u32 {
         self.needs().most_data_threads() / WARP_SIZE
-    }
-
-    pub(super) fn is_in(self, module: Module) -> bool {
-        module.has(self.listing())
     }
 
     pub(crate) fn from_index(index: usize) -> Option<Self> {

@@ -12,7 +12,7 @@ use crate::shape::Extent;
 use crate::{Collective, Op, Shape};
 
 /// Where a registered input lies. It is the same on every rank.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct RegisteredInput {
     pub page: u32,
     /// From the start of a rank's workspace.
@@ -20,7 +20,7 @@ pub(crate) struct RegisteredInput {
 }
 
 /// What planning needs to know of a call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Work {
     pub module: Module,
     /// A flat tensor counts as rows of one pack.

@@ -44,7 +44,7 @@ pub struct Listing {
 pub enum Family {
     /// Rows with any set of [`Stages`].
     Any,
-    /// Like `Any`, but never the plain all-reduce, whose rows the host can always make narrow.
+    /// Like `Any`, but never the plain all-reduce, which has a better kernel on that path.
     Staged,
     /// The plain all-reduce alone, which has registers to spare.
     Plain,
@@ -183,7 +183,7 @@ kernels! {
     two_shot_once_x2 TwoShot        2 One  Any  [f16 F16, bf16 Bf16, f32 F32];
     two_shot_x2      TwoShot        2 Many Any  [f16 F16, bf16 Bf16, f32 F32];
     pull_one_x4      PullOneStage   4 Many Any  [f16 F16, bf16 Bf16, f32 F32];
-    pull_two_x4      PullTwoStage   4 Many Any  [f16 F16, bf16 Bf16, f32 F32];
+    pull_two_x4      PullTwoStage   4 Many Staged [f16 F16, bf16 Bf16, f32 F32];
     pull_two_x8      PullTwoStage   8 Many Plain [f16 F16, bf16 Bf16, f32 F32];
     // Only f32 has rows too wide for a cluster at two packs a thread.
     one_shot_x4      OneShot        4 Many Staged [f32 F32];
