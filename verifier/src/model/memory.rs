@@ -3,6 +3,7 @@
 //!
 //! The driver may land any word at any time. The model itself lands a word only where it must:
 //!
+//! - at once, if only one of its bytes is stored;
 //! - before another access to it that the store [precedes](Issuer::precedes), except that a plain
 //!   access does not wait for a multicast store, whose address is an alias;
 //! - when a release pattern that follows the store synchronises with an acquire pattern;
@@ -165,7 +166,13 @@ impl Memory {
                     self.issue(PendingStore { location, words, pack, issuer, order, is_multicast });
                 }
             }
-            Request::StoreByte(..) => panic!("the model has no stores of less than a word"),
+            // Only the ends of tensors are written byte by byte, and no other rank reads those.
+            Request::StoreByte(to, byte) => {
+                let shift = to % 4 * 8;
+                self.update(issuer, to & !3, |old| {
+                    old & !(0xFF << shift) | u32::from(byte) << shift
+                });
+            }
             Request::Prefetch(from) => _ = self.address_map.locate(issuer.rank(), from, false),
             Request::Fence => {
                 let own = self.observed.extract_if(.., |(reader, _)| reader.is_thread(issuer));

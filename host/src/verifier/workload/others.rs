@@ -39,7 +39,7 @@ impl Kind {
         use Collective::*;
         let plain = [FlatAllReduce, FlatAllReduce, AllGather, Broadcast, Reduce, ReduceScatter];
         let collective = match fusion.problem.norm {
-            // An index is as long as an f32, and the model stores no less than a word.
+            // The indices and the values are judged as one tensor, and an index is as long as an f32.
             _ if fusion.problem.format() == Format::F32 && rng.usize(..4) == 0 => Argmax,
             None => rng.choice(plain).unwrap(),
             Some(_) => rng.choice([ReduceScatter, ShardedNorm, ShardedNorm, SplitNorm]).unwrap(),

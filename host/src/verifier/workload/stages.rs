@@ -1,5 +1,5 @@
 //! The optional stages that schedules draw: all that wait, exchange or can fail. The others add only
-//! arithmetic, or stores of single bytes, which the model lacks.
+//! arithmetic and stores.
 
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_reference::{Experts, Format, Fusion, Norm, Quantizer, Tensor};
