@@ -78,16 +78,17 @@ impl Limits {
 
     /// The model's time for a path, in nanoseconds.
     pub(super) fn predict(&self, work: Work, needs: Needs) -> u64 {
-        let (ranks, sm_count) = (self.world_size.into(), self.useful_sms(work).into());
-        let fabric = Fabric { link: self.route.link, ranks, sm_count };
-        // The root of a reduce does all that a rank of an all-reduce does, and the others wait for it.
+        let (ranks, sm_count) = (self.world_size.into(), u64::from(self.useful_sms(work)));
+        // The root of a reduce does all that a rank of an all-reduce does, and the others wait for it. Its
+        // threads hold twice the packs, which saves as many rounds as twice the SMs would.
         let has_one_owner =
             needs.adder == Adder::RowOwner && work.module.collective.definition().has_root;
-        let adder = if has_one_owner && needs.buffers == Buffers::Flagged {
-            Adder::EveryRank
+        let (adder, sm_count) = if has_one_owner && needs.buffers == Buffers::Flagged {
+            (Adder::EveryRank, 2 * sm_count)
         } else {
-            needs.adder
+            (needs.adder, sm_count)
         };
+        let fabric = Fabric { link: self.route.link, ranks, sm_count };
         let (bytes, is_registered) = (work.wire_bytes(needs), work.registered.is_some());
         let extra = (work.risked_hops(needs) + work.coding_hops(needs)) * fabric.link.hop_ns();
         fabric.nanoseconds(Needs { adder, ..needs }, bytes, is_registered) + extra
