@@ -140,8 +140,7 @@ impl Args {
         let method =
             if self.on_cpu() { Method::EMULATED } else { Method::on_gpu(cell.shape.tokens) };
         let is_in_bands = self.bands.count.is_some();
-        let method =
-            rig.discount_flushes(if is_in_bands { method.for_copies() } else { method })?;
+        let method = rig.discount_flushes(method)?;
 
         let pdls = match (communicator.has_pdl(), cell.kind.collective) {
             (false, _) => &[Pdl::Off],
@@ -165,6 +164,8 @@ impl Args {
                 };
                 let forced = plan.filter(|_| !is_in_bands);
                 let configure = |call: Call| pdl.apply(forced.into_iter().fold(call, Call::plan));
+                let is_copied = is_in_bands || plan.is_some_and(|plan| plan.uses_copy_engines());
+                let method = if is_copied { method.for_copies() } else { method };
                 let graphs = workload.capture(method.calls, configure, coverage);
                 let time = graphs.and_then(|mut graphs| rig.time(&mut graphs, method, give_up));
                 let time = time.with_context(|| in_words(plan))?;
