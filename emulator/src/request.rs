@@ -54,9 +54,9 @@ impl Request {
         }
     }
 
-    /// Whether this is a store of whole words to global memory.
+    /// Whether this is a store to global memory.
     pub fn writes(self) -> bool {
-        matches!(self, Self::Store(..) | Self::Multicast(..))
+        matches!(self, Self::Store(..) | Self::StoreByte(..) | Self::Multicast(..))
     }
 }
 
