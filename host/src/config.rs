@@ -222,17 +222,22 @@ impl Config {
 
     /// The modules that its calls can need.
     pub(crate) fn modules(&self) -> impl Iterator<Item = Module> {
-        let basic = [Pattern::all_reduce(), Pattern::fused()];
-        let of_dtype = move |&dtype| basic.map(|pattern| Module::all_reduce(dtype, pattern));
-        let rows = self.dtypes.iter().flat_map(of_dtype).chain(self.staged.iter().copied());
+        let rows = self.patterns().filter_map(|base| base.for_collective(Collective::AllReduce));
         let others = self.collectives.iter().flat_map(|&collective| {
-            rows.clone().filter_map(move |module| module.for_collective(collective))
+            self.patterns().filter_map(move |module| module.for_collective(collective))
         });
         let reductions = self.collectives.iter().filter(|it| it.definition().is_reduction());
         let others =
             BTreeSet::from_iter(others.chain(reductions.copied().map(Module::of_any_type)));
         rows.chain(others)
-            .filter(|module| !self.is_plain_only || module.pattern == Pattern::all_reduce())
+    }
+
+    /// Each type with each of its patterns, as a module of the all-reduce, which may lack that pattern.
+    pub(crate) fn patterns(&self) -> impl Iterator<Item = Module> {
+        let basic = [Pattern::all_reduce(), Pattern::fused()];
+        let of_dtype = move |&dtype| basic.map(|pattern| Module::all_reduce(dtype, pattern));
+        let all = self.dtypes.iter().flat_map(of_dtype).chain(self.staged.iter().copied());
+        all.filter(|module| !self.is_plain_only || module.pattern == Pattern::all_reduce())
     }
 
     /// The modules whose calls can share a launch, each with its [`Route::grouped`].

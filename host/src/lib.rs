@@ -93,8 +93,8 @@ mod verifier;
 pub use arch::Arch;
 pub use bootstrap::Bootstrap;
 pub use call::{
-    Call, Factor, Input, MoeFinalize, MoeReduction, Pattern, Quantization, Quantized, Release,
-    RmsNorm, Strides,
+    Call, Factor, HyperConnections, Input, MoeFinalize, MoeReduction, Pattern, Quantization,
+    Quantized, Release, RmsNorm, Strides,
 };
 pub use collective::{Collective, Op};
 pub use communicator::{Communicator, Flight};

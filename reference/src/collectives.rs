@@ -5,8 +5,9 @@
 use std::ops::Range;
 
 pub use crate::mismatch::{check_bytes, check_exact};
+use crate::sigmoid::sigmoid;
 pub use crate::tensor::rows_of;
-use crate::{Expected, Mismatch, Norm, Outputs, Problem, Tensor};
+use crate::{Expected, Format, Mismatch, Norm, Outputs, Tensor};
 
 /// How a reduction combines the ranks' values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +63,11 @@ pub fn share(rows: usize, ranks: usize, rank: usize) -> Range<usize> {
     (rank * most).min(rows)..((rank + 1) * most).min(rows)
 }
 
+/// The columns that `rank` keeps, of rows that are cut into `ranks` equal parts.
+pub fn share_of_columns(bytes: &[u8], row_bytes: usize, ranks: usize, rank: usize) -> Vec<u8> {
+    bytes.chunks((row_bytes / ranks).max(1)).skip(rank).step_by(ranks).flatten().copied().collect()
+}
+
 /// The inputs end to end.
 pub fn gather(inputs: &[impl AsRef<[u8]>]) -> Vec<u8> {
     gather_columns(1, inputs)
@@ -97,7 +103,7 @@ pub fn argmax(rows: usize, shards: &[Tensor]) -> (Vec<u32>, Tensor) {
     (columns.into_iter().map(|column| column as u32).collect(), values)
 }
 
-/// The right outputs of an RMSNorm whose columns are spread evenly over the ranks.
+/// The right outputs of an RMSNorm whose columns are spread over the ranks.
 #[derive(Clone, Debug)]
 pub struct SplitNorm {
     whole: Expected,
@@ -105,21 +111,38 @@ pub struct SplitNorm {
 }
 
 impl SplitNorm {
-    /// Solves the norm of all columns. `norm` has every rank's weights end to end, and no residual.
+    /// Solves the norm of all columns. The inputs may differ in width. `norm` has every rank's weights
+    /// end to end, and no residual.
     pub fn solve(inputs: &[Tensor], norm: &Norm) -> Self {
+        Self::solve_gated(inputs, &[], norm)
+    }
+
+    /// The same for `input * (gate * sigmoid(gate))` in f32, with a gate for each rank or for none.
+    pub fn solve_gated(inputs: &[Tensor], gates: &[Tensor], norm: &Norm) -> Self {
         assert!(norm.residual.is_none(), "a split norm has no residual");
-        let hidden = norm.weight.len();
-        let width = hidden / inputs.len();
-        let joined = join(inputs[0].len() / width, inputs);
-        let problem = Problem { hidden, inputs: vec![joined], norm: Some(norm.clone()) };
-        let whole = problem.solve();
-        let normed = whole.normed.as_ref().expect("the problem has a norm");
-        let of_rank = |(rank, input): (usize, &Tensor)| {
-            let own = normed.chunks(width).skip(rank).step_by(inputs.len()).flatten();
-            let (format, normed) = (input.format(), Some(own.copied().collect()));
-            Expected { hidden: width, format, total: input.clone(), normed, pre_norm: None }
+        let (hidden, format) = (norm.weight.len(), inputs[0].format());
+        let rows = inputs.iter().map(Tensor::len).sum::<usize>() / hidden;
+        let mut total = join(rows, inputs);
+        if !gates.is_empty() {
+            let (gates, gate) = (join(rows, gates), |(x, z): (f32, f32)| x * (z * sigmoid(z)));
+            total = Tensor::from_values(Format::F32, total.values().zip(gates.values()).map(gate));
+        }
+        let expect = |hidden, total, normed| Expected {
+            hidden,
+            format,
+            total,
+            normed: Some(normed),
+            pre_norm: None,
+            collapsed: None,
         };
-        Self { ranks: inputs.iter().enumerate().map(of_rank).collect(), whole }
+        let (normed, mut end) = (norm.apply(&total, format), 0);
+        let of_rank = |input: &Tensor| {
+            let own = end..end + input.len() / rows.max(1);
+            end = own.end;
+            let normed = normed.chunks(hidden).flat_map(|row| &row[own.clone()]).copied();
+            expect(own.len(), input.clone(), normed.collect())
+        };
+        Self { ranks: inputs.iter().map(of_rank).collect(), whole: expect(hidden, total, normed) }
     }
 
     /// The right outputs with all ranks' columns side by side.
@@ -178,6 +201,7 @@ mod tests {
     fn a_gather_stacks_or_joins() {
         assert_eq!(gather(&[[1, 2], [3, 4]]), [1, 2, 3, 4]);
         assert_eq!(gather_columns(2, &[[1, 2], [3, 4]]), [1, 3, 2, 4]);
+        assert_eq!(share_of_columns(&[1, 3, 2, 4], 2, 2, 1), [3, 4]);
     }
 
     #[test]
@@ -193,5 +217,16 @@ mod tests {
         expected.check(0, &bf16(&[1.5, 0.5])).unwrap();
         expected.check(1, &bf16(&[-0.75, 2.25])).unwrap();
         assert!(expected.check(1, &bf16(&[1.5, 0.5])).is_err());
+    }
+
+    /// The sigmoid of 64 is 1, and that of -128 is 0.
+    #[test]
+    fn a_gate_comes_before_the_norm_of_unequal_widths() {
+        let norm = Norm { eps: 0.0, ..Norm::new(bf16(&[1.0, 1.0, 1.0, 3.0])) };
+        let inputs = [bf16(&[5.0, 5.0, 5.0]), bf16(&[]), bf16(&[2.0])];
+        let gates = [bf16(&[0.0, -128.0, 0.0]), bf16(&[]), bf16(&[64.0])];
+        let expected = SplitNorm::solve_gated(&inputs, &gates, &norm);
+        expected.check(0, &bf16(&[0.0; 3])).unwrap();
+        expected.check(2, &bf16(&[6.0])).unwrap();
     }
 }

@@ -47,6 +47,8 @@ pub struct Expected {
     /// The float64 evaluation of the norm.
     pub normed: Option<Vec<Normed>>,
     pub(crate) pre_norm: Option<PreNorm>,
+    /// With hyper-connections `total` has every stream, and these rows are normalised.
+    pub(crate) collapsed: Option<Tensor>,
 }
 
 /// The largest errors of `normed`.
@@ -61,7 +63,12 @@ pub struct Accuracy {
 impl Expected {
     /// The name of [`total`](Self::total) in the contract.
     pub fn total_name(&self) -> &'static str {
-        if self.normed.is_some() { "residual" } else { "sum" }
+        if self.normed.is_some() || self.collapsed.is_some() { "residual" } else { "sum" }
+    }
+
+    /// The rows that the last norm takes.
+    pub fn before_norm(&self) -> &Tensor {
+        self.collapsed.as_ref().unwrap_or(&self.total)
     }
 
     /// Whether judging `normed` needs the residual that was found, as after a norm before the add.
@@ -69,7 +76,7 @@ impl Expected {
         self.pre_norm.is_some()
     }
 
-    /// The right outputs for only these rows.
+    /// The right outputs for only these rows, of a call without hyper-connections.
     pub fn of_rows(&self, rows: Range<usize>) -> Self {
         let elements = rows.start * self.hidden..rows.end * self.hidden;
         let shifted = |all: PreNorm| PreNorm { first: all.first + elements.start, ..all };
@@ -77,6 +84,7 @@ impl Expected {
             total: rows_of(&self.total, self.hidden, rows),
             normed: self.normed.as_ref().map(|normed| normed[elements.clone()].to_vec()),
             pre_norm: self.pre_norm.clone().map(shifted),
+            collapsed: None,
             ..*self
         }
     }
@@ -90,7 +98,7 @@ impl Expected {
                 let is_right = |index| ulps(index) <= self.format.tolerance();
                 let describe =
                     |index: usize| format!("{:e}, {:.2} ulp away", exact[index].value, ulps(index));
-                self.compare("normed", found, self.format, is_right, describe)
+                self.compare("normed", found, (exact.len(), self.format), is_right, describe)
             }
             (None, Outputs { total: Some(_), normed: None }) => Ok(()),
             _ => Err(Mismatch("the outputs are those of another pattern".into())),
@@ -109,7 +117,9 @@ impl Expected {
                 .is_some_and(|norm| norm.explains(index, found.value(index), format))
         };
         let is_right = |index| found.same_element(exact, index) || follows(index);
-        self.compare(self.total_name(), found, format, is_right, |index| exact.describe(index))
+        self.compare(self.total_name(), found, (exact.len(), format), is_right, |index| {
+            exact.describe(index)
+        })
     }
 
     /// Measures `normed` against its float64 evaluation. The residual has been checked.
@@ -137,11 +147,10 @@ impl Expected {
         &self,
         name: &str,
         found: &Tensor,
-        format: Format,
+        (len, format): (usize, Format),
         is_right: impl Fn(usize) -> bool,
         describe_expected: impl Fn(usize) -> String,
     ) -> Result<(), Mismatch> {
-        let len = self.total.len();
         if (found.len(), found.format()) != (len, format) {
             return Err(Mismatch(format!("{name} has {found:?}, not {len} {format} values")));
         }

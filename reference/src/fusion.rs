@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 
 use crate::problem::add;
-use crate::{Expected, Experts, Mismatch, Outputs, Problem, QuantizedBytes, Quantizer, Tensor};
+use crate::{
+    Expected, Experts, Mismatch, Outputs, Problem, QuantizedBytes, Quantizer, Streams, Tensor,
+};
 
 /// Every rank's inputs to a call of any pattern.
 #[derive(Clone, Debug)]
@@ -16,13 +18,22 @@ pub struct Fusion {
     pub has_int8_wire: bool,
     /// One row, added to the sum.
     pub bias: Option<Tensor>,
+    /// Hyper-connections. They have `pre` if the problem has a norm, which then has no residual.
+    pub streams: Option<Streams>,
     /// Quantises `normed`, so the problem must have a norm.
     pub quantizer: Option<Quantizer>,
 }
 
 impl From<Problem> for Fusion {
     fn from(problem: Problem) -> Self {
-        Self { problem, experts: Vec::new(), has_int8_wire: false, bias: None, quantizer: None }
+        Self {
+            problem,
+            experts: Vec::new(),
+            has_int8_wire: false,
+            bias: None,
+            streams: None,
+            quantizer: None,
+        }
     }
 }
 
@@ -36,7 +47,10 @@ impl Fusion {
             sum =
                 add(format, [&sum, &Tensor::from_bytes(row.format(), row.bytes().repeat(tokens))]);
         }
-        problem.solve_from(sum)
+        match &self.streams {
+            Some(streams) => problem.solve_streams(&sum, streams),
+            None => problem.solve_from(sum),
+        }
     }
 
     /// Each rank's input, or what its experts make of it.

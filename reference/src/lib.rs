@@ -21,6 +21,7 @@ mod quantizer;
 mod scale_layouts;
 mod sigmoid;
 mod spoiled;
+mod streams;
 mod tensor;
 
 pub use expected::{Accuracy, Expected, Outputs};
@@ -31,4 +32,5 @@ pub use mismatch::Mismatch;
 pub use norm::{Forms, Norm, Normed};
 pub use problem::Problem;
 pub use quantizer::{QuantizedBytes, Quantizer};
+pub use streams::Streams;
 pub use tensor::Tensor;

@@ -24,6 +24,8 @@ pub struct Forms {
     pub pre_weight: Option<Tensor>,
     /// A factor before the add.
     pub multiplier: Option<f32>,
+    /// A factor after the add.
+    pub residual_scale: Option<f32>,
     /// Whether the last norm is a LayerNorm.
     pub is_layer_norm: bool,
     /// The row that a LayerNorm adds last.
@@ -105,9 +107,9 @@ impl Norm {
     /// The element of the residual at `index`, which follows exactly from that of the sum.
     pub(crate) fn add(&self, sum: f32, index: usize, format: Format) -> f32 {
         let scaled = self.forms.multiplier.map_or(sum, |factor| format.round(sum * factor));
-        self.residual
-            .as_ref()
-            .map_or(scaled, |residual| format.round(scaled + residual.value(index)))
+        let add = |residual: &Tensor| format.round(scaled + residual.value(index));
+        let total = self.residual.as_ref().map_or(scaled, add);
+        self.forms.residual_scale.map_or(total, |factor| format.round(total * factor))
     }
 
     fn inverse_root(&self, mean_square: f64) -> f64 {
@@ -151,6 +153,8 @@ mod tests {
         assert_eq!(solve([2.0, 0.0], 11.0, none()), (bf16(&[3.0, -1.0]), vec![1.5, -0.75]));
         let scaled = Forms { multiplier: Some(0.25), ..none() };
         assert_eq!(solve([8.0, 0.0], 11.0, scaled), (bf16(&[3.0, -1.0]), vec![1.5, -0.75]));
+        let after = Forms { residual_scale: Some(0.5), ..none() };
+        assert_eq!(solve([5.0, -1.0], 11.0, after), (bf16(&[3.0, -1.0]), vec![1.5, -0.75]));
         let layer = Forms { is_layer_norm: true, bias: Some(bf16(&[10.0, 20.0])), ..none() };
         assert_eq!(solve([2.0, 0.0], 12.0, layer).1, [11.0, 18.5]);
         let gemma = Forms { pre_weight: Some(bf16(&[1.0, 3.0])), ..none() };

@@ -8,7 +8,7 @@ use crate::{Format, Norm, Normed};
 #[derive(Clone, Debug)]
 pub(crate) struct PreNorm {
     pub normed: Vec<Normed>,
-    /// The multiplier, the add and the norm that follow the norm before the add.
+    /// The multiplier, the add, its scale and the norm that follow the norm before the add.
     pub norm: Norm,
     /// The index in the whole tensor of the first element that is judged.
     pub first: usize,

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use crate::pre_norm::PreNorm;
-use crate::{Expected, Format, Norm, Tensor};
+use crate::{Expected, Format, Norm, Streams, Tensor};
 
 /// Every rank's inputs to one call.
 #[derive(Clone, Debug)]
@@ -55,7 +55,14 @@ impl Problem {
     pub(crate) fn solve_from(&self, sum: Tensor) -> Expected {
         let (hidden, format, total_format) = (self.hidden, self.format(), sum.format());
         let Some(norm) = &self.norm else {
-            return Expected { hidden, format, total: sum, normed: None, pre_norm: None };
+            return Expected {
+                hidden,
+                format,
+                total: sum,
+                normed: None,
+                pre_norm: None,
+                collapsed: None,
+            };
         };
         let pre_norm = norm.forms.pre_weight.as_ref().map(|weight| PreNorm {
             normed: norm.rms_norm(&sum, weight, total_format),
@@ -68,7 +75,15 @@ impl Problem {
         };
         let total = (0..sum.len()).map(|index| norm.add(addend(index), index, total_format));
         let total = Tensor::from_values(total_format, total);
-        Expected { hidden, format, normed: Some(norm.apply(&total, format)), total, pre_norm }
+        let normed = Some(norm.apply(&total, format));
+        Expected { hidden, format, normed, total, pre_norm, collapsed: None }
+    }
+
+    pub(crate) fn solve_streams(&self, sum: &Tensor, streams: &Streams) -> Expected {
+        let (hidden, format, total) = (self.hidden, self.format(), streams.after(sum, self.hidden));
+        let rows = streams.collapse(&total, hidden);
+        let normed = self.norm.as_ref().map(|norm| norm.apply(&rows, format));
+        Expected { hidden, format, normed, total, pre_norm: None, collapsed: Some(rows) }
     }
 }
 

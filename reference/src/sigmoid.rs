@@ -1,4 +1,4 @@
-//! The sigmoid of a shared expert's gate, as docs/patterns.md defines it.
+//! The sigmoid of a gate, as docs/patterns.md defines it.
 
 pub(crate) fn sigmoid(gate: f32) -> f32 {
     let x = (-gate).clamp(-32.0, 89.0);

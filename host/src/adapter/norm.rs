@@ -43,7 +43,7 @@ impl<'a, W> Norm<'a, W> {
     }
 
     norm_forms!(of any norm);
-    norm_forms!(before the add);
+    norm_forms!(around the add);
     norm_forms!(with weights &'a W);
 
     /// As [`Call::label`](crate::Call::label).

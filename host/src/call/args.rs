@@ -5,7 +5,7 @@ use allfuse_kernels::abi::bands::Bands;
 use allfuse_kernels::abi::needs::Adder;
 use allfuse_kernels::abi::numbers::NumberArgs;
 use allfuse_kernels::abi::spans::SpanArgs;
-use allfuse_kernels::abi::stages::{MoreStageArgs, StageArgs, Stages};
+use allfuse_kernels::abi::stages::{MoreStageArgs, StageArgs, Stages, StreamArgs};
 
 use super::factor::number_args;
 use super::{Call, Operand};
@@ -18,19 +18,26 @@ impl Call {
     pub(crate) fn operand_args(
         &self,
         rank: RankInfo,
-    ) -> (DeviceAddress, (NormArgs, StageArgs, MoreStageArgs)) {
+    ) -> (DeviceAddress, (NormArgs, StageArgs, MoreStageArgs, StreamArgs)) {
         let recipe = self.recipe();
-        // The kernel finds a share within the whole tensor that it would be part of.
+        // The kernel finds a share of rows within the whole tensor that it would be part of.
+        let is_of_rows = matches!(recipe.extent, Extent::Rows(_));
         let at = |operand: Operand| match self.address(operand) {
-            address if address == 0 || (recipe.definition().part)(operand) != Part::Share => {
-                address
-            }
-            share => {
+            share
+                if share != 0
+                    && is_of_rows
+                    && (recipe.definition().part)(operand) == Part::Share =>
+            {
                 share.wrapping_sub(recipe.layout(operand, rank).map_or(0, |layout| layout.offset))
             }
+            address => address,
         };
-        let has_norm = recipe.stages.contains(Stages::NORM);
-        (at(if has_norm { Operand::ResidualOut } else { Operand::Output }), self.stage_args(at))
+        let sum = match recipe.stages.contains(Stages::NORM) {
+            true if recipe.has_streams() => 0,
+            true => at(Operand::ResidualOut),
+            false => at(Operand::Output),
+        };
+        (sum, self.stage_args(at))
     }
 
     pub(crate) fn number_args(&self) -> NumberArgs {
@@ -50,27 +57,17 @@ impl Call {
         }
         let segments = recipe.segments(world_size);
         let is_scattered = recipe.definition().flow == Flow::Scattered;
-        let has_flat_shares = is_scattered && !matches!(recipe.extent, Extent::Rows(_));
-        let shares = if has_flat_shares {
-            segments.count
-        } else if is_scattered {
-            world_size
-        } else {
-            1
-        };
+        let has_shares_of_rows = is_scattered && matches!(recipe.extent, Extent::Rows(_));
+        let shares = if has_shares_of_rows { world_size } else { segments.shares };
         let share_rows = tiling.rows.div_ceil(shares as u32);
         let Tiling { rows, clusters, .. } = tiling;
         SpanArgs {
             header,
             segment_bytes: segments.bytes as u64,
             total_bytes: (recipe.extent.shape().tokens * recipe.extent.row_bytes()) as u64,
+            row_stride: recipe.pitch(Operand::Input).1,
             indices: self.address(Operand::Columns),
-            // A flat share is padded to whole tiles, since no tile may have two owners.
-            segment_packs: if has_flat_shares {
-                share_rows * tiling.row_packs
-            } else {
-                segments.packs_each().max(1) as u32
-            },
+            segment_packs: segments.packs_each().max(1) as u32,
             share_rows,
             root: recipe.root as u32,
             sources: if recipe.definition().has_root { 1 } else { world_size as u32 },
@@ -80,6 +77,7 @@ impl Call {
                 Adder::RowOwner => {
                     Bands::across_shares(rows, clusters, plan.tile_packs(), share_rows)
                 }
+                Adder::Summaries => Bands::of_summaries(rows, clusters),
                 _ if kernel.needs.has_bands => Bands::adjacent(rows, clusters, plan.tile_packs()),
                 _ => Bands::default(),
             },

@@ -89,6 +89,8 @@ impl Recipe {
             (Size::OneRow, _) => flat(shape.hidden, PACK_BYTES as usize, access),
             (Size::OnePerSlot, _) => flat(self.experts.slots * tokens, element, access),
             (Size::OnePerToken, _) => flat(tokens, element, access),
+            (Size::OnePerStream, _) => flat(self.streams * tokens, element, access),
+            (Size::OnePerPairOfStreams, _) => flat(self.streams.pow(2) * tokens, element, access),
             (Size::One, _) => flat(1, element, access),
             (Size::Scales, _) => {
                 let bytes = self.quantization?.scale_bytes(shape) as u64;
@@ -99,6 +101,11 @@ impl Recipe {
                 ..rows(0, self.input_rows(), Access::Read)
             },
             (Size::RowPerToken, Part::Whole | Part::OnRoot) => rows(0, tokens, access),
+            (Size::RowPerToken, Part::Share) if self.is_along_columns => {
+                let all = rows(0, tokens, Access::WrittenApart);
+                let row_bytes = all.row_bytes / rank.world_size as u64;
+                Layout { row_bytes, stride: row_bytes, ..all }
+            }
             (Size::RowPerToken, Part::Share) => {
                 rows(rank.share(tokens).start, rank.share(tokens).len(), access)
             }
@@ -139,11 +146,15 @@ impl Recipe {
         let mut given = STRIDED.into_iter().filter(|&operand| self.strides.of(operand).is_some());
         given.try_for_each(|operand| {
             let (row, stride) = self.pitch(operand);
+            let is_of_packs = matches!(self.extent, Extent::Rows(_));
             let rule = match stride {
                 _ if stride == row => return Ok(()),
+                _ if !is_of_packs && operand != Operand::Input => "left out".into(),
                 _ if stride < row => format!("at least a row, which is {row}"),
                 _ if stride > u32::MAX.into() => "under 4 GiB".into(),
-                _ if !stride.is_multiple_of(PACK_BYTES.into()) => "a multiple of 16".into(),
+                _ if is_of_packs && !stride.is_multiple_of(PACK_BYTES.into()) => {
+                    "a multiple of 16".into()
+                }
                 _ => return Ok(()),
             };
             let reason = format!(
@@ -156,20 +167,26 @@ impl Recipe {
 
     /// The strides must have passed [`Self::check_strides`].
     pub(super) fn stride_args(&self) -> stages::Strides {
-        if !self.stages.contains(Stages::STRIDED) {
+        if !self.stages.intersects(Stages::STRIDED | Stages::HYPER_CONNECTIONS) {
             return stages::Strides::default();
         }
-        let [input, shared_expert, residual_in, residual_out, output, quantized] =
+        let [input, shared_expert, residual_in, residual_out, output, quantized, gate] =
             STRIDED.map(|operand| self.pitch(operand).1 as u32);
-        let sum = if self.stages.contains(Stages::NORM) { residual_out } else { output };
-        stages::Strides { input, shared_expert, residual_in, sum, normed: output, quantized }
+        let sum = if self.stages.intersects(Stages::NORM | Stages::HYPER_CONNECTIONS) {
+            residual_out
+        } else {
+            output
+        };
+        stages::Strides { input, shared_expert, residual_in, sum, normed: output, quantized, gate }
     }
 
     /// The size of an operand's rows, and the distance between them.
-    fn pitch(&self, operand: Operand) -> (u64, u64) {
+    pub(super) fn pitch(&self, operand: Operand) -> (u64, u64) {
         let (shape, element) = (self.extent.shape(), self.element_bytes(operand));
+        let is_residual = matches!(operand, Operand::ResidualIn | Operand::ResidualOut);
         let width = match self.quantization.filter(|_| operand == Operand::Quantized) {
             Some(quantization) => quantization.value_bytes(Shape { tokens: 1, ..shape }),
+            None if is_residual && self.has_streams() => self.streams * shape.hidden,
             None => shape.hidden,
         };
         let stride = self.strides.of(operand).unwrap_or(width);

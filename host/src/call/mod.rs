@@ -4,6 +4,7 @@ mod args;
 mod builder;
 mod dependence;
 mod factor;
+mod hyper_connections;
 mod input;
 mod layout;
 mod norm;
@@ -22,6 +23,7 @@ use allfuse_kernels::abi::stages::Stages;
 pub(crate) use self::builder::{Builder, IntoTensor, Parts, builders};
 pub(crate) use self::dependence::independent_parts;
 pub use self::factor::Factor;
+pub use self::hyper_connections::HyperConnections;
 pub use self::input::{Input, MoeFinalize, MoeReduction};
 pub(crate) use self::input::{finalize_options, shared_expert_options};
 pub use self::layout::Layout;
@@ -106,8 +108,12 @@ impl Call {
 
     /// Says which tensors are views whose rows lie apart. It suits the all-reduce of rows and every
     /// call with a norm, and needs [`Pattern::strides`]. All ranks must call it, or none.
+    ///
+    /// An [`argmax`](Self::argmax) takes any stride for its input, on any of the ranks, and needs no pattern.
     pub fn strides(self, strides: Strides) -> Self {
-        self.with_stage(Stages::STRIDED).with(|recipe| recipe.strides = strides)
+        let is_scanned = self.collective() == Collective::Argmax;
+        let stage = if is_scanned { Stages::NONE } else { Stages::STRIDED };
+        self.with_stage(stage).with(|recipe| recipe.strides = strides)
     }
 
     /// Launches with one of [`Communicator::plans`](crate::Communicator::plans), overriding any

@@ -14,7 +14,7 @@ use crate::DeviceAddress;
 /// ```
 ///
 /// Each other *form* of the norm, such as [`pre_norm`](Self::pre_norm), needs its [`Pattern`](crate::Pattern).
-/// The order is sum, bias, norm before the add, multiplier, add, norm.
+/// The order is sum, bias, norm before the add, multiplier, add, residual scale, norm.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct RmsNorm(pub(super) Parts<DeviceAddress>);
@@ -55,7 +55,7 @@ impl RmsNorm {
     }
 
     norm_forms!(of any norm);
-    norm_forms!(before the add);
+    norm_forms!(around the add);
     norm_forms!(with weights DeviceAddress);
 
     /// Makes the norm a LayerNorm, with the population variance and perhaps a row of biases:

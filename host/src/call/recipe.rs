@@ -1,7 +1,7 @@
 //! A call apart from its tensors, and the limits on it.
 
 use allfuse_kernels::abi::PACK_BYTES;
-use allfuse_kernels::abi::stages::Stages;
+use allfuse_kernels::abi::stages::{MAX_STREAMS, Stages};
 use strum::{EnumCount, VariantArray};
 
 use super::{Factor, Number, Pattern, Quantization, Strides};
@@ -25,6 +25,9 @@ pub struct Recipe {
     pub factor: Option<Factor>,
     pub root: usize,
     pub first_column: usize,
+    pub is_along_columns: bool,
+    pub widest: Option<usize>,
+    pub streams: usize,
     pub stages: Stages,
     /// `None` stands for a number's default.
     pub numbers: [Option<f32>; Number::COUNT],
@@ -48,6 +51,9 @@ pub struct Experts {
 /// The equal parts that a flat input is cut into. Each starts a pack of its own.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Segments {
+    /// The ranks that get some of them. Each has tiles of its own.
+    pub shares: usize,
+    /// How many each share has.
     pub count: usize,
     pub bytes: usize,
 }
@@ -55,6 +61,10 @@ pub(crate) struct Segments {
 impl Segments {
     pub(crate) fn packs_each(self) -> usize {
         self.bytes.div_ceil(PACK_BYTES as usize)
+    }
+
+    pub(crate) fn packs_of_share(self) -> usize {
+        self.count * self.packs_each()
     }
 }
 
@@ -67,6 +77,9 @@ impl Recipe {
         factor: None,
         root: 0,
         first_column: 0,
+        is_along_columns: false,
+        widest: None,
+        streams: 0,
         stages: Stages::NONE,
         numbers: [None; _],
         experts: Experts { slots: 0, rows: 0, weights: DType::F32 },
@@ -120,6 +133,9 @@ impl Recipe {
         if other.has_experts() {
             self.experts = other.experts;
         }
+        if other.has_streams() {
+            self.streams = other.streams;
+        }
     }
 
     pub(crate) fn definition(&self) -> &'static Definition {
@@ -136,6 +152,19 @@ impl Recipe {
 
     pub(crate) fn has_experts(&self) -> bool {
         self.stages.intersects(Stages::EXPERTS)
+    }
+
+    pub(crate) fn has_streams(&self) -> bool {
+        self.stages.contains(Stages::HYPER_CONNECTIONS)
+    }
+
+    /// The input's shape as all ranks know it. Where they share out columns, their widths may differ.
+    pub(crate) fn common_shape(&self) -> Shape {
+        let shape = self.extent.shape();
+        match (self.extent, self.definition().flow) {
+            (Extent::Elements(_), Flow::Summarized) => Shape { hidden: 0, ..shape },
+            _ => Shape { hidden: self.widest.unwrap_or(shape.hidden), ..shape },
+        }
     }
 
     pub(super) fn number(&self, number: Number) -> f32 {
@@ -155,13 +184,22 @@ impl Recipe {
     pub(crate) fn segments(&self, world_size: usize) -> Segments {
         let (rows, row_bytes) = (self.extent.shape().tokens, self.extent.row_bytes());
         match self.definition().flow {
-            Flow::Whole => Segments { count: 1, bytes: rows * row_bytes },
+            Flow::Whole => Segments { shares: 1, count: 1, bytes: rows * row_bytes },
+            Flow::Scattered if self.is_along_columns => {
+                Segments { shares: world_size, count: rows, bytes: row_bytes / world_size }
+            }
             // Empty shares get no tiles, which could be many times those of the input.
             Flow::Scattered => {
                 let share = rows.div_ceil(world_size);
-                Segments { count: rows.div_ceil(share.max(1)).max(1), bytes: share * row_bytes }
+                Segments {
+                    shares: rows.div_ceil(share.max(1)).max(1),
+                    count: 1,
+                    bytes: share * row_bytes,
+                }
             }
-            Flow::Gathered | Flow::Summarized => Segments { count: rows, bytes: row_bytes },
+            Flow::Gathered | Flow::Summarized => {
+                Segments { shares: 1, count: rows, bytes: row_bytes }
+            }
         }
     }
 
@@ -182,6 +220,10 @@ impl Recipe {
             "a factor is for a sum in a flat all-reduce, a reduce or a plain reduce-scatter".into()
         } else if self.root >= world_size {
             format!("the root is {}, but there are {world_size} ranks", self.root)
+        } else if self.widest.is_some() && self.collective != Collective::SplitNorm {
+            "`widest` is for a split norm".into()
+        } else if self.is_along_columns && !hidden.is_multiple_of(world_size) {
+            format!("{world_size} ranks cannot have equal shares of {hidden} columns")
         } else if matches!(self.extent, Extent::Rows(_)) {
             return Ok(());
         } else if flow == Flow::Summarized
@@ -192,10 +234,12 @@ impl Recipe {
             format!("it takes at most {} tokens", Shape::MAX_TOKENS)
         } else if bytes > MAX_FLAT_BYTES {
             "the input must be smaller than 16 GiB".into()
-        } else if flow == Flow::Gathered
-            && tokens * self.segments(world_size).packs_each() > MAX_FLAT_PACKS
+        } else if (flow == Flow::Gathered || self.is_along_columns)
+            && self.segments(world_size).packs_of_share() * self.segments(world_size).shares
+                > MAX_FLAT_PACKS
         {
-            "with each row padded to 16 bytes, the input must be at most 16 GiB".into()
+            "with each rank's part of a row padded to 16 bytes, the input must be at most 16 GiB"
+                .into()
         } else {
             return Ok(());
         };
@@ -215,8 +259,27 @@ impl Recipe {
         if self.has_experts() {
             self.check_experts()?;
         }
+        if self.has_streams() && !(1..=MAX_STREAMS).contains(&self.streams) {
+            return Err(self.refusal(format!(
+                "a token has {} streams; it must have 1 to {MAX_STREAMS}",
+                self.streams
+            )));
+        }
+        self.widest.map_or(Ok(()), |widest| self.check_own_width(widest))?;
         self.quantization.map_or(Ok(()), |quantization| quantization.check(self.extent.shape()))?;
         self.check_strides()
+    }
+
+    fn check_own_width(&self, widest: usize) -> Result<()> {
+        let shape @ Shape { hidden, dtype, .. } = self.extent.shape();
+        if hidden <= widest && hidden.is_multiple_of(dtype.per_pack()) {
+            return Ok(());
+        }
+        let reason = format!(
+            "a rank's width must be a multiple of {}, which is 16 bytes, and at most the widest, {widest}",
+            dtype.per_pack()
+        );
+        Err(Error::UnsupportedShape { shape, reason })
     }
 
     fn check_experts(&self) -> Result<()> {
@@ -258,7 +321,10 @@ mod tests {
                 let recipe = Recipe::new(Collective::ReduceScatter, Stages::NONE, shape);
                 recipe.check_collective(world_size).unwrap();
                 let segments = recipe.segments(world_size);
-                assert!(segments.count * segments.packs_each() < 1 << 31, "{shape}: {segments:?}");
+                assert!(
+                    segments.shares * segments.packs_of_share() < 1 << 31,
+                    "{shape}: {segments:?}"
+                );
             }
         }
     }

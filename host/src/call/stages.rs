@@ -5,7 +5,9 @@ use std::fmt;
 
 use allfuse_kernels::abi::Divisor;
 use allfuse_kernels::abi::args::NormArgs;
-use allfuse_kernels::abi::stages::{ExpertArgs, MoreStageArgs, QuantArgs, StageArgs, Stages};
+use allfuse_kernels::abi::stages::{
+    ExpertArgs, MoreStageArgs, QuantArgs, StageArgs, Stages, StreamArgs,
+};
 use strum::{EnumCount, VariantArray};
 
 use super::{Call, Quantization};
@@ -19,9 +21,12 @@ const STAGES: &[(Stages, &str, &str)] = &[
     (Stages::SHARED_GATE, "shared_gate", "shared gate"),
     (Stages::INT8_WIRE, "int8_wire", "INT8 wire"),
     (Stages::BIAS, "bias", "bias"),
+    (Stages::HYPER_CONNECTIONS, "hyper_connections", "hyper-connections"),
+    (Stages::NORM_GATE, "norm_gate", "norm gate"),
     (Stages::NORM, "norm", "norm"),
     (Stages::PRE_NORM, "pre_norm", "norm before the add"),
     (Stages::MULTIPLIER, "multiplier", "multiplier"),
+    (Stages::RESIDUAL_SCALE, "residual_scale", "residual scale"),
     (Stages::F32_RESIDUAL, "f32_residual", "f32 residual"),
     (Stages::LAYER_NORM, "layer_norm", "LayerNorm"),
     (Stages::ROUND_BEFORE_WEIGHT, "round_before_weight", "rounding before the weight"),
@@ -50,6 +55,10 @@ pub enum Operand {
     Gate,
     SharedExpert,
     Bias,
+    Post,
+    Comb,
+    Pre,
+    NormGate,
     Weight,
     PreWeight,
     NormBias,
@@ -73,6 +82,8 @@ pub(super) enum Size {
     OneRow,
     OnePerSlot,
     OnePerToken,
+    OnePerStream,
+    OnePerPairOfStreams,
     One,
     /// As many as the quantisation has scales.
     Scales,
@@ -119,6 +130,10 @@ impl Operand {
             Self::Gate => Spec("gate", OnePerToken, Element, Read),
             Self::SharedExpert => Spec("shared_expert", RowPerToken, Element, ReadOnce),
             Self::Bias => Spec("bias", OneRow, Element, Read),
+            Self::Post => Spec("post", OnePerStream, Word, Read),
+            Self::Comb => Spec("comb", OnePerPairOfStreams, Word, Read),
+            Self::Pre => Spec("pre", OnePerStream, Word, Read),
+            Self::NormGate => Spec("gate", RowPerToken, Element, ReadOnce),
             Self::Weight => Spec("weight", OneRow, weight, Read),
             Self::PreWeight => Spec("pre_norm weight", OneRow, weight, Read),
             Self::NormBias => Spec("layer_norm bias", OneRow, weight, Read),
@@ -135,16 +150,24 @@ impl Operand {
 
     /// Whether a typical call with these stages has the operand, as those that `tune` times do.
     pub(crate) fn is_typical_with(self, stages: Stages) -> bool {
+        let (has_norm, has_streams) =
+            (stages.contains(Stages::NORM), stages.contains(Stages::HYPER_CONNECTIONS));
         stages.intersects(match self {
             Self::Input | Self::Columns => return true,
-            Self::Output => return !stages.intersects(Stages::QUANTIZERS),
+            Self::Output => {
+                return !stages.intersects(Stages::QUANTIZERS) && (has_norm || !has_streams);
+            }
+            Self::Pre => return has_norm && has_streams,
             Self::AmaxBound => return false,
             Self::ExpertIndices => Stages::MOE_FINALIZE,
             Self::ExpertWeights => Stages::MOE_REDUCTION,
             Self::ValidRows => Stages::VALID_ROWS,
             Self::Gate | Self::SharedExpert => Stages::SHARED_GATE,
             Self::Bias => Stages::BIAS,
-            Self::Weight | Self::ResidualIn | Self::ResidualOut => Stages::NORM,
+            Self::Post | Self::Comb => Stages::HYPER_CONNECTIONS,
+            Self::NormGate => Stages::NORM_GATE,
+            Self::Weight => Stages::NORM,
+            Self::ResidualIn | Self::ResidualOut => Stages::NORM | Stages::HYPER_CONNECTIONS,
             Self::PreWeight => Stages::PRE_NORM,
             Self::NormBias => Stages::LAYER_NORM,
             Self::Quantized | Self::Scales => Stages::QUANTIZERS,
@@ -162,6 +185,7 @@ pub enum Number {
     Eps,
     WeightBias,
     Multiplier,
+    ResidualScale,
 }
 
 impl Number {
@@ -169,7 +193,7 @@ impl Number {
         match self {
             Self::Eps => 1e-5,
             Self::WeightBias => 0.0,
-            Self::RoutedScale | Self::Multiplier => 1.0,
+            Self::RoutedScale | Self::Multiplier | Self::ResidualScale => 1.0,
         }
     }
 }
@@ -193,10 +217,15 @@ macro_rules! norm_forms {
             self.with_stage(Stages::ROUND_BEFORE_WEIGHT)
         }
     };
-    (before the add) => {
+    (around the add) => {
         /// Has `residual = rn(rn(sum * multiplier) + residual_in)`, as Granite does. The number is finite.
         pub fn multiplier(self, multiplier: f32) -> Self {
             self.with_stage(Stages::MULTIPLIER).with_number(Number::Multiplier, multiplier)
+        }
+
+        /// Has `residual = rn(rn(sum + residual_in) * scale)`, as Gemma 4 does. The number is finite.
+        pub fn residual_scale(self, scale: f32) -> Self {
+            self.with_stage(Stages::RESIDUAL_SCALE).with_number(Number::ResidualScale, scale)
         }
     };
     (with weights $Weight:ty) => {
@@ -215,10 +244,18 @@ impl Call {
     pub(super) fn stage_args(
         &self,
         at: impl Fn(Operand) -> u64,
-    ) -> (NormArgs, StageArgs, MoreStageArgs) {
+    ) -> (NormArgs, StageArgs, MoreStageArgs, StreamArgs) {
         let (recipe, shape) = (self.recipe(), self.recipe().extent.shape());
+        let streams = StreamArgs {
+            from: at(Operand::ResidualIn),
+            to: at(Operand::ResidualOut),
+            post: at(Operand::Post),
+            comb: at(Operand::Comb),
+            pre: at(Operand::Pre),
+            count: recipe.streams as u32,
+        };
         let norm = NormArgs {
-            residual_in: at(Operand::ResidualIn),
+            residual_in: if recipe.has_streams() { 0 } else { at(Operand::ResidualIn) },
             weight: at(Operand::Weight),
             normed: if recipe.stages.contains(Stages::NORM) { at(Operand::Output) } else { 0 },
             eps: recipe.number(Number::Eps),
@@ -249,8 +286,10 @@ impl Call {
         let more = MoreStageArgs {
             norm_bias: at(Operand::NormBias),
             valid_rows: at(Operand::ValidRows),
-            shared_gate: at(Operand::Gate),
+            // No collective takes both.
+            gate: at(Operand::Gate) | at(Operand::NormGate),
             multiplier: recipe.number(Number::Multiplier),
+            residual_scale: recipe.number(Number::ResidualScale),
             strides: recipe.stride_args(),
         };
         (
@@ -262,6 +301,7 @@ impl Call {
                 quant,
             },
             more,
+            streams,
         )
     }
 }
@@ -352,6 +392,21 @@ impl Pattern {
         self.with_form(Stages::MULTIPLIER)
     }
 
+    /// With a [`residual_scale`](crate::RmsNorm::residual_scale).
+    pub fn residual_scale(self) -> Self {
+        self.with_form(Stages::RESIDUAL_SCALE)
+    }
+
+    /// With [`HyperConnections`](crate::HyperConnections): before the norm of a fused pattern, or else alone.
+    pub fn hyper_connections(self) -> Self {
+        Self(self.0 | Stages::HYPER_CONNECTIONS)
+    }
+
+    /// With a [`norm_gate`](crate::Call::norm_gate), which only a split norm takes.
+    pub fn norm_gate(self) -> Self {
+        self.with_form(Stages::NORM_GATE)
+    }
+
     /// With a [`layer_norm`](crate::RmsNorm::layer_norm), whether that has a bias or not.
     pub fn layer_norm(self) -> Self {
         self.with_form(Stages::LAYER_NORM)
@@ -379,7 +434,13 @@ impl Pattern {
     pub(crate) fn conflict(self) -> Option<&'static str> {
         let has = |stages: Stages| self.0.intersects(stages);
         let has_several = |stages: Stages| (self.0 & stages).bits().count_ones() > 1;
+        let of_the_add =
+            Stages::PRE_NORM | Stages::MULTIPLIER | Stages::RESIDUAL_SCALE | Stages::F32_RESIDUAL;
         let rules = [
+            (
+                has(Stages::HYPER_CONNECTIONS) && has(of_the_add),
+                "hyper-connections take no norm before the add, multiplier, residual scale or f32 residual",
+            ),
             (has(Stages::SHARED_GATE) && !has(Stages::EXPERTS), "a shared gate needs an MoE input"),
             (
                 has(Stages::LAYER_NORM) && has(Stages::ROUND_BEFORE_WEIGHT),
@@ -388,7 +449,8 @@ impl Pattern {
             // No setter makes the rest, but a tuning file can hold them.
             (has(Stages::VALID_ROWS) && !has(Stages::MOE_FINALIZE), "valid rows need MoE finalize"),
             (
-                has(Stages::NORM_FORMS | Stages::QUANTIZERS) && !has(Stages::NORM),
+                has(Stages::NORM_FORMS | Stages::NORM_GATE | Stages::QUANTIZERS)
+                    && !has(Stages::NORM),
                 "the norm is missing",
             ),
             (

@@ -12,9 +12,9 @@ use super::Operand;
 pub struct Strides([Option<usize>; STRIDED.len()]);
 
 /// The tensors that can have a stride.
-pub(super) const STRIDED: [Operand; 6] = {
+pub(super) const STRIDED: [Operand; 7] = {
     use Operand::*;
-    [Input, SharedExpert, ResidualIn, ResidualOut, Output, Quantized]
+    [Input, SharedExpert, ResidualIn, ResidualOut, Output, Quantized, NormGate]
 };
 
 impl Strides {
@@ -30,7 +30,8 @@ impl Strides {
         self.with(Operand::SharedExpert, stride)
     }
 
-    /// Sets the stride of the residual, both where it is read and where it is written.
+    /// Sets the stride of the residual, both where it is read and where it is written. With
+    /// hyper-connections a token's streams count as one row.
     pub fn residual(self, stride: usize) -> Self {
         self.residual_in(stride).residual_out(stride)
     }
@@ -53,6 +54,11 @@ impl Strides {
     /// Sets the stride of the quantised values, in bytes. Their scales keep their layout.
     pub fn quantized(self, stride: usize) -> Self {
         self.with(Operand::Quantized, stride)
+    }
+
+    /// Sets the stride of a split norm's gate.
+    pub fn norm_gate(self, stride: usize) -> Self {
+        self.with(Operand::NormGate, stride)
     }
 
     fn with(self, operand: Operand, stride: usize) -> Self {

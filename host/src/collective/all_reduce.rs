@@ -1,6 +1,5 @@
 //! The all-reduce of rows, plain or fused.
 
-use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::collective::Family;
 
 use super::{Collective, Definition, Flow, Part};
@@ -11,8 +10,8 @@ pub(super) const DEFINITION: Definition = Definition {
     flow: Flow::Whole,
     moves_bytes: false,
     has_root: false,
-    without_norm: Some(Stages::ANY),
-    with_norm: Some(Stages::ANY),
+    without_norm: Some(Family::Any.stages()),
+    with_norm: Some(Family::Any.stages()),
     part: |_| Part::Whole,
     is_run_by: |listing, stages| match listing.family {
         _ if listing.kernel.has_spans => false,

@@ -20,7 +20,8 @@ pub(super) const DEFINITION: Definition = Definition {
 
 impl Call {
     /// Finds the largest element of rows whose columns are spread over the ranks. This rank has
-    /// `shape.hidden` of them, which may be none, from `first_column` on.
+    /// `shape.hidden` of them, which may be none, from `first_column` on. Padding after them takes
+    /// [`strides`](Self::strides), and is never read.
     ///
     /// Every rank gets each row's column as a u32 in `indices`, and its element in `values`. The
     /// lowest column wins a tie, the two zeros tie, and the first NaN beats any number.

@@ -40,6 +40,17 @@ impl Call {
             .with(|recipe| recipe.op = op)
     }
 
+    /// As [`reduce_scatter`](Self::reduce_scatter), but `share` gets this rank's columns of every row. The
+    /// number of ranks must divide `shape.hidden`, and `share` may not overlap `input`.
+    pub fn reduce_scatter_columns(
+        shape: Shape,
+        op: Op,
+        input: DeviceAddress,
+        share: DeviceAddress,
+    ) -> Self {
+        Self::reduce_scatter(shape, op, input, share).with(|recipe| recipe.is_along_columns = true)
+    }
+
     /// As [`fused`](Self::fused), but only for this rank's share of the rows. The residuals and
     /// `normed` hold just those, and have the same bits. It takes no experts and no quantiser.
     pub fn reduce_scatter_norm(shape: Shape, input: DeviceAddress, norm: RmsNorm) -> Self {

@@ -13,19 +13,23 @@ pub(super) const DEFINITION: Definition = Definition {
     moves_bytes: false,
     has_root: false,
     without_norm: None,
-    with_norm: Some(Stages::ANY.difference(Stages::INT8_WIRE)),
+    with_norm: Some(
+        Family::Any.stages().difference(Stages::INT8_WIRE.union(Stages::HYPER_CONNECTIONS)),
+    ),
     part: |operand| match operand {
         Operand::ResidualIn | Operand::ResidualOut => Part::Share,
         _ => Part::Whole,
     },
     is_run_by: |listing, _| {
-        listing.family == Family::Any && listing.path.needs.adder == Adder::RowOwner
+        let needs = listing.path.needs;
+        needs.shares_residual || (listing.family == Family::Any && needs.adder == Adder::RowOwner)
     },
 };
 
 impl Call {
     /// As [`fused`](Self::fused), with the same bits, but the residuals hold only this rank's share
-    /// of the rows. `normed` and a quantised output have all rows.
+    /// of the rows. `normed` and a quantised output have all rows. It takes no INT8 wire and no
+    /// hyper-connections.
     pub fn sharded_norm(shape: Shape, input: impl Into<Input>, norm: RmsNorm) -> Self {
         Self::normed(Collective::ShardedNorm, shape, input, norm)
     }

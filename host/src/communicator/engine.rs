@@ -212,7 +212,7 @@ impl Engine {
     ) -> Args {
         let registered = work.registered.filter(|_| plan.variant.needs().buffers == Buffers::Ring);
         let (rank, tiling) = (self.rank_info(), work.tiling(plan));
-        let (sum, (norm, staged, more)) = call.operand_args(rank);
+        let (sum, (norm, staged, more, streams)) = call.operand_args(rank);
         let page = registered.map(|input| input.page);
         let (header, more_header) = self.header(number, call.recipe(), plan, page);
         let bare @ Args { mut launch, group, .. } = self.bare_args(window, counts_exits);
@@ -231,6 +231,7 @@ impl Engine {
             launch,
             staged,
             more,
+            streams,
             spans: call.span_args(rank.world_size, tiling, plan, more_header),
             numbers: call.number_args(),
             ..bare

@@ -327,7 +327,7 @@ impl Communicator {
         }
         recipe.check_collective(self.world_size())?;
         match recipe.extent {
-            Extent::Rows(shape) => self.check_shape(shape)?,
+            Extent::Rows(_) => self.check_shape(recipe.common_shape())?,
             Extent::Elements(shape) if !recipe.needs_any_type() => self.check_dtype(shape)?,
             Extent::Elements(_) | Extent::Bytes { .. } => {}
         }

@@ -21,12 +21,15 @@ pub struct CallInfo {
     /// Its kind.
     pub collective: Collective,
     /// The shape of its input. A flat count is rows of one element. In an all-gather or a broadcast
-    /// `hidden` counts bytes and the type means nothing. In an argmax it is 0, as ranks may differ.
+    /// `hidden` counts bytes and the type means nothing. In an argmax it is 0, as ranks may differ,
+    /// and in a split norm it is the widest rank's.
     pub shape: Shape,
     /// Its operation, which is the sum if it takes none.
     pub op: Op,
     /// Its root, if it has one.
     pub root: Option<usize>,
+    /// Whether it is a reduce-scatter along columns.
+    pub is_along_columns: bool,
     /// Its stages.
     pub pattern: Pattern,
     /// How it was launched.
@@ -57,6 +60,9 @@ impl fmt::Display for CallInfo {
         }?;
         if let Some(root) = self.root {
             write!(f, ", root {root}")?;
+        }
+        if self.is_along_columns {
+            f.write_str(", along columns")?;
         }
         write!(f, ", {plan}")?;
         if let Some(page) = self.registered_page {

@@ -40,6 +40,7 @@ struct Fields {
     #[bits(3)]
     op: usize,
     is_member: bool,
+    /// A reduce-scatter has no root, and puts 1 here if it is along columns.
     #[bits(7)]
     root: usize,
     #[bits(3)]
@@ -135,10 +136,8 @@ pub(crate) fn encode(
     plan: Plan,
     page: Option<u32>,
 ) -> (Pack, [u32; 2]) {
-    let Shape { tokens, hidden, dtype } = recipe.extent.shape();
+    let Shape { tokens, hidden, dtype } = recipe.common_shape();
     let page = if recipe.needs_any_type() { Some(dtype as u32) } else { page };
-    // Ranks may differ in the width of rows that are only scanned.
-    let hidden = if Module::of(recipe).scans_rows() { 0 } else { hidden };
     let fields = Fields::new()
         .with_tokens(tokens % (1 << Fields::TOKENS_BITS))
         .with_more_tokens(tokens >> Fields::TOKENS_BITS)
@@ -152,7 +151,7 @@ pub(crate) fn encode(
         .with_is_multicast(plan.is_multicast)
         .with_page_plus_one(page.map_or(0, |page| page + 1))
         .with_op(recipe.op as usize)
-        .with_root(recipe.root);
+        .with_root(recipe.root | usize::from(recipe.is_along_columns));
     to_words(number, fields)
 }
 
@@ -212,6 +211,7 @@ fn decode_words(call: Pack, more: [u32; 2], modules: &[Module]) -> Option<CallIn
         shape: Shape::new(tokens, hidden, dtype),
         op: *Op::ALL.get(fields.op())?,
         root: collective.definition().has_root.then_some(fields.root()),
+        is_along_columns: !collective.definition().has_root && fields.root() != 0,
         pattern,
         plan: Plan {
             variant: Variant::from_index(fields.kernel())?,

@@ -70,17 +70,30 @@ impl Limits {
         let for_each_rank = |packs| packs / (warp_packs * self.world_size);
         let in_slots = for_each_rank(self.layout.narrow_bytes() / PACK_BYTES);
         let most = match (needs.buffers, needs.adder) {
-            (Buffers::Lamport, Adder::EveryRank | Adder::RowOwner) => in_slots,
-            (Buffers::Lamport, Adder::Nobody) => in_slots / 2,
+            (Buffers::Lamport, Adder::EveryRank | Adder::RowOwner | Adder::Nobody) => {
+                in_slots / needs.lamport_rows(1, 1, work.module.pattern.0.sum_packs())
+            }
             // A band should have a row of every rank, if a cluster can then cover the row.
             (Buffers::Flagged, Adder::RowOwner) if work.module.flow() == Flow::Scattered => {
                 let covering = work.row_packs.div_ceil(warp_packs * MAX_CLUSTER_SIZE);
                 for_each_rank(MAX_TILE_PACKS).max(covering).max(FEWEST_WARPS)
             }
-            // Small blocks share an SM, and each fills a buffer for a handshake.
-            (Buffers::Flagged, Adder::Nobody) => FEWEST_WARPS,
+            (Buffers::Flagged, Adder::Nobody) => self.most_warps_in_a_gather(work, variant),
             _ => MAX_WARPS,
         };
         most.min(self.longest_tile(work, needs) / warp_packs).clamp(1, variant.most_warps())
+    }
+
+    /// Over several rounds small blocks are best: they share an SM, and each fills a buffer for a handshake.
+    /// But the channels must suffice to fill the SMs with them.
+    fn most_warps_in_a_gather(&self, work: Work, variant: Variant) -> u32 {
+        let all_warps = MAX_WARPS * self.useful_sms(work);
+        if self.route.link.is_slow() {
+            FEWEST_WARPS
+        } else if work.packs() <= u64::from(all_warps * variant.warp_packs()) {
+            MAX_WARPS
+        } else {
+            (all_warps / self.channels.max(1)).next_power_of_two().max(FEWEST_WARPS)
+        }
     }
 }

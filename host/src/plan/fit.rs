@@ -2,8 +2,9 @@
 
 use allfuse_kernels::abi::WARP_SIZE;
 use allfuse_kernels::abi::args::Tiling;
+use allfuse_kernels::abi::bands::Bands;
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
-use allfuse_kernels::abi::needs::{Buffers, Needs};
+use allfuse_kernels::abi::needs::{Adder, Buffers, Needs};
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::workspace::{longest_registered_tile, longest_tile_of_f32_sums};
 
@@ -24,7 +25,7 @@ impl Limits {
         plan.ok_or_else(|| Error::UnsupportedPlan {
             reason: match choice {
                 Choice::Strategy(strategy) if !self.has_strategy(work, strategy) => {
-                    format!("{} has no {strategy} strategy", work.module.collective)
+                    format!("{} has no {strategy} strategy for this call", work.module.collective)
                 }
                 Choice::Strategy(_) => {
                     "a row needs more blocks at once than every rank's GPU holds".into()
@@ -34,8 +35,11 @@ impl Limits {
         })
     }
 
+    /// Whether a strategy can take the module's calls of any length.
     pub(super) fn has_strategy(&self, work: Work, strategy: Strategy) -> bool {
-        self.variants(work.module).any(|variant| work.is_served(strategy, variant.needs()))
+        let mut for_any_length =
+            self.variants(work.module).filter(|variant| !variant.is_one_round());
+        for_any_length.any(|variant| work.is_served(strategy, variant.needs()))
     }
 
     /// Every plan that fits and wastes no whole warp.
@@ -98,7 +102,11 @@ impl Limits {
         }
         plan.clusters =
             self.most_clusters(work.module, plan).min(rows).min(self.widest_grid(work, plan));
-        let has_rounds = plan.clusters < rows;
+        let mut has_rounds = plan.clusters < rows;
+        if variant.needs().adder == Adder::Summaries && plan.clusters > 0 {
+            plan.clusters = Bands::clusters_of_summaries(rows, plan.clusters);
+            has_rounds = Bands::rounds_of_summaries(rows, plan.clusters) > 1;
+        }
         // Where narrower tiles exist, they would keep more than one cluster's channels busy.
         let is_starved = has_rounds
             && self.is_wide(work.module, plan)

@@ -96,7 +96,7 @@ pub(crate) struct Limits {
     pub(crate) links: Links,
     /// For each module whose calls can share a launch: [`Route::grouped`].
     pub(super) grouped: BTreeMap<Module, (Module, Variant)>,
-    channels: u32,
+    pub(super) channels: u32,
     /// The most blocks of a kernel that talks to no peer, and so needs no channel of the workspace.
     most_local_blocks: u32,
     residency: BTreeMap<Module, Residency>,

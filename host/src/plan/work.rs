@@ -26,6 +26,8 @@ pub(crate) struct Work {
     /// A flat tensor counts as rows of one pack.
     pub(super) tokens: u32,
     pub(super) row_packs: u32,
+    /// The packs of this rank's rows, which in a split norm may be fewer. No plan depends on it.
+    pub(super) own_packs: u32,
     /// In a flat scatter each share has tiles of its own, and `tokens` counts one share's. Otherwise 1.
     pub(super) shares: u32,
     pub registered: Option<RegisteredInput>,
@@ -41,12 +43,12 @@ impl Work {
     pub(crate) fn of(recipe: &Recipe, world_size: usize) -> Self {
         let (mut module, tokens) = (Module::of(recipe), recipe.extent.shape().tokens);
         let segments = recipe.segments(world_size);
+        let packs = |shape: Shape| shape.row_bytes() / PACK_BYTES as usize;
         let (tokens, row_packs, shares) = match (recipe.extent, recipe.definition().flow) {
-            (Extent::Rows(shape), _) => (tokens, shape.row_bytes() / PACK_BYTES as usize, 1),
+            (Extent::Rows(_), _) => (tokens, packs(recipe.common_shape()), 1),
             // Ranks differ in their widths, and each sends one pack.
             (_, Flow::Summarized) => (tokens, 1, 1),
-            (_, Flow::Scattered) => (segments.packs_each(), 1, segments.count),
-            (_, Flow::Whole | Flow::Gathered) => (segments.count * segments.packs_each(), 1, 1),
+            _ => (segments.packs_of_share(), 1, segments.shares),
         };
         if is_sum_of_packs(recipe) {
             module.collective = Collective::AllReduce;
@@ -57,7 +59,9 @@ impl Work {
             module.pattern.0 &= if keeps_norm { Stages::NORM } else { Stages::NONE };
         }
         let row_packs = if tokens > 0 { row_packs as u32 } else { 0 };
-        Self { shares: shares as u32, ..Self::of_rows(module, tokens as u32, row_packs) }
+        let own_packs =
+            recipe.widest.map_or(row_packs, |_| row_packs.min(packs(recipe.extent.shape()) as u32));
+        Self { shares: shares as u32, own_packs, ..Self::of_rows(module, tokens as u32, row_packs) }
     }
 
     pub(super) fn of_rows(module: Module, tokens: u32, row_packs: u32) -> Self {
@@ -65,6 +69,7 @@ impl Work {
             module,
             tokens,
             row_packs,
+            own_packs: row_packs,
             shares: 1,
             registered: None,
             overwrites_registered: false,
@@ -75,7 +80,7 @@ impl Work {
     /// How a plan for this work deals it to blocks.
     pub(crate) fn tiling(&self, plan: Plan) -> Tiling {
         let (rows, row_packs, last_row_packs) = if self.module.has_rows() {
-            (self.tokens.max(1), self.row_packs, self.row_packs)
+            (self.tokens.max(1), self.own_packs, self.own_packs)
         } else {
             // In a plain sum rows do not matter, so each tile is made one.
             let tile = plan.tile_packs();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allfuse_kernels::abi::stages::Stages;
+use allfuse_kernels::abi::stages::{MAX_STREAMS, Stages};
 
 use super::TuneOptions;
 use crate::call::Recipe;
@@ -41,9 +41,7 @@ impl TuneOptions {
             return Err(Error::InvalidConfig { reason });
         }
         let config = &communicator.config;
-        let configured =
-            config.modules().filter(|module| module.collective == Collective::AllReduce);
-        let configured = BTreeSet::from_iter(configured);
+        let configured = BTreeSet::from_iter(config.patterns());
         let patterns = if self.modules.is_empty() { &configured } else { &self.modules };
         let all = config.collectives.iter().copied().chain([Collective::AllReduce]).collect();
         let collectives = if self.collectives.is_empty() { &all } else { &self.collectives };
@@ -154,6 +152,7 @@ fn stand_in(module: Module, shape: Shape, ranks: usize) -> Recipe {
     }
     let slots = if stages.contains(Stages::MOE_FINALIZE) { TOP_K } else { 2 };
     (recipe.experts.slots, recipe.experts.rows) = (slots, shape.tokens);
+    recipe.streams = MAX_STREAMS;
     let group = 1 << shape.hidden.trailing_zeros().min(GROUP_SIZE.ilog2());
     let quantizers = [
         Fp8Static,
@@ -172,5 +171,9 @@ fn stand_in(module: Module, shape: Shape, ranks: usize) -> Recipe {
 
 /// How many times the input's bytes a pattern's largest tensor can have.
 pub(super) fn widening(pattern: Pattern) -> usize {
-    if pattern.0.intersects(Stages::F32_WEIGHTS | Stages::F32_RESIDUAL) { 2 } else { 1 }
+    match pattern.0 {
+        stages if stages.contains(Stages::HYPER_CONNECTIONS) => MAX_STREAMS,
+        stages if stages.intersects(Stages::F32_WEIGHTS | Stages::F32_RESIDUAL) => 2,
+        _ => 1,
+    }
 }

@@ -70,7 +70,7 @@ macro_rules! launches {
 pub(super) use launches;
 
 /// No fusion: the sum is the output.
-pub struct Sum<'a, T>(PhantomData<&'a T>);
+pub struct Sum<'a, T>(pub(super) PhantomData<&'a T>);
 
 impl<'a, T: Element> AllReduce<'a, T, Sum<'a, T>> {
     /// Writes the sum of every rank's `input`, which is rows of `hidden` elements, to `sum`.

@@ -6,7 +6,7 @@ use super::draft::{Draft, typed_call};
 use super::{DeviceSlice, Element};
 use crate::call::{Builder, Operand, Parts};
 use crate::shape::Extent;
-use crate::{Collective, Communicator, Result, Shape, Stream};
+use crate::{Collective, Communicator, Result, Shape, Stream, Strides};
 
 /// [`Call::argmax`](crate::Call::argmax), on typed tensors.
 ///
@@ -57,6 +57,12 @@ impl<'a, T: Element> Argmax<'a, T> {
             .with_tensor(Operand::Columns, indices)
             .with_tensor(Operand::Output, values)
             .with(|recipe| recipe.first_column = columns.start)
+    }
+
+    /// Says that the input's rows start this many elements apart. What lies between them, such as a
+    /// vocabulary's padding, is never read.
+    pub fn stride(self, stride: usize) -> Self {
+        self.with(|recipe| recipe.strides = Strides::default().input(stride))
     }
 
     /// Queues the call on the stream that its tensors belong to.

@@ -9,7 +9,8 @@
 //! # }
 //! ```
 //!
-//! For a LayerNorm, a norm before the add or f32 weights, see [`AllReduce::norm`] and [`Weights`].
+//! For a LayerNorm, a norm before the add or f32 weights, see [`AllReduce::norm`] and [`Weights`]. For several
+//! residual streams, see [`HyperConnections`].
 //!
 //! The other [`Collective`](crate::Collective)s each need their
 //! [`Config::collective`](crate::Config::collective):
@@ -74,6 +75,7 @@ mod all_reduce;
 mod argmax;
 mod draft;
 mod group;
+mod hyper_connections;
 mod input;
 mod movement;
 mod norm;
@@ -88,6 +90,7 @@ mod weights;
 pub use all_reduce::{AllReduce, Sum};
 pub use argmax::Argmax;
 pub use group::{Group, Groupable};
+pub use hyper_connections::HyperConnections;
 pub use input::{Input, MoeFinalize, MoeReduction};
 pub use movement::Movement;
 pub use norm::Norm;

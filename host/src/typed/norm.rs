@@ -127,7 +127,7 @@ impl<'a, T: Element, W: Element> AllReduce<'a, T, Norm<'a, T, W>> {
     }
 
     norm_forms!(of any norm);
-    norm_forms!(before the add);
+    norm_forms!(around the add);
 
     /// Makes it a [`Call::sharded_norm`](crate::Call::sharded_norm): the residuals hold only this rank's
     /// [`share`](Communicator::share) of the rows.

@@ -61,6 +61,15 @@ impl<'a, T: Reducible> Reduction<'a, T> {
         Self::new(Collective::ReduceScatter, tensor, width)
     }
 
+    /// [`Call::reduce_scatter_columns`](crate::Call::reduce_scatter_columns) of rows of `width` elements.
+    pub fn scatter_columns(
+        input: &'a impl DeviceSlice<T>,
+        width: usize,
+        share: &'a mut impl DeviceSlice<T>,
+    ) -> Self {
+        Self::scatter(input, width, share).with(|recipe| recipe.is_along_columns = true)
+    }
+
     /// The call is in place until it is given an output.
     fn new(collective: Collective, input: &'a impl DeviceSlice<T>, width: usize) -> Self {
         let draft = Draft::new(collective, Parts::new().with_tensor(Operand::Input, input));

@@ -43,6 +43,16 @@ impl<'a, T: Element, W: Element> SplitNorm<'a, T, W> {
 
     norm_forms!(of any norm);
 
+    /// As [`Call::widest`](crate::Call::widest). A rank without columns must also give its [`tokens`](Self::tokens).
+    pub fn widest(self, columns: usize) -> Self {
+        self.with(|recipe| recipe.widest = Some(columns))
+    }
+
+    /// As [`Call::norm_gate`](crate::Call::norm_gate).
+    pub fn gate(self, gate: &'a impl DeviceSlice<T>) -> Self {
+        self.with_stage(Stages::NORM_GATE).with_tensor(Operand::NormGate, gate)
+    }
+
     /// As [`Call::strides`](crate::Call::strides). A tensor that is written in place needs both of its strides.
     pub fn strides(self, strides: Strides) -> Self {
         self.with_stage(Stages::STRIDED).with(|recipe| recipe.strides = strides)

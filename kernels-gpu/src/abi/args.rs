@@ -7,7 +7,7 @@
 use super::copies::CopyArgs;
 use super::numbers::NumberArgs;
 use super::spans::SpanArgs;
-use super::stages::{MoreStageArgs, StageArgs};
+use super::stages::{MoreStageArgs, StageArgs, StreamArgs};
 use super::workspace::Layout;
 use super::{Address, Pack};
 
@@ -45,6 +45,8 @@ pub struct Args {
     pub more: MoreStageArgs,
     /// The operands of the collectives other than the all-reduce of rows.
     pub spans: SpanArgs,
+    /// The operands of hyper-connections.
+    pub streams: StreamArgs,
     /// The operands of a call whose addends the copy engines exchange.
     pub copies: CopyArgs,
     /// The operands of a reduction whose kernel serves any element type.
@@ -52,8 +54,10 @@ pub struct Args {
 }
 
 /// The driver's own constants take the first 16 bytes of the fetch.
-const _: () =
+const _: () = {
     assert!(core::mem::offset_of!(Args, more) <= 256 - 16, "the arguments take a second fetch");
+    assert!(size_of::<Args>() <= 512 - 16, "the arguments take a third fetch");
+};
 
 bitflags::bitflags! {
     /// How this rank launched a call. Ranks need not agree on these flags.

@@ -1,9 +1,10 @@
-//! How scatters and gathers deal their rows to blocks.
+//! How scatters, gathers and summaries deal their rows to blocks.
 //!
 //! A block takes a *band* of rows in each round, so that one handshake serves a whole buffer. Where
 //! ranks own shares, a band holds row `i` of several shares, whose owners then all add at the same
 //! time. The next bands hold row `i` of the other shares, which keeps every link busy.
 
+use super::WARP_SIZE;
 use super::needs::MAX_TILE_PACKS;
 
 /// The bands of a call.
@@ -23,6 +24,23 @@ impl Bands {
     pub fn adjacent(all_rows: u32, clusters: u32, tile_packs: u32) -> Self {
         let rows = most_rows(all_rows, clusters, tile_packs);
         Self { rows, per_index: 1, count: all_rows.div_ceil(rows) }
+    }
+
+    /// Bands of adjacent rows that are each reduced to one pack. They take as few rounds as a lane for
+    /// each row allows. The clusters must be [`Self::clusters_of_summaries`].
+    pub fn of_summaries(all_rows: u32, clusters: u32) -> Self {
+        let rows = all_rows.div_ceil(clusters * Self::rounds_of_summaries(all_rows, clusters));
+        Self { rows, per_index: 1, count: all_rows.div_ceil(rows) }
+    }
+
+    /// How many of `clusters` get a band of summaries.
+    pub fn clusters_of_summaries(all_rows: u32, clusters: u32) -> u32 {
+        Self::of_summaries(all_rows, clusters).count.min(clusters)
+    }
+
+    /// The rounds that bands of summaries take.
+    pub fn rounds_of_summaries(all_rows: u32, clusters: u32) -> u32 {
+        all_rows.div_ceil(clusters * WARP_SIZE)
     }
 
     /// Bands with at most one row of each share.

@@ -41,6 +41,8 @@ pub struct Needs {
     pub has_second_hop: bool,
     /// Whether a block takes a [band](super::bands) of rows in each round, instead of one row.
     pub has_bands: bool,
+    /// Whether each row's owner sends its residual to the other ranks, which lack it.
+    pub shares_residual: bool,
     /// Whether tensors bypass the L2 cache. Long ones should, but short ones help the next kernel.
     pub streams: bool,
     /// Whether the buffers have room for sums in f32.
@@ -67,6 +69,7 @@ impl Needs {
             adder,
             has_second_hop: matches!(adder, Adder::RunOwner),
             has_bands: false,
+            shares_residual: false,
             streams: matches!(buffers, Buffers::Ring | Buffers::Copied),
             holds_f32_sums: true,
             longest_tile: if is_staged { STAGING_PACKS } else { MAX_TILE_PACKS },
@@ -94,6 +97,7 @@ impl Needs {
     pub fn lamport_rows(self, runs: u32, groups: u32, sum_packs: u32) -> u32 {
         match self.adder {
             _ if self.buffers != Buffers::Lamport => 0,
+            Adder::EveryRank if self.shares_residual => (1 + sum_packs) * runs,
             Adder::EveryRank | Adder::RowOwner => runs,
             // Each run has a second row, for the bits that the sentinel would hide.
             Adder::Nobody => 2 * runs,

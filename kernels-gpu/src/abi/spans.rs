@@ -23,6 +23,7 @@ pub enum Operation {
 /// Which ranks take part in a call, and how its bytes are cut up.
 ///
 /// A flat tensor is a sequence of *segments*, each padded to whole packs. The packs fill the tiles.
+/// A gather's output and a scatter's input are *joined*: there the ranks' segments take turns.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct SpanArgs {
@@ -32,6 +33,8 @@ pub struct SpanArgs {
     pub segment_bytes: u64,
     /// The size of the input. The last segments may be short or empty.
     pub total_bytes: u64,
+    /// The distance between the rows of an argmax.
+    pub row_stride: u64,
     /// Where an argmax writes a u32 for each token.
     pub indices: Address,
     /// The number of packs that a segment takes up: at least one.
@@ -40,7 +43,7 @@ pub struct SpanArgs {
     pub share_rows: u32,
     /// The rank that has the first share, or is the first source.
     pub root: u32,
-    /// The number of ranks, from `root` on, whose inputs are gathered or that get a flat sum.
+    /// The number of ranks, from `root` on, whose inputs are gathered or that get a share or a flat sum.
     pub sources: u32,
     /// The index of an argmax's first column.
     pub first_column: u32,

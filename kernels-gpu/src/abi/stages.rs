@@ -24,6 +24,11 @@ bitflags::bitflags! {
         /// Each tensor has its own row stride.
         const STRIDED = 1 << 11;
 
+        /// The sum is mixed into several residual streams, and the norm takes a mix of those.
+        const HYPER_CONNECTIONS = 1 << 22;
+        /// A split norm's input is multiplied by the SiLU of a gate, in f32.
+        const NORM_GATE = 1 << 23;
+
         /// The residual add and RMSNorm.
         const NORM = 1 << 3;
         /// The norms' weights and bias are f32, although the rows are not.
@@ -34,6 +39,8 @@ bitflags::bitflags! {
         const PRE_NORM = 1 << 14;
         /// A factor, before the residual add.
         const MULTIPLIER = 1 << 15;
+        /// A factor, after the residual add.
+        const RESIDUAL_SCALE = 1 << 24;
         /// LayerNorm in place of the last RMSNorm.
         const LAYER_NORM = 1 << 16;
         /// An RMSNorm rounds once more, before its weight.
@@ -70,6 +77,7 @@ impl Stages {
         .union(Self::F32_RESIDUAL)
         .union(Self::PRE_NORM)
         .union(Self::MULTIPLIER)
+        .union(Self::RESIDUAL_SCALE)
         .union(Self::LAYER_NORM)
         .union(Self::ROUND_BEFORE_WEIGHT);
     /// The quantisers, which follow the norm.
@@ -121,10 +129,12 @@ pub struct MoreStageArgs {
     pub norm_bias: Address,
     /// An i32 in device memory: indices from this value on are padding.
     pub valid_rows: Address,
-    /// The shared expert's gate: an element for each token.
-    pub shared_gate: Address,
+    /// The shared expert's gate, with an element for each token, or the norm's, with a row.
+    pub gate: Address,
     /// The factor before the residual add.
     pub multiplier: f32,
+    /// The factor after the residual add.
+    pub residual_scale: f32,
     /// The tensors' row strides.
     pub strides: Strides,
 }
@@ -140,6 +150,28 @@ pub struct Strides {
     pub sum: u32,
     pub normed: u32,
     pub quantized: u32,
+    pub gate: u32,
+}
+
+/// The most residual streams of a token.
+pub const MAX_STREAMS: usize = 4;
+
+/// The operands of hyper-connections. The streams always have the [`Strides`] of the two residuals.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct StreamArgs {
+    /// The old streams: `count` adjacent rows for each token.
+    pub from: Address,
+    /// Where the new streams go.
+    pub to: Address,
+    /// The sum's factor in each new stream: `count` f32 for each token.
+    pub post: Address,
+    /// Each old stream's factor in each new one: `count` rows of `count` f32 for each token.
+    pub comb: Address,
+    /// Each new stream's factor in the row that is normalised, or 0 without a norm.
+    pub pre: Address,
+    /// The number of streams.
+    pub count: u32,
 }
 
 /// How a token's addend is made from the experts' rows.

@@ -280,6 +280,11 @@ impl<T: Thread> Context<T> {
         (quotient, number - quotient * self.world_size)
     }
 
+    /// `count`, in a form that keeps a loop of that length from being unrolled.
+    pub(crate) fn rolled(self, count: usize) -> usize {
+        if count == 1 { 1 } else { self.thread.opaque(count as u64) as usize }
+    }
+
     /// Visits the first rank of each batch of `size`. The first batch is peeled off the loop, so
     /// that with a constant world size the tests on its ranks fold away.
     pub(crate) fn for_batches_of_ranks(self, size: u32, mut visit: impl FnMut(u32)) {

@@ -57,6 +57,12 @@ impl Select for Elements {
     }
 }
 
+/// `packs` without the first, and with `last` at the end. A rolled loop takes its packs this way, since
+/// an index would put them in local memory.
+pub(crate) fn queued<const K: usize>(packs: [Pack; K], last: Pack) -> [Pack; K] {
+    from_fn(|i| if i + 1 < K { packs[(i + 1) % K] } else { last })
+}
+
 /// The type that some [`Elements`] are in: `E`, or else f32.
 #[derive(Clone, Copy)]
 pub(crate) struct Precision<T, E> {
@@ -67,9 +73,9 @@ pub(crate) struct Precision<T, E> {
 }
 
 impl<T: Thread, E: Element> Precision<T, E> {
-    /// The precision of the sum, the residual and every value between them.
+    /// The precision of the sum, the residual and every value between them, or of a gated row.
     pub(crate) fn of_sums(cx: Context<T>) -> Self {
-        Self::f32_with(cx, Stages::F32_RESIDUAL)
+        Self::f32_with(cx, Stages::F32_RESIDUAL | Stages::NORM_GATE)
     }
 
     /// The precision of the norms' weights and bias.

@@ -8,7 +8,7 @@ mod tensors;
 mod tile;
 
 pub(crate) use context::{Context, Role};
-pub(crate) use elements::{Elements, Precision, Select};
+pub(crate) use elements::{Elements, Precision, Select, queued};
 pub(crate) use numbers::{Numbers, PackOfNumbers};
 pub(crate) use registers::Preloaded;
 pub(crate) use tensors::Rows;

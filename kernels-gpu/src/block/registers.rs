@@ -9,10 +9,10 @@ use crate::abi::{Constants, Generation, WARP_SIZE};
 use crate::hardware::{Element, Thread};
 
 impl Kernel {
-    /// The launch bound, which decides how many registers a thread may have. Older GPUs' code and
-    /// compression need more, so there the bound is only as large as the longest tile requires.
+    /// The launch bound, which decides how many registers a thread may have. Other GPUs' code than
+    /// Hopper's, and compression, need more, so there the bound is only as large as the longest tile requires.
     pub fn most_threads(&self, generation: Generation) -> u32 {
-        match generation < Generation::HOPPER || self.needs.compresses {
+        match generation != Generation::HOPPER || self.needs.compresses {
             true => self.block_threads(
                 self.needs.most_data_threads().min(self.needs.longest_tile / self.packs),
             ),
@@ -33,9 +33,10 @@ impl Kernel {
 
 impl<T: Thread> Context<T> {
     /// Whether this is two-shot's loop with no register spare: on many ranks, or with sums in f32.
-    /// Group scales, a second norm and older GPUs need more registers, so "many" starts sooner.
+    /// Group scales, a second norm, streams and older GPUs need more registers, so "many" starts sooner.
     pub(crate) fn lacks_registers(self) -> bool {
-        let is_heavy = self.has(Stages::FP8_GROUP | Stages::FP8_PACKED | Stages::PRE_NORM);
+        let heavy = Stages::FP8_GROUP | Stages::FP8_PACKED | Stages::PRE_NORM;
+        let is_heavy = self.has(heavy | Stages::HYPER_CONNECTIONS);
         let few = if self.is_before_hopper() | is_heavy { 4 } else { 8 };
         let holds_much = self.world_size > few || self.has(Stages::F32_RESIDUAL);
         let Needs { buffers, adder, .. } = self.needs();
@@ -66,11 +67,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
 
     /// Runs `load` now if there are registers for its result beside the addends that the thread is
     /// about to wait for. `operands` is how many packs would then be preloaded for each of the `K`.
-    pub(crate) fn preload(
+    pub(crate) fn preload<const N: usize>(
         self,
         operands: u32,
-        load: impl FnOnce() -> [Elements; K],
-    ) -> Preloaded<K> {
+        load: impl FnOnce() -> [Elements; N],
+    ) -> Preloaded<N> {
         let (needs, packs) = (self.cx.needs(), K as u32);
         let adds_all = needs.adder == Adder::EveryRank;
         let addends = self.cx.world_size * if adds_all { packs } else { 1 };
@@ -83,7 +84,7 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
             }
             _ => operands == 1 && E::PER_PACK == 8 && !adds_all,
         };
-        if has_room { Preloaded { elements: load(), is_loaded: true } } else { Preloaded::NONE }
+        if has_room { Preloaded::of(load()) } else { Preloaded::NONE }
     }
 }
 
@@ -96,6 +97,10 @@ pub(crate) struct Preloaded<const K: usize> {
 
 impl<const K: usize> Preloaded<K> {
     pub(crate) const NONE: Self = Self { elements: [Elements::ZERO; K], is_loaded: false };
+
+    pub(crate) fn of(elements: [Elements; K]) -> Self {
+        Self { elements, is_loaded: true }
+    }
 
     pub(crate) fn or_load(self, load: impl FnOnce() -> [Elements; K]) -> [Elements; K] {
         if self.is_loaded { self.elements } else { load() }

@@ -34,6 +34,10 @@ impl Args {
         Rows { address: self.staged.experts.shared, stride: self.more.strides.shared_expert }
     }
 
+    pub(crate) fn gate_rows(&self) -> Rows {
+        Rows { address: self.more.gate, stride: self.more.strides.gate }
+    }
+
     pub(crate) fn residual_in_rows(&self) -> Rows {
         Rows { address: self.norm.residual_in, stride: self.more.strides.residual_in }
     }
@@ -99,7 +103,8 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     /// Like [`Self::load_addend`], for a tensor in the precision of the sums.
     pub(crate) fn load_residual(self, rows: Rows) -> [Elements; K] {
         let (width, is_f32) = (self.sums().packs(), self.sums().is_f32);
-        let from = |k| self.pack(self.first_pack(rows, width), width, k).only_if(rows.address != 0);
+        let (tile, first) = (self.of_residual(), self.first_pack(rows, width));
+        let from = |k| tile.pack(first, width, k).only_if(rows.address != 0);
         // SAFETY: an enabled target lies within the tensor.
         let load =
             |at| unsafe { self.cx.load_once(at, Pack::select(is_f32, F32::IDENTITY, E::IDENTITY)) };
@@ -135,9 +140,8 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     pub(crate) fn store_residual(self, rows: Rows, residual: [Elements; K]) {
         let (width, is_f32) = (self.sums().packs(), self.sums().is_f32);
         for k in 0..K {
-            let first =
-                self.pack(self.first_pack(rows, width), width, k).only_if(rows.address != 0);
-            let to = halves(first, is_f32);
+            let first = self.of_residual().pack(self.first_pack(rows, width), width, k);
+            let to = halves(first.only_if(rows.address != 0), is_f32);
             // SAFETY: an enabled target lies within the tensor.
             (0..2).for_each(|half| unsafe { self.cx.store_once(to[half], residual[k].0[half]) });
         }

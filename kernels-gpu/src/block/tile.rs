@@ -4,7 +4,7 @@ use core::array::from_fn;
 use core::marker::PhantomData;
 
 use super::{Context, Elements, Precision};
-use crate::abi::needs::Adder;
+use crate::abi::needs::{Adder, Needs};
 use crate::abi::stages::Stages;
 use crate::abi::{PACK_BYTES, Pack, WARP_SIZE};
 use crate::hardware::{Element, Thread};
@@ -20,7 +20,7 @@ pub(crate) struct Tile<T, E, const K: usize> {
     /// The number of tiles that the block visits before this one.
     pub number: u32,
     pub row: u32,
-    /// The rank that adds the row, or that a gathered tile comes from. Otherwise unused.
+    /// The rank whose share has the row, or that a gathered tile comes from. Otherwise unused.
     pub owner: u32,
     /// The number of the tile's packs that lie within the tensors.
     pub len: u32,
@@ -42,9 +42,10 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     fn in_slot(cx: Context<T>, round: u32, slot: u32) -> Self {
         let tiling = &cx.args.tiling;
         let (row, warp, lane) = (cx.row(round), cx.warp, cx.lane);
-        let (row, owner) = match cx.needs().adder == Adder::RowOwner {
-            true => cx.row_and_owner(row, slot),
-            false => (row.wrapping_mul(cx.band_rows()).wrapping_add(slot), 0),
+        let (row, owner) = match cx.needs() {
+            Needs { adder: Adder::RowOwner, .. } => cx.row_and_owner(row, slot),
+            Needs { shares_residual: true, .. } => (row, row / cx.args.spans.share_rows.max(1)),
+            _ => (row.wrapping_mul(cx.band_rows()).wrapping_add(slot), 0),
         };
         let (len, half, offset) = Default::default();
         let tile = Self {
@@ -116,6 +117,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     /// This tile on the rank that owns it, and an empty tile on the others.
     pub(crate) fn if_owned(self) -> Self {
         self.empty_if(self.owner != self.cx.rank())
+    }
+
+    /// This tile, or an empty one if another rank has its residual.
+    pub(super) fn of_residual(self) -> Self {
+        if self.cx.needs().shares_residual { self.if_owned() } else { self }
     }
 
     /// This tile as it is gathered from `rank`: empty unless `rank` is a source.

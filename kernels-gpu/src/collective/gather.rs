@@ -48,7 +48,7 @@ pub(super) struct PushedGather;
 impl Algorithm for PushedGather {
     const NAME: &str = "pushed gather";
     const NEEDS: Needs = Needs {
-        // On older GPUs a larger block would have too few registers.
+        // On some GPUs a larger block would have too few registers.
         longest_tile: MAX_DATA_THREADS / 2,
         ..Needs::new(Buffers::Lamport, Adder::Nobody)
     };

@@ -1,4 +1,4 @@
-//! Collectives in which each row is added by one rank, its owner.
+//! Collectives in which each row belongs to one rank, its owner.
 
 use super::Algorithm;
 use crate::abi::needs::{Adder, Buffers, Needs};
@@ -80,6 +80,33 @@ impl Algorithm for Sharded {
             buffers.announce();
 
             buffers.read_results(band, result, |tile, packs| output.store_gathered(tile, packs));
+        });
+    }
+}
+
+/// The sharded norm for decode, in one hop: as one-shot, but a row's owner also sends its residual, so
+/// that every rank can finish the row.
+pub(super) struct PushedSharded;
+
+impl Algorithm for PushedSharded {
+    const NAME: &str = "one-shot with residuals";
+    const NEEDS: Needs =
+        Needs { shares_residual: true, ..Needs::new(Buffers::Lamport, Adder::EveryRank) };
+
+    fn run<E: Element, const K: usize>(
+        warp: &mut impl Warp,
+        input: impl Prologue,
+        output: impl Epilogue,
+    ) {
+        warp.for_each_tile::<E, K>(|warp, tile| {
+            let (own, operands) = (input.load(tile), output.load(tile));
+
+            let mut slots = Slots::begin_round(warp, tile);
+            slots.send_to_all(own);
+            let operands = output.map_residual(tile, operands, |own| slots.residual_of_owner(own));
+            let sum = slots.sum_of_all(own);
+
+            output.store(tile, slots.end_round(sum), operands);
         });
     }
 }

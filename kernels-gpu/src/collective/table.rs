@@ -9,7 +9,7 @@ use super::messages::transfer;
 use super::one_shot::OneShot;
 use super::posted::{PostedOneStage, PostedTwoStage};
 use super::pull::{PullOneStage, PullTwoStage};
-use super::scatter::{PushedScatter, Scatter, Sharded};
+use super::scatter::{PushedScatter, PushedSharded, Scatter, Sharded};
 use super::summarize::{PushedSummary, Summarize};
 use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
@@ -72,10 +72,11 @@ impl Family {
     pub const fn stages(self) -> Stages {
         let strided_norm = Stages::NORM.union(Stages::STRIDED);
         match self {
-            Self::Any | Self::Staged => Stages::ANY,
+            Self::Any | Self::Staged => Stages::ANY.difference(Stages::NORM_GATE),
             Self::Norm => strided_norm.union(Stages::BIAS).union(Stages::NORM_FORMS),
             Self::SplitNorm => {
-                strided_norm.union(Stages::F32_WEIGHTS).union(Stages::ROUND_BEFORE_WEIGHT)
+                let of_weights = Stages::F32_WEIGHTS.union(Stages::ROUND_BEFORE_WEIGHT);
+                strided_norm.union(of_weights).union(Stages::NORM_GATE)
             }
             Self::Plain | Self::Flat | Self::AnyType | Self::Joined | Self::Argmax => Stages::NONE,
         }
@@ -84,7 +85,9 @@ impl Family {
 
 /// The prologue and epilogue of each family, under the family's name.
 mod fusion {
-    pub(super) use crate::fusion::{Selected as Any, Selected as Norm, Selected as Staged, *};
+    pub(super) use crate::fusion::{
+        Flat as Joined, Selected as Any, Selected as Norm, Selected as Staged, *,
+    };
 }
 
 const fn kernel(needs: Needs, packs: u32, rounds: Rounds, family: Family) -> Kernel {
@@ -211,6 +214,7 @@ kernels! {
     flat_once_x1     OneShot        1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
     gather_once_x1   PushedGather   1 One  Joined [f32 F32];
     scatter_once_x1  PushedScatter  1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
+    sharded_once_x1  PushedSharded  1 One  Norm [f16 F16, bf16 Bf16, f32 F32];
     split_once_x2    PushedSquares  2 One  SplitNorm [f16 F16, bf16 Bf16, f32 F32];
     argmax_once_x1   PushedBest     1 One  Argmax [f16 F16, bf16 Bf16, f32 F32];
     // Long flat tensors, with peer access.

@@ -57,6 +57,5 @@ fn row_of_low_bits<T: Thread, E: Element, const K: usize>(
     k: usize,
     pack: Pack,
 ) -> Row {
-    let row = Row::of_run(tile, k).only_if(pack.is_ambiguous());
-    Row { first: row.first + tile.cx.tile_runs(), ..row }
+    Row::of_run(tile, k).only_if(pack.is_ambiguous()).after(tile.cx.tile_runs())
 }

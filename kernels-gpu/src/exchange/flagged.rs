@@ -12,6 +12,7 @@
 use core::array::from_fn;
 
 use super::posting::{Buffers, Posting, Slot};
+use super::reduce::{Addend, Addends};
 use super::wire::{Format, Run};
 use crate::abi::kernel::MAX_LOADS;
 use crate::abi::needs::{MAX_DATA_THREADS, MAX_TILE_PACKS};
@@ -65,10 +66,10 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
         (share, self.sum_by_runs(share, packs))
     }
 
-    /// Posts one pack for the whole block. Every thread passes the same pack.
-    pub(crate) fn post_summary(&mut self, tile: Tile<T, E, K>, own: Pack) {
+    /// Posts a pack for each row of the band, one to a lane. All warps pass the same.
+    pub(crate) fn post_summaries(&mut self, tile: Tile<T, E, K>, own: Pack) {
         self.warp.carry((), |channel| {
-            let to = Buffer::Next.start(channel, tile.cx.rank()).only_if(tile.position(0) == 0);
+            let to = Buffer::Next.summary(channel, tile.cx.rank()).only_if(tile.cx.warp == 0);
             // SAFETY: a slot of this rank's buffer. Relaxed: the fence in `announce` releases it.
             unsafe { channel.cx.uncached().store_relaxed_sys(to, own) };
         });
@@ -116,9 +117,9 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
         if K as u32 * tile.cx.world_size <= MAX_LOADS as u32 && !lacks_registers {
             return self.sum_of_all(tile, own);
         }
-        // `opaque` prevents unrolling, which would start all the loads at once and spill.
+        // Unrolled, the loop would start all the loads at once and spill.
         let mut queue = own.map(Elements::from);
-        for k in 0..tile.cx.thread.opaque(K as u64) as usize {
+        for k in 0..tile.cx.rolled(K) {
             let sum = self.sum_of_run(tile, k, queue[0].pack());
             queue = from_fn(|i| if i + 1 < K { queue[(i + 1) % K] } else { sum });
         }
@@ -160,7 +161,7 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
         });
     }
 
-    /// Reads every other rank's summary, one to a lane, and combines them and `own` in rank order.
+    /// Reads every other rank's summary in this lane, and combines them and `own` in rank order.
     pub(crate) fn fold_summaries(
         &mut self,
         tile: Tile<T, E, K>,
@@ -170,14 +171,16 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
     ) -> Pack {
         self.warp.carry((), |channel| {
             let cx = tile.cx;
-            cx.for_batches_of_ranks(WARP_SIZE, |first| {
-                let rank = first + cx.lane;
-                let from = Buffer::Previous.start(channel, rank);
-                let from = from.only_if((rank < cx.world_size) & (rank != cx.rank()));
-                // SAFETY: a slot of that rank's buffer. Relaxed: `announce` has acquired it.
-                let Pack(words) = unsafe { channel.cx.uncached().load_relaxed_sys(from, own) };
-                for lane in 0..WARP_SIZE.min(cx.world_size - first) {
-                    all = combine(all, Pack(words.map(|word| cx.thread.shuffle(word, lane))));
+            Addends::<_, 1>::new(cx).for_each(|batch| {
+                let packs = batch.map(|Addend { rank, exists, .. }| {
+                    let from = Buffer::Previous
+                        .summary(channel, rank)
+                        .only_if(exists & (rank != cx.rank()));
+                    // SAFETY: a slot of that rank's buffer. Relaxed: `announce` has acquired it.
+                    unsafe { cx.uncached().load_relaxed_sys(from, own) }
+                });
+                for i in 0..MAX_LOADS {
+                    all = if batch[i].exists { combine(all, packs[i]) } else { all };
                 }
             });
         });
@@ -294,9 +297,10 @@ impl Buffer {
         })
     }
 
-    /// The first slot in this buffer of `rank`.
-    fn start<T: Thread>(self, channel: &Channel<T>, rank: u32) -> Target {
-        channel.target(true, channel.cx.remote(rank, self.offset(channel)))
+    /// The slot of this lane's summary in this buffer of `rank`.
+    fn summary<T: Thread>(self, channel: &Channel<T>, rank: u32) -> Target {
+        let (cx, offset) = (channel.cx, self.offset(channel));
+        channel.target(cx.lane < cx.band_rows(), cx.remote(rank, offset + cx.lane * PACK_BYTES))
     }
 
     fn offset<T: Thread>(self, channel: &Channel<T>) -> u32 {

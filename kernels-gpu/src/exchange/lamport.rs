@@ -132,13 +132,25 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         });
     }
 
-    /// Sends every other rank one pack for the whole block. Every thread passes the same pack.
-    pub(crate) fn send_summary(&mut self, own: Pack) {
+    /// Returns the residual of the row's owner, which sends its `own` to every other rank.
+    pub(crate) fn residual_of_owner(&mut self, own: [Elements; K]) -> [Elements; K] {
+        self.tile.map_halves(own, |tile, own| {
+            let (cx, own) = (tile.cx, own.map(Pack::sendable));
+            let row = |k| Row::of_run(tile, k).after((1 + tile.half) * cx.tile_runs());
+            self.on_buffer(own, |buffer| {
+                buffer.broadcast(from_fn(|k| row(k).only_if(tile.owner == cx.rank())), own);
+                buffer.receive(from_fn(|k| (tile.owner, row(k))), own, true)
+            })
+        })
+    }
+
+    /// Sends every other rank a pack for each row of the band, one to a lane. All warps pass the same.
+    pub(crate) fn send_summaries(&mut self, own: Pack) {
         let row = row_of_summaries(self.tile.cx).only_if(self.tile.cx.warp == 0);
         self.on_buffer((), |buffer| buffer.broadcast([row], [own.sendable()]));
     }
 
-    /// Waits for every other rank's summary, and combines them and `own` in rank order.
+    /// Waits for every other rank's summary in this lane, and combines them and `own` in rank order.
     pub(crate) fn fold_summaries(
         &mut self,
         own: Pack,
@@ -155,7 +167,6 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
                     all = if batch[i].exists { combine(all, packs[i]) } else { all };
                 }
             });
-            all = Pack(all.0.map(|word| cx.thread.shuffle(word, 0)));
         });
         all
     }
@@ -194,9 +205,9 @@ fn precompute<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
     }
 }
 
-/// The row for summaries, which use only its first lane.
+/// The row for summaries, which use a lane for each row of the band.
 fn row_of_summaries<T: Thread>(cx: Context<T>) -> Row {
-    Row { is_used: cx.lane == 0, first: 0, step: 0 }
+    Row { is_used: cx.lane < cx.band_rows(), first: 0, step: 0 }
 }
 
 /// The row of a group in which the runs' owners receive their addends.

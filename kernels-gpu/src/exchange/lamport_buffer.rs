@@ -35,6 +35,11 @@ impl Row {
         Self { is_used: tile.holds(k), first: tile.run(0), step: k as u32 }
     }
 
+    /// The same slots, this many rows further on.
+    pub(super) fn after(self, rows: u32) -> Self {
+        Self { first: self.first + rows, ..self }
+    }
+
     pub(super) fn only_if(self, is_used: bool) -> Self {
         Self { is_used: self.is_used & is_used, ..self }
     }

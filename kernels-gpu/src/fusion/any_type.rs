@@ -1,13 +1,11 @@
 //! A flat tensor of any element type, which a rank may multiply by a factor of its own.
 
-use core::array::from_fn;
-
 use super::bytes::Bytes;
 use super::{Epilogue, Flat, Fusion, Prologue};
 use crate::abi::Pack;
 use crate::abi::numbers::{FactorKind, NumberArgs};
 use crate::abi::spans::Operation;
-use crate::block::{Context, Elements, Numbers, PackOfNumbers, Tile};
+use crate::block::{Context, Elements, Numbers, PackOfNumbers, Tile, queued};
 use crate::hardware::{Element, Thread, rarely};
 
 /// [`Flat`], with each element multiplied by the call's factor and rounded to its type.
@@ -23,11 +21,11 @@ impl Prologue for AnyType {
         }
         rarely();
         let factors = Numbers::widen(thread, of, factors(tile.cx));
-        // `opaque` prevents unrolling, which would repeat the code of every type for each pack.
-        for _ in 0..thread.opaque(K as u64) {
+        // Unrolling would repeat the code of every type for each pack.
+        for _ in 0..tile.cx.rolled(K) {
             let own = PackOfNumbers::ZERO.fold(thread, of, queue[0], |_, own| own);
             let scaled = own.narrow(thread, of, |own| own.combine(factors, of, Operation::Product));
-            queue = from_fn(|i| if i + 1 < K { queue[(i + 1) % K] } else { scaled });
+            queue = queued(queue, scaled);
         }
         queue
     }

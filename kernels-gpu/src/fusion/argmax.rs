@@ -20,7 +20,7 @@ impl Prologue for Argmax {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
         let (cx, spans) = (tile.cx, &tile.cx.args.spans);
         let length = if tile.len == 0 { 0 } else { spans.segment_bytes };
-        let row = cx.args.input + u64::from(tile.row) * length;
+        let row = cx.args.input + u64::from(tile.row) * spans.row_stride;
         let head = length.min(row.wrapping_neg() % PACK);
         let packs = (length - head) / PACK;
         let tail = head + packs * PACK;
@@ -41,7 +41,7 @@ impl Prologue for Argmax {
             let pack = unsafe { Bytes::new(row + start, end - start) }.load(cx.thread);
             best = best.or(best_of(pack, start, end - start));
         }
-        [row_best::of_block(cx, tile.round, best).pack(); K]
+        [row_best::of_block(cx, tile.number, best).pack(); K]
     }
 }
 

@@ -4,18 +4,31 @@ use core::array::from_fn;
 
 use super::bytes::Bytes;
 use super::{Epilogue, Fusion, Prologue, Span};
+use crate::abi::needs::Adder;
 use crate::abi::workspace::RUN_BYTES;
 use crate::abi::{Address, PACK_BYTES, Pack, WARP_SIZE};
-use crate::block::{Elements, Tile};
+use crate::block::{Elements, Tile, queued};
 use crate::hardware::{Element, Target, Thread, rarely};
 
-/// A flat tensor whose output is laid out like its input.
+/// A call's input and output, as sequences of segments.
 #[derive(Clone, Copy)]
 pub(crate) struct Flat;
 
 impl Prologue for Flat {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
-        load(tile, |piece| piece.at(tile.cx.args.input, 0))
+        let locate = |piece: Piece| piece.input;
+        if let (true, from) = whole_packs(tile, locate) {
+            // SAFETY: the enabled packs lie within the tensor.
+            return from_fn(|k| unsafe { tile.cx.load_once(from(k), Pack::ZERO) });
+        }
+        rarely();
+        let (tile, mut packs) = (tile.unhoisted(), [Pack::ZERO; K]);
+        if has_short_segments(tile) {
+            for_each_pack(tile, locate, |bytes| packs = queued(packs, bytes.load(tile.cx.thread)));
+        } else {
+            for_each_span(tile, locate, |span| packs = span.load(tile.cx, packs));
+        }
+        packs
     }
 }
 
@@ -30,87 +43,26 @@ impl Epilogue for Flat {
         packs: [Elements; K],
         (): (),
     ) {
-        store(tile, packs, |piece| piece.at(tile.cx.args.sum, 0));
+        let (locate, mut packs) = (|piece: Piece| piece.output, packs.map(Elements::pack));
+        let tile = if K > 2 { tile.unhoisted() } else { tile };
+        if let (true, to) = whole_packs(tile, locate) {
+            // SAFETY: the enabled packs lie within the tensor.
+            return (0..K).for_each(|k| unsafe { tile.cx.store_once(to(k), packs[k]) });
+        }
+        rarely();
+        let tile = tile.unhoisted();
+        if has_short_segments(tile) {
+            for_each_pack(tile, locate, |bytes| {
+                bytes.store(tile.cx.thread, packs[0]);
+                packs = queued(packs, packs[0]);
+            });
+        } else {
+            for_each_span(tile, locate, |span| span.store(tile.cx, packs));
+        }
     }
 }
 
 impl Fusion for Flat {}
-
-/// A gather's tensors. In the output, a segment is followed by that segment of the next source.
-#[derive(Clone, Copy)]
-pub(crate) struct Joined;
-
-impl Prologue for Joined {
-    fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
-        Prologue::load(Flat, tile)
-    }
-}
-
-impl Epilogue for Joined {
-    type Operands<const K: usize> = ();
-
-    fn load<T: Thread, E: Element, const K: usize>(self, _: Tile<T, E, K>) {}
-
-    fn store<T: Thread, E: Element, const K: usize>(
-        self,
-        tile: Tile<T, E, K>,
-        packs: [Elements; K],
-        (): (),
-    ) {
-        let (args, spans) = (tile.cx.args, &tile.cx.args.spans);
-        store(tile, packs, |piece| {
-            // The number of other sources' segments before this one. For a rank that is no source
-            // the number wraps, but its tile is empty.
-            let others = u64::from(piece.segment) * u64::from(spans.sources - 1)
-                + u64::from(tile.owner.wrapping_sub(spans.root));
-            piece.at(args.sum, others.wrapping_mul(spans.segment_bytes))
-        });
-    }
-}
-
-impl Fusion for Joined {}
-
-/// `locate` gives the address of a piece in a tensor that has all the pieces of the call.
-fn load<T: Thread, E: Element, const K: usize>(
-    tile: Tile<T, E, K>,
-    locate: impl Fn(Piece) -> Address,
-) -> [Pack; K] {
-    if let (true, from) = whole_packs(tile, &locate) {
-        // SAFETY: the enabled packs lie within the tensor.
-        return from_fn(|k| unsafe { tile.cx.load_once(from(k), Pack::ZERO) });
-    }
-    rarely();
-    let (tile, mut packs) = (tile.unhoisted(), [Pack::ZERO; K]);
-    if has_short_segments(tile) {
-        for_each_pack(tile, locate, |bytes| packs = queued(packs, bytes.load(tile.cx.thread)));
-    } else {
-        for_each_span(tile, locate, |span| packs = span.load(tile.cx, packs));
-    }
-    packs
-}
-
-fn store<T: Thread, E: Element, const K: usize>(
-    tile: Tile<T, E, K>,
-    packs: [Elements; K],
-    locate: impl Fn(Piece) -> Address,
-) {
-    let (tile, mut packs) =
-        (if K > 2 { tile.unhoisted() } else { tile }, packs.map(Elements::pack));
-    if let (true, to) = whole_packs(tile, &locate) {
-        // SAFETY: the enabled packs lie within the tensor.
-        return (0..K).for_each(|k| unsafe { tile.cx.store_once(to(k), packs[k]) });
-    }
-    rarely();
-    let tile = tile.unhoisted();
-    if has_short_segments(tile) {
-        for_each_pack(tile, locate, |bytes| {
-            bytes.store(tile.cx.thread, packs[0]);
-            packs = queued(packs, packs[0]);
-        });
-    } else {
-        for_each_span(tile, locate, |span| span.store(tile.cx, packs));
-    }
-}
 
 /// The whole warp: whether each lane's packs, if it has any, are aligned and lie in one segment, and
 /// their targets in that usual case. An `Option` of the targets would hold registers across the loop.
@@ -139,8 +91,8 @@ fn for_each_pack<T: Thread, E: Element, const K: usize>(
     locate: impl Fn(Piece) -> Address,
     mut visit: impl FnMut(Bytes),
 ) {
-    // `opaque` prevents unrolling, which would repeat the long code for single bytes.
-    for k in 0..if K == 1 { 1 } else { tile.cx.thread.opaque(K as u64) as usize } {
+    // Unrolling would repeat the long code for single bytes.
+    for k in 0..tile.cx.rolled(K) {
         let piece = Piece::new(tile, tile.position(k));
         // SAFETY: the tensor has the bytes of each piece.
         visit(unsafe { Bytes::new(locate(piece), piece.count) });
@@ -163,16 +115,11 @@ fn for_each_span<T: Thread, E: Element, const K: usize>(
     }
 }
 
-/// `packs` without the first, and with `last` at the end. An index would put them in local memory.
-fn queued<const K: usize>(packs: [Pack; K], last: Pack) -> [Pack; K] {
-    from_fn(|i| if i + 1 < K { packs[(i + 1) % K] } else { last })
-}
-
-/// The input from one of its packs to the end of that pack's segment.
+/// The bytes from one pack to the end of that pack's segment.
 #[derive(Clone, Copy)]
 struct Piece {
-    segment: u32,
-    offset: u64,
+    input: Address,
+    output: Address,
     /// The number of its bytes: none if the tile does not hold the pack.
     count: u64,
     /// The number of its packs, any padding included.
@@ -181,20 +128,32 @@ struct Piece {
 
 impl Piece {
     fn new<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, position: u32) -> Self {
-        let spans = &tile.cx.args.spans;
-        let pack = tile.row.wrapping_mul(tile.capacity()).wrapping_add(position);
+        let (args, spans, adder) = (tile.cx.args, &tile.cx.args.spans, tile.cx.needs().adder);
+        // For a rank that is no source the turn wraps, but its tile is empty.
+        let turn = tile.owner.wrapping_sub(spans.root);
+        let earlier_rows =
+            if adder == Adder::RowOwner { turn.wrapping_mul(spans.share_rows) } else { 0 };
+        let pack = tile
+            .row
+            .wrapping_sub(earlier_rows)
+            .wrapping_mul(tile.capacity())
+            .wrapping_add(position);
         let segment = pack / spans.segment_packs.max(1);
         let index = pack - segment * spans.segment_packs;
-        let within = u64::from(index) * u64::from(PACK_BYTES);
-        let start = u64::from(segment).wrapping_mul(spans.segment_bytes);
-        let length = spans.segment_bytes.min(spans.total_bytes.saturating_sub(start));
-        let count = if position < tile.len { length.saturating_sub(within) } else { 0 };
-        let packs_left = spans.segment_packs - index;
-        Self { segment, offset: start.wrapping_add(within), count, packs_left }
-    }
 
-    /// The piece's address in a tensor in which `others` more bytes come before it.
-    fn at(self, tensor: Address, others: u64) -> Address {
-        tensor.wrapping_add(self.offset).wrapping_add(others)
+        let start = |segment: u64| segment.wrapping_mul(spans.segment_bytes);
+        let own = start(segment.into());
+        let joined = start(u64::from(segment) * u64::from(spans.sources) + u64::from(turn));
+        let input = if adder == Adder::RowOwner { joined } else { own };
+        let output = if adder == Adder::Nobody { joined } else { own };
+
+        let within = u64::from(index) * u64::from(PACK_BYTES);
+        let length = spans.segment_bytes.min(spans.total_bytes.saturating_sub(input));
+        Self {
+            input: args.input.wrapping_add(input).wrapping_add(within),
+            output: args.sum.wrapping_add(output).wrapping_add(within),
+            count: if position < tile.len { length.saturating_sub(within) } else { 0 },
+            packs_left: spans.segment_packs - index,
+        }
     }
 }

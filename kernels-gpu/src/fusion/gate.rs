@@ -1,4 +1,4 @@
-//! The gate of a shared expert: `rn(rn(sigmoid(gate)) * shared)`, where `rn` rounds to `E`.
+//! The gate of a shared expert, `rn(rn(sigmoid(gate)) * shared)`, and the sigmoid of any gate.
 
 use crate::abi::Pack;
 use crate::block::Tile;
@@ -6,7 +6,7 @@ use crate::hardware::{Element, Target, Thread};
 
 /// Starts loading the token's gate.
 pub(super) fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> u32 {
-    let (thread, gates) = (tile.cx.thread, tile.cx.args.more.shared_gate);
+    let (thread, gates) = (tile.cx.thread, tile.cx.args.more.gate);
     let from = |bytes: u64| Target::when(tile.len != 0, gates + bytes * u64::from(tile.row));
     // SAFETY: the gates have an element for each token.
     unsafe {
@@ -20,9 +20,13 @@ pub(super) fn apply<E: Element, const K: usize>(
     shared: [Pack; K],
 ) -> [Pack; K] {
     let mut values = E::widen(thread, Pack([gate; 4]));
-    values[0] = 1.0 / (1.0 + exp(thread, -values[0]));
+    values[0] = sigmoid(thread, values[0]);
     let weight = E::widen(thread, E::round(thread, values))[0];
     shared.map(|pack| E::round(thread, E::map(E::widen(thread, pack), |value| weight * value)))
+}
+
+pub(super) fn sigmoid(thread: impl Thread, x: f32) -> f32 {
+    1.0 / (1.0 + exp(thread, -x))
 }
 
 /// `e^x` from IEEE operations alone, so that every GPU and the emulator give the same bits.

@@ -15,10 +15,11 @@ mod rms_norm;
 mod selected;
 mod span;
 mod split_norm;
+mod streams;
 
 pub(crate) use any_type::AnyType;
 pub(crate) use argmax::Argmax;
-pub(crate) use flat::{Flat, Joined};
+pub(crate) use flat::Flat;
 pub(crate) use plain::Plain;
 pub(crate) use selected::Selected;
 pub(crate) use span::Span;
@@ -38,10 +39,20 @@ pub(crate) trait Prologue: Copy {
 /// What becomes of the sum.
 pub(crate) trait Epilogue: Copy {
     /// What a thread loads before the sum is known.
-    type Operands<const K: usize>;
+    type Operands<const K: usize>: Copy;
 
     /// Starts loading the operands, and waits for none.
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> Self::Operands<K>;
+
+    /// Replaces the residual among the operands, if the epilogue has one.
+    fn map_residual<T: Thread, E: Element, const K: usize>(
+        self,
+        _: Tile<T, E, K>,
+        operands: Self::Operands<K>,
+        _: impl FnOnce([Elements; K]) -> [Elements; K],
+    ) -> Self::Operands<K> {
+        operands
+    }
 
     /// All the data warps of the tile's cluster: writes the results.
     fn store<T: Thread, E: Element, const K: usize>(

@@ -2,7 +2,7 @@
 
 use core::array::from_fn;
 
-use super::{Epilogue, Fusion, Plain, Prologue, experts, norm, quantize};
+use super::{Epilogue, Fusion, Plain, Prologue, experts, norm, quantize, streams};
 use crate::abi::Pack;
 use crate::abi::fault::Finding;
 use crate::abi::stages::Stages;
@@ -15,7 +15,9 @@ use crate::sync::row_sum;
 pub(crate) struct Selected;
 
 /// What the stages after the sum read.
+#[derive(Clone, Copy)]
 pub(crate) struct Operands<const K: usize> {
+    streams: streams::Operands,
     norm: norm::Operands<K>,
     bias: Preloaded<K>,
     given: f32,
@@ -37,6 +39,10 @@ impl Epilogue for Selected {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> Operands<K> {
         let cx = tile.cx;
         Operands {
+            streams: match cx.has(Stages::HYPER_CONNECTIONS) {
+                true => streams::load(tile),
+                false => streams::Operands::NONE,
+            },
             norm: if cx.has(Stages::NORM) { norm::load(tile) } else { norm::Operands::NONE },
             bias: match cx.has(Stages::BIAS) {
                 true => tile.preload(5, || load_bias(tile)),
@@ -46,13 +52,25 @@ impl Epilogue for Selected {
         }
     }
 
+    fn map_residual<T: Thread, E: Element, const K: usize>(
+        self,
+        tile: Tile<T, E, K>,
+        operands: Operands<K>,
+        map: impl FnOnce([Elements; K]) -> [Elements; K],
+    ) -> Operands<K> {
+        Operands { norm: operands.norm.map_residual(tile, map), ..operands }
+    }
+
     fn store<T: Thread, E: Element, const K: usize>(
         self,
         tile: Tile<T, E, K>,
         sum: [Elements; K],
         operands: Operands<K>,
     ) {
-        let sum = add_bias(tile, sum, operands.bias);
+        let mut sum = add_bias(tile, sum, operands.bias);
+        if tile.cx.has(Stages::HYPER_CONNECTIONS) {
+            sum = streams::mix(tile, sum, operands.streams);
+        }
         if !tile.cx.has(Stages::NORM) {
             return Plain.store(tile, sum, ());
         }

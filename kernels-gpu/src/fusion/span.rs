@@ -87,7 +87,7 @@ impl Span {
         for k in 0..K {
             // The runs form a ring, so what is shifted past their end lands at their start.
             let sent = Pack::select(lane == WARP_SIZE - 1, packs[(k + K - 1) % K], packs[k]);
-            let before = of_lane(cx.thread, sent, (lane + WARP_SIZE - 1) % WARP_SIZE);
+            let before = sent.of_lane(cx.thread, (lane + WARP_SIZE - 1) % WARP_SIZE);
             let pack = shifted(before, packs[k], shift);
             let to = Target::when(
                 aligned.holds(self.offset(k)),
@@ -104,7 +104,7 @@ impl Span {
 
     /// The whole warp: stores what the span has of the pack at `offset`, a byte to a lane.
     fn store_part<T: Thread>(self, cx: Context<T>, offset: u32, own: Pack, is_due: bool) {
-        let Pack([a, b, c, d]) = of_lane(cx.thread, own, offset / PACK_BYTES % WARP_SIZE);
+        let Pack([a, b, c, d]) = own.of_lane(cx.thread, offset / PACK_BYTES % WARP_SIZE);
         let lane = self.lane;
         let [low, high] = if lane & 8 == 0 { [a, b] } else { [c, d] };
         let byte = (if lane & 4 == 0 { low } else { high }) >> (lane % 4 * 8);
@@ -146,8 +146,4 @@ fn shifted(Pack([a, b, c, d]): Pack, Pack([e, f, g, h]): Pack, shift: u32) -> Pa
 fn funnel(before: u32, own: u32, bytes: u32) -> u32 {
     // The compiler turns this form, in which no shift reaches 32, into one instruction.
     own << (8 * bytes) | before >> 1 >> (31 - 8 * bytes)
-}
-
-fn of_lane(thread: impl Thread, Pack(words): Pack, lane: u32) -> Pack {
-    Pack(from_fn(|i| thread.shuffle(words[i], lane)))
 }

@@ -221,6 +221,11 @@ impl Pack {
     pub(crate) fn opaque(self, thread: impl Thread) -> Self {
         Self(self.0.map(|word| thread.opaque(word.into()) as u32))
     }
+
+    /// The whole warp: the pack of `lane`.
+    pub(crate) fn of_lane(self, thread: impl Thread, lane: u32) -> Self {
+        Self(core::array::from_fn(|i| thread.shuffle(self.0[i], lane)))
+    }
 }
 
 impl Divisor {

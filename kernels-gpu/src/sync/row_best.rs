@@ -35,9 +35,9 @@ impl From<Pack> for Candidate {
     }
 }
 
-/// The data warps: returns the block's best candidate to every thread.
-pub(crate) fn of_block<T: Thread>(cx: Context<T>, round: u32, own: Candidate) -> Candidate {
-    let slot = |warp, word| shared::run_sum(round % 2, 4 * warp + word);
+/// The data warps: returns the best candidate of the block's tile with this `number` to every thread.
+pub(crate) fn of_block<T: Thread>(cx: Context<T>, number: u32, own: Candidate) -> Candidate {
+    let slot = |warp, word| shared::run_sum(number % 2, 4 * warp + word);
     let Pack(words) = of_warp(cx.thread, own).pack();
     if cx.lane == 0 {
         (0..4).for_each(|word| cx.thread.store_shared(slot(cx.warp, word), words[word as usize]));

@@ -8,7 +8,9 @@ use core::array::from_fn;
 
 use super::inbox::{self, Inbox};
 use crate::abi::WARP_SIZE;
+use crate::abi::args::Tiling;
 use crate::abi::layout::shared;
+use crate::abi::needs::Adder;
 use crate::abi::stages::Stages;
 use crate::block::{Context, Role, Tile};
 use crate::hardware::{Element, Thread};
@@ -16,10 +18,10 @@ use crate::hardware::{Element, Thread};
 /// The run sums are read in groups of this many, padded with zeros.
 const GROUP: u32 = 32;
 
-/// The sums that a round can take, in their order. Each has its own array in shared memory.
+/// The sums that a tile can take, in their order. Each has its own array in shared memory.
 ///
-/// An array can be reused in the next round if another sum comes between, since all warps have read
-/// it by then. Only `Squares` may be a round's only sum, so it alternates between two arrays.
+/// An array can be reused for the next tile if another sum comes between, since all warps have read
+/// it by then. Only `Squares` may be a tile's only sum, so it alternates between two arrays.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Total {
     /// The squares of the norm before the residual add.
@@ -46,20 +48,26 @@ impl Total {
         !follows(Self::PreSquares) && !follows(Self::Elements)
     }
 
-    /// The number of rounds from one use of an array to the next.
+    /// The number of tiles from one use of an array to the next.
     fn period(self) -> u32 {
         if self == Self::Squares { 2 } else { 1 }
     }
 
-    fn array(self, round: u32) -> u32 {
-        if self == Self::Squares { round % 2 } else { self as u32 }
+    fn array(self, number: u32) -> u32 {
+        if self == Self::Squares { number % 2 } else { self as u32 }
     }
 }
 
 /// The number of runs in a row.
+///
+/// In a band of summaries no barrier comes between two rows. So the warps past the row's end deliver zeros,
+/// which change no sum, and then none can fall behind until its array is used again.
 pub(super) fn runs<T: Thread>(cx: Context<T>) -> u32 {
+    let Tiling { row_packs, data_threads, cluster_size, .. } = cx.args.tiling;
+    let is_summary = cx.needs().adder == Adder::Summaries;
+    let packs = if is_summary { cluster_size * data_threads * cx.kernel.packs } else { row_packs };
     // Quicker than `div_ceil`, which guards against overflow.
-    (cx.args.tiling.row_packs + (WARP_SIZE - 1)) >> WARP_SIZE.ilog2()
+    (packs + (WARP_SIZE - 1)) >> WARP_SIZE.ilog2()
 }
 
 /// Whether several blocks share the row, and can store to one another's shared memory.
@@ -79,7 +87,7 @@ pub(crate) fn prepare<T: Thread>(cx: Context<T>) {
                 cx.thread.init_mbarrier(shared::mbarrier(array));
             }
         };
-        (0..if cx.is_one_round() { 1 } else { 2 }).for_each(ready);
+        (0..if cx.is_one_round() && !cx.needs().has_bands { 1 } else { 2 }).for_each(ready);
         let ready_if_taken = |total: Total| total.is_taken(cx).then(|| ready(total.array(0)));
         _ = [Total::PreSquares, Total::Elements, Total::Deviations].map(ready_if_taken);
     }
@@ -113,8 +121,10 @@ pub(crate) fn totals<T: Thread, E: Element, const K: usize, const N: usize>(
     tile: Tile<T, E, K>,
     totals: [(Total, [f32; K]); N],
 ) -> [f32; N] {
-    let (cx, round) = (tile.cx, tile.round);
-    if round == 0 && totals[0].0.is_first(cx) {
+    // Every tile of a band of summaries takes its sums, and otherwise only one in a round does.
+    let (cx, number) = (tile.cx, tile.number);
+    let per_round = if cx.needs().adder == Adder::Summaries { cx.band_rows() } else { 1 };
+    if number == 0 && totals[0].0.is_first(cx) {
         join(cx);
     }
     // Each lane delivers one of the warp's runs to one block.
@@ -124,12 +134,12 @@ pub(crate) fn totals<T: Thread, E: Element, const K: usize, const N: usize>(
     let run = tile.column() / WARP_SIZE + tile.run(0) + k;
     let delivers = (run < runs(cx)) & (block < cx.args.tiling.cluster_size);
     let (arrays, periods) =
-        (totals.map(|sum| sum.0.array(round)), totals.map(|sum| sum.0.period()));
+        (totals.map(|sum| sum.0.array(number)), totals.map(|sum| sum.0.period()));
     let to = arrays.map(|array| shared::run_sum(array, run));
     let sums = totals.map(|(_, addends)| run_sums(cx, addends).to_bits());
 
     if inbox::is_used(cx) {
-        let inboxes = periods.map(|period| Inbox::new(cx, round, period, 1));
+        let inboxes = periods.map(|period| Inbox::new(cx, number, period, per_round));
         if delivers {
             (0..N).for_each(|i| inboxes[i].send(block, to[i], sums[i]));
         }
@@ -143,7 +153,7 @@ pub(crate) fn totals<T: Thread, E: Element, const K: usize, const N: usize>(
         if cx.thread.thread_idx() == 0 {
             (0..N).for_each(|i| cx.thread.expect_bytes(mbarriers[i], runs(cx) * 4));
         }
-        (0..N).for_each(|i| cx.thread.wait_mbarrier(mbarriers[i], round / periods[i] % 2));
+        (0..N).for_each(|i| cx.thread.wait_mbarrier(mbarriers[i], number / periods[i] % 2));
     } else {
         if delivers {
             (0..N).for_each(|i| cx.thread.store_shared(to[i], sums[i]));

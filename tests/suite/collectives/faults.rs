@@ -34,6 +34,8 @@ fn ranks_that_differ_in_collective_operation_or_root_are_told(machine: &Machine)
         [small(Reduce), small(FlatAllReduce)],
         [small(ShardedNorm), small(ReduceScatterNorm)],
         [small(SplitNorm), small(Argmax)],
+        [small(SplitNorm), small(GatedSplitNorm)],
+        [ReduceScatter, ReduceScatterColumns].map(|kind| Sketch::new(kind, 6, 48)),
     ];
     for (turn, sketches) in pairs.into_iter().enumerate() {
         let cases = sketches.map(|sketch| Case::new(&group, sketch));

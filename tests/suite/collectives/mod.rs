@@ -14,7 +14,7 @@ mod sketch;
 mod typed;
 mod types;
 
-use allfuse::{Collective, Config, DType};
+use allfuse::{Collective, Config, DType, Pattern};
 
 use self::case::Case;
 use self::sketch::{Kind, Sketch, Values};
@@ -24,12 +24,16 @@ const WORLDS: [usize; 5] = [1, 2, 3, 5, 8];
 
 /// Settings that enable every collective for one element type.
 fn config(dtype: DType) -> Config {
-    Collective::ALL.iter().copied().fold(Config::new(dtype), Config::collective)
+    Collective::ALL.iter().copied().fold(with_gate(Config::new(dtype), dtype), Config::collective)
 }
 
 /// Settings that enable every collective for every element type.
 fn full_config() -> Config {
-    DType::ALL.iter().copied().fold(config(DType::Bf16), Config::dtype)
+    DType::ALL.iter().copied().fold(config(DType::Bf16), with_gate)
+}
+
+fn with_gate(config: Config, dtype: DType) -> Config {
+    config.pattern(dtype, Pattern::fused().norm_gate())
 }
 
 /// Launches the calls back to back, and holds every rank's memory to the reference.

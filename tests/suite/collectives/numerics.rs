@@ -84,17 +84,19 @@ fn argmax_takes_the_first_nan_or_the_lowest_of_the_largest(machine: &Machine) {
 /// The test uses f32, whose last bits show any change in the order of a sum.
 fn a_split_norms_row_depends_on_no_batch_or_plan(machine: &Machine) {
     let group = machine.connect(3, config(DType::F32));
-    let batch = Sketch::new(Kind::SplitNorm, machine.size(3, 200), machine.size(1036, 7172));
-    let batch = Sketch { format: Format::F32, ..batch };
+    let (rows, width) = machine.size((3, 1036), (200, 7172));
     let normed = |sketch| {
         let case = run(&group, sketch);
         [0, 1, 2].map(|rank| case.read(rank).remove(0).1)
     };
-    let all = normed(batch);
-    let in_plans = run(&group, batch).plans(&group).into_iter();
-    let in_plans = in_plans.map(|plan| Sketch { plan: Some(plan), ..batch });
-    for sketch in in_plans.chain([1, 2].map(|rows| Sketch { rows, ..batch })) {
-        let found = normed(sketch);
-        assert!((0..3).all(|rank| all[rank].starts_with(&found[rank])), "{sketch:?}");
+    for kind in [Kind::SplitNorm, Kind::GatedSplitNorm] {
+        let batch = Sketch { format: Format::F32, ..Sketch::new(kind, rows, width) };
+        let all = normed(batch);
+        let in_plans = run(&group, batch).plans(&group).into_iter();
+        let in_plans = in_plans.map(|plan| Sketch { plan: Some(plan), ..batch });
+        for sketch in in_plans.chain([1, 2].map(|rows| Sketch { rows, ..batch })) {
+            let found = normed(sketch);
+            assert!((0..3).all(|rank| all[rank].starts_with(&found[rank])), "{sketch:?}");
+        }
     }
 }

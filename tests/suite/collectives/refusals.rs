@@ -1,10 +1,12 @@
 //! What a collective cannot do is named before anything is launched.
 
 use allfuse::DType::{Bf16, F32};
-use allfuse::{Call, Communicator, Config, Error, Op, Quantized, RmsNorm, Shape, Strategy};
+use allfuse::{
+    Call, Communicator, Config, Error, Op, Quantized, RmsNorm, Shape, Strategy, Strides,
+};
 use allfuse_reference::collectives::share;
 
-use super::{Case, Kind, Sketch, config, run};
+use super::{Case, Kind, Sketch, config, run, with_gate};
 use crate::rig::Machine;
 
 everywhere!(the_queries_agree);
@@ -32,6 +34,9 @@ fn bad_calls_are_refused_by_name(machine: &Machine) {
         (Call::all_gather(8, a, a), gathered_overlap),
         (Call::all_gather_columns(2, 8, a + 16, a), gathered_overlap),
         (Call::reduce_scatter(shape, Op::Sum, a, a), "`input` and `share` overlap"),
+        (Call::reduce_scatter_columns(shape, Op::Sum, a, a + 256), "`input` and `share` overlap"),
+        (Call::reduce_scatter_columns(rows(4, 63), Op::Sum, a, b), "equal shares of 63 columns"),
+        (Call::argmax(shape, 0, a, b, c).strides(Strides::default().input(63)), "at least a row"),
         (Call::reduce_scatter_norm(shape, a, RmsNorm::new(b, a)), "`input` and `normed` overlap"),
         (Call::sharded_norm(shape, a, norm.residual_out(a)), "`input` and `residual_out` overlap"),
         (Call::sharded_norm(shape, a, norm.residual_in(c)), "`residual_in` and `normed` overlap"),
@@ -54,7 +59,7 @@ fn bad_calls_are_refused_by_name(machine: &Machine) {
         (flat(1 << 33, a, b), "smaller than 16 GiB"),
         (flat(usize::MAX, a, b), "smaller than 16 GiB"),
         (Call::all_gather_columns(usize::MAX, usize::MAX, a, b), "smaller than 16 GiB"),
-        (Call::all_gather_columns(1 << 31, 1, a, b), "each row padded to 16 bytes"),
+        (Call::all_gather_columns(1 << 31, 1, a, b), "part of a row padded to 16 bytes"),
         (Call::argmax(shape, u32::MAX as usize - 63, a, b, c), "the columns must lie below"),
         (Call::argmax(rows(1 << 31, 1), 0, a, b, c), "at most 2147483647 tokens"),
         (Call::split_norm(rows(4, 60), a, norm), "a multiple of 8"),
@@ -82,7 +87,8 @@ fn a_collective_must_be_configured(machine: &Machine) {
         let Error::UnsupportedCall { collective, reason, .. } = &error else { panic!("{error}") };
         assert!(*collective == kind.collective() && reason.contains("`Config::collective`"));
         // A collective must work when it is the only one that is configured.
-        run(&machine.connect(1, Config::new(Bf16).collective(kind.collective())), sketch);
+        let alone = with_gate(Config::new(Bf16), Bf16).collective(kind.collective());
+        run(&machine.connect(1, alone), sketch);
     }
 }
 

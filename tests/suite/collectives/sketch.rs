@@ -1,6 +1,6 @@
 //! A *sketch* describes a call of any collective, for any group. This file has the sketches, and each rank's part in it.
 
-use allfuse::{Call, Collective, Op, Plan, RmsNorm, Shape};
+use allfuse::{Call, Collective, Op, Plan, RmsNorm, Shape, Strides};
 use allfuse_reference::collectives::{self as reference, SplitNorm, rows_of, share};
 use allfuse_reference::{Format, Norm, Problem, Tensor};
 use fastrand::Rng;
@@ -8,39 +8,46 @@ use fastrand::Rng;
 use super::part::{Memory, Part, Want};
 use crate::rig::{Group, Job, dtype};
 
-/// A variant for each constructor of `Call`.
+/// A variant for each constructor of `Call`, at least.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     FlatAllReduce,
     Reduce,
     ReduceScatter,
+    ReduceScatterColumns,
     AllGather,
     AllGatherColumns,
     Broadcast,
     ReduceScatterNorm,
     ShardedNorm,
     SplitNorm,
+    /// A split norm with a gate, whose ranks differ in width.
+    GatedSplitNorm,
     Argmax,
 }
 
 impl Kind {
-    pub const REDUCTIONS: [Self; 3] = [Self::FlatAllReduce, Self::Reduce, Self::ReduceScatter];
+    pub const REDUCTIONS: [Self; 4] =
+        [Self::FlatAllReduce, Self::Reduce, Self::ReduceScatter, Self::ReduceScatterColumns];
     pub const MOVES: [Self; 3] = [Self::AllGather, Self::AllGatherColumns, Self::Broadcast];
-    pub const NORMS: [Self; 3] = [Self::ReduceScatterNorm, Self::ShardedNorm, Self::SplitNorm];
+    pub const NORMS: [Self; 4] =
+        [Self::ReduceScatterNorm, Self::ShardedNorm, Self::SplitNorm, Self::GatedSplitNorm];
 
     pub fn all() -> impl Iterator<Item = Self> + Clone {
-        [Self::REDUCTIONS, Self::MOVES, Self::NORMS].into_iter().flatten().chain([Self::Argmax])
+        Self::REDUCTIONS.into_iter().chain(Self::MOVES).chain(Self::NORMS).chain([Self::Argmax])
     }
 
     pub fn collective(self) -> Collective {
         match self {
             Self::FlatAllReduce => Collective::FlatAllReduce,
             Self::Reduce => Collective::Reduce,
-            Self::ReduceScatter | Self::ReduceScatterNorm => Collective::ReduceScatter,
+            Self::ReduceScatter | Self::ReduceScatterColumns | Self::ReduceScatterNorm => {
+                Collective::ReduceScatter
+            }
             Self::AllGather | Self::AllGatherColumns => Collective::AllGather,
             Self::Broadcast => Collective::Broadcast,
             Self::ShardedNorm => Collective::ShardedNorm,
-            Self::SplitNorm => Collective::SplitNorm,
+            Self::SplitNorm | Self::GatedSplitNorm => Collective::SplitNorm,
             Self::Argmax => Collective::Argmax,
         }
     }
@@ -64,8 +71,8 @@ pub struct Sketch {
     pub kind: Kind,
     pub format: Format,
     pub rows: usize,
-    /// In elements, or in bytes for a move. A norm rounds it up to packs. In an argmax one rank has
-    /// this many columns, and the others have up to as many.
+    /// In elements, or in bytes for a move. A norm rounds it up to packs, and a scatter along
+    /// columns to the ranks. In an argmax or a gated norm it is the widest rank's.
     pub width: usize,
     pub op: Op,
     pub root: usize,
@@ -99,10 +106,11 @@ impl Sketch {
         let (ranks, rng) = (group.size(), &mut Rng::with_seed(self.seed));
         match self.kind {
             Kind::FlatAllReduce | Kind::Reduce | Kind::ReduceScatter => self.reduction(ranks, rng),
+            Kind::ReduceScatterColumns => self.scatter_of_columns(ranks, rng),
             Kind::AllGather | Kind::AllGatherColumns => self.gather(ranks, rng),
             Kind::Broadcast => self.broadcast(ranks, rng),
             Kind::ReduceScatterNorm | Kind::ShardedNorm => self.shared_norm(group, rng),
-            Kind::SplitNorm => self.split_norm(ranks, rng),
+            Kind::SplitNorm | Kind::GatedSplitNorm => self.split_norm(ranks, rng),
             Kind::Argmax => self.argmax(ranks, rng),
         }
     }
@@ -129,6 +137,23 @@ impl Sketch {
                 }
                 Kind::Reduce => Call::reduce(count, dtype, op, root, at + input, at + output),
                 _ => Call::reduce_scatter(self.shape(width), op, at + input, at + output),
+            })
+        };
+        (0..ranks).map(part).collect()
+    }
+
+    fn scatter_of_columns(self, ranks: usize, rng: &mut Rng) -> Vec<Part> {
+        let (width, size) = (self.width.next_multiple_of(ranks), self.format.bytes());
+        let inputs: Vec<_> = (0..ranks).map(|_| self.tensor(self.rows * width, rng)).collect();
+        let total = reference::reduce(reference_op(self.op), &inputs);
+        let part = |rank: usize| {
+            let mut memory = Memory::new();
+            let input = memory.put(inputs[rank].bytes(), self.skew(size, rng));
+            let own = reference::share_of_columns(total.bytes(), width * size, ranks, rank);
+            let want = Want::Numbers(Tensor::from_bytes(self.format, own));
+            let output = memory.output("sum", want, None, self.skew(size, rng));
+            memory.called(move |at| {
+                Call::reduce_scatter_columns(self.shape(width), self.op, at + input, at + output)
             })
         };
         (0..ranks).map(part).collect()
@@ -203,41 +228,57 @@ impl Sketch {
     }
 
     fn split_norm(self, ranks: usize, rng: &mut Rng) -> Vec<Part> {
-        let width = self.hidden();
-        let norm = self.norm(ranks * width, rng);
+        let (widest, is_gated) = (self.hidden(), self.kind == Kind::GatedSplitNorm);
+        let widths = match is_gated {
+            true => widths(ranks, widest, self.format.per_pack(), rng),
+            false => vec![widest; ranks],
+        };
+        let norm = self.norm(widths.iter().sum(), rng);
         // Each rank draws from its own generator, so that a row does not depend on the later ones.
-        let inputs: Vec<_> =
-            (0..ranks).map(|_| self.tensor(self.rows * width, &mut rng.fork())).collect();
-        let expected = SplitNorm::solve(&inputs, &norm);
+        let mut draw = || -> Vec<_> {
+            widths.iter().map(|width| self.tensor(self.rows * width, &mut rng.fork())).collect()
+        };
+        let (inputs, gates) = (draw(), if is_gated { draw() } else { Vec::new() });
+        let expected = SplitNorm::solve_gated(&inputs, &gates, &norm);
         let part = |rank: usize| {
-            let mut memory = Memory::new();
+            let (mut memory, width, first) =
+                (Memory::new(), widths[rank], widths[..rank].iter().sum());
             let input = memory.put(inputs[rank].bytes(), 0);
-            let weight = memory.put(rows_of(&norm.weight, width, rank..rank + 1).bytes(), 0);
+            let gate = gates.get(rank).map(|gate| memory.put(gate.bytes(), 0));
+            let weight = memory.put(rows_of(&norm.weight, 1, first..first + width).bytes(), 0);
             let want = Want::Normed(Box::new(expected.of_rank(rank).clone()));
             let normed = memory.output("normed", want, self.in_place.then_some(input), 0);
             memory.called(move |at| {
-                Call::split_norm(self.shape(width), at + input, rms_norm(at + weight, at + normed))
+                let norm = rms_norm(at + weight, at + normed);
+                let call = Call::split_norm(self.shape(width), at + input, norm);
+                gate.map_or(call, |gate| call.norm_gate(at + gate).widest(widest))
             })
         };
         (0..ranks).map(part).collect()
     }
 
     fn argmax(self, ranks: usize, rng: &mut Rng) -> Vec<Part> {
-        let mut widths: Vec<_> = (0..ranks).map(|_| rng.usize(..=self.width)).collect();
-        widths[rng.usize(..ranks)] = self.width.max(1);
+        let widths = widths(ranks, self.width.max(1), 1, rng);
         let shards: Vec<_> =
             widths.iter().map(|width| self.tensor(self.rows * width, rng)).collect();
         let (columns, largest) = reference::argmax(self.rows, &shards);
         let part = |rank: usize| {
             let (mut memory, size) = (Memory::new(), self.format.bytes());
             let (shape, first) = (self.shape(widths[rank]), widths[..rank].iter().sum());
-            let input = memory.put(shards[rank].bytes(), self.skew(size, rng));
+            // The padding holds filler, which would win if it were read.
+            let (row, stride) = (shape.hidden * size, shape.hidden + self.skew(1, rng));
+            let input = memory.room(self.rows * stride * size, self.skew(size, rng));
+            for (index, bytes) in shards[rank].bytes().chunks(row.max(1)).enumerate() {
+                memory.overwrite(input + (index * stride * size) as u64, bytes);
+            }
             let want = Want::Bytes(bytemuck::cast_slice(&columns).to_vec());
             let indices = memory.output("indices", want, None, self.skew(4, rng));
             let want = Want::Numbers(largest.clone());
             let values = memory.output("values", want, None, self.skew(size, rng));
-            memory
-                .called(move |at| Call::argmax(shape, first, at + input, at + indices, at + values))
+            memory.called(move |at| {
+                let call = Call::argmax(shape, first, at + input, at + indices, at + values);
+                call.strides(Strides::default().input(stride))
+            })
         };
         (0..ranks).map(part).collect()
     }
@@ -282,6 +323,13 @@ impl Sketch {
     fn bytes(&self, len: usize, rng: &mut Rng) -> Vec<u8> {
         self.tensor(len.div_ceil(self.format.bytes()), rng).bytes()[..len].to_vec()
     }
+}
+
+/// Each rank's width, a multiple of `unit`. One rank has the widest, and some may have nothing.
+fn widths(ranks: usize, widest: usize, unit: usize, rng: &mut Rng) -> Vec<usize> {
+    let mut widths: Vec<_> = (0..ranks).map(|_| rng.usize(..=widest / unit) * unit).collect();
+    widths[rng.usize(..ranks)] = widest;
+    widths
 }
 
 /// Far from the defaults, so that a call that ignored them would be wrong.

@@ -51,6 +51,11 @@ fn every_typed_reduction_is_right(machine: &Machine) {
         Reduction::scatter(x, 1, y).op(Op::Min).launch(rank, stream)
     });
     assert_eq!(outputs(scattered), [vec![1.0, 2.0], vec![5.0]]);
+    let square = |rank| [vec![1.0_f32, 2.0, 3.0, rank as f32], vec![0.0; 2]];
+    let columns = run(&group, square, |[x, y], rank, stream| {
+        Reduction::scatter_columns(x, 2, y).launch(rank, stream)
+    });
+    assert_eq!(outputs(columns), [[2.0, 6.0], [4.0, 1.0]]);
 
     let in_place = |call: fn(&mut Buffer<f32>) -> Reduction<f32>| {
         run(&group, |rank| [input(rank)], |[x], rank, stream| call(x).launch(rank, stream)).concat()
@@ -70,20 +75,23 @@ fn every_typed_reduction_is_right(machine: &Machine) {
         [[4.0, 8.0, 14.0], [3.0, 6.0, 5.0]]
     );
 
-    // The indices lie in a buffer of their own type, and the second rank has no column of its own.
-    for (widths, winner) in [([1, 3], (2, 6.0)), ([3, 0], (2, 9.0))] {
+    // The indices lie in a buffer of their own type, and a rank may have no column.
+    for (widths, winner) in [([1, 3], (2, 6.0)), ([3, 0], (2, 9.0)), ([2, 1], (2, 3.0))] {
         let stage = |rank: &crate::rig::Rank| {
-            let logits = rank.stream.upload(&input(rank.index)[..widths[rank.index]]).unwrap();
-            (logits, rank.stream.zeros(1).unwrap(), rank.stream.zeros(1).unwrap())
+            let mut logits = input(rank.index);
+            logits.extend_from_within(..widths[rank.index]);
+            let stream = &rank.stream;
+            (stream.upload(&logits).unwrap(), stream.zeros(2).unwrap(), stream.zeros(2).unwrap())
         };
         let mut staged = group.ranks.iter().map(stage).collect_vec();
         for ((logits, index, value), rank) in staged.iter_mut().zip_eq(&group.ranks) {
             let first = widths[0] * rank.index;
             let call = Argmax::new(logits, first..first + widths[rank.index], index, value);
-            call.launch(&rank.communicator, &rank.stream).unwrap();
+            call.stride(3).launch(&rank.communicator, &rank.stream).unwrap();
         }
         for (_, index, value) in &staged {
-            assert_eq!((index.read().unwrap()[0], value.read().unwrap()[0]), winner);
+            assert_eq!(index.read().unwrap(), [winner.0; 2]);
+            assert_eq!(value.read().unwrap(), [winner.1; 2]);
         }
     }
 }
@@ -157,6 +165,18 @@ fn every_typed_norm_is_right(machine: &Machine) {
         assert_eq!(x, y);
         expected.check(rank, &Tensor::from_values(Format::F32, y)).unwrap();
     }
+
+    let alone = |tensor: &Tensor| [tensor.clone(), Tensor::from_values(Format::F32, [])];
+    let [inputs, gates] = [&inputs[0], &inputs[1]].map(alone);
+    let weights = alone(&norm.weight);
+    let tensors = |rank: usize| [&inputs, &gates, &weights].map(|of_ranks| all(&of_ranks[rank]));
+    let found = run(&group, tensors, |[x, z, weight], rank, stream| {
+        let call = SplitNorm::in_place(x, weight).eps(0.5).gate(z);
+        call.widest(HIDDEN).tokens(TOKENS).launch(rank, stream)
+    });
+    let gated = Norm { eps: 0.5, ..Norm::new(norm.weight.clone()) };
+    let expected = reference::SplitNorm::solve_gated(&inputs, &gates, &gated);
+    expected.check(0, &Tensor::from_values(Format::F32, found[0][0].clone())).unwrap();
 }
 
 fn typed_mistakes_are_named(machine: &Machine) {

@@ -1,7 +1,8 @@
 //! The reference's fusions, in the library's terms.
 
 use allfuse::{
-    DeviceAddress, Input, MoeFinalize, MoeReduction, Pattern, Quantization, Quantized, RmsNorm,
+    DeviceAddress, HyperConnections, Input, MoeFinalize, MoeReduction, Pattern, Quantization,
+    Quantized, RmsNorm,
 };
 use allfuse_reference::{Experts, Fusion, Norm, Quantizer};
 
@@ -12,7 +13,7 @@ use crate::rig::dtype;
 pub type Find<'a> = &'a dyn Fn(&str) -> Option<DeviceAddress>;
 
 pub fn pattern(case: &impl Case) -> Pattern {
-    let Fusion { problem, experts, has_int8_wire, bias, quantizer } = case.fusion();
+    let Fusion { problem, experts, has_int8_wire, bias, streams, quantizer } = case.fusion();
     let output = match (&problem.norm, quantizer) {
         (_, Some(quantizer)) => Pattern::quantized(quantization(*quantizer)),
         (Some(_), None) => Pattern::fused(),
@@ -28,12 +29,14 @@ pub fn pattern(case: &impl Case) -> Pattern {
     let stages: [(bool, fn(_) -> _); _] = [
         (*has_int8_wire, Pattern::int8_wire),
         (bias.is_some(), Pattern::bias),
+        (streams.is_some(), Pattern::hyper_connections),
         (experts.iter().any(|experts| experts.gate.is_some()), Pattern::shared_gate),
         (case.layout().gaps.is_some(), Pattern::strides),
         (has(&|norm| norm.weight.format() != problem.format()), Pattern::f32_weights),
         (problem.total_format() != problem.format(), Pattern::f32_residual),
         (has(&|norm| norm.forms.pre_weight.is_some()), Pattern::pre_norm),
         (has(&|norm| norm.forms.multiplier.is_some()), Pattern::multiplier),
+        (has(&|norm| norm.forms.residual_scale.is_some()), Pattern::residual_scale),
         (has(&|norm| norm.forms.is_layer_norm), Pattern::layer_norm),
         (has(&|norm| norm.forms.rounds_before_weight), Pattern::round_before_weight),
     ];
@@ -82,7 +85,13 @@ pub fn input(fusion: &Fusion, rank: usize, find: Find) -> Input {
     }
 }
 
-pub fn norm(Fusion { problem, quantizer, .. }: &Fusion, find: Find) -> Option<RmsNorm> {
+pub fn streams(fusion: &Fusion, find: Find) -> Option<HyperConnections> {
+    let count = fusion.streams.as_ref()?.count;
+    let [from, to, post, comb] = ["residual", "total", "post", "comb"].map(|it| find(it).unwrap());
+    Some(HyperConnections::new(count, from, to, post, comb))
+}
+
+pub fn norm(fusion @ Fusion { problem, quantizer, .. }: &Fusion, find: Find) -> Option<RmsNorm> {
     let Norm { weight, eps, weight_bias, forms, .. } = problem.norm.as_ref()?;
     let at = |name| find(name).unwrap();
     let mut norm = match quantizer {
@@ -99,6 +108,10 @@ pub fn norm(Fusion { problem, quantizer, .. }: &Fusion, find: Find) -> Option<Rm
         norm = find(name).into_iter().fold(norm, add);
     }
     norm = forms.multiplier.into_iter().fold(norm, RmsNorm::multiplier);
+    norm = forms.residual_scale.into_iter().fold(norm, RmsNorm::residual_scale);
+    if let Some(streams) = streams(fusion, find) {
+        norm = norm.hyper_connections(streams, at("pre"));
+    }
     if forms.is_layer_norm {
         norm = norm.layer_norm(find("norm_bias"));
     }

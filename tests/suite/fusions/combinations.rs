@@ -38,9 +38,13 @@ pub fn draw(ranks: usize, (tokens, blocks): (usize, usize), rng: &mut Rng) -> Pl
     let last_norms: [fn(Fusion) -> Fusion; _] =
         [With::layer_norm, With::layer_norm_with_bias, With::round_before_weight];
     let last_norm = rng.choice(last_norms).unwrap();
-    let forms =
-        [With::f32_weights, With::f32_residual, With::pre_norm, With::multiplier, last_norm];
-    for add in forms.into_iter().chain([With::gate, With::bias]) {
+    let mut forms = vec![With::f32_weights, last_norm, With::gate, With::bias];
+    if rng.usize(..3) == 0 {
+        fusion = fusion.streams(rng.usize(1..=4));
+    } else {
+        forms.extend([With::f32_residual, With::pre_norm, With::multiplier, With::residual_scale]);
+    }
+    for add in forms {
         fusion = if rng.bool() { add(fusion) } else { fusion };
     }
     fusion = fusion.norm(|norm| {

@@ -1,7 +1,7 @@
 //! The forms have the reference's values, and the same bits however they are launched or laid out.
 
 use allfuse::{Call, DType, Plan, RmsNorm, Shape, Strategy};
-use allfuse_reference::{Format, Fusion, Tensor};
+use allfuse_reference::{Format, Fusion, Streams, Tensor};
 use itertools::{Itertools, iproduct};
 
 use super::models::{models, single_forms};
@@ -75,8 +75,12 @@ fn repeated(fusion: &Fusion, tokens: usize) -> Fusion {
     let (mut fusion, few, hidden) =
         (fusion.clone(), fusion.problem.tokens(), fusion.problem.hidden);
     let residual = fusion.problem.norm.iter_mut().flat_map(|norm| &mut norm.residual);
-    for tensor in fusion.problem.inputs.iter_mut().chain(residual) {
-        let bits = (0..tokens * hidden).map(|at| tensor.bits(at % tensor.len()));
+    let streams = fusion.streams.iter_mut().flat_map(|streams| {
+        let Streams { residual, post, comb, pre, .. } = streams;
+        [residual, post, comb].into_iter().chain(pre)
+    });
+    for tensor in fusion.problem.inputs.iter_mut().chain(residual).chain(streams) {
+        let bits = (0..tensor.len() / few * tokens).map(|at| tensor.bits(at % tensor.len()));
         *tensor = Tensor::from_bits(tensor.format(), bits);
     }
     fusion.experts.iter_mut().for_each(|it| *it = it.repeated(few, hidden, tokens));
@@ -168,7 +172,9 @@ fn a_call_of_any_form_may_have_no_tokens(machine: &Machine) {
 fn operands_are_read_only_after_the_previous_kernel(machine: &Machine) {
     let models = models(2, 3, 576);
     let group = connect(machine, &models);
-    for name in ["weight", "pre_weight", "norm_bias", "residual", "valid_rows", "gate"] {
+    let of_streams = ["post", "comb", "pre"];
+    let others = ["weight", "pre_weight", "norm_bias", "residual", "valid_rows", "gate"];
+    for name in others.into_iter().chain(of_streams) {
         let sets = models.iter().map(|model| (model, Tensors::new(&group, model)));
         for (model, source) in sets.filter(|(_, source)| source.has(name)) {
             for strategy in STRATEGIES {

@@ -23,6 +23,7 @@ fn bands_write_the_outputs_of_one_call(machine: &Machine) {
         random(Bf16, 3, tokens, hidden).reduction(2).quantizer(Quantizer::Swizzled(41.5)),
         random(F16, 3, tokens, hidden).int8_wire().quantizer(Quantizer::Columns(64)),
         random(F32, 3, tokens, hidden).plain(),
+        random(Bf16, 3, tokens, hidden).streams(4).quantizer(Quantizer::PerToken),
     ];
     let chosen = chosen.map(|fusion| fusion.laid_out(Layout::CONTIGUOUS));
     let drawn = (0..machine.size(10, 1)).map(|_| draw(3, (tokens, hidden / 64), rng));

@@ -15,7 +15,7 @@ pub fn models(ranks: usize, tokens: usize, hidden: usize) -> Vec<Placed> {
         base(F16).f32_residual().contiguous(),
         base(Bf16).multiplier().round_before_weight().quantizer(Mxfp8Swizzled).strided(),
         base(F16).bias().layer_norm_with_bias().quantizer(Int8).contiguous(),
-        f32_stream.bias().pre_norm().multiplier().layer_norm_with_bias().strided(),
+        f32_stream.bias().pre_norm().multiplier().residual_scale().layer_norm_with_bias().strided(),
         base(F16)
             .f32_weights()
             .pre_norm()
@@ -25,6 +25,8 @@ pub fn models(ranks: usize, tokens: usize, hidden: usize) -> Vec<Placed> {
         qwen.f32_residual().quantizer(Mxfp4).strided(),
         base(F32).reduction(2).gate().layer_norm().quantizer(Mxfp4Swizzled).strided(),
         base(Bf16).plain().strided(),
+        base(Bf16).streams(4).contiguous(),
+        base(F16).reduction(2).streams(3).plain().strided(),
     ]
 }
 
@@ -36,6 +38,9 @@ pub fn single_forms(format: Format, ranks: usize, tokens: usize, hidden: usize) 
         base().f32_residual(),
         base().pre_norm(),
         base().multiplier(),
+        base().residual_scale(),
+        base().streams(1),
+        base().streams(2).plain(),
         base().layer_norm(),
         base().layer_norm_with_bias(),
         base().round_before_weight(),

@@ -4,8 +4,8 @@ use std::thread;
 
 use allfuse::bootstrap::Threads;
 use allfuse::{
-    Call, Collective, Communicator, Config, DType, MoeFinalize, MoeReduction, Op, Pattern,
-    Quantization, Quantized, RmsNorm, Shape, Strides,
+    Call, Collective, Communicator, Config, DType, HyperConnections, MoeFinalize, MoeReduction, Op,
+    Pattern, Quantization, Quantized, RmsNorm, Shape, Strides,
 };
 use allfuse_reference::Format::Bf16;
 use allfuse_reference::Quantizer;
@@ -77,6 +77,7 @@ fn impossible_stages_are_refused(machine: &Machine) {
 
 fn impossible_forms_are_refused(machine: &Machine) {
     let config = Config::new(DType::Bf16).collective(Collective::SplitNorm);
+    let config = config.collective(Collective::ShardedNorm);
     let group = machine.connect(2, config.collective(Collective::FlatAllReduce));
     let ([a, b, c, d, e], shape) = (PLACES, Shape::new(2, 48, DType::Bf16));
     let (norm, moe) = (RmsNorm::new(b, c), MoeFinalize::new(a, 4, d, 2));
@@ -85,6 +86,8 @@ fn impossible_forms_are_refused(machine: &Machine) {
     let quantized = |to| fused(RmsNorm::quantized(b, to));
     let (strides, flat) =
         (Strides::default(), Call::flat_all_reduce(8, DType::Bf16, Op::Sum, a, b));
+    let streams = |count| HyperConnections::new(count, d, d, e, e);
+    let mixed = norm.hyper_connections(streams(4), e);
     let (for_groups, for_tokens) = ("`power_of_two_scales` is for", "`amax_bound` is for");
     for (call, words) in [
         (fused(norm.layer_norm(None).round_before_weight()), "is for RMSNorm, not LayerNorm"),
@@ -110,6 +113,17 @@ fn impossible_forms_are_refused(machine: &Machine) {
         (split(norm.pre_norm(d)), "it takes no norm before the add"),
         (split(norm.multiplier(2.0)), "it takes no multiplier"),
         (split(norm.layer_norm(None)), "it takes no LayerNorm"),
+        (split(norm.residual_scale(2.0)), "it takes no residual scale"),
+        (split(mixed), "it takes no hyper-connections"),
+        (split(norm).norm_gate(d), "not configured for bf16 `fused + norm gate`"),
+        (split(norm).widest(40), "at most the widest, 40"),
+        (fused(norm).norm_gate(d), "it takes no norm gate"),
+        (fused(norm).widest(48), "`widest` is for a split norm"),
+        (fused(mixed), "not configured for bf16 `fused + hyper-connections`"),
+        (fused(mixed.pre_norm(d)), "hyper-connections take no norm before the add"),
+        (Call::sharded_norm(shape, a, mixed), "it takes no hyper-connections"),
+        (Call::hyper_connected(shape, a, streams(0)), "has 0 streams; it must have 1 to 4"),
+        (Call::hyper_connected(shape, a, streams(5)), "has 5 streams; it must have 1 to 4"),
         (flat.strides(strides), "it takes no strides"),
     ] {
         assert_refused(&group, call, words);
@@ -135,6 +149,8 @@ fn bad_strides_numbers_and_overlaps_are_refused() {
     let (wide, alike) = (norm.f32_residual(), none.input(192).output(192));
     let fp4 = fused(RmsNorm::quantized(b, Quantized::mxfp4(c, d)));
     let gated = MoeReduction::new(a, d, 2).gated_shared_expert(e, e);
+    let mixed =
+        |from, to| Call::hyper_connected(shape, a, HyperConnections::new(2, from, to, e, e));
     let overlap = "`input` and `normed` overlap";
     let refused = [
         (strided(none.input(56)), "`input` is 112 bytes; it must be at least a row, which is 128"),
@@ -161,6 +177,10 @@ fn bad_strides_numbers_and_overlaps_are_refused() {
         ),
         (fused(wide.residual_in(d).residual_out(d + 384)), "and `residual_out` overlap"),
         (fused(RmsNorm::new(b, b + 128).f32_weights()), "`weight` and `normed` overlap"),
+        (fused(norm.residual_scale(f32::INFINITY)), "residual_scale is inf"),
+        (mixed(d, d + 384), "`residual_in` and `residual_out` overlap"),
+        (mixed(d, a), "`input` and `residual_out` overlap"),
+        (mixed(d, d).strides(none.residual(64)), "it must be at least a row, which is 256"),
         (fused(norm.multiplier(f32::NAN)), "multiplier is NaN"),
         (fused(norm.multiplier(f32::NEG_INFINITY)), "multiplier is -inf"),
     ];
@@ -181,6 +201,9 @@ fn bad_tensors_of_the_forms_are_refused(machine: &Machine) {
         ("valid_rows", "valid_rows", 4),
         ("gate", "gate", 2),
         ("scale", "amax_bound", 4),
+        ("post", "post", 4),
+        ("comb", "comb", 4),
+        ("pre", "pre", 4),
     ] {
         let tensors = sets.iter().find(|tensors| tensors.has(name)).unwrap();
         let at = |address| tensors.call_with(0, &[(name, address)]);

@@ -6,9 +6,10 @@ use allfuse::{Call, Collective, Fault};
 use allfuse_reference::Format::{Bf16, F16, F32};
 use allfuse_reference::collectives::{SplitNorm, check_bytes, share};
 use allfuse_reference::{Quantizer, Tensor};
+use itertools::Itertools;
 
 use super::models::models;
-use super::{Case, Place, QUANTIZERS, Tensors, With, config, random, run};
+use super::{Case, Place, QUANTIZERS, Tensors, With, config, one_of_each_path, random, run};
 use crate::faults::fault_of;
 use crate::rig::{Group, Machine, Mode};
 
@@ -52,7 +53,8 @@ fn assert_bits_of_fused(group: &Group, case: &impl Case, collective: Collective)
     };
     let unused = Tensors::new(group, case);
     let plans = group.communicator().plans(&call(&unused, 0)).unwrap();
-    for plan in [plans[0], plans[plans.len() - 1]] {
+    let ends = [plans[0], plans[plans.len() - 1]];
+    for plan in ends.into_iter().chain(one_of_each_path(plans, 0)).unique() {
         let tensors = Tensors::new(group, case);
         group
             .perform(Mode::Eager, 1, |rank, _| rank.launch(&call(&tensors, rank.index).plan(plan)));
@@ -106,7 +108,7 @@ fn a_scattered_norm_takes_a_bias(machine: &Machine) {
 fn both_take_every_form(machine: &Machine) {
     let (tokens, hidden) = machine.size((3, 544), (301, 7200));
     let mut models = models(2, tokens, hidden);
-    models.retain(|model| model.fusion.problem.norm.is_some());
+    models.retain(|model| model.fusion.problem.norm.is_some() && model.fusion.streams.is_none());
     let both = config(&models).collective(Collective::ShardedNorm);
     let group = machine.connect(2, both.collective(Collective::ReduceScatter));
     for (turn, model) in models.iter().enumerate() {

@@ -130,9 +130,11 @@ impl Tensors {
             None => self.has(name).then(|| self.address(rank, name)),
         };
         let input = calls::input(&self.case.fusion, rank, &find);
-        let call = match calls::norm(&self.case.fusion, &find) {
-            None => Call::all_reduce(self.shape(), input, find("total").unwrap()),
-            Some(norm) => with_norm(self.shape(), input, norm),
+        let streams = calls::streams(&self.case.fusion, &find);
+        let call = match (calls::norm(&self.case.fusion, &find), streams) {
+            (None, None) => Call::all_reduce(self.shape(), input, find("total").unwrap()),
+            (None, Some(streams)) => Call::hyper_connected(self.shape(), input, streams),
+            (Some(norm), _) => with_norm(self.shape(), input, norm),
         };
         let call = self.case.layout.gaps.map_or(call, |_| call.strides(self.strides(rank)));
         let call = if self.case.fusion.has_int8_wire { call.int8_wire() } else { call };
@@ -200,7 +202,8 @@ impl Tensors {
     fn strides(&self, rank: usize) -> Strides {
         let problem = &self.case.fusion.problem;
         let (element, sum) = (problem.format().bytes(), problem.total_format().bytes());
-        let total = if problem.norm.is_some() { Strides::residual_out } else { Strides::output };
+        let has_residual = problem.norm.is_some() || self.case.fusion.streams.is_some();
+        let total = if has_residual { Strides::residual_out } else { Strides::output };
         let setters: [(_, _, fn(_, _) -> _); STRIDED.len()] = [
             ("input", element, Strides::input),
             ("shared", element, Strides::shared_expert),
@@ -235,6 +238,7 @@ impl Tensors {
         let addend = if fusion.experts.is_empty() { "input" } else { "shared" };
         let mut moves = match fusion.problem.norm {
             Some(_) => vec![("total", "residual"), ("normed", addend)],
+            None if fusion.streams.is_some() => vec![("total", "residual")],
             None => vec![("total", addend)],
         };
         moves.retain(|(_, over)| layout.place != Place::Apart && contents.contains_key(over));
@@ -265,20 +269,22 @@ impl Tensors {
     }
 
     fn row_bytes(&self, name: &str) -> usize {
-        let Fusion { problem, quantizer, .. } = &self.case.fusion;
+        let Fusion { problem, streams, quantizer, .. } = &self.case.fusion;
+        let streams = streams.as_ref().map_or(1, |streams| streams.count);
         match (name, quantizer) {
             ("quantized", &Some(by)) => {
                 quantization(by).value_bytes(Shape::new(1, problem.hidden, self.shape().dtype))
             }
-            ("residual" | "total", _) => problem.hidden * problem.total_format().bytes(),
+            ("residual" | "total", _) => streams * problem.hidden * problem.total_format().bytes(),
             _ => problem.hidden * problem.format().bytes(),
         }
     }
 
     /// What each of a rank's tensors holds before the call, without its gaps.
     fn contents(&self, rank: usize) -> ByName<Vec<u8>> {
-        let Fusion { problem, experts, bias, quantizer, .. } = &self.case.fusion;
-        let (norm, experts) = (problem.norm.as_ref(), experts.get(rank));
+        let Fusion { problem, experts, bias, streams, quantizer, .. } = &self.case.fusion;
+        let (norm, experts, streams) = (problem.norm.as_ref(), experts.get(rank), streams.as_ref());
+        let residual = norm.and_then(|norm| norm.residual.as_ref());
         let bytes = |tensor: Option<&Tensor>| tensor.map(|tensor| tensor.bytes().to_vec());
         let unwritten = |bytes| vec![self.case.layout.stale; bytes];
         let rows = |name| unwritten(problem.tokens() * self.row_bytes(name));
@@ -296,7 +302,10 @@ impl Tensors {
             ("weight", bytes(norm.map(|norm| &norm.weight))),
             ("pre_weight", bytes(norm.and_then(|norm| norm.forms.pre_weight.as_ref()))),
             ("norm_bias", bytes(norm.and_then(|norm| norm.forms.bias.as_ref()))),
-            ("residual", bytes(norm.and_then(|norm| norm.residual.as_ref()))),
+            ("residual", bytes(residual.or(streams.map(|streams| &streams.residual)))),
+            ("post", bytes(streams.map(|streams| &streams.post))),
+            ("comb", bytes(streams.map(|streams| &streams.comb))),
+            ("pre", bytes(streams.and_then(|streams| streams.pre.as_ref()))),
             ("scale", quantizer.and_then(Quantizer::given_scale).map(|s| s.to_le_bytes().into())),
             ("normed", norm.map(|_| rows("normed"))),
             ("total", Some(rows("total"))),

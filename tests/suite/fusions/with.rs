@@ -1,6 +1,6 @@
 //! How a test builds its fusion.
 
-use allfuse_reference::{Experts, Format, Fusion, Norm, Quantizer, Tensor};
+use allfuse_reference::{Experts, Format, Fusion, Norm, Quantizer, Streams, Tensor};
 use fastrand::Rng;
 
 /// Adds stages with random operands.
@@ -19,6 +19,9 @@ pub trait With {
     /// Adds a norm before the residual, with Gemma's weight bias.
     fn pre_norm(self) -> Self;
     fn multiplier(self) -> Self;
+    fn residual_scale(self) -> Self;
+    /// Hyper-connections take the place of the residual.
+    fn streams(self, count: usize) -> Self;
     fn layer_norm(self) -> Self;
     fn layer_norm_with_bias(self) -> Self;
     fn round_before_weight(self) -> Self;
@@ -84,7 +87,8 @@ impl With for Fusion {
     }
 
     fn plain(self) -> Self {
-        Self { problem: self.problem.plain(), ..self }
+        let streams = self.streams.map(|streams| Streams { pre: None, ..streams });
+        Self { problem: self.problem.plain(), streams, ..self }
     }
 
     fn pre_norm(self) -> Self {
@@ -95,6 +99,17 @@ impl With for Fusion {
 
     fn multiplier(self) -> Self {
         self.norm(|norm| norm.forms.multiplier = Some(0.22))
+    }
+
+    fn residual_scale(self) -> Self {
+        self.norm(|norm| norm.forms.residual_scale = Some(-0.61))
+    }
+
+    fn streams(self, count: usize) -> Self {
+        let (problem, mut rng) = (&self.problem, Rng::with_seed(9));
+        let streams =
+            Streams::random(problem.format(), problem.tokens(), problem.hidden, count, &mut rng);
+        Self { streams: Some(streams), ..self.norm(|norm| norm.residual = None) }
     }
 
     fn layer_norm(self) -> Self {

@@ -2,8 +2,8 @@
 
 use allfuse::typed::{self, AllReduce, SplitNorm, Weights};
 use allfuse::{
-    Call, Config, DType, MoeFinalize, MoeReduction, Quantization, Quantized, Result, RmsNorm,
-    Strides, bf16, f16,
+    Call, Config, DType, HyperConnections, MoeFinalize, MoeReduction, Quantization, Quantized,
+    Result, RmsNorm, Strides, bf16, f16,
 };
 
 use super::{GROUP, SHAPE, SLOTS, STRIDE, Tensors, assert_same};
@@ -31,10 +31,10 @@ fn every_kind_of_weights_is_passed_on() {
     );
     assert_same(
         UNUSED,
-        |t| fused(t, norm(t).layer_norm(None).multiplier(0.001)),
+        |t| fused(t, norm(t).layer_norm(None).multiplier(0.001).residual_scale(0.5)),
         |t, rank, stream| {
             let call = AllReduce::norm(&t.x, Weights::layer(&t.weight), &mut t.out);
-            call.multiplier(0.001).launch(rank, stream)
+            call.multiplier(0.001).residual_scale(0.5).launch(rank, stream)
         },
     );
     assert_same(
@@ -77,6 +77,38 @@ fn an_f32_residual_is_passed_on() {
         |t, rank, stream| {
             let call = AllReduce::rms_norm(&t.x, &t.weight, &mut t.out);
             call.f32_residual_out(&mut t.f32_out).scattered().launch(rank, stream)
+        },
+    );
+}
+
+#[test]
+fn hyper_connections_are_passed_on() {
+    let streams = |t: &Tensors, from| {
+        let [post, comb, _] = t.mixing.each_ref().map(|it| it.address());
+        HyperConnections::new(2, from, t.streams.address(), post, comb)
+    };
+    assert_same(
+        UNUSED,
+        |t| Call::hyper_connected(SHAPE, t.x.address(), streams(t, t.rows.address())),
+        |t, rank, stream| {
+            let [post, comb, _] = &t.mixing;
+            let streams = typed::HyperConnections::new(2, &t.rows, &mut t.streams, post, comb);
+            AllReduce::hyper_connected(&t.x, SHAPE.hidden, streams).launch(rank, stream)
+        },
+    );
+    assert_same(
+        UNUSED,
+        |t| {
+            fused(
+                t,
+                norm(t).hyper_connections(streams(t, t.streams.address()), t.mixing[2].address()),
+            )
+        },
+        |t, rank, stream| {
+            let [post, comb, pre] = &t.mixing;
+            let streams = typed::HyperConnections::in_place(2, &mut t.streams, post, comb);
+            let call = AllReduce::rms_norm(&t.x, &t.weight, &mut t.out);
+            call.hyper_connections(streams, pre).launch(rank, stream)
         },
     );
 }

@@ -27,6 +27,9 @@ struct Tensors {
     count: Buffer<i32>,
     shared_gate: Buffer<bf16>,
     f32_rows: [Buffer<f32>; 3],
+    /// `post`, `comb` and `pre` of two streams.
+    mixing: [Buffer<f32>; 3],
+    streams: Buffer<bf16>,
     f32_x: Buffer<f32>,
     f32_out: Buffer<f32>,
     /// Its rows lie [`STRIDE`] apart, and it ends with the last.
@@ -57,6 +60,9 @@ impl Tensors {
             count: stream.upload(&[4])?,
             shared_gate: narrow(SHAPE.tokens, 0.7)?,
             f32_rows: [0.8, 0.9, 1.0].map(|step| wide(SHAPE.hidden, step).unwrap()),
+            mixing: [(slots, 1.4), (2 * slots, 1.5), (slots, 1.6)]
+                .map(|(len, step)| wide(len, step).unwrap()),
+            streams: narrow(2 * len, 1.7)?,
             f32_x: wide(len, 1.1)?,
             f32_out: wide(len, 1.2)?,
             view: narrow((SHAPE.tokens - 1) * STRIDE + SHAPE.hidden, 1.3)?,
@@ -68,7 +74,7 @@ impl Tensors {
     }
 
     fn outputs(&self) -> Vec<u8> {
-        let narrow = [&self.out, &self.view].map(|it| it.read().unwrap()).concat();
+        let narrow = [&self.out, &self.view, &self.streams].map(|it| it.read().unwrap()).concat();
         let wide = [&self.float_scales, &self.f32_out].map(|it| it.read().unwrap()).concat();
         let bytes = [&self.values, &self.byte_scales].map(|it| it.read().unwrap()).concat();
         [bytemuck::cast_slice(&narrow), bytemuck::cast_slice(&wide), &bytes[..]].concat()

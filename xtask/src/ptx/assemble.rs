@@ -141,10 +141,11 @@ fn with_norm(mut sets: Vec<(Stages, u32)>) -> Vec<(Stages, u32)> {
 const EVERY_FORM: Stages = Stages::STRIDED
     .union(Stages::NORM)
     .union(Stages::NORM_FORMS)
+    .union(Stages::NORM_GATE)
     .difference(Stages::ROUND_BEFORE_WEIGHT);
 
 /// Sets in which every stage appears, beside others that compete with it for registers.
-fn sample_of_stages() -> [Stages; 10] {
+fn sample_of_stages() -> [Stages; 11] {
     let (finalize, reduction) = (Stages::MOE_FINALIZE, Stages::MOE_REDUCTION);
     let fused = Stages::BIAS | Stages::NORM;
     let gemma = Stages::NORM | Stages::PRE_NORM | Stages::ROUND_BEFORE_WEIGHT;
@@ -155,10 +156,11 @@ fn sample_of_stages() -> [Stages; 10] {
         reduction | fused | Stages::FP8_TOKEN,
         finalize | fused | Stages::NVFP4,
         finalize | Stages::VALID_ROWS | Stages::SHARED_GATE | Stages::BIAS | Stages::STRIDED,
-        gemma | Stages::F32_WEIGHTS | Stages::MXFP8,
+        gemma | Stages::RESIDUAL_SCALE | Stages::F32_WEIGHTS | Stages::MXFP8,
         Stages::NORM | Stages::MULTIPLIER | Stages::F32_RESIDUAL | Stages::MXFP4,
         fused | Stages::LAYER_NORM | Stages::INT8_TOKEN,
         Stages::NORM | Stages::INT8_WIRE,
+        finalize | Stages::HYPER_CONNECTIONS | Stages::NORM | Stages::MXFP8,
     ]
 }
 

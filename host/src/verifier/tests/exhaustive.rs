@@ -62,6 +62,7 @@ fn the_other_collectives_in_lamport_slots() {
         (Collective::AllGather, paths::path("pushed gather")),
         (Collective::Broadcast, paths::path("pushed gather")),
         (Collective::Reduce, paths::path("pushed scatter")),
+        (Collective::ShardedNorm, paths::path("one-shot with residuals")),
         (Collective::SplitNorm, paths::path("pushed summary")),
         (Collective::Argmax, paths::path("pushed summary")),
     ];

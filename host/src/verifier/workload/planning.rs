@@ -14,7 +14,7 @@ use super::world::World;
 use super::{paths, stages};
 use crate::fixture::Operand;
 use crate::plan::Path;
-use crate::{CallInfo, Plan, Release, Shape};
+use crate::{CallInfo, Plan, Release};
 
 /// Row lengths in packs, on both sides of a cache line and of what one warp covers.
 const ROWS: [usize; 15] = [1, 1, 2, 3, 8, 9, 17, 31, 33, 34, 40, 65, 97, 130, 161];
@@ -138,18 +138,14 @@ impl Job {
     pub(crate) fn info(&self, number: u32) -> CallInfo {
         let Kind { collective, op, root } = self.kind;
         let recipe = self.recipe(0);
-        let shape = recipe.extent.shape();
         CallInfo {
             number: number % (1 << 31),
             refusals: 0,
             member: None,
             label: 0,
             collective,
-            shape: if collective == crate::Collective::Argmax {
-                Shape { hidden: 0, ..shape }
-            } else {
-                shape
-            },
+            shape: recipe.common_shape(),
+            is_along_columns: false,
             op,
             root: collective.definition().has_root.then_some(root),
             pattern: recipe.pattern(),

@@ -1,4 +1,4 @@
-//! From the sum to `normed`: the pre-norm, the multiplier, the residual add and the last norm.
+//! From the sum to `normed`: the pre-norm, the multiplier, the residual add, its scale and the last norm.
 
 mod layer_norm;
 
@@ -6,7 +6,7 @@ use core::array::from_fn;
 
 use super::rms_norm;
 use crate::abi::Pack;
-use crate::abi::stages::Stages;
+use crate::abi::stages::{MAX_STREAMS, Stages};
 use crate::block::{Elements, Precision, Preloaded, Tile};
 use crate::hardware::{Element, Thread};
 use crate::sync::row_sum::Total;
@@ -27,12 +27,30 @@ impl<const K: usize> Operands<K> {
         pre_weight: Preloaded::NONE,
         bias: Preloaded::NONE,
     };
+
+    pub(super) fn map_residual<T: Thread, E: Element>(
+        self,
+        tile: Tile<T, E, K>,
+        map: impl FnOnce([Elements; K]) -> [Elements; K],
+    ) -> Self {
+        Self { residual_in: Preloaded::of(map(self.residual_in(tile))), ..self }
+    }
+
+    fn residual_in<T: Thread, E: Element>(self, tile: Tile<T, E, K>) -> [Elements; K] {
+        self.residual_in.or_load(|| tile.load_residual(tile.cx.args.residual_in_rows()))
+    }
 }
 
 pub(super) fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> Operands<K> {
-    let (args, residual, row) = (tile.cx.args, tile.sums().packs(), tile.weights().packs());
+    let (args, row) = (tile.cx.args, tile.weights().packs());
+    // The streams of hyper-connections take the residual's registers, and leave nothing to add.
+    let has_streams = tile.cx.has(Stages::HYPER_CONNECTIONS);
+    let residual = if has_streams { MAX_STREAMS.div_ceil(K) as u32 } else { tile.sums().packs() };
     Operands {
-        residual_in: tile.preload(residual, || tile.load_residual(args.residual_in_rows())),
+        residual_in: match has_streams {
+            true => Preloaded::of([E::IDENTITY.into(); K]),
+            false => tile.preload(residual, || tile.load_residual(args.residual_in_rows())),
+        },
         weight: tile.preload(residual + row, || tile.load_weights(args.norm.weight)),
         pre_weight: match tile.cx.has(Stages::PRE_NORM) {
             true => tile.preload(residual + 2 * row, || tile.load_weights(args.staged.pre_weight)),
@@ -57,12 +75,17 @@ pub(super) fn apply<T: Thread, E: Element, const K: usize>(
         let squares = rms_norm::squares(tile, Total::PreSquares, sum);
         sum = rms_norm::scale(tile, sum, rms_norm::mean(tile, squares), weight, sums);
     }
+    let times =
+        |factor: f32| move |row| sums.round(E::map(sums.widen(row), |value| value * factor));
     if cx.has(Stages::MULTIPLIER) {
-        sum = sum.map(|sum| sums.round(E::map(sums.widen(sum), |sum| sum * args.more.multiplier)));
+        sum = sum.map(times(args.more.multiplier));
     }
-    let residual_in = operands.residual_in.or_load(|| tile.load_residual(args.residual_in_rows()));
+    let residual_in = operands.residual_in(tile);
     let weight = || operands.weight.or_load(|| tile.load_weights(args.norm.weight));
-    let residual = from_fn(|k| sums.add(sum[k], residual_in[k]));
+    let mut residual = from_fn(|k| sums.add(sum[k], residual_in[k]));
+    if cx.has(Stages::RESIDUAL_SCALE) {
+        residual = residual.map(times(args.more.residual_scale));
+    }
 
     let normed = match cx.has(Stages::LAYER_NORM) {
         true => finish_layer_norm(tile, residual, weight, operands.bias),
