@@ -44,7 +44,7 @@ impl Cell {
         let exchange = self.kind.collective.exchange();
         let has_shares = self.kind.flow() == Flow::Scattered
             || matches!(exchange, Some(Exchange::AllToAll | Exchange::Scatter));
-        self.pattern == Pattern::Plain && has_shares
+        self.pattern == Pattern::Plain && has_shares && !self.kind.scatters_columns()
     }
 
     /// Bus bandwidth over algorithm bandwidth, as in nccl-tests.
@@ -98,9 +98,11 @@ impl Args {
         let is_default = |pattern: &Pattern| matches!(pattern, Pattern::Fused | Pattern::Plain);
         for pattern in self.pattern.iter().filter(|pattern| !is_default(pattern)) {
             let is_timed = calls.iter().any(|(_, timed)| timed == pattern);
+            let collective =
+                if *pattern == Pattern::NormGate { "split-norm" } else { "all-reduce" };
             ensure!(
                 is_timed,
-                "--pattern {pattern} is timed only with all-reduce and --op sum, in f16, bf16 or f32, and with no --offset"
+                "--pattern {pattern} is timed only with {collective} and --op sum, in f16, bf16 or f32, and with no --offset"
             );
         }
         Ok(calls)
@@ -182,6 +184,7 @@ fn is_timed_with(kind: Kind, pattern: Pattern) -> bool {
     match pattern {
         Pattern::Plain => kind.takes(Stages::NONE),
         Pattern::Fused => has_norm,
+        Pattern::NormGate => kind.takes(Stages::NORM | Stages::NORM_GATE),
         _ => has_norm && kind.is_all_reduce(),
     }
 }

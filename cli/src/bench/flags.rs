@@ -173,6 +173,9 @@ impl Args {
         let has_experts = self.any(Pattern::has_experts);
         let rows_per_token =
             if has_experts { self.numbers().top_k } else { self.group.size.unwrap_or(1) };
+        let has_streams = self.pattern.contains(&Pattern::HyperConnections);
+        let rows_per_token =
+            rows_per_token.max(if has_streams { self.numbers().streams } else { 1 });
         let Source { registered, .. } = self.source;
         ensure!(!(registered && has_experts), "experts' rows gain nothing from --registered");
         let (most, limit) = match registered {

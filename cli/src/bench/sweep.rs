@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::cell::Cell;
 use super::cliffs::{Change, Comparison};
 use super::flags::Args;
-use crate::task::{Along, Kind, Name, Pattern};
+use crate::task::{Along, Flags, Kind, Name, Pattern};
 
 /// The hidden sizes of models that are served with tensor parallelism.
 const MODEL_WIDTHS: &[usize] =
@@ -69,7 +69,9 @@ impl Args {
     fn draw_cell(&self, calls: &[(Kind, Pattern)], world_sizes: &[usize], rng: &mut Rng) -> Cell {
         let (ranks, (mut kind, pattern)) = (pick(world_sizes, rng), pick(calls, rng));
         let along = self.options.along.unwrap_or(pick(&[Along::Ranks, Along::Columns], rng));
-        kind.along = kind.along.and(Some(along));
+        if pattern == Pattern::Plain {
+            kind = Flags { along: Some(along), ..self.options }.kind(kind.collective);
+        }
         let (shape, has_all_plans) = (Shape::new(1, 1, self.dtype), self.all_plans);
         let mut cell = Cell { ranks, kind, shape, pattern, offset: 0, has_all_plans };
 
@@ -107,7 +109,11 @@ fn neighbours(cell: Cell) -> Vec<(Change, Cell)> {
 
 /// The number of equal parts that the ranks cut a row, or a tensor of one row, into.
 fn parts(cell: Cell) -> usize {
-    if cell.is_split() || cell.has_flat_shares() { cell.ranks } else { 1 }
+    if cell.is_split() || cell.has_flat_shares() || cell.kind.scatters_columns() {
+        cell.ranks
+    } else {
+        1
+    }
 }
 
 fn per_pack(cell: Cell) -> usize {

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display};
 
-use allfuse::fixture::Stages;
-use allfuse::{Call, Config, DType, Op, Plan, Release, Strategy};
+use allfuse::fixture::{Flow, Stages};
+use allfuse::{Call, Config, DType, HyperConnections, Op, Plan, Release, Strategy};
 use allfuse_reference::Format;
 use anyhow::Result;
 use fastrand::Rng;
@@ -15,6 +15,9 @@ use crate::team::Team;
 
 /// The type whose fused all-reduces may have strides.
 const STRIDED: Format = Format::Bf16;
+/// The one mix that is for the split norm alone.
+const GATED: (Format, &[Pattern]) =
+    (Format::Bf16, &[Pattern::NormGate, Pattern::RoundBeforeWeight]);
 /// A row with stages is a multiple of this many elements: one MX group, or two of NVFP4's.
 const GROUP: usize = 32;
 /// An argmax gives a row a whole block, however short the row is. That costs about this many packs.
@@ -35,7 +38,8 @@ pub fn allow_stages(config: Config, has_int8_wire: bool) -> Config {
     let basic = iproduct!(Format::ALL, [Pattern::Plain, Pattern::Fused]);
     let basic = basic.map(|(format, pattern)| Task::example(format, &[pattern]));
     let mixes = MIXES.iter().map(|&(format, mix)| Task::example(format, mix));
-    let tasks = basic.chain(mixes).chain([Task { gap: Some(0), ..Task::example(STRIDED, &[]) }]);
+    let strided = Task { gap: Some(0), ..Task::example(STRIDED, &[]) };
+    let tasks = basic.chain(mixes).chain([strided, Task::example(GATED.0, GATED.1)]);
     tasks.fold(config, |config, task| Task { has_int8_wire, ..task }.allow(config))
 }
 
@@ -69,7 +73,7 @@ impl Case {
             task.gap = (may_have_gaps && rng.bool()).then(|| rng.usize(..4) * STRIDED.per_pack());
             task
         } else if !kind.takes(Stages::NONE) || may_have_norm && rng.bool() {
-            let mut mixes = MIXES.to_vec();
+            let mut mixes = [MIXES, &[GATED]].concat();
             mixes.retain(|&(format, mix)| kind.takes(Task::example(format, mix).stages()));
             with_rows(kind, rng.choice(mixes).filter(|_| rng.bool()), bounds, rng)
         } else {
@@ -156,13 +160,19 @@ fn flat(kind: Kind, dtype: DType, Bounds { ranks, packs, .. }: Bounds, rng: &mut
     let per_pack = if kind.moves_bytes() { 16 } else { 16 / dtype.bytes() };
     let width = any_magnitude(packs * per_pack, rng);
     let width = if rng.bool() { width } else { width.next_multiple_of(per_pack) };
+    let width = width.next_multiple_of(if kind.scatters_columns() { ranks } else { 1 });
     let (mut most_tokens, mut widths) = (packs / width.div_ceil(per_pack), vec![width; ranks]);
     if kind.picks_column() {
         widths[1..].fill_with(|| rng.usize(..=width));
         rng.shuffle(&mut widths);
         most_tokens = most_tokens.min(packs.div_ceil(BLOCK_PACKS));
     }
-    Task::random_of(kind, dtype, any_tokens(most_tokens, rng), widths, rng)
+    let columns = widths.iter().sum();
+    let mut task = Task::random_of(kind, dtype, any_tokens(most_tokens, rng), widths, rng);
+    if kind.picks_column() && rng.bool() {
+        task.limit_columns(rng.usize(1..=columns));
+    }
+    task
 }
 
 /// A task with a norm and the stages of `mix`, with random numbers.
@@ -174,14 +184,26 @@ fn with_rows(kind: Kind, mix: Option<(Format, &[Pattern])>, bounds: Bounds, rng:
     let has_experts = patterns.iter().any(|pattern| pattern.has_experts());
     let top_k = if has_experts { rng.usize(1..=10) } else { 1 };
     let tokens = any_tokens(bounds.packs * per_pack / hidden, rng).div_ceil(top_k);
-    let mut task = Task::random(kind, format, tokens, vec![hidden; bounds.ranks], rng);
+    let mut widths = vec![hidden; bounds.ranks];
+    if kind.flow() == Flow::Summarized && rng.bool() {
+        widths[1..].fill_with(|| rng.usize(..=hidden / per_pack) * per_pack);
+        rng.shuffle(&mut widths);
+    }
+    let mut task = Task::random(kind, format, tokens, widths, rng);
     task.add_norm(rng);
 
     let group_sizes = (0..=hidden).step_by(per_pack).filter(|&size| hidden.is_multiple_of(size));
     let group_size = any(&Vec::from_iter(group_sizes), rng);
     let scale = (12.0 * rng.f32() - 8.0).exp2();
     let (power_of_two, amax_bound) = (rng.bool(), rng.bool().then_some(scale));
-    let numbers = Numbers { scale, group_size, power_of_two, amax_bound, top_k };
+    let numbers = Numbers {
+        scale,
+        group_size,
+        power_of_two,
+        amax_bound,
+        top_k,
+        streams: rng.usize(1..=HyperConnections::MAX_STREAMS),
+    };
     patterns.iter().for_each(|&pattern| task.follow(pattern, numbers, rng));
     if let Some(norm) = &mut task.norm {
         norm.residual.take_if(|_| !patterns.contains(&Pattern::F32Residual) && rng.u8(..4) == 0);

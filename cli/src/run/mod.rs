@@ -9,8 +9,10 @@ mod quant;
 mod roles;
 mod rows;
 mod source;
+mod streams;
 mod verdict;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use allfuse::fixture::Stages;
@@ -18,6 +20,7 @@ use allfuse::{Config, Op, Strategy};
 use anyhow::{Result, bail, ensure};
 
 use self::input::Dumped;
+use self::roles::Role;
 use self::verdict::Verdict;
 use crate::console::say;
 use crate::destination::Destination;
@@ -25,7 +28,7 @@ use crate::job::Job;
 use crate::mpi;
 use crate::options::{Demands, STRATEGIES, Timeout, one_of};
 use crate::task::{
-    self, BandsFlag, LEAST_HIDDEN, Name, Task, Written, check_flag, dtype, run_once,
+    self, BandsFlag, Kind, LEAST_HIDDEN, Name, Task, Written, check_flag, dtype, run_once,
 };
 use crate::team::Team;
 
@@ -49,6 +52,9 @@ pub struct Args {
     collective: Name,
     #[command(flatten)]
     options: task::Flags,
+    /// In an argmax, the columns from V on are padding, which is never read
+    #[arg(long, value_name = "V")]
+    vocabulary: Option<NonZeroUsize>,
     /// How the ranks exchange their data. It never changes the results. With `pull` the input
     /// of an all-reduce lies in registered memory
     #[arg(long, default_value_t, value_parser = one_of(STRATEGIES))]
@@ -91,7 +97,7 @@ impl Args {
         let timeout = self.deadline.timeout;
         let is_registered = self.strategy == Strategy::Pull && task.can_be_registered();
         let config = Config::new(dtype(task.format))
-            .max_hidden(if task.has_rows() { task.widths[0] } else { LEAST_HIDDEN })
+            .max_hidden(if task.has_rows() { task.widest() } else { LEAST_HIDDEN })
             .registered_bytes(if is_registered { task.inputs[0].len().max(1) } else { 0 });
         let config = self.demands.apply(self.bands.apply(task.allow(config))).timeout(timeout);
         let call = |team: &Team| {
@@ -117,20 +123,36 @@ impl Args {
         for (flag, is_given, stages) in [
             ("--quant", quantizer.is_some(), Stages::QUANTIZERS),
             ("--experts", self.names.experts, Stages::EXPERTS),
+            ("--streams", self.names.streams, Stages::HYPER_CONNECTIONS),
+            ("--gate", self.names.given(Role::Gate).is_some(), Stages::NORM_GATE),
         ] {
             check_flag(flag, is_given, &[collective], |kind| kind.takes(stages | Stages::NORM))?;
         }
+        check_flag("--vocabulary", self.vocabulary.is_some(), &[collective], Kind::picks_column)?;
         let (mut dumped, account) = input::read(&self.files, &self.names, kind)?;
         let (task, op) = (&mut dumped.task, kind.op.unwrap_or_default());
         self.options.check_root(task.ranks())?;
         (task.quantizer, task.has_int8_wire) = (quantizer, self.demands.has_int8_wire());
         task.bands = self.bands.count;
+        if let Some(vocabulary) = self.vocabulary.map(usize::from) {
+            let columns: usize = task.widths.iter().sum();
+            ensure!(
+                vocabulary <= columns,
+                "--vocabulary is {vocabulary}, but the ranks have {columns} columns"
+            );
+            task.limit_columns(vocabulary);
+        }
         if let Some(norm) = &mut task.norm {
+            ensure!(
+                !kind.scatters_columns(),
+                "--along columns cannot come before a norm, but {path} has a weight"
+            );
             ensure!(op == Op::Sum, "--op {op} cannot come before a norm, but {path} has a weight");
             self.norm.apply(norm)?;
             return Ok((dumped, account));
         }
         let cause = match kind.takes(Stages::NORM) {
+            true if self.names.streams => format!("{path} has no `pre`"),
             true => format!("{path} has no `weight`"),
             false => format!("{collective} has none"),
         };
@@ -139,7 +161,10 @@ impl Args {
         }
         ensure!(quantizer.is_none(), "--quant follows the norm, but {cause}");
         let stages = task.stages() - Stages::INT8_WIRE;
-        ensure!(op == Op::Sum || stages.is_empty(), "--op {op} takes neither --bias nor --experts");
+        ensure!(
+            op == Op::Sum || stages.is_empty(),
+            "--op {op} takes no --bias, --experts or --streams"
+        );
         ensure!(kind.takes(stages), "{collective} takes --bias only before a norm, but {cause}");
         task.kind = kind.flat_if_needed(task.dtype(), task.widths[0]);
         Ok((dumped, account))

@@ -2,6 +2,7 @@
 
 use allfuse_reference::Quantizer::{self, *};
 use anyhow::Result;
+use itertools::chain;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
@@ -25,18 +26,26 @@ fn tensor(dumped: &Dumped, output: Output, written: &[Written]) -> (Dtype, Vec<u
     let &Dumped { ref task, dtype, width } = dumped;
     let (ranks, tokens) = (task.ranks(), task.tokens);
     let stacked = || Vec::from_iter(written.iter().map(|own| &own[output.operand])).concat();
+    // Rows of unequal widths cannot be stacked, so they are joined.
+    let is_joined = output.spread == Spread::Columns && !task.has_equal_widths();
     let (leading, mut bytes) = match output.spread {
+        _ if is_joined => (vec![], task.whole(output, written, 0)),
         Spread::Copied | Spread::Columns | Spread::Sent => (vec![ranks], stacked()),
         Spread::Stacked => (vec![ranks, ranks], stacked()),
         Spread::Shares | Spread::Root => (vec![], task.whole(output, written, 0)),
     };
     let (dtype, shape) = match output.holds {
         Holds::Elements if task.kind.picks_column() => (dtype, vec![tokens]),
+        Holds::Elements if is_joined => (dtype, vec![tokens, task.widths.iter().sum()]),
+        Holds::Elements if task.kind.scatters_columns() => (dtype, vec![tokens, width / ranks]),
         Holds::Elements if task.kind.along == Some(Along::Columns) => {
             (dtype, vec![tokens, ranks * width])
         }
         Holds::Elements => (dtype, vec![tokens, width]),
-        Holds::Residual(format) => (file_type(format), vec![tokens, width]),
+        Holds::Residual(format) => {
+            let streams = task.streams.iter().map(|streams| streams.count);
+            (file_type(format), chain!([tokens], streams, [width]).collect())
+        }
         Holds::Indices => (Dtype::U32, vec![tokens]),
         Holds::Quantized(quantizer) => quantized_layouts(quantizer, tokens, width, 0).0,
         Holds::Scales(quantizer) => {

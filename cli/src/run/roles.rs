@@ -8,7 +8,7 @@ use safetensors::tensor::TensorInfo;
 use strum::{Display, IntoStaticStr, VariantArray};
 
 use super::names::list;
-use super::rows::{Rows, check_type};
+use super::rows::{Rows, check_row, check_type};
 use crate::task::{Kind, Task};
 
 /// A role's name is its flag, if it has one, and the default name of its tensor.
@@ -29,6 +29,10 @@ pub enum Role {
     ValidRows,
     SharedExpert,
     SharedGate,
+    Post,
+    Comb,
+    Pre,
+    Gate,
 }
 
 /// The tensors that all ranks have in common: each one's role, its operand, and the stage that it needs.
@@ -41,20 +45,16 @@ const COMMON: [(Role, Operand, Stages); 5] = [
 ];
 
 impl Role {
-    /// Whether a flag can name the role's tensor. The experts' tensors have fixed names.
+    /// Whether a flag can name the role's tensor. Those of the experts and the streams have fixed names.
     pub fn has_flag(self) -> bool {
-        self == Self::Input || COMMON.iter().any(|&(role, ..)| role == self)
+        matches!(self, Self::Input | Self::Gate) || COMMON.iter().any(|&(role, ..)| role == self)
     }
 
-    /// Checks the type and shape of a common tensor. A norm's rows are `split` over that many ranks.
-    pub fn check(self, tensor: &TensorInfo, rows: &Rows, split: usize) -> Result<()> {
+    /// Checks the type and shape of a common tensor. A row is as long as all of `widths` together.
+    pub fn check(self, tensor: &TensorInfo, rows: &Rows, widths: &[usize]) -> Result<()> {
         let widest = if self == Self::Bias { rows.dtype } else { Dtype::F32 };
         check_type(tensor, &[widest, rows.dtype])?;
-        if self == Self::Residual {
-            rows.check_shape(tensor)
-        } else {
-            rows.check_row(tensor, split)
-        }
+        if self == Self::Residual { rows.check_shape(tensor) } else { check_row(tensor, widths) }
     }
 
     /// Whether a tensor of this name may have been meant for the role.
@@ -104,6 +104,13 @@ pub struct Names {
     /// `shared_gate`
     #[arg(long, conflicts_with = "input")]
     pub experts: bool,
+    /// Hyper-connections: read `residual` [tokens, streams, hidden], and the F32 `post` [tokens, streams]
+    /// and `comb` [tokens, streams, streams]. With `pre` [tokens, streams] a norm follows
+    #[arg(long, conflicts_with_all = ["pre_weight", "multiplier", "residual_scale"])]
+    pub streams: bool,
+    /// In a split norm, multiply the input by the SiLU of this tensor, which has the input's shape
+    #[arg(long, value_name = "TENSOR")]
+    gate: Option<String>,
 }
 
 impl Names {
@@ -116,6 +123,7 @@ impl Names {
             Role::Bias => self.bias.as_deref(),
             Role::PreWeight => self.pre_weight.as_deref(),
             Role::NormBias => self.norm_bias.as_deref(),
+            Role::Gate => self.gate.as_deref(),
             _ => None,
         }
     }
@@ -148,8 +156,10 @@ pub fn add_common(task: &mut Task, common: impl Fn(Role) -> Option<Tensor>) {
         rows.iter_mut().flatten().for_each(|row| *row = row.to(Format::F32));
     }
     let [weight, pre_weight, bias] = rows;
-    let (residual, forms) =
-        (common(Role::Residual), Forms { pre_weight, bias, ..Forms::default() });
+    let (residual, forms) = (
+        common(Role::Residual).filter(|_| task.streams.is_none()),
+        Forms { pre_weight, bias, ..Forms::default() },
+    );
     task.norm = weight.map(|weight| Norm { residual, forms, ..Norm::new(weight) });
     task.bias = common(Role::Bias);
 }
@@ -177,6 +187,9 @@ pub struct NormFlags {
     /// Multiply the sum by this before the residual is added, as Granite does
     #[arg(long, value_name = "M", allow_hyphen_values = true)]
     multiplier: Option<f32>,
+    /// Multiply the residual by this after the add, as Gemma 4 does
+    #[arg(long, value_name = "S", allow_hyphen_values = true)]
+    residual_scale: Option<f32>,
     /// Round before the weight too, as the Llama norm of Transformers does
     #[arg(long)]
     round_before_weight: bool,
@@ -186,7 +199,7 @@ impl NormFlags {
     pub fn apply(&self, Norm { eps, weight_bias, forms, .. }: &mut Norm) -> Result<()> {
         *eps = self.eps.unwrap_or(*eps);
         *weight_bias = self.weight_bias.unwrap_or(*weight_bias);
-        forms.multiplier = self.multiplier;
+        (forms.multiplier, forms.residual_scale) = (self.multiplier, self.residual_scale);
         forms.is_layer_norm = self.norm == Some(NormKind::Layer);
         forms.rounds_before_weight = self.round_before_weight;
         ensure!(forms.is_layer_norm || forms.bias.is_none(), "--norm-bias is for --norm layer");
@@ -202,6 +215,7 @@ impl NormFlags {
             ("--eps", self.eps.is_some()),
             ("--weight-bias", self.weight_bias.is_some()),
             ("--multiplier", self.multiplier.is_some()),
+            ("--residual-scale", self.residual_scale.is_some()),
             ("--round-before-weight", self.round_before_weight),
         ];
         flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))

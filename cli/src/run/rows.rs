@@ -1,5 +1,6 @@
 //! The type and shape of one rank's input, which the other tensors must fit.
 
+use allfuse::fixture::Flow;
 use allfuse::{Config, Shape};
 use allfuse_reference::{Format, Tensor};
 use anyhow::{Context, Result, bail, ensure};
@@ -41,7 +42,7 @@ impl Rows {
                 OTHER_TYPES.iter().filter(|_| kind.takes_any_type()).map(|&(name, _)| name);
             check_type(input, &Format::ALL.map(file_type).into_iter().chain(others).collect_vec())?;
         }
-        let (least, most) = (usize::from(!kind.picks_column()), u32::MAX as usize);
+        let (least, most) = (usize::from(kind.flow() != Flow::Summarized), u32::MAX as usize);
         let Some((&hidden, leading)) =
             shape.split_last().filter(|&(width, _)| (least..=most).contains(width))
         else {
@@ -69,23 +70,28 @@ impl Rows {
         Ok(zeros)
     }
 
-    /// Checks that these rows, which are those of the given input, suit a norm, a bias or experts.
+    /// Checks that these rows, which are those of the given input, suit a norm, a bias or experts. A rank's
+    /// share of the columns may be empty.
     pub fn check_packs(&self, input @ TensorInfo { shape, .. }: &TensorInfo) -> Result<()> {
         check_type(input, &Format::ALL.map(file_type))?;
         let (step, most) = (128 / self.dtype.bitsize(), Shape::MAX_HIDDEN);
         ensure!(
-            format_of(self.dtype).is_some_and(|format| fits_rows(format, self.hidden)),
+            self.hidden == 0
+                || format_of(self.dtype).is_some_and(|format| fits_rows(format, self.hidden)),
             "has shape {shape:?}; with a norm, a bias or experts the hidden size must be a multiple \
              of {step} (16 bytes), from {step} to {most}"
         );
         Ok(())
     }
 
-    /// Checks another rank's input, and returns its width. Only logits may differ in width.
+    /// Checks another rank's input, and returns its width. Only shares of the columns may differ in width.
     pub fn check_peer(&self, tensor: &TensorInfo, kind: Kind) -> Result<usize> {
         check_type(tensor, &[self.dtype])?;
-        let hidden =
-            if kind.picks_column() { Self::of_one_rank(tensor, kind)?.hidden } else { self.hidden };
+        let hidden = if kind.flow() == Flow::Summarized {
+            Self::of_one_rank(tensor, kind)?.hidden
+        } else {
+            self.hidden
+        };
         Self { hidden, leading: self.leading.clone(), ..*self }.check_shape(tensor).map(|()| hidden)
     }
 
@@ -101,14 +107,18 @@ impl Rows {
         ensure!(fits, "has shape {found:?}; it must be that of one rank's input, {wanted:?}");
         Ok(())
     }
+}
 
-    /// Checks for one row. A split norm has the rows of `ranks` end to end.
-    pub fn check_row(&self, tensor: &TensorInfo, ranks: usize) -> Result<()> {
-        let (found, wanted) = (&tensor.shape, [ranks * self.hidden]);
-        let size = if ranks == 1 { "hidden" } else { "ranks * width" };
-        ensure!(squeezed(found) == wanted, "has shape {found:?}; it must be [{size}] = {wanted:?}");
-        Ok(())
-    }
+/// Checks for one row. A split norm has the `widths` of all ranks end to end.
+pub fn check_row(tensor: &TensorInfo, widths: &[usize]) -> Result<()> {
+    let (found, wanted) = (&tensor.shape, [widths.iter().sum::<usize>()]);
+    let size = match widths {
+        [_] => "hidden",
+        _ if widths.iter().all_equal() => "ranks * width",
+        _ => "total width",
+    };
+    ensure!(squeezed(found) == wanted, "has shape {found:?}; it must be [{size}] = {wanted:?}");
+    Ok(())
 }
 
 pub fn check_type(TensorInfo { dtype, .. }: &TensorInfo, wanted: &[Dtype]) -> Result<()> {

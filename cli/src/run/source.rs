@@ -47,6 +47,7 @@ impl<'a> Source<'a> {
         let has_experts = self.dump.info(Role::ExpertRows.into()).is_some();
         let advice = match role {
             Role::Input if has_experts => "to use the experts' rows, pass --experts".into(),
+            Role::Post | Role::Comb | Role::Pre => "--streams needs it".into(),
             _ if !role.has_flag() => "--experts needs it".into(),
             _ => role.suggest(others).unwrap_or(format!("name one with --{role}")),
         };

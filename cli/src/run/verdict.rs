@@ -57,8 +57,9 @@ impl Verdict {
             before_the_add().ok_or(mismatch)?;
         }
         let is_centred = problem.norm.as_ref().is_some_and(|norm| norm.forms.is_layer_norm);
-        let in_either =
-            || before_the_add().or(first_row_beyond_f32(problem, &expected.total, is_centred));
+        let in_either = || {
+            before_the_add().or(first_row_beyond_f32(problem, expected.before_norm(), is_centred))
+        };
         let excused =
             expected.check(&first).err().map(|mismatch| in_either().ok_or(mismatch)).transpose()?;
         fusion.check_quantized(&first, &first_bytes)?;
@@ -75,7 +76,7 @@ impl Verdict {
                 (true, Some(_)) => "not judged",
             };
             self.find(task, expected.total_name(), finding);
-            self.warn_of_non_finite(expected.total_name(), total, problem.hidden);
+            self.warn_of_non_finite(expected.total_name(), total, total.len() / task.tokens.max(1));
         }
         if let Some(normed) = &first.normed {
             let Accuracy { ulps, absolute } = expected.accuracy(&first);
@@ -124,7 +125,9 @@ fn first_sum_beyond_f32(fusion: &Fusion) -> Option<usize> {
 }
 
 fn sum(fusion: &Fusion) -> Tensor {
-    Fusion { problem: fusion.problem.clone().plain(), ..fusion.clone() }.solve().total
+    Fusion { problem: fusion.problem.clone().plain(), streams: None, ..fusion.clone() }
+        .solve()
+        .total
 }
 
 /// The largest ratio of the L2 norms of a row's error and of that row, among finite rows of the sum.

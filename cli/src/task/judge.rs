@@ -4,7 +4,9 @@ use std::hash::{DefaultHasher, Hasher};
 
 use allfuse::fixture::{Operand, Part};
 use allfuse::{Collective, Op};
-use allfuse_reference::collectives::{self as reference, check_bytes, check_exact, rows_of, share};
+use allfuse_reference::collectives::{
+    self as reference, check_bytes, check_exact, rows_of, share, share_of_columns,
+};
 use allfuse_reference::messages::Exchange;
 use allfuse_reference::numbers::Type;
 use allfuse_reference::{Expected, Outputs, Tensor};
@@ -52,7 +54,7 @@ impl<'a> Judge<'a> {
                 Answer::Fused(task.fusion().solve())
             }
             (SplitNorm, Some(norm)) => {
-                Answer::Split(reference::SplitNorm::solve(&task.tensors(), norm))
+                Answer::Split(reference::SplitNorm::solve_gated(&task.tensors(), &task.gates, norm))
             }
             (FlatAllReduce | Reduce | ReduceScatter, None) => {
                 let op = operation(kind.op.unwrap_or_default())?;
@@ -121,7 +123,14 @@ impl<'a> Judge<'a> {
         let (task, found) = (self.task, &written[Operand::Output]);
         let (name, part) = (task.outputs()[0].name, task.kind.part(Operand::Output));
         let own_rows = share(task.tokens, task.ranks(), rank);
-        let rows = if part == Part::Share { own_rows.clone() } else { 0..task.tokens };
+        let row_bytes = task.widths[0] * task.dtype().bytes();
+        let own_part = |whole: &[u8]| match part {
+            _ if task.kind.scatters_columns() => {
+                share_of_columns(whole, row_bytes, task.ranks(), rank)
+            }
+            Part::Share => whole[own_rows.start * row_bytes..own_rows.end * row_bytes].to_vec(),
+            _ => whole.to_vec(),
+        };
         match &self.answer {
             _ if part == Part::OnRoot && Some(rank) != task.kind.root => {
                 let is_untouched = found.iter().all(|&byte| byte == UNWRITTEN);
@@ -137,12 +146,10 @@ impl<'a> Judge<'a> {
                 )?;
             }
             Answer::Reduced(whole) => {
-                check_exact(name, &task.tensor(found), &rows_of(whole, task.widths[0], rows))?;
+                check_exact(name, &task.tensor(found), &task.tensor(&own_part(whole.bytes())))?;
             }
             Answer::Numbers(of, whole) => {
-                let row_bytes = task.widths[0] * of.bytes();
-                let exact = &whole[rows.start * row_bytes..rows.end * row_bytes];
-                let [found, exact] = [found, exact].map(|bytes| of.comparable(bytes));
+                let [found, exact] = [found, &own_part(whole)].map(|bytes| of.comparable(bytes));
                 if let Some(index) = (0..exact.len()).find(|&index| found[index] != exact[index]) {
                     bail!(
                         "{name}[{index}] has the bits {:x?}, not {:x?}",

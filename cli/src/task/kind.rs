@@ -15,7 +15,7 @@ use itertools::Itertools;
 use super::{Name, format_of};
 use crate::options::one_of;
 
-/// How an all-gather joins the ranks' inputs.
+/// How an all-gather joins the ranks' inputs, or a reduce-scatter cuts the sum.
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Along {
@@ -35,7 +35,7 @@ pub struct Flags {
     /// The rank that sends a broadcast or a scatter, or gets a reduce or a gather [default: 0; in `check`, any]
     #[arg(long, value_name = "R")]
     pub root: Option<usize>,
-    /// How an all-gather joins the inputs [default: ranks; in `check`, either]
+    /// How an all-gather joins the inputs, or a reduce-scatter without a norm cuts the sum [default: ranks; in `check`, either]
     #[arg(long, value_enum)]
     pub along: Option<Along>,
 }
@@ -45,7 +45,7 @@ impl Flags {
     pub fn check(self, collectives: &[Name]) -> Result<()> {
         check_flag("--op", self.op.is_some(), collectives, |kind| kind.op.is_some())?;
         check_flag("--root", self.root.is_some(), collectives, |kind| kind.root.is_some())?;
-        check_flag("--along", self.along.is_some(), collectives, |kind| kind.along.is_some())
+        check_flag("--along", self.along.is_some(), collectives, Kind::takes_along)
     }
 
     pub fn check_root(self, ranks: usize) -> Result<()> {
@@ -58,11 +58,18 @@ impl Flags {
     pub fn kind(self, collective: Name) -> Kind {
         let traits = collective.definition();
         let reduces = !traits.moves_bytes && traits.flow != Flow::Summarized;
+        let along = match traits.flow {
+            Flow::Gathered => Some(self.along.unwrap_or_default()),
+            Flow::Scattered if traits.without_norm.is_some() => {
+                self.along.filter(|&it| it == Along::Columns)
+            }
+            _ => None,
+        };
         Kind {
             collective,
             op: (reduces && traits.without_norm.is_some()).then(|| self.op.unwrap_or_default()),
             root: traits.has_root.then(|| self.root.unwrap_or(0)),
-            along: (traits.flow == Flow::Gathered).then(|| self.along.unwrap_or_default()),
+            along,
         }
     }
 }
@@ -117,9 +124,22 @@ impl Kind {
         self.collective == Collective::AllReduce
     }
 
-    /// False if `--op` asks for another operation than the sum, which a norm or a bias needs.
+    pub fn takes_along(self) -> bool {
+        Flags { along: Some(Along::Columns), ..Flags::default() }
+            .kind(self.collective)
+            .along
+            .is_some()
+    }
+
+    /// Whether each rank gets its columns of the sum.
+    pub fn scatters_columns(self) -> bool {
+        self.flow() == Flow::Scattered && self.along.is_some()
+    }
+
+    /// False if `--op` asks for another operation than the sum, or `--along` for columns. A norm or a
+    /// bias takes neither.
     pub fn allows_stages(self) -> bool {
-        self.op.is_none_or(|op| op == Op::Sum)
+        self.op.is_none_or(|op| op == Op::Sum) && !self.scatters_columns()
     }
 
     /// Whether it takes [every type](DType::REDUCIBLE), if it has no norm.

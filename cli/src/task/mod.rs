@@ -18,8 +18,9 @@ use std::fmt::{self, Display};
 use allfuse::fixture::{Flow, Operand, Part};
 use allfuse::{Config, DType};
 use allfuse_reference::collectives::gather_columns;
-use allfuse_reference::{Experts, Format, Fusion, Norm, Problem, Quantizer, Tensor};
+use allfuse_reference::{Experts, Format, Fusion, Norm, Problem, Quantizer, Streams, Tensor};
 use fastrand::Rng;
+use itertools::Itertools;
 use safetensors::Dtype;
 
 pub use self::bands::BandsFlag;
@@ -50,11 +51,16 @@ pub struct Task {
     pub experts: Vec<Experts>,
     pub has_int8_wire: bool,
     pub bias: Option<Tensor>,
+    pub streams: Option<Streams>,
+    /// In a split norm, each rank's gate, or none.
+    pub gates: Vec<Tensor>,
     /// A split norm has every rank's weights, end to end.
     pub norm: Option<Norm>,
     pub quantizer: Option<Quantizer>,
     /// The elements between two rows, if the call has strides.
     pub gap: Option<usize>,
+    /// In an argmax, the elements of padding after each row of each rank, or none.
+    pub paddings: Vec<usize>,
     /// The bytes by which the input and the output miss their buffers' aligned starts.
     pub offset: usize,
     /// The number of bands, if the call is made in two halves.
@@ -105,7 +111,11 @@ impl Task {
     ) -> Self {
         let (experts, has_int8_wire, bias, norm, quantizer, gap, offset, bands) =
             Default::default();
+        let (streams, gates, paddings) = Default::default();
         Self {
+            streams,
+            gates,
+            paddings,
             kind,
             format,
             other_type: None,
@@ -128,7 +138,7 @@ impl Task {
         let (width, mut random) = (self.widths[0], |len| Tensor::random(self.format, len, rng));
         let has_residual = self.kind.part(Operand::ResidualIn) != Part::Refused;
         let residual = has_residual.then(|| random(self.tokens * width));
-        let weight = random(if self.splits_columns() { self.ranks() * width } else { width });
+        let weight = random(if self.splits_columns() { self.widths.iter().sum() } else { width });
         self.norm = Some(Norm { residual, ..Norm::new(weight) });
     }
 
@@ -138,6 +148,28 @@ impl Task {
 
     pub fn ranks(&self) -> usize {
         self.inputs.len()
+    }
+
+    pub fn widest(&self) -> usize {
+        self.widths.iter().copied().fold(0, usize::max)
+    }
+
+    pub fn has_equal_widths(&self) -> bool {
+        self.widths.iter().all_equal()
+    }
+
+    /// Makes an argmax's columns from `vocabulary` on padding.
+    pub fn limit_columns(&mut self, mut vocabulary: usize) {
+        for (width, input) in self.widths.iter_mut().zip(&mut self.inputs) {
+            let (kept, size) = (vocabulary.min(*width), self.format.bytes());
+            *input = input
+                .chunks((*width * size).max(1))
+                .flat_map(|row| &row[..kept * size])
+                .copied()
+                .collect();
+            self.paddings.push(*width - kept);
+            (*width, vocabulary) = (kept, vocabulary - kept);
+        }
     }
 
     /// Whether each rank has some of the columns, and not an addend of them all.
@@ -184,6 +216,7 @@ impl Task {
             experts,
             has_int8_wire: self.has_int8_wire,
             bias,
+            streams: self.streams.clone(),
             quantizer: self.quantizer,
         }
     }
@@ -203,7 +236,7 @@ impl Display for Task {
             self.bands.iter().try_for_each(|count| write!(f, " in {count} bands"))
         } else if kind.moves_bytes() {
             write!(f, "{kind}, {tokens} rows of {width} bytes")
-        } else if kind.picks_column() {
+        } else if kind.picks_column() || !self.has_equal_widths() {
             write!(f, "{kind}, {format}, {tokens} rows of widths {widths:?}")
         } else if self.norm.is_some() && kind.op.is_some() {
             write!(f, "{collective} with a norm, {format} [{tokens}, {width}]")

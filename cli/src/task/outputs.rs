@@ -90,11 +90,12 @@ impl Task {
             _ if kind.moves_bytes() => "received",
             _ => "sum",
         };
-        let residual = has_norm.then(|| Holds::Residual(self.residual_format()));
+        let has_streams = self.streams.is_some();
+        let residual = (has_norm || has_streams).then(|| Holds::Residual(self.residual_format()));
         let candidates = [
             (Operand::ResidualOut, "residual", residual),
             (Operand::Columns, "index", kind.picks_column().then_some(Holds::Indices)),
-            (Operand::Output, name, Some(Holds::Elements)),
+            (Operand::Output, name, (has_norm || !has_streams).then_some(Holds::Elements)),
             (Operand::Quantized, "quantized", self.quantizer.map(Holds::Quantized)),
             (Operand::Scales, "scales", self.quantizer.map(Holds::Scales)),
         ];
@@ -112,6 +113,7 @@ impl Task {
             Part::Whole if self.splits_columns() && !self.kind.picks_column() => Spread::Columns,
             Part::Gathered if self.kind.along == Some(Along::Ranks) => Spread::Stacked,
             Part::Whole | Part::Gathered | Part::OnePerRow => Spread::Copied,
+            Part::Share if self.kind.scatters_columns() => Spread::Columns,
             Part::Share => Spread::Shares,
             Part::OnRoot => Spread::Root,
             Part::BeforeGather | Part::Refused => return None,
@@ -140,7 +142,11 @@ impl Task {
         let residual = self.spread(Operand::ResidualOut).map(|_| {
             Tensor::from_bytes(self.residual_format(), written[Operand::ResidualOut].to_vec())
         });
-        let (total, normed) = if self.norm.is_some() { (residual, output) } else { (output, None) };
+        let (total, normed) = match (&self.norm, &self.streams) {
+            (Some(_), _) => (residual, output),
+            (None, Some(_)) => (residual, None),
+            (None, None) => (output, None),
+        };
         let (values, scales) =
             (written[Operand::Quantized].into(), written[Operand::Scales].into());
         (Outputs { total, normed }, QuantizedBytes { values, scales })

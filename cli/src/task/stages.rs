@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use allfuse::fixture::{Extent, Number, Operand, Recipe, Stages};
-use allfuse::{Collective, Quantization, Shape, Strides};
-use allfuse_reference::{Experts, Format, Norm, Quantizer, Tensor};
+use allfuse::{Collective, HyperConnections, Quantization, Shape, Strides};
+use allfuse_reference::{Experts, Format, Norm, Quantizer, Streams, Tensor};
 use clap::ValueEnum;
 use fastrand::Rng;
 
@@ -60,6 +60,12 @@ pub enum Pattern {
     PreNorm,
     /// Fused, with a multiplier before the add
     Multiplier,
+    /// Fused, with a scale after the add
+    ResidualScale,
+    /// Fused, with four residual streams
+    HyperConnections,
+    /// A split norm, with a gate
+    NormGate,
     /// All-reduce, residual add and LayerNorm with a bias
     LayerNorm,
     /// Fused, with a rounding before the weight
@@ -84,8 +90,10 @@ pub const MIXES: &[(Format, &[Pattern])] = {
         (Bf16, &[ValidRows, SharedGate, Mxfp4]),
         (Bf16, &[Fp8GroupPacked]),
         (F16, &[Nvfp4]),
-        (Bf16, &[Bias, F32Weights, F32Residual, PreNorm, Multiplier]),
+        (Bf16, &[Bias, F32Weights, F32Residual, PreNorm, Multiplier, ResidualScale]),
         (F16, &[F32Weights, RoundBeforeWeight]),
+        (Bf16, &[HyperConnections, MoeFinalize, Fp8Token]),
+        (F16, &[HyperConnections, Plain]),
         // Each of the rest differs from one above only in the layout of the scales.
         (F16, &[Nvfp4Swizzled]),
         (F16, &[Nvfp4Swizzled8x4]),
@@ -107,11 +115,19 @@ pub struct Numbers {
     pub amax_bound: Option<f32>,
     /// The number of experts' rows that make up a token.
     pub top_k: usize,
+    /// The number of a token's residual streams.
+    pub streams: usize,
 }
 
 impl Numbers {
-    pub const DEFAULT: Self =
-        Self { scale: 1.0, group_size: 128, power_of_two: false, amax_bound: None, top_k: 8 };
+    pub const DEFAULT: Self = Self {
+        scale: 1.0,
+        group_size: 128,
+        power_of_two: false,
+        amax_bound: None,
+        top_k: 8,
+        streams: HyperConnections::MAX_STREAMS,
+    };
 }
 
 impl Pattern {
@@ -169,12 +185,24 @@ impl Task {
                 if is_reduction { experts } else { experts.shuffled(hidden, rng) }
             });
         }
+        if pattern == Pattern::HyperConnections {
+            self.streams = Some(Streams::random(format, tokens, hidden, numbers.streams, rng));
+        }
         let Some(Norm { weight, residual, forms, .. }) = &mut self.norm else { return };
         let (experts, mut random) =
             (self.experts.iter_mut(), |format, len| Tensor::random(format, len, rng));
         let mut row = || Some(random(weight.format(), weight.len()));
         match pattern {
-            Pattern::Plain => self.norm = None,
+            Pattern::Plain => {
+                self.norm = None;
+                self.streams.iter_mut().for_each(|streams| streams.pre = None);
+            }
+            Pattern::HyperConnections => *residual = None,
+            Pattern::NormGate => {
+                self.gates =
+                    self.widths.iter().map(|width| random(format, tokens * width)).collect()
+            }
+            Pattern::ResidualScale => forms.residual_scale = Some(0.37),
             Pattern::ValidRows => experts
                 .for_each(|own| own.valid_rows = Some((tokens * top_k * 7).div_ceil(8) as i32)),
             Pattern::SharedGate => experts.for_each(|own| own.gate = Some(random(format, tokens))),
@@ -216,13 +244,21 @@ impl Task {
         }
         if kind.picks_column() {
             recipe.first_column = self.widths[..rank].iter().sum();
+            let padding = self.paddings.get(rank).filter(|_| width > 0);
+            recipe.strides = Strides::default().input(width + padding.unwrap_or(&0));
+        } else if !self.has_equal_widths() {
+            recipe.widest = Some(self.widest());
         }
+        recipe.is_along_columns = kind.scatters_columns();
         if let Some(stride) = self.gap.map(|gap| width + gap) {
             recipe.stages |= Stages::STRIDED;
             recipe.strides = Strides::default().input(stride).residual(stride).output(stride);
         }
         recipe.stages.set(Stages::INT8_WIRE, self.has_int8_wire);
         recipe.stages.set(Stages::BIAS, self.bias.is_some());
+        recipe.stages.set(Stages::NORM_GATE, !self.gates.is_empty());
+        recipe.stages.set(Stages::HYPER_CONNECTIONS, self.streams.is_some());
+        recipe.streams = self.streams.as_ref().map_or(0, |streams| streams.count);
         if let Some(experts) = experts {
             recipe.stages.set(Stages::MOE_FINALIZE, experts.indices.is_some());
             recipe.stages.set(Stages::MOE_REDUCTION, experts.indices.is_none());
@@ -238,11 +274,13 @@ impl Task {
             recipe.stages.set(Stages::F32_RESIDUAL, self.residual_format() != self.format);
             recipe.stages.set(Stages::PRE_NORM, forms.pre_weight.is_some());
             recipe.stages.set(Stages::MULTIPLIER, forms.multiplier.is_some());
+            recipe.stages.set(Stages::RESIDUAL_SCALE, forms.residual_scale.is_some());
             recipe.stages.set(Stages::LAYER_NORM, forms.is_layer_norm);
             recipe.stages.set(Stages::ROUND_BEFORE_WEIGHT, forms.rounds_before_weight);
             recipe.set_number(Number::Eps, *eps);
             recipe.set_number(Number::WeightBias, *weight_bias);
             recipe.numbers[Number::Multiplier as usize] = forms.multiplier;
+            recipe.numbers[Number::ResidualScale as usize] = forms.residual_scale;
         }
         if let Some(quantizer) = self.quantizer {
             recipe.quantize(quantization(quantizer));
@@ -260,7 +298,7 @@ impl Task {
         rank: usize,
         experts: Option<&'a Experts>,
     ) -> Option<Cow<'a, [u8]>> {
-        let norm = self.norm.as_ref();
+        let (norm, streams) = (self.norm.as_ref(), self.streams.as_ref());
         let bytes = |tensor: &'a Option<Tensor>| Some(tensor.as_ref()?.bytes().into());
         let words = |words: &[i32]| words.iter().flat_map(|word| word.to_le_bytes()).collect();
         let is_bound = matches!(self.quantizer, Some(Quantizer::Bounded(_)));
@@ -274,13 +312,19 @@ impl Task {
             Operand::Gate => bytes(&experts?.gate),
             Operand::SharedExpert => bytes(&experts?.shared),
             Operand::Bias => bytes(&self.bias),
+            Operand::Post => Some(streams?.post.bytes().into()),
+            Operand::Comb => Some(streams?.comb.bytes().into()),
+            Operand::Pre => bytes(&streams?.pre),
+            Operand::NormGate => Some(self.gates.get(rank)?.bytes().into()),
             Operand::Weight => {
-                let own_bytes = self.widths[0] * norm?.weight.format().bytes();
-                let index = if self.splits_columns() { rank } else { 0 };
-                norm?.weight.bytes().chunks(own_bytes).nth(index).map(Cow::from)
+                let first =
+                    if self.splits_columns() { self.widths[..rank].iter().sum() } else { 0 };
+                let size = norm?.weight.format().bytes();
+                Some(norm?.weight.bytes()[first * size..][..self.widths[rank] * size].into())
             }
             Operand::PreWeight => bytes(&norm?.forms.pre_weight),
             Operand::NormBias => bytes(&norm?.forms.bias),
+            Operand::ResidualIn if streams.is_some() => Some(streams?.residual.bytes().into()),
             Operand::ResidualIn => bytes(&norm?.residual),
             Operand::GivenScale => given().filter(|_| !is_bound),
             Operand::AmaxBound => given().filter(|_| is_bound),

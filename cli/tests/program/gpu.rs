@@ -21,6 +21,11 @@ fn gemma_is_replayed() {
 }
 
 #[gpu_test]
+fn hyper_connections_are_replayed() {
+    run_models::hyper_connections_are_replayed("cuda");
+}
+
+#[gpu_test]
 fn the_check_passes() {
     check::passes("cuda", 8);
 }

@@ -17,6 +17,7 @@ mod quant;
 mod run;
 mod run_experts;
 mod run_forms;
+mod run_models;
 mod run_refusals;
 mod run_tensors;
 mod support;

@@ -127,7 +127,7 @@ fn a_form_that_makes_no_sense_is_named() {
         ("--pre-weight row", "`weight` is missing"),
         ("--multiplier 2", "--multiplier is for the norm"),
         ("--norm layer", "--norm is for the norm"),
-        ("--bias row --op max", "--op max takes neither"),
+        ("--bias row --op max", "--op max takes no --bias"),
         ("--bias row --collective reduce-scatter", "only before a norm"),
     ] {
         plain.refuses(&format!("run in --out out --device cpu {flags}"), &[words]);
