@@ -128,6 +128,33 @@ __device__ Errors check_sums(Calls const& calls, int token) {
   return errors;
 }
 
+__device__ Errors check_streams(Calls const& calls, int token) {
+  Call const& first = calls.of[0];
+  const int hidden = first.hidden, row = token * kStreams;
+  const auto at = [&](int stream, int column) { return (size_t)(row + stream) * hidden + column; };
+  const auto mixed = [&](int to, int column) {
+    float total = first.post[row + to] * sum_over_ranks(calls, token, column);
+    for (int from = 0; from < kStreams; from++)
+      total += first.comb[(row + from) * kStreams + to] * (float)first.streams_in[at(from, column)];
+    return total;
+  };
+  const auto collapsed = [&](int column) {
+    float total = 0;
+    for (int stream = 0; stream < kStreams; stream++) total += first.pre[row + stream] * mixed(stream, column);
+    return total;
+  };
+  const float scale = inverse_rms(hidden, collapsed);
+
+  Errors errors{};
+  for (int column = threadIdx.x; column < hidden; column += kThreads)
+    for (int rank = 0; rank < calls.ranks; rank++) {
+      Call const& call = calls.of[rank];
+      for (int to = 0; to < kStreams; to++) errors.add((float)call.streams_out[at(to, column)], mixed(to, column));
+      errors.add(normed::read(call, token, column).value, collapsed(column) * scale * (float)first.weight[column]);
+    }
+  return errors;
+}
+
 // These collectives split the tensor without regard to rows, so `token` only picks a range of elements to check.
 __device__ Errors check_flat(Calls const& calls, int token) {
   Call const& first = calls.of[0];
@@ -170,6 +197,7 @@ __device__ Errors check_token(Calls const& calls, int token) {
     case Pattern::ReduceScatter:
     case Pattern::Broadcast: return check_flat(calls, token);
     case Pattern::Argmax: return check_argmax(calls, token);
+    case Pattern::HyperConnections: return check_streams(calls, token);
     default: return check_sums(calls, token);
   }
 }

@@ -40,7 +40,7 @@ inline const std::string kPatternNames[] = {
     "valid-rows", "shared-gate", "f32-weights", "f32-residual", "pre-norm", "multiplier", "layer-norm",
     "round-before-weight", "bias", "strides", "fp8-token-bounded", "fp8-group-columns", "fp8-group-power-of-two",
     "nvfp4-swizzled", "nvfp4-8x4", "mxfp8", "mxfp8-swizzled", "mxfp4", "mxfp4-swizzled", "int8-token",
-    "all-gather", "reduce-scatter", "broadcast", "sharded-norm", "argmax"};
+    "all-gather", "reduce-scatter", "broadcast", "sharded-norm", "argmax", "hyper-connections"};
 inline const std::string kPdlNames[] = {"off", "late", "early"};
 
 struct Job {

@@ -19,15 +19,16 @@ enum class Pattern : int32_t {
   Mxfp8Swizzled, Mxfp4, Mxfp4Swizzled, Int8Token,
   // Tokens by hidden is the gathered or unscattered size. All but the norm write to `Call::sum`, and
   // the argmax puts its indices in `Call::scales`.
-  AllGather, ReduceScatter, Broadcast, ShardedNorm, Argmax
+  AllGather, ReduceScatter, Broadcast, ShardedNorm, Argmax,
+  HyperConnections
 };
 // When the next kernel may start: after this one, when it has written its outputs, or at once.
 enum class Pdl : int32_t { Off, Late, Early };
-constexpr int kTopK = 8, kGroupSize = 128, kRoot = 0, kGap = 64;
+constexpr int kTopK = 8, kGroupSize = 128, kRoot = 0, kGap = 64, kStreams = 4;
 constexpr float kEps = 1e-5f, kMultiplier = 0.22f;
 
 // Whether the pattern is a collective other than the all-reduce.
-inline bool is_collective(Pattern pattern) { return pattern >= Pattern::AllGather; }
+inline bool is_collective(Pattern pattern) { return pattern >= Pattern::AllGather && pattern <= Pattern::Argmax; }
 inline bool is_model_form(Pattern pattern) { return pattern > Pattern::MoeFinalize && !is_collective(pattern); }
 __host__ __device__ inline bool has_experts(Pattern pattern) {
   return pattern == Pattern::MoeFinalize || pattern == Pattern::ValidRows || pattern == Pattern::SharedGate;
@@ -52,6 +53,8 @@ struct Call {
   bf16* gate;
   bf16* second_row;  // the weight of the norm before the add, or either bias
   float *f32_weight, *f32_residual_in, *f32_residual_out, *amax_bound;
+  bf16 *streams_in, *streams_out;
+  float *post, *comb, *pre;
 };
 
 struct Cell {

@@ -14,7 +14,7 @@ constexpr size_t kScalePadding = 128 * 8192 / 16;
 // The seeds are 16 apart, which leaves room for two tensors on each of 8 ranks.
 enum Seed {
   kInput = 0, kResidual = 16, kWeight = 32, kNormed = 48, kUp = 64, kDown = 80, kExperts = 96, kGate = 112,
-  kSecondRow = 128
+  kSecondRow = 128, kMixing = 144
 };
 
 // Fills a tensor with roughly normal numbers. Each is the sum of four uniform numbers from SplitMix64.
@@ -37,9 +37,9 @@ static void fill(T* tensor, size_t count, uint64_t seed, float scale = 1) {
 }
 
 template <class T = bf16>
-static T* filled(size_t count, uint64_t seed) {
+static T* filled(size_t count, uint64_t seed, float scale = 1) {
   T* tensor = zeros<T>(count);
-  fill(tensor, count, seed);
+  fill(tensor, count, seed, scale);
   return tensor;
 }
 
@@ -62,6 +62,9 @@ static void add_model_forms(Call& tensors, size_t capacity) {
   tensors.second_row = filled(capacity, kSecondRow), tensors.f32_weight = filled<float>(capacity, kWeight);
   tensors.f32_residual_in = filled<float>(capacity, kResidual), tensors.f32_residual_out = zeros<float>(capacity);
   tensors.amax_bound = upload(std::vector{kAmaxBound});
+  tensors.streams_in = filled(kStreams * capacity, kResidual), tensors.streams_out = zeros<bf16>(kStreams * capacity);
+  int seed = kMixing;
+  for (float** factors : {&tensors.post, &tensors.comb, &tensors.pre}) *factors = filled<float>(capacity, seed++, 0.5f);
 }
 
 Workload::Workload(World const& world, Timer const& timer, std::string const& inputs_file)
@@ -139,6 +142,7 @@ void Workload::reset(Cell const& cell, Variant const& variant) const {
     REQUIRE(cudaMemset(tensors.scales, 0xff, count + kScalePadding));
     if (!is_model_form(cell.pattern)) continue;
     REQUIRE(cudaMemset(tensors.f32_residual_out, 0xff, count * sizeof(float)));
+    REQUIRE(cudaMemset(tensors.streams_out, 0xff, kStreams * count * sizeof(bf16)));
     // Every row is valid, so that padding spares the call no work.
     const int32_t rows = kTopK * cell.tokens;
     REQUIRE(cudaMemcpy(tensors.valid_rows, &rows, sizeof rows, cudaMemcpyHostToDevice));

@@ -4,8 +4,8 @@ use itertools::iproduct;
 
 use crate::grid::{Cell, Pattern, Setting, Side};
 use crate::markdown::{self, micros, ratio};
-use crate::svg::{MARGIN, WIDTH, bar, open, text};
 use crate::times::Times;
+use allfuse_peer::svg::{MARGIN, WIDTH, bar, open, text};
 
 const NAMES: [&str; 3] = ["GEMMs alone", "Call after the GEMMs", "Call in two bands"];
 

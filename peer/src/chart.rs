@@ -4,8 +4,8 @@ use itertools::Itertools;
 
 use crate::grid::{Cell, Pattern, Setting, Side};
 use crate::ratios::geometric_mean;
-use crate::svg::{MARGIN, WIDTH, bar, line, open, text};
 use crate::times::Times;
+use allfuse_peer::svg::{MARGIN, WIDTH, bar, line, open, text};
 
 const HEIGHT: f64 = 398.0;
 /// The edges of the area that the panels fill.

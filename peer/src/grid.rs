@@ -226,7 +226,8 @@ impl Side {
             Self::HostRaw | Self::HostInt8 => matches!(pattern, Pattern::Fused | Pattern::Plain),
             Self::Flagged | Self::Llama => pattern == Pattern::Fused,
             Self::Sglang => {
-                matches!(pattern, Pattern::Fused | Pattern::MoeFinalize | Pattern::PreNorm)
+                use Pattern::*;
+                matches!(pattern, Fused | MoeFinalize | PreNorm | HyperConnections)
             }
             Self::Flashinfer => !matches!(pattern, Pattern::Fp8Group | Pattern::Nvfp4),
             Self::Nccl => !pattern.is_form(),

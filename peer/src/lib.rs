@@ -1,4 +1,6 @@
-//! The patterns, which `compare` and the shim share.
+//! The patterns, which `compare` and the shim share, and the parts of both programs' charts.
+
+pub mod svg;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -49,6 +51,7 @@ pub enum Pattern {
     Broadcast,
     ShardedNorm,
     Argmax,
+    HyperConnections,
 }
 
 impl Pattern {

@@ -18,7 +18,6 @@ mod ratios;
 mod row;
 mod suite;
 mod summary;
-mod svg;
 mod sweep;
 mod times;
 

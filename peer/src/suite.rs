@@ -63,7 +63,7 @@ const LATE: &str = "in-step,late-3ms,late-30ms,beside-kernels,beside-upload,besi
 const FORMS: &str = "fused,moe-finalize,valid-rows,shared-gate,f32-weights,f32-residual,\
     pre-norm,multiplier,layer-norm,round-before-weight,bias,strides,fp8-token-bounded,\
     fp8-group-columns,fp8-group-power-of-two,nvfp4-swizzled,nvfp4-8x4,mxfp8,mxfp8-swizzled,mxfp4,\
-    mxfp4-swizzled,int8-token";
+    mxfp4-swizzled,int8-token,hyper-connections";
 
 pub fn with_defaults(command: Command) -> Command {
     DEFAULTS.into_iter().fold(command, |command, (suite, flag, default)| {

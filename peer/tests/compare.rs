@@ -194,6 +194,8 @@ fn the_forms_that_models_ask_for_are_held_against_the_fused_call_and_sglang() {
     folder.assert_rows(&[
         "| pre-norm | fused | 9 | 1.00 | 1.00 (8, 7168, 16) | 1.15 | met |\n\
          | pre-norm | SGLang | 9 | 0.33 | 1.33 (8, 7168, 1) | 1.05 | **missed** |",
+        "| hyper-connections | fused | 9 | 1.00 | 1.00 (8, 7168, 16) | | |\n\
+         | hyper-connections | SGLang | 9 | 0.33 | 1.33 (8, 7168, 1) | 1.03, mean 0.91 | **missed** |",
         "| layer-norm | fused | 9 | 1.08 | 2.00 (8, 7168, 4) | 1.15 | **missed** |",
         "| shared-gate | fused | 9 | 2.00 | 2.00 (8, 7168, 16) | 1.15 | **missed** |\n\
          | shared-gate | moe-finalize | 9 | 1.00 | 1.00 (8, 7168, 16) | | |",

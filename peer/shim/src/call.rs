@@ -9,6 +9,7 @@ const GROUP_SIZE: usize = 128;
 const ROOT: usize = 0;
 /// The elements between two rows in the pattern `Strides`.
 const GAP: usize = 64;
+const STREAMS: usize = 4;
 const EPS: f32 = 1e-5;
 const MULTIPLIER: f32 = 0.22;
 
@@ -55,6 +56,11 @@ pub struct HarnessCall {
     pub(crate) f32_residual_in: DeviceAddress,
     pub(crate) f32_residual_out: DeviceAddress,
     pub(crate) amax_bound: DeviceAddress,
+    pub(crate) streams_in: DeviceAddress,
+    pub(crate) streams_out: DeviceAddress,
+    pub(crate) post: DeviceAddress,
+    pub(crate) comb: DeviceAddress,
+    pub(crate) pre: DeviceAddress,
 }
 
 impl HarnessCall {
@@ -101,6 +107,12 @@ impl HarnessCall {
                 fused(norm).strides(
                     allfuse::Strides::default().input(stride).residual(stride).output(stride),
                 )
+            }
+            HyperConnections => {
+                let Self { streams_in, streams_out, post, comb, pre, .. } = *self;
+                let streams =
+                    allfuse::HyperConnections::new(STREAMS, streams_in, streams_out, post, comb);
+                fused(norm.hyper_connections(streams, pre))
             }
             Fp8Static => quantized(Quantized::fp8_static(values, given_scale)),
             Fp8Token => quantized(per_token),

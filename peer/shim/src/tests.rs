@@ -25,7 +25,7 @@ fn run(pattern: Pattern, tunes: bool) -> Outputs {
     assert!(!tunes || allfuse_tune(&mut group, pattern, HIDDEN as u32, 1, true));
     let stream = &devices.streams[0];
     let ones = stream.upload(&[bf16::ONE; 8 * HIDDEN]).unwrap();
-    let [total, normed, gate] = [(); 3].map(|()| stream.zeros::<bf16>(HIDDEN).unwrap());
+    let [total, normed, gate] = [(); 3].map(|()| stream.zeros::<bf16>(4 * HIDDEN).unwrap());
     let [values, scales] = [0, UNWRITTEN].map(|byte| stream.upload(&[byte; 16 * HIDDEN]).unwrap());
     let (scale, indices) = (stream.upload(&[0.5_f32]).unwrap(), stream.zeros::<i32>(8).unwrap());
     let twos = stream.upload(&[bf16::from_f32(2.0); HIDDEN]).unwrap();
@@ -56,6 +56,11 @@ fn run(pattern: Pattern, tunes: bool) -> Outputs {
         f32_residual_in: threes.address(),
         f32_residual_out: f32_total.address(),
         amax_bound: scale.address(),
+        streams_in: ones.address(),
+        streams_out: total.address(),
+        post: threes.address(),
+        comb: threes.address(),
+        pre: threes.address(),
     };
     // SAFETY: the buffers have the call's shape, and reading them waits for it.
     assert!(unsafe { allfuse_launch(&group, &call) });
@@ -108,6 +113,7 @@ fn each_form_before_the_quantiser_makes_its_own_call() {
         (Pattern::LayerNorm, fused.layer_norm(), (2.0, 2.0)),
         (Pattern::RoundBeforeWeight, fused.round_before_weight(), (2.0, 1.0)),
         (Pattern::Bias, fused.bias(), (4.0, 1.0)),
+        (Pattern::HyperConnections, fused.hyper_connections(), (15.0, 1.0)),
         (Pattern::Strides, fused.strides(), (2.0, 1.0)),
     ] {
         let Outputs { residual, normed, .. } = run_form(form);
