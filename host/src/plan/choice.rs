@@ -96,11 +96,12 @@ impl Limits {
 
     /// Few rows are spread over many SMs, and many rows packed into few blocks.
     pub(super) fn grid_for(&self, work: Work, path: Path) -> Option<Plan> {
-        // One pack a thread is quicker while each scheduler has at most one warp.
+        // One pack a thread is quicker while each scheduler has at most one warp. With streams it
+        // always is, since a thread has registers for those of only one pack while it waits.
         let is_sparse =
             work.packs() <= u64::from(self.useful_sms(work)) * u64::from(FEWEST_WARPS * WARP_SIZE);
         let has_choice = work.module.collective == Collective::AllReduce;
-        let fewest_packs = if is_sparse || !has_choice { 1 } else { 2 };
+        let fewest_packs = if is_sparse || work.has_streams() || !has_choice { 1 } else { 2 };
         let mut variants = self
             .variants(work.module)
             .filter(|variant| variant.path() == path && variant.packs() >= fewest_packs);

@@ -77,6 +77,10 @@ impl Work {
         }
     }
 
+    pub(super) fn has_streams(&self) -> bool {
+        self.module.pattern.0.contains(Stages::HYPER_CONNECTIONS)
+    }
+
     /// How a plan for this work deals it to blocks.
     pub(crate) fn tiling(&self, plan: Plan) -> Tiling {
         let (rows, row_packs, last_row_packs) = if self.module.has_rows() {

@@ -31,7 +31,21 @@ impl Operands {
 
 pub(super) fn load<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> Operands {
     let first = tile.preload(N.div_ceil(K as u32), || load_streams(tile, 0));
-    Operands { coefficient: load_coefficient(tile), first }
+    let coefficient = load_coefficient(tile);
+    if K > 1 {
+        prefetch(tile);
+    }
+    Operands { coefficient, first }
+}
+
+/// Starts fetching the warp's packs, a stream to a lane, since most are loaded only after the sum.
+fn prefetch<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) {
+    let (args, stream, bytes) = (tile.cx.args, tile.lane, tile.packs_of_warp() * PACK_BYTES);
+    if (stream < args.streams.count) & (bytes != 0) {
+        let own = target(tile, args.streams.from, args.more.strides.residual_in, stream, 0).address;
+        // SAFETY: the warp's packs are adjacent, and lie within the stream.
+        unsafe { tile.cx.thread.prefetch(own - u64::from(tile.lane * PACK_BYTES), bytes) };
+    }
 }
 
 /// The whole warp: writes the new streams, and returns the row that `pre` makes of them.
