@@ -93,7 +93,7 @@ impl Task {
         let has_streams = self.streams.is_some();
         let residual = (has_norm || has_streams).then(|| Holds::Residual(self.residual_format()));
         let candidates = [
-            (Operand::ResidualOut, "residual", residual),
+            (self.residual_operand(), "residual", residual),
             (Operand::Columns, "index", kind.picks_column().then_some(Holds::Indices)),
             (Operand::Output, name, (has_norm || !has_streams).then_some(Holds::Elements)),
             (Operand::Quantized, "quantized", self.quantizer.map(Holds::Quantized)),
@@ -120,6 +120,10 @@ impl Task {
         })
     }
 
+    fn residual_operand(&self) -> Operand {
+        if self.streams.is_some() { Operand::StreamsOut } else { Operand::ResidualOut }
+    }
+
     pub(super) fn residual_format(&self) -> Format {
         let residual = self.norm.as_ref().and_then(|norm| norm.residual.as_ref());
         residual.map_or(self.format, Tensor::format)
@@ -139,8 +143,8 @@ impl Task {
     /// The outputs of a task with rows, in the form in which the reference judges them.
     pub fn as_fused(&self, written: &Written) -> (Outputs, QuantizedBytes) {
         let output = Some(self.tensor(&written[Operand::Output]));
-        let residual = self.spread(Operand::ResidualOut).map(|_| {
-            Tensor::from_bytes(self.residual_format(), written[Operand::ResidualOut].to_vec())
+        let residual = self.spread(self.residual_operand()).map(|_| {
+            Tensor::from_bytes(self.residual_format(), written[self.residual_operand()].to_vec())
         });
         let (total, normed) = match (&self.norm, &self.streams) {
             (Some(_), _) => (residual, output),

@@ -324,12 +324,12 @@ impl Task {
             }
             Operand::PreWeight => bytes(&norm?.forms.pre_weight),
             Operand::NormBias => bytes(&norm?.forms.bias),
-            Operand::ResidualIn if streams.is_some() => Some(streams?.residual.bytes().into()),
+            Operand::StreamsIn => Some(streams?.residual.bytes().into()),
             Operand::ResidualIn => bytes(&norm?.residual),
             Operand::GivenScale => given().filter(|_| !is_bound),
             Operand::AmaxBound => given().filter(|_| is_bound),
             Operand::ResidualOut | Operand::Columns | Operand::Output => None,
-            Operand::Quantized | Operand::Scales => None,
+            Operand::StreamsOut | Operand::Quantized | Operand::Scales => None,
         }
     }
 }

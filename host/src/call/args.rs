@@ -32,12 +32,8 @@ impl Call {
             }
             address => address,
         };
-        let sum = match recipe.stages.contains(Stages::NORM) {
-            true if recipe.has_streams() => 0,
-            true => at(Operand::ResidualOut),
-            false => at(Operand::Output),
-        };
-        (sum, self.stage_args(at))
+        let has_norm = recipe.stages.contains(Stages::NORM);
+        (at(if has_norm { Operand::ResidualOut } else { Operand::Output }), self.stage_args(at))
     }
 
     pub(crate) fn number_args(&self) -> NumberArgs {

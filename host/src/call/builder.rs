@@ -27,11 +27,10 @@ impl<Tensor: Copy> Parts<Tensor> {
     }
 
     /// Adds the stages and operands that another builder has collected: an input's, or a quantiser's.
-    /// Of a tensor that both have, that of `other` counts.
     pub(crate) fn merged(mut self, other: &Self) -> Self {
         self.recipe.merge(&other.recipe);
         for (own, &other) in self.tensors.iter_mut().zip(&other.tensors) {
-            *own = other.or(*own);
+            *own = own.or(other);
         }
         self
     }

@@ -44,7 +44,7 @@ impl<Tensor: Copy> Parts<Tensor> {
         use Operand::*;
         let mut parts = Self::new().with_stage(Stages::HYPER_CONNECTIONS);
         parts.recipe.streams = streams;
-        for (operand, tensor) in [ResidualIn, ResidualOut, Post, Comb].into_iter().zip(tensors) {
+        for (operand, tensor) in [StreamsIn, StreamsOut, Post, Comb].into_iter().zip(tensors) {
             parts.set(operand, Some(tensor));
         }
         parts
@@ -66,6 +66,7 @@ impl Call {
 impl RmsNorm {
     /// Mixes the sum into the streams in place of the residual add, and normalises
     /// `rn(pre[0] * residual_out[0] + ... + pre[n-1] * residual_out[n-1])`. `pre` is [tokens, streams] of f32.
+    /// The norm takes no residual of its own.
     pub fn hyper_connections(self, streams: HyperConnections, pre: DeviceAddress) -> Self {
         Self(self.0.merged(&streams.0)).with_tensor(Operand::Pre, pre)
     }

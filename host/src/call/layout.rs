@@ -46,7 +46,8 @@ impl Layout {
 
     /// From the start of the first row to the end of the last.
     pub fn bytes(&self) -> u64 {
-        self.rows.checked_sub(1).map_or(0, |gaps| gaps * self.stride + self.row_bytes)
+        let gaps = self.rows.checked_sub(1).filter(|_| self.row_bytes > 0);
+        gaps.map_or(0, |gaps| gaps * self.stride + self.row_bytes)
     }
 
     /// Whether the call writes the tensor.
@@ -182,6 +183,12 @@ impl Recipe {
 
     /// The size of an operand's rows, and the distance between them.
     pub(super) fn pitch(&self, operand: Operand) -> (u64, u64) {
+        // Streams have the strides of the residual, whose place they take.
+        let operand = match operand {
+            Operand::StreamsIn => Operand::ResidualIn,
+            Operand::StreamsOut => Operand::ResidualOut,
+            other => other,
+        };
         let (shape, element) = (self.extent.shape(), self.element_bytes(operand));
         let is_residual = matches!(operand, Operand::ResidualIn | Operand::ResidualOut);
         let width = match self.quantization.filter(|_| operand == Operand::Quantized) {

@@ -156,7 +156,7 @@ impl Call {
     }
 
     pub(crate) fn overwrites_input(&self) -> bool {
-        [Operand::Output, Operand::ResidualOut]
+        [Operand::Output, Operand::ResidualOut, Operand::StreamsOut]
             .map(|output| self.parts.get(output))
             .contains(&self.parts.get(Operand::Input))
     }

@@ -78,6 +78,10 @@ impl Call {
         {
             return Err(recipe.refusal("`amax_bound` is for FP8 with a scale for each token"));
         }
+        let residual = self.parts.get(Operand::ResidualIn).or(self.parts.get(Operand::ResidualOut));
+        if residual.is_some() && recipe.has_streams() {
+            return Err(recipe.refusal("hyper-connections take no residual beside their streams"));
+        }
         let is_refused = |operand| (recipe.definition().part)(operand) == Part::Refused;
         match self.parts.tensors().find(|&(operand, _)| is_refused(operand)) {
             Some((operand, _)) => {

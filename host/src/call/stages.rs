@@ -55,6 +55,8 @@ pub enum Operand {
     Gate,
     SharedExpert,
     Bias,
+    StreamsIn,
+    StreamsOut,
     Post,
     Comb,
     Pre,
@@ -130,6 +132,8 @@ impl Operand {
             Self::Gate => Spec("gate", OnePerToken, Element, Read),
             Self::SharedExpert => Spec("shared_expert", RowPerToken, Element, ReadOnce),
             Self::Bias => Spec("bias", OneRow, Element, Read),
+            Self::StreamsIn => Spec("residual_in", RowPerToken, Element, ReadOnce),
+            Self::StreamsOut => Spec("residual_out", RowPerToken, Element, Written),
             Self::Post => Spec("post", OnePerStream, Word, Read),
             Self::Comb => Spec("comb", OnePerPairOfStreams, Word, Read),
             Self::Pre => Spec("pre", OnePerStream, Word, Read),
@@ -164,10 +168,12 @@ impl Operand {
             Self::ValidRows => Stages::VALID_ROWS,
             Self::Gate | Self::SharedExpert => Stages::SHARED_GATE,
             Self::Bias => Stages::BIAS,
-            Self::Post | Self::Comb => Stages::HYPER_CONNECTIONS,
+            Self::StreamsIn | Self::StreamsOut | Self::Post | Self::Comb => {
+                Stages::HYPER_CONNECTIONS
+            }
             Self::NormGate => Stages::NORM_GATE,
             Self::Weight => Stages::NORM,
-            Self::ResidualIn | Self::ResidualOut => Stages::NORM | Stages::HYPER_CONNECTIONS,
+            Self::ResidualIn | Self::ResidualOut => return has_norm && !has_streams,
             Self::PreWeight => Stages::PRE_NORM,
             Self::NormBias => Stages::LAYER_NORM,
             Self::Quantized | Self::Scales => Stages::QUANTIZERS,
@@ -247,15 +253,15 @@ impl Call {
     ) -> (NormArgs, StageArgs, MoreStageArgs, StreamArgs) {
         let (recipe, shape) = (self.recipe(), self.recipe().extent.shape());
         let streams = StreamArgs {
-            from: at(Operand::ResidualIn),
-            to: at(Operand::ResidualOut),
+            from: at(Operand::StreamsIn),
+            to: at(Operand::StreamsOut),
             post: at(Operand::Post),
             comb: at(Operand::Comb),
             pre: at(Operand::Pre),
             count: recipe.streams as u32,
         };
         let norm = NormArgs {
-            residual_in: if recipe.has_streams() { 0 } else { at(Operand::ResidualIn) },
+            residual_in: at(Operand::ResidualIn),
             weight: at(Operand::Weight),
             normed: if recipe.stages.contains(Stages::NORM) { at(Operand::Output) } else { 0 },
             eps: recipe.number(Number::Eps),

@@ -69,7 +69,7 @@ impl Tensors {
                     }
                     Operand::Input => at(Role::Input, set),
                     Operand::ExpertIndices => self.indices.address(),
-                    Operand::ResidualOut => at(Role::Total, set),
+                    Operand::ResidualOut | Operand::StreamsOut => at(Role::Total, set),
                     Operand::Columns if Module::of(&recipe).scans_rows() => at(Role::Total, set),
                     Operand::Columns => return None,
                     Operand::Output | Operand::Quantized => at(Role::Normed, set),

@@ -112,7 +112,9 @@ impl HarnessCall {
                 let Self { streams_in, streams_out, post, comb, pre, .. } = *self;
                 let streams =
                     allfuse::HyperConnections::new(STREAMS, streams_in, streams_out, post, comb);
-                fused(norm.hyper_connections(streams, pre))
+                fused(
+                    RmsNorm::new(self.weight, self.normed).eps(EPS).hyper_connections(streams, pre),
+                )
             }
             Fp8Static => quantized(Quantized::fp8_static(values, given_scale)),
             Fp8Token => quantized(per_token),

@@ -27,8 +27,8 @@ fn a_plain_sum_may_have_any_length(machine: &Machine) {
 fn rows_of_any_length_move_between_any_addresses(machine: &Machine) {
     let group = machine.connect(2, config(DType::Bf16));
     let widths = [3, 497, 511, 512, 513, 1000, 2033, 2047, 2048, 2049, 4111];
-    for (seed, width) in (0..).zip(widths) {
-        let sketch = Sketch { seed, ..Sketch::new(Kind::AllGatherColumns, 3, width) };
+    for width in widths {
+        let sketch = Sketch::new(Kind::AllGatherColumns, 3, width);
         let plans = Case::new(&group, sketch).plans(&group).into_iter();
         let plans = plans.unique_by(Plan::packs_per_thread);
         run_all(&group, Mode::Eager, plans.map(|plan| Sketch { plan: Some(plan), ..sketch }));

@@ -276,7 +276,8 @@ impl Sketch {
             let want = Want::Numbers(largest.clone());
             let values = memory.output("values", want, None, self.skew(size, rng));
             memory.called(move |at| {
-                let call = Call::argmax(shape, first, at + input, at + indices, at + values);
+                let input = if row == 0 { 0 } else { at + input };
+                let call = Call::argmax(shape, first, input, at + indices, at + values);
                 call.strides(Strides::default().input(stride))
             })
         };

@@ -100,11 +100,11 @@ pub fn norm(fusion @ Fusion { problem, quantizer, .. }: &Fusion, find: Find) -> 
     };
     let tensors: [(_, fn(_, _) -> _); _] = [
         ("normed", RmsNorm::normed),
+        ("pre_weight", RmsNorm::pre_norm),
         ("residual", RmsNorm::residual_in),
         ("total", RmsNorm::residual_out),
-        ("pre_weight", RmsNorm::pre_norm),
     ];
-    for (name, add) in tensors {
+    for (name, add) in tensors.into_iter().take(if fusion.streams.is_some() { 2 } else { 4 }) {
         norm = find(name).into_iter().fold(norm, add);
     }
     norm = forms.multiplier.into_iter().fold(norm, RmsNorm::multiplier);

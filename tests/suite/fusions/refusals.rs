@@ -151,6 +151,8 @@ fn bad_strides_numbers_and_overlaps_are_refused() {
     let gated = MoeReduction::new(a, d, 2).gated_shared_expert(e, e);
     let mixed =
         |from, to| Call::hyper_connected(shape, a, HyperConnections::new(2, from, to, e, e));
+    let beside_streams =
+        norm.hyper_connections(HyperConnections::new(2, d, d, e, e), e).residual_out(a);
     let overlap = "`input` and `normed` overlap";
     let refused = [
         (strided(none.input(56)), "`input` is 112 bytes; it must be at least a row, which is 128"),
@@ -179,6 +181,7 @@ fn bad_strides_numbers_and_overlaps_are_refused() {
         (fused(RmsNorm::new(b, b + 128).f32_weights()), "`weight` and `normed` overlap"),
         (fused(norm.residual_scale(f32::INFINITY)), "residual_scale is inf"),
         (mixed(d, d + 384), "`residual_in` and `residual_out` overlap"),
+        (fused(beside_streams), "hyper-connections take no residual beside their streams"),
         (mixed(d, a), "`input` and `residual_out` overlap"),
         (mixed(d, d).strides(none.residual(64)), "it must be at least a row, which is 256"),
         (fused(norm.multiplier(f32::NAN)), "multiplier is NaN"),
