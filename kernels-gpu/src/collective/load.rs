@@ -16,9 +16,10 @@ pub fn ptx_of(module: &str, entry: &str, constants: Constants) -> Result<String,
     let kernel = kernels.find(|kernel| kernel.needs.compresses == constants.compresses);
     let of_transfer = messages::most_warps(constants.generation) * WARP_SIZE;
     let unlisted = if entry == TRANSFER { of_transfer } else { MAX_BLOCK_THREADS };
-    let most_threads = kernel.map_or(unlisted, |kernel| match entry.starts_with("grouped__") {
-        true => kernel.block_threads(MAX_MEMBER_TILE_PACKS / kernel.packs),
-        false => kernel.most_threads(constants.generation),
+    let most_threads = kernel.map_or(unlisted, |kernel| {
+        let alone = kernel.most_threads(constants.generation);
+        let of_member = kernel.block_threads(MAX_MEMBER_TILE_PACKS / kernel.packs);
+        if entry.starts_with("grouped__") { alone.min(of_member) } else { alone }
     });
     let (in_clusters, shared_bytes) = (runs_in_clusters(constants), shared::bytes(constants));
     let blocks_per_sm = kernel.map_or(1, |kernel| kernel.blocks_per_sm(constants));
