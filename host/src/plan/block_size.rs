@@ -48,7 +48,7 @@ impl Limits {
         (warps as u32).min(1 << self.most_warps(work, variant).ilog2())
     }
 
-    /// Each block of a cluster costs a handshake, so only a lone row is worth the largest.
+    /// Each block of a cluster costs a handshake, so only a lone row, or one with streams to mix, is worth the largest.
     fn worthwhile_cluster(&self, work: Work, needs: Needs, row_warps: u32) -> u32 {
         if self.route.link == Link::HostMemory {
             1
@@ -56,7 +56,7 @@ impl Limits {
             let received = work.row_packs * PACK_BYTES * (self.world_size - 1);
             (received / WORTH_A_BLOCK_BYTES).clamp(1, MAX_CLUSTER_SIZE / 2)
         } else if (needs.buffers, needs.adder) == (Buffers::Lamport, Adder::EveryRank)
-            && work.tokens == 1
+            && (work.tokens == 1 || work.has_streams())
         {
             MAX_CLUSTER_SIZE
         } else {
