@@ -19,6 +19,7 @@ on_both_back_ends!(
     ranks_that_differ_in_a_group_get_a_mismatch_and_no_wrong_sum,
     a_refused_call_fails_its_whole_group,
     typed_calls_make_a_group,
+    scatters_along_columns_share_a_launch,
 );
 
 const COLLECTIVES: [Collective; 5] = {
@@ -210,4 +211,24 @@ fn typed_calls_make_a_group(machine: &Machine) {
     for own in &tensors {
         assert_eq!(own.each_ref().map(|tensor| tensor.read().unwrap()[0]), [3.0, 3.0, 4.0]);
     }
+}
+
+fn scatters_along_columns_share_a_launch(machine: &Machine) {
+    let group = machine.connect(2, config(DType::F32));
+    let stage = |rank: &Rank| rank.stream.upload(&[1, 2, 3, 4, 5, 6, 7, 8, 0, 0, 0, 0, 0, 0, 0, 0]);
+    let buffers: Vec<allfuse::Buffer<i32>> = group.ranks.iter().map(stage).try_collect().unwrap();
+    group.perform(Mode::Eager, 1, |rank, _| {
+        let at = buffers[rank.index].address();
+        let call = |(rows, to)| {
+            Call::reduce_scatter_columns(
+                Shape::new(rows, 8 / rows, DType::I32),
+                Op::Sum,
+                at,
+                at + to,
+            )
+        };
+        launch(rank, &[(2, 32), (4, 48)].map(call))
+    });
+    assert_eq!(buffers[0].read().unwrap()[8..], [2, 4, 10, 12, 2, 6, 10, 14]);
+    assert_eq!(buffers[1].read().unwrap()[8..], [6, 8, 14, 16, 4, 8, 12, 16]);
 }
