@@ -58,7 +58,9 @@ fn main() -> Result<()> {
             csv.serialize(&row)?;
             rows.push(row);
         }
+        // A sweep takes minutes, so one that is interrupted keeps what it has.
         csv.flush()?;
+        fs::write(args.out.join("nccl.svg"), chart::svg(&rows))?;
     }
-    Ok(fs::write(args.out.join("nccl.svg"), chart::svg(&rows))?)
+    Ok(())
 }
