@@ -99,6 +99,8 @@ pub use call::{
 pub use collective::{Collective, Op};
 pub use communicator::{Communicator, Flight};
 pub use config::Config;
+#[doc(hidden)]
+pub use device::ClientContext;
 pub use device::{Backend, Buffer, CpuOptions, Device, Event, Graph, RawStream, Stream};
 pub use error::{Error, Result};
 pub use fault::{CallInfo, Fault, FaultReport, Monitor};

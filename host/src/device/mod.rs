@@ -1,11 +1,13 @@
 //! Where a rank runs, and just enough of a runtime to use either back end without other bindings.
 
 mod buffer;
+mod client;
 mod stream;
 
 use std::sync::Arc;
 
 pub use buffer::Buffer;
+pub use client::ClientContext;
 pub use stream::{Event, Graph, Stream};
 
 use crate::Result;

@@ -138,7 +138,7 @@ impl Context {
     }
 
     /// An id that is unique in the process. A primary context gets a new one when it is reset.
-    pub(super) fn id(&self) -> Result<u64> {
+    pub(crate) fn id(&self) -> Result<u64> {
         // SAFETY: the context is live.
         output(|id| unsafe { self.driver.cuCtxGetId(self.raw, id) })
     }

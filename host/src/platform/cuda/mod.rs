@@ -1,5 +1,7 @@
 //! The CUDA back end.
 
+mod capture;
+mod client;
 mod context;
 mod driver;
 mod gpu;

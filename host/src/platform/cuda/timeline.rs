@@ -5,9 +5,10 @@
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 use std::sync::Arc;
 
+use super::capture::Capture;
 use super::context::Context;
 use super::driver::*;
 use super::stream::{Owned, Stream, new_event};
@@ -57,14 +58,6 @@ impl Held {
 
 // SAFETY: the driver lets any thread use these handles.
 unsafe impl Send for CudaTimeline {}
-
-/// A stream's capture, at one moment.
-struct Capture {
-    id: u64,
-    graph: CUgraph,
-    /// What the stream's next node will depend on.
-    frontier: Vec<CUgraphNode>,
-}
 
 impl CudaTimeline {
     pub(super) fn new(
@@ -192,8 +185,7 @@ impl Timeline for CudaTimeline {
 
     unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>> {
         // SAFETY: the caller's promise.
-        let capture = |driver: &Driver| unsafe { Capture::of(driver, stream.as_ptr().cast()) };
-        Ok(self.context.enter_to_launch(capture)?.map(|capture| capture.id))
+        unsafe { self.context.capture_of(stream) }
     }
 
     fn has_graphs(&self) -> bool {
@@ -209,34 +201,6 @@ impl Timeline for CudaTimeline {
                 Ok(is_idle && has_ended(unsafe { driver.cuEventQuery(event.raw) })?)
             })
         })
-    }
-}
-
-impl Capture {
-    /// `None` if the stream is not capturing, or its capture has failed and refuses launches.
-    ///
-    /// # Safety
-    /// `stream` is a live stream of the current context.
-    unsafe fn of(driver: &Driver, stream: CUstream) -> Result<Option<Self>> {
-        let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
-        let (mut nodes, mut edges, mut count) = (null(), null(), 0);
-        // SAFETY: the caller's promise. The driver's list of nodes lasts until its next call.
-        unsafe {
-            driver.cuStreamGetCaptureInfo(
-                stream,
-                &mut status,
-                &mut id,
-                &mut graph,
-                &mut nodes,
-                &mut edges,
-                &mut count,
-            )?;
-            if status != CU_STREAM_CAPTURE_STATUS_ACTIVE {
-                return Ok(None);
-            }
-            let frontier = (0..count).map(|index| *nodes.add(index)).collect();
-            Ok(Some(Self { id, graph, frontier }))
-        }
     }
 }
 
