@@ -12,6 +12,7 @@ use fastrand::Rng;
 use itertools::iproduct;
 
 use super::flags::Args;
+use super::timing::Method;
 use crate::task::{Kind, Name, Pattern, Task};
 
 #[derive(Clone, Copy)]
@@ -25,6 +26,8 @@ pub struct Cell {
     pub offset: usize,
     /// Whether every plan is timed, and not only the planner's.
     pub has_all_plans: bool,
+    /// The number of calls in a graph on a GPU. They share the fixed cost of its replay.
+    pub calls: usize,
 }
 
 impl Cell {
@@ -74,8 +77,9 @@ impl Display for Cell {
 impl Args {
     pub(super) fn grid(&self, world_sizes: &[usize]) -> Result<Vec<Cell>> {
         let (offset, has_all_plans) = (self.offset.unwrap_or(0), self.all_plans);
-        let cell = |(&ranks, shape, (kind, pattern))| {
-            self.checked(Cell { ranks, kind, shape, pattern, offset, has_all_plans })
+        let cell = |(&ranks, shape, (kind, pattern)): (_, Shape, _)| {
+            let calls = Method::calls_for(shape.tokens);
+            self.checked(Cell { ranks, kind, shape, pattern, offset, has_all_plans, calls })
         };
         iproduct!(world_sizes, self.shapes(), self.calls()?).map(cell).collect()
     }

@@ -137,8 +137,7 @@ impl Args {
         let [first, second] = [0, 1].map(|seed| self.task(cell, rows, seed));
         let ((first, tokens), (second, _)) = (first?, second?);
         let mut workload = Workload::new(rig, &[first, second], tokens, self.source, self.group)?;
-        let method =
-            if self.on_cpu() { Method::EMULATED } else { Method::on_gpu(cell.shape.tokens) };
+        let method = if self.on_cpu() { Method::EMULATED } else { Method::on_gpu(cell.calls) };
         let is_in_bands = self.bands.count.is_some();
         let method = rig.discount_flushes(method)?;
 

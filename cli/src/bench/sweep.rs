@@ -8,6 +8,7 @@ use itertools::Itertools;
 use super::cell::Cell;
 use super::cliffs::{Change, Comparison};
 use super::flags::Args;
+use super::timing::Method;
 use crate::task::{Along, Flags, Kind, Name, Pattern};
 
 /// The hidden sizes of models that are served with tensor parallelism.
@@ -73,7 +74,7 @@ impl Args {
             kind = Flags { along: Some(along), ..self.options }.kind(kind.collective);
         }
         let (shape, has_all_plans) = (Shape::new(1, 1, self.dtype), self.all_plans);
-        let mut cell = Cell { ranks, kind, shape, pattern, offset: 0, has_all_plans };
+        let mut cell = Cell { ranks, kind, shape, pattern, offset: 0, has_all_plans, calls: 0 };
 
         let widths = match &self.hidden {
             Some(given) => given.clone(),
@@ -89,6 +90,8 @@ impl Args {
         // Each doubling of the tokens is as likely as any other.
         let tokens = ((most + 1) as f64).powf(rng.f64()) as usize;
         cell.shape.tokens = self.tokens.as_deref().map_or(tokens, |given| pick(given, rng));
+        // Its neighbours keep this number, or a replay's fixed cost would make cliffs of its own.
+        cell.calls = Method::calls_for(cell.shape.tokens);
         cell
     }
 }

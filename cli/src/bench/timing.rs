@@ -32,13 +32,17 @@ impl Method {
         Self { calls: 2, warm_ups: 1, replays: 3, flush_micros: 0.0, replay: behind_gates };
 
     /// The method of the published figures, by which the other libraries are timed too.
-    pub fn on_gpu(tokens: usize) -> Self {
-        let calls = match tokens {
+    pub fn on_gpu(calls: usize) -> Self {
+        Self { calls, warm_ups: 2, replays: 7, flush_micros: 0.0, replay: behind_gates }
+    }
+
+    /// The number of calls in a graph of the published figures.
+    pub fn calls_for(tokens: usize) -> usize {
+        match tokens {
             ..=64 => 120,
             65..=256 => 36,
             _ => 6,
-        };
-        Self { calls, warm_ups: 2, replays: 7, flush_micros: 0.0, replay: behind_gates }
+        }
     }
 
     /// The method for calls through the copy engines.
