@@ -27,7 +27,7 @@ struct Args {
     /// The folder for nccl.csv and nccl.svg
     #[arg(long, default_value = ".")]
     out: PathBuf,
-    #[arg(long, value_delimiter = ',', default_value = "2,4")]
+    #[arg(long, value_delimiter = ',', default_value = "2,4", value_parser = clap::value_parser!(u32).range(1..=72))]
     ranks: Vec<u32>,
     #[arg(long, value_delimiter = ',', default_value = PROGRAMS)]
     programs: Vec<String>,

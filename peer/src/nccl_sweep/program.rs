@@ -6,8 +6,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-/// From 8 B to 256 MiB, in two replays of a graph of 60 calls.
-const FLAGS: &str = "-b 8 -e 256M -f 2 -d half -n 60 -w 2 -G 2 -c 0";
+const FLAGS: &str = "-f 2 -d half -w 1 -c 0";
+/// A graph's first launch uploads it, which takes as long as a hundred short calls. So those get more replays.
+const SIZES: [&str; 2] = ["-b 8 -e 1M -n 50 -G 20", "-b 2M -e 256M -n 20 -G 2"];
+/// The SMs that NCCL's ranks may take in all, if they share a GPU. With more they keep one another out.
+const SHARED_SMS: u32 = 128;
 
 /// The microseconds of a call, by its bytes and by whether it is in place.
 pub type Times = BTreeMap<(u64, bool), f64>;
@@ -16,12 +19,24 @@ pub fn time(folder: &Path, name: &str, ranks: u32, library: &Path) -> Result<Tim
     // The loader only warns of a missing preload, and both sides would then be one library.
     let library = library.canonicalize().with_context(|| library.display().to_string())?;
     let program = folder.join(format!("{name}_perf"));
-    let mut command = Command::new(&program);
-    command.args(FLAGS.split(' ')).args(["-g", &ranks.to_string()]).env("LD_PRELOAD", &library);
-    let output = command.output().with_context(|| program.display().to_string())?;
-    let [table, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    ensure!(output.status.success(), "{name} failed with {}:\n{table}{errors}", library.display());
-    Ok(table.lines().filter_map(times_in).flatten().collect())
+    let mut times = Times::new();
+    for sizes in SIZES {
+        let mut command = Command::new(&program);
+        command.args(format!("{FLAGS} {sizes} -g {ranks}").split(' ')).env("LD_PRELOAD", &library);
+        if std::env::var_os("NCCL_TESTS_DEVICE").is_some() {
+            command.env("NCCL_MAX_CTAS", (SHARED_SMS / ranks).to_string());
+        }
+        let output = command.output().with_context(|| program.display().to_string())?;
+        let [table, errors] =
+            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+        ensure!(
+            output.status.success(),
+            "{name} failed with {}:\n{table}{errors}",
+            library.display()
+        );
+        times.extend(table.lines().filter_map(times_in).flatten());
+    }
+    Ok(times)
 }
 
 /// A row ends with four columns for each placement, of which the time is the first. Some columns before
