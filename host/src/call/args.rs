@@ -1,15 +1,14 @@
 //! A call's tensors and sizes, as its kernel takes them.
 
-use allfuse_kernels::abi::args::{NormArgs, Tiling};
-use allfuse_kernels::abi::bands::Bands;
-use allfuse_kernels::abi::needs::Adder;
+use allfuse_kernels::abi::args::NormArgs;
 use allfuse_kernels::abi::numbers::NumberArgs;
 use allfuse_kernels::abi::spans::SpanArgs;
 use allfuse_kernels::abi::stages::{MoreStageArgs, StageArgs, Stages, StreamArgs};
 
 use super::factor::number_args;
 use super::{Call, Operand};
-use crate::collective::{Flow, Part};
+use crate::collective::Part;
+use crate::plan::Work;
 use crate::shape::{Extent, RankInfo};
 use crate::{DeviceAddress, Plan};
 
@@ -43,7 +42,7 @@ impl Call {
     pub(crate) fn span_args(
         &self,
         world_size: usize,
-        tiling: Tiling,
+        work: Work,
         plan: Plan,
         header: [u32; 2],
     ) -> SpanArgs {
@@ -52,11 +51,6 @@ impl Call {
             return SpanArgs::default();
         }
         let segments = recipe.segments(world_size);
-        let is_scattered = recipe.definition().flow == Flow::Scattered;
-        let has_shares_of_rows = is_scattered && matches!(recipe.extent, Extent::Rows(_));
-        let shares = if has_shares_of_rows { world_size } else { segments.shares };
-        let share_rows = tiling.rows.div_ceil(shares as u32);
-        let Tiling { rows, clusters, .. } = tiling;
         SpanArgs {
             header,
             segment_bytes: segments.bytes as u64,
@@ -64,19 +58,12 @@ impl Call {
             row_stride: recipe.pitch(Operand::Input).1,
             indices: self.address(Operand::Columns),
             segment_packs: segments.packs_each().max(1) as u32,
-            share_rows,
+            share_rows: work.shares(plan).rows,
             root: recipe.root as u32,
             sources: if recipe.definition().has_root { 1 } else { world_size as u32 },
             first_column: recipe.first_column as u32,
             operation: recipe.op.operation(),
-            bands: match kernel.needs.adder {
-                Adder::RowOwner => {
-                    Bands::across_shares(rows, clusters, plan.tile_packs(), share_rows)
-                }
-                Adder::Summaries => Bands::of_summaries(rows, clusters),
-                _ if kernel.needs.has_bands => Bands::adjacent(rows, clusters, plan.tile_packs()),
-                _ => Bands::default(),
-            },
+            bands: work.bands(plan),
         }
     }
 }

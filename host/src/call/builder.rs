@@ -23,7 +23,10 @@ impl<Tensor: Copy> Parts<Tensor> {
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = (Operand, Tensor)> {
-        Operand::ALL.iter().filter_map(|&operand| Some((operand, self.get(operand)?)))
+        Operand::ALL
+            .iter()
+            .zip(&self.tensors)
+            .filter_map(|(&operand, &tensor)| Some((operand, tensor?)))
     }
 
     /// Adds the stages and operands that another builder has collected: an input's, or a quantiser's.

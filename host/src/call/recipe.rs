@@ -214,6 +214,7 @@ impl Recipe {
         let Shape { tokens, hidden, .. } = self.extent.shape();
         let bytes =
             tokens.max(1).saturating_mul(hidden.max(1)).saturating_mul(self.extent.element_bytes());
+        let padded_packs = |segments: Segments| segments.packs_of_share() * segments.shares;
         let reason = if let Some(stage) = Pattern(stages - allowed).names().next() {
             format!("it takes no {stage}")
         } else if self.factor.is_some() && !(self.needs_any_type() && self.op == Op::Sum) {
@@ -235,8 +236,7 @@ impl Recipe {
         } else if bytes > MAX_FLAT_BYTES {
             "the input must be smaller than 16 GiB".into()
         } else if (flow == Flow::Gathered || self.is_along_columns)
-            && self.segments(world_size).packs_of_share() * self.segments(world_size).shares
-                > MAX_FLAT_PACKS
+            && padded_packs(self.segments(world_size)) > MAX_FLAT_PACKS
         {
             "with each rank's part of a row padded to 16 bytes, the input must be at most 16 GiB"
                 .into()

@@ -1,5 +1,6 @@
 //! Every rank's bytes, on every rank.
 
+use allfuse_kernels::abi::needs::Buffers;
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::collective::Family;
 
@@ -15,7 +16,10 @@ pub(super) const DEFINITION: Definition = Definition {
     without_norm: Some(Stages::NONE),
     with_norm: None,
     part: |operand| if operand == Operand::Output { Part::Gathered } else { Part::BeforeGather },
-    is_run_by: |listing, _| listing.family == Family::Joined,
+    // With every rank's ring in use the pipeline outgrows the L2 cache, and flagged buffers are faster.
+    is_run_by: |listing, _| {
+        listing.family == Family::Moved && listing.path.needs.buffers != Buffers::Ring
+    },
 };
 
 impl Call {

@@ -15,7 +15,7 @@ pub(super) const DEFINITION: Definition = Definition {
     without_norm: Some(Stages::NONE),
     with_norm: None,
     part: |operand| if operand == Operand::Input { Part::OnRoot } else { Part::Whole },
-    is_run_by: |listing, _| listing.family == Family::Joined,
+    is_run_by: |listing, _| listing.family == Family::Moved,
 };
 
 impl Call {

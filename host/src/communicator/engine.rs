@@ -232,7 +232,7 @@ impl Engine {
             staged,
             more,
             streams,
-            spans: call.span_args(rank.world_size, tiling, plan, more_header),
+            spans: call.span_args(rank.world_size, work, plan, more_header),
             numbers: call.number_args(),
             ..bare
         }

@@ -78,15 +78,17 @@ impl Limits {
                 let covering = work.row_packs.div_ceil(warp_packs * MAX_CLUSTER_SIZE);
                 for_each_rank(MAX_TILE_PACKS).max(covering).max(FEWEST_WARPS)
             }
-            (Buffers::Flagged, Adder::Nobody) => self.most_warps_in_a_gather(work, variant),
+            (Buffers::Flagged, Adder::RowOwner | Adder::Nobody) => {
+                self.most_warps_for_adjacent_rows(work, variant)
+            }
             _ => MAX_WARPS,
         };
         most.min(self.longest_tile(work, needs) / warp_packs).clamp(1, variant.most_warps())
     }
 
-    /// Over several rounds small blocks are best: they share an SM, and each fills a buffer for a handshake.
-    /// But the channels must suffice to fill the SMs with them.
-    fn most_warps_in_a_gather(&self, work: Work, variant: Variant) -> u32 {
+    /// Over several rounds of a gather or a reduce, small blocks are best: they share an SM, and each fills
+    /// a buffer for a handshake. But the channels must suffice to fill the SMs with them.
+    fn most_warps_for_adjacent_rows(&self, work: Work, variant: Variant) -> u32 {
         let all_warps = MAX_WARPS * self.useful_sms(work);
         if self.route.link.is_slow() {
             FEWEST_WARPS

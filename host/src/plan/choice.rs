@@ -6,9 +6,12 @@ use allfuse_kernels::abi::stages::Stages;
 use arrayvec::ArrayVec;
 
 use super::block_size::FEWEST_WARPS;
-use super::model::Fabric;
+use super::model::{Fabric, Load};
 use super::{Bucket, Limits, Link, Module, Path, Plan, Strategy, Timed, Variant, Work};
 use crate::{Collective, Pattern};
+
+/// With a norm, two stages of the pipeline take this many more hops to fill: a thread holds half the packs.
+const NORMED_PIPELINE_HOPS: u64 = 3;
 
 impl Limits {
     /// The fastest measured plan that the call can use, if any.
@@ -50,10 +53,17 @@ impl Limits {
         let avoids_posting = strategy == Strategy::Auto && self.is_posting_slow(work);
         let paths =
             paths.filter(|&(_, path)| !(avoids_posting && path.needs.buffers == Buffers::Staging));
-        let mut plans = paths.filter_map(|(_, path)| self.grid_for(work, path));
-        // The model does not know that the widest rows have few Lamport buffers to go round.
-        let has_room = |&plan: &Plan| !self.is_wide(work.module, plan) || work.rounds(plan) == 1;
-        plans.clone().find(has_room).or_else(|| plans.next())
+        let mut best: Option<(u64, Plan)> = None;
+        for (least_ns, path) in paths {
+            // A grid's rounds only add to its path's time, so no later path can win.
+            if best.is_some_and(|(ns, _)| ns <= least_ns) {
+                break;
+            }
+            let timed = |plan| (self.predict_in(work.rounds(plan), work, path.needs), plan);
+            let both = best.into_iter().chain(self.grid_for(work, path).map(timed));
+            best = both.min_by_key(|&(ns, _)| ns);
+        }
+        best.map(|(_, plan)| plan)
     }
 
     /// The model does not know that with experts a posted pull takes a third longer, or that over PCIe a
@@ -76,22 +86,22 @@ impl Limits {
         ranked.into_iter().map(|(time, variant)| (time, variant.path()))
     }
 
-    /// The model's time for a path, in nanoseconds.
+    /// The model's time for a path at best, in nanoseconds.
     pub(super) fn predict(&self, work: Work, needs: Needs) -> u64 {
-        let (ranks, sm_count) = (self.world_size.into(), u64::from(self.useful_sms(work)));
-        // The root of a reduce does all that a rank of an all-reduce does, and the others wait for it. Its
-        // threads hold twice the packs, which saves as many rounds as twice the SMs would.
-        let has_one_owner =
-            needs.adder == Adder::RowOwner && work.module.collective.definition().has_root;
-        let (adder, sm_count) = if has_one_owner && needs.buffers == Buffers::Flagged {
-            (Adder::EveryRank, 2 * sm_count)
-        } else {
-            (needs.adder, sm_count)
-        };
-        let fabric = Fabric { link: self.route.link, ranks, sm_count };
-        let (bytes, is_registered) = (work.wire_bytes(needs), work.registered.is_some());
-        let extra = (work.risked_hops(needs) + work.coding_hops(needs)) * fabric.link.hop_ns();
-        fabric.nanoseconds(Needs { adder, ..needs }, bytes, is_registered) + extra
+        self.predict_in(0, work, needs)
+    }
+
+    /// The same for a grid that takes `rounds`.
+    fn predict_in(&self, rounds: u32, work: Work, needs: Needs) -> u64 {
+        let (ranks, sm_count) = (self.world_size.into(), self.useful_sms(work).into());
+        let (link, has_rows) = (self.route.link, work.module.has_rows());
+        let has_shares = has_rows && needs.adder == Adder::RowOwner && !needs.has_second_hop;
+        let bytes = work.wire_bytes(needs) / if has_shares { ranks } else { 1 };
+        let load = Load { bytes, is_registered: work.registered.is_some(), rounds: rounds.into() };
+        let fills_slowly = has_rows && needs.buffers == Buffers::Ring && needs.has_second_hop;
+        let filling_hops = if fills_slowly { NORMED_PIPELINE_HOPS } else { 0 };
+        let hops = work.risked_hops(needs) + work.coding_hops(needs) + filling_hops;
+        Fabric { link, ranks, sm_count }.nanoseconds(needs, load) + hops * link.hop_ns()
     }
 
     /// Few rows are spread over many SMs, and many rows packed into few blocks.

@@ -1,10 +1,8 @@
 //! The plans that the workspace and the GPUs can hold.
 
 use allfuse_kernels::abi::WARP_SIZE;
-use allfuse_kernels::abi::args::Tiling;
-use allfuse_kernels::abi::bands::Bands;
 use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
-use allfuse_kernels::abi::needs::{Adder, Buffers, Needs};
+use allfuse_kernels::abi::needs::{Buffers, Needs};
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::workspace::{longest_registered_tile, longest_tile_of_f32_sums};
 
@@ -95,24 +93,23 @@ impl Limits {
         if work.module.has_rows() {
             plan.cluster_size = work.row_packs.div_ceil(plan.tile_packs()).max(1);
         }
-        let Tiling { rows, row_packs, .. } = work.tiling(plan);
-        let has_scratch = || work.has_its_path || self.chunk_rows(row_packs) > 0;
+        let has_scratch = || work.has_its_path || self.chunk_rows(work.tiling(plan).row_packs) > 0;
         if variant.is_copied() && !has_scratch() {
             return None;
         }
-        plan.clusters =
-            self.most_clusters(work.module, plan).min(rows).min(self.widest_grid(work, plan));
-        let mut has_rounds = plan.clusters < rows;
-        if variant.needs().adder == Adder::Summaries && plan.clusters > 0 {
-            plan.clusters = Bands::clusters_of_summaries(rows, plan.clusters);
-            has_rounds = Bands::rounds_of_summaries(rows, plan.clusters) > 1;
+        plan.clusters = self.most_clusters(work.module, plan).min(self.widest_grid(work, plan));
+        if plan.clusters == 0 {
+            return None;
         }
+        let steps = work.steps(plan);
+        let has_rounds = plan.clusters < steps;
+        plan.clusters = plan.clusters.min(steps);
         // Where narrower tiles exist, they would keep more than one cluster's channels busy.
         let is_starved = has_rounds
             && self.is_wide(work.module, plan)
             && 2 * plan.cluster_size <= MAX_CLUSTER_SIZE
             && plan.warps > 1;
-        let fits = plan.clusters > 0 && !(has_rounds && variant.is_one_round()) && !is_starved;
-        fits.then_some(plan)
+        let lacks_a_loop = has_rounds && variant.is_one_round();
+        (!lacks_a_loop && !is_starved).then_some(plan)
     }
 }

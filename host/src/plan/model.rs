@@ -23,6 +23,16 @@ pub(super) struct Fabric {
     pub sm_count: u64,
 }
 
+/// What a call gives a path to exchange.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Load {
+    /// A rank's bytes. Where shares take one hop, those of a share.
+    pub bytes: u64,
+    pub is_registered: bool,
+    /// The rounds of its grid, if that is known. Rows that fill no block take more than their bytes need.
+    pub rounds: u64,
+}
+
 /// What a path asks of one rank.
 struct Demand {
     /// The handshakes that the data waits for.
@@ -33,14 +43,12 @@ struct Demand {
 }
 
 impl Fabric {
-    /// The time to exchange `bytes` a rank. What all paths share, such as the launch, is left out.
-    pub(super) fn nanoseconds(self, needs: Needs, bytes: u64, registered: bool) -> u64 {
-        let Self { link, ranks, .. } = self;
-        let Demand { handshakes, hops, stored_bytes, loaded_bytes } =
-            self.demand(needs, bytes, registered);
+    /// The time of an exchange. What all paths share, such as the launch, is left out.
+    pub(super) fn nanoseconds(self, needs: Needs, load: Load) -> u64 {
+        let (Self { link, ranks, .. }, bytes) = (self, load.bytes);
+        let Demand { handshakes, hops, stored_bytes, loaded_bytes } = self.demand(needs, load);
         let in_cache = stored_bytes / STORED_BYTES_PER_NS + loaded_bytes / LOADED_BYTES_PER_NS;
-        let from_peers =
-            (ranks - 1) * if needs.adder == Adder::EveryRank { bytes } else { 2 * bytes / ranks };
+        let from_peers = (ranks - 1) * if needs.has_second_hop { 2 * bytes / ranks } else { bytes };
         let moving = match link {
             Link::OneGpu => ranks * in_cache,
             _ => in_cache + from_peers / link.bytes_per_ns(needs.buffers),
@@ -52,16 +60,17 @@ impl Fabric {
         handshakes * link.handshake_ns() + hops * link.hop_ns() + moving + adding
     }
 
-    fn demand(self, needs: Needs, bytes: u64, registered: bool) -> Demand {
-        let Self { ranks, sm_count, .. } = self;
-        let (peers, slice, copies) = (ranks - 1, bytes / ranks, u64::from(!registered));
+    fn demand(self, needs: Needs, load: Load) -> Demand {
+        let (Self { ranks, sm_count, .. }, bytes) = (self, load.bytes);
+        let (peers, slice, copies) = (ranks - 1, bytes / ranks, u64::from(!load.is_registered));
         // In a round an SM moves this many packs for each of 512 threads.
         let rounds =
             |packs| bytes.div_ceil(sm_count * u64::from(MAX_DATA_THREADS * PACK_BYTES) * packs);
         // Outside a pipeline, the fence between two rounds counts as one more hop.
-        let in_turn = |hops: u64, packs| ((hops + 1) * rounds(packs)).saturating_sub(1);
+        let in_turn =
+            |hops: u64, packs| ((hops + 1) * rounds(packs).max(load.rounds)).saturating_sub(1);
         // Through host memory, later rounds wait while other blocks' packs are on their way.
-        let flagged_rounds = if self.link == Link::HostMemory { 1 } else { rounds(2).max(1) };
+        let flagged = |packs| if self.link == Link::HostMemory { 1 } else { rounds(packs).max(1) };
         let trips = |loads: u64| loads.div_ceil(MAX_LOADS as u64);
 
         // A slot or a staging buffer is stored to twice: to fill it and to clear it.
@@ -83,16 +92,23 @@ impl Fabric {
             (Buffers::Ring, Adder::EveryRank) => {
                 (2, trips(4 * ranks) * rounds(4), copies * bytes, ranks * bytes)
             }
+            (Buffers::Ring, Adder::Nobody) => {
+                (3, trips(4 * peers) * rounds(4), bytes, peers * bytes)
+            }
             (Buffers::Ring, _) => {
                 (2 + copies, (trips(ranks) + 1) * rounds(4), copies * bytes + slice, 2 * bytes)
             }
-            (Buffers::Flagged, Adder::EveryRank) => {
-                (flagged_rounds, flagged_rounds, bytes, peers * bytes)
-            }
+            (Buffers::Flagged, Adder::EveryRank) => (flagged(2), flagged(2), bytes, peers * bytes),
             (Buffers::Flagged, Adder::RunOwner) => {
-                (flagged_rounds + 1, 2 * flagged_rounds, bytes, 2 * peers * slice)
+                (flagged(2) + 1, 2 * flagged(2), bytes, 2 * peers * slice)
             }
             (Buffers::Flagged, _) if needs.has_second_hop => (2, 2, bytes, 2 * peers * slice),
+            // Two blocks share an SM, and each fills a buffer with a band.
+            (Buffers::Flagged, Adder::RowOwner | Adder::Nobody)
+                if self.link != Link::HostMemory =>
+            {
+                (flagged(8), trips(4 * peers) * flagged(4), bytes, peers * bytes)
+            }
             (Buffers::Flagged, _) => (1, 1, bytes, peers * bytes),
             (Buffers::Copied, _) => (1, COPY_HOPS, 2 * ranks * bytes, 2 * ranks * bytes),
         };
@@ -107,9 +123,10 @@ mod tests {
     use crate::{DType, Pattern};
 
     /// The paths that win in turn for 1 to 8192 tokens of 16 KiB, each with its first token count.
-    fn winners(fabric: Fabric, registered: bool) -> Vec<(u64, &'static str)> {
+    fn winners(fabric: Fabric, is_registered: bool) -> Vec<(u64, &'static str)> {
         let winner = |tokens: u64| {
-            let cost = |path: &Path| fabric.nanoseconds(path.needs, tokens << 14, registered);
+            let load = Load { bytes: tokens << 14, is_registered, rounds: 0 };
+            let cost = |path: &Path| fabric.nanoseconds(path.needs, load);
             let variants = Route { link: fabric.link, wire: Wire::Raw, has_copy_engines: true }
                 .variants(Module::all_reduce(DType::Bf16, Pattern::fused()));
             (tokens, variants.map(Variant::path).min_by_key(cost).unwrap().name)

@@ -1,7 +1,8 @@
 //! A call as the planner sees it.
 
 use allfuse_kernels::abi::args::Tiling;
-use allfuse_kernels::abi::needs::{Buffers, Needs};
+use allfuse_kernels::abi::bands::{Bands, Shares};
+use allfuse_kernels::abi::needs::{Adder, Buffers, MAX_TILE_PACKS, Needs};
 use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::{PACK_BYTES, WARP_SIZE};
 
@@ -30,6 +31,8 @@ pub(crate) struct Work {
     pub(super) own_packs: u32,
     /// In a flat scatter each share has tiles of its own, and `tokens` counts one share's. Otherwise 1.
     pub(super) shares: u32,
+    /// The number of ranks that the tiling's rows are shared out to. 1 unless the result is scattered.
+    pub(super) owners: u32,
     pub registered: Option<RegisteredInput>,
     /// Whether an output replaces a registered input, which one-stage peers would still be reading.
     pub overwrites_registered: bool,
@@ -61,7 +64,10 @@ impl Work {
         let row_packs = if tokens > 0 { row_packs as u32 } else { 0 };
         let own_packs =
             recipe.widest.map_or(row_packs, |_| row_packs.min(packs(recipe.extent.shape()) as u32));
-        Self { shares: shares as u32, own_packs, ..Self::of_rows(module, tokens as u32, row_packs) }
+        let is_scattered = recipe.definition().flow == Flow::Scattered;
+        let owners = if is_scattered && module.has_rows() { world_size } else { shares };
+        let (shares, owners) = (shares as u32, owners as u32);
+        Self { shares, owners, own_packs, ..Self::of_rows(module, tokens as u32, row_packs) }
     }
 
     pub(super) fn of_rows(module: Module, tokens: u32, row_packs: u32) -> Self {
@@ -71,6 +77,7 @@ impl Work {
             row_packs,
             own_packs: row_packs,
             shares: 1,
+            owners: 1,
             registered: None,
             overwrites_registered: false,
             has_its_path: false,
@@ -106,9 +113,32 @@ impl Work {
         }
     }
 
-    /// The number of tiles that a block of the plan works through.
+    /// How the rows of a plan's tiling are shared out.
+    pub(crate) fn shares(&self, plan: Plan) -> Shares {
+        let all_rows = self.tiling(plan).rows;
+        let rows = all_rows.div_ceil(self.owners);
+        Shares { count: all_rows.div_ceil(rows), rows }
+    }
+
+    /// The bands of a plan. Where its kernel has none, each row is one.
+    pub(crate) fn bands(&self, plan: Plan) -> Bands {
+        let most_rows = match plan.variant.needs() {
+            Needs { has_bands: false, .. } => 1,
+            Needs { adder: Adder::Summaries, .. } => WARP_SIZE,
+            _ => MAX_TILE_PACKS / plan.tile_packs(),
+        };
+        let most_depth = if plan.variant.kernel().has_deep_bands() { most_rows } else { 1 };
+        Bands::new(self.shares(plan), plan.clusters, most_rows, most_depth)
+    }
+
+    /// The number of tiles, or of bands, that a plan's clusters share among them.
+    pub(super) fn steps(&self, plan: Plan) -> u32 {
+        if plan.variant.needs().has_bands { self.bands(plan).count } else { self.tiling(plan).rows }
+    }
+
+    /// The number of rounds that a block of the plan works through.
     pub(super) fn rounds(&self, plan: Plan) -> u32 {
-        self.tiling(plan).rows.div_ceil(plan.clusters)
+        self.steps(plan).div_ceil(plan.clusters)
     }
 
     pub(super) fn allows(&self, needs: Needs) -> bool {

@@ -1,6 +1,6 @@
 //! What a kernel is compiled for, and the limits of its grid.
 
-use super::needs::{MAX_DATA_THREADS, Needs};
+use super::needs::{Adder, MAX_DATA_THREADS, Needs};
 use super::stages::Stages;
 use super::{Constants, WARP_SIZE};
 
@@ -46,6 +46,12 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// Whether a [band](super::bands) may have several rows of one share. A norm takes one a round.
+    pub const fn has_deep_bands(&self) -> bool {
+        let has_owners = matches!(self.needs.adder, Adder::RowOwner);
+        self.needs.has_bands && (self.has_operation || !has_owners)
+    }
+
     /// The number of threads in a block.
     pub const fn block_threads(&self, data_threads: u32) -> u32 {
         let helper_warps = match self.rounds {

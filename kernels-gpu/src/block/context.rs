@@ -158,6 +158,12 @@ impl<T: Thread> Context<T> {
         rank.wrapping_sub(self.args.spans.root) < self.args.spans.sources
     }
 
+    /// The sources but this rank.
+    pub(crate) fn other_sources(self) -> impl Iterator<Item = u32> {
+        let (first, count, own) = (self.args.spans.root, self.args.spans.sources, self.rank);
+        (first..first + count).filter(move |&rank| rank != own)
+    }
+
     /// Whether this rank is a source whose input is its own part of the output.
     pub(crate) fn gathers_in_place(self) -> bool {
         let (args, spans) = (self.args, &self.args.spans);
@@ -178,8 +184,17 @@ impl<T: Thread> Context<T> {
     /// Where ranks own rows: the row in a slot of a [band](crate::abi::bands), and its owner.
     pub(super) fn row_and_owner(self, band: u32, slot: u32) -> (u32, u32) {
         let (spans, per_index) = (&self.args.spans, self.args.spans.bands.per_index.max(1));
-        let share = band % per_index * spans.bands.rows + slot;
-        (share.wrapping_mul(spans.share_rows).wrapping_add(band / per_index), spans.root + share)
+        let depth = self.band_depth();
+        let share = band % per_index * spans.bands.rows + slot / depth;
+        let index = (band / per_index).wrapping_mul(depth).wrapping_add(slot % depth);
+        let is_past_share = (depth > 1) & (index >= spans.share_rows);
+        let row = share.wrapping_mul(spans.share_rows).wrapping_add(index);
+        (if is_past_share { u32::MAX } else { row }, spans.root + share)
+    }
+
+    /// Where ranks own rows: how many rows a band has of each share.
+    pub(super) fn band_depth(self) -> u32 {
+        if self.kernel.has_deep_bands() { self.args.spans.bands.depth.max(1) } else { 1 }
     }
 
     pub(crate) fn data_warps(self) -> u32 {

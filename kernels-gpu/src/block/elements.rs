@@ -59,7 +59,7 @@ impl Select for Elements {
 
 /// `packs` without the first, and with `last` at the end. A rolled loop takes its packs this way, since
 /// an index would put them in local memory.
-pub(crate) fn queued<const K: usize>(packs: [Pack; K], last: Pack) -> [Pack; K] {
+pub(crate) fn queued<P: Copy, const K: usize>(packs: [P; K], last: P) -> [P; K] {
     from_fn(|i| if i + 1 < K { packs[(i + 1) % K] } else { last })
 }
 

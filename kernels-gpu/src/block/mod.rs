@@ -9,7 +9,7 @@ mod tile;
 
 pub(crate) use context::{Context, Role};
 pub(crate) use elements::{Elements, Precision, Select, queued};
-pub(crate) use numbers::{Numbers, PackOfNumbers};
+pub(crate) use numbers::{Numbers, PackOfNumbers, extreme};
 pub(crate) use registers::Preloaded;
 pub(crate) use tensors::Rows;
 pub(crate) use tile::Tile;

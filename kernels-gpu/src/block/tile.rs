@@ -85,10 +85,21 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         }
     }
 
-    /// Given a band's first tile, returns the one that this rank owns, or else an empty tile.
-    pub(crate) fn owned_of_band(self) -> Self {
-        let slot = self.cx.rank().wrapping_sub(self.owner).min(self.cx.band_rows() - 1);
-        Self::in_slot(self.cx, self.round, slot).if_owned().unhoisted()
+    /// Given a band's first tile, returns the `n`th that this rank owns, or else an empty tile.
+    pub(crate) fn owned_of_band(self, n: u32) -> Self {
+        let first = self.cx.rank().wrapping_sub(self.owner).wrapping_mul(self.cx.band_depth());
+        let slot = first.wrapping_add(n).min(self.cx.band_rows() - 1);
+        let tile = Self::in_slot(self.cx, self.round, slot).if_owned();
+        Self { number: self.round * self.cx.band_depth() + n, ..tile }.unhoisted()
+    }
+
+    /// Given a band's first tile, visits those that this rank owns, or else as many empty ones.
+    pub(crate) fn for_each_owned_of_band(self, mut visit: impl FnMut(Self)) {
+        for n in 0..self.cx.band_depth() {
+            // The band is found again each time, so that no register holds its owner meanwhile.
+            let round = self.cx.thread.uniform(Self { number: n, ..self }.unhoist(self.round));
+            visit(Self::new(self.cx, round).owned_of_band(n));
+        }
     }
 
     /// The next tile of the band, wrapping around from the last to the first.
@@ -119,6 +130,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         self.empty_if(self.owner != self.cx.rank())
     }
 
+    /// This tile on the ranks that do not own it, and an empty tile on its owner.
+    pub(crate) fn unless_owned(self) -> Self {
+        self.empty_if(self.owner == self.cx.rank())
+    }
+
     /// This tile, or an empty one if another rank has its residual.
     pub(super) fn of_residual(self) -> Self {
         if self.cx.needs().shares_residual { self.if_owned() } else { self }
@@ -127,6 +143,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
     /// This tile as it is gathered from `rank`: empty unless `rank` is a source.
     pub(crate) fn of_source(self, rank: u32) -> Self {
         Self { owner: rank, ..self }.empty_if(!self.cx.is_source(rank))
+    }
+
+    /// This tile as it is gathered from this rank.
+    pub(crate) fn of_own_source(self) -> Self {
+        self.of_source(self.cx.rank())
     }
 
     /// This tile, with warp and lane indices that seem to change in each round. The compilers then

@@ -4,7 +4,7 @@ use super::Algorithm;
 use crate::abi::Pack;
 use crate::abi::needs::{Adder, Buffers, MAX_DATA_THREADS, Needs};
 use crate::block::Tile;
-use crate::exchange::{Flagged, Slots};
+use crate::exchange::{Flagged, Ring, Slots};
 use crate::fusion::{Epilogue, Prologue};
 use crate::hardware::{Element, Thread, rarely};
 use crate::sync::Warp;
@@ -26,7 +26,7 @@ impl Algorithm for Gather {
             warp.begin_round(band.round);
             let mut buffers = Flagged::new(warp);
             band.for_each_of_band(|tile| {
-                let own_tile = tile.of_source(tile.cx.rank());
+                let own_tile = tile.of_own_source();
                 let own = input.load(own_tile);
                 buffers.post(own_tile, own);
                 store(output, own_tile.empty_if(tile.cx.gathers_in_place()), own);
@@ -39,6 +39,36 @@ impl Algorithm for Gather {
                 band.for_each_of_band(|tile| spoil(output, tile));
             }
         });
+    }
+}
+
+/// Gather for long broadcasts, in a [pipeline](super::pull): every source stages its tiles, and every
+/// rank later reads those of all other sources.
+pub(super) struct PullGather;
+
+impl Algorithm for PullGather {
+    const NAME: &str = "pipelined gather";
+    const NEEDS: Needs = Needs::new(Buffers::Ring, Adder::Nobody);
+
+    fn run<E: Element, const K: usize>(
+        warp: &mut impl Warp,
+        input: impl Prologue,
+        output: impl Epilogue,
+    ) {
+        let mut ring = Ring::<_, E, K>::new(warp);
+        ring.for_each_round(|ring, round| {
+            let own_tile = round.to_stage().of_own_source();
+            let own = input.load(own_tile);
+            ring.begin_round(round);
+            ring.stage(own_tile, own);
+            store(output, own_tile.empty_if(own_tile.cx.gathers_in_place()), own);
+            let Some(tile) = round.to_add() else { return ring.end_filling_round() };
+            ring.read_other_sources(tile, |tile, packs| store(output, tile, packs));
+            if !ring.confirm() {
+                spoil(output, tile);
+            }
+        });
+        ring.await_readers();
     }
 }
 
@@ -59,7 +89,7 @@ impl Algorithm for PushedGather {
         output: impl Epilogue,
     ) {
         warp.for_each_tile::<E, K>(|warp, tile| {
-            let own = input.load(tile.of_source(tile.cx.rank()));
+            let own = input.load(tile.of_own_source());
 
             let mut slots = Slots::begin_round(warp, tile);
             slots.send_exactly(own);

@@ -23,8 +23,15 @@ impl Algorithm for Scatter {
     ) {
         warp.for_each_tile::<E, K>(|warp, band| {
             let mut buffers = Flagged::new(warp);
-            let (share, sum) = buffers.reduce_scatter(band, |tile| input.load(tile));
-            output.store(share, buffers.verdict(sum), output.load(share));
+            buffers.begin_round(band);
+            band.for_each_of_band(|tile| {
+                buffers.post(tile.unless_owned(), input.load(tile.unless_owned()));
+            });
+            buffers.announce();
+            band.for_each_owned_of_band(|share| {
+                let sum = buffers.sum_by_runs(share, input.load(share));
+                output.store(share, buffers.verdict(sum), output.load(share));
+            });
         });
     }
 }

@@ -3,7 +3,7 @@
 use super::copied::Copied;
 use super::entry::{Entry, Path, entry};
 use super::flagged::{FlaggedOneStage, FlaggedTwoStage};
-use super::gather::{Gather, PushedGather};
+use super::gather::{Gather, PullGather, PushedGather};
 use super::grouped::run_member;
 use super::messages::transfer;
 use super::one_shot::OneShot;
@@ -55,7 +55,7 @@ pub enum Family {
     /// The same, in any [element type](crate::abi::numbers) and with any operation.
     AnyType,
     /// Bytes that are only moved.
-    Joined,
+    Moved,
     /// The norm of rows that are spread over the ranks.
     SplitNorm,
     /// The largest element of rows that are spread over the ranks.
@@ -78,7 +78,7 @@ impl Family {
                 let of_weights = Stages::F32_WEIGHTS.union(Stages::ROUND_BEFORE_WEIGHT);
                 strided_norm.union(of_weights).union(Stages::NORM_GATE)
             }
-            Self::Plain | Self::Flat | Self::AnyType | Self::Joined | Self::Argmax => Stages::NONE,
+            Self::Plain | Self::Flat | Self::AnyType | Self::Moved | Self::Argmax => Stages::NONE,
         }
     }
 }
@@ -86,7 +86,7 @@ impl Family {
 /// The prologue and epilogue of each family, under the family's name.
 mod fusion {
     pub(super) use crate::fusion::{
-        Flat as Joined, Selected as Any, Selected as Norm, Selected as Staged, *,
+        Flat as Moved, Selected as Any, Selected as Norm, Selected as Staged, *,
     };
 }
 
@@ -209,22 +209,24 @@ kernels! {
     split_norm_x4    OfSquares      4 Many SplitNorm [f32 F32];
     argmax_x1        OfBest         1 Many Argmax [f16 F16, bf16 Bf16, f32 F32];
     // A gather only moves bytes, so one type serves all.
-    gather_x4        Gather         4 Many Joined [f32 F32];
+    gather_x4        Gather         4 Many Moved [f32 F32];
     // The other collectives at decode, with peer access.
     flat_once_x1     OneShot        1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
-    gather_once_x1   PushedGather   1 One  Joined [f32 F32];
+    gather_once_x1   PushedGather   1 One  Moved [f32 F32];
     scatter_once_x1  PushedScatter  1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
     sharded_once_x1  PushedSharded  1 One  Norm [f16 F16, bf16 Bf16, f32 F32];
     split_once_x2    PushedSquares  2 One  SplitNorm [f16 F16, bf16 Bf16, f32 F32];
     argmax_once_x1   PushedBest     1 One  Argmax [f16 F16, bf16 Bf16, f32 F32];
     // Long flat tensors, with peer access.
     flat_pull_x4     PullTwoStage   4 Many Flat [f16 F16, bf16 Bf16, f32 F32];
+    gather_pull_x8   PullGather     8 Many Moved [f32 F32];
     // A call in two halves, or a long one by the copy engines, on either transport.
     copied_x4        Copied         4 Many Any  [f16 F16, bf16 Bf16, f32 F32];
-    // Reductions of the other types, and products, on either transport.
+    // Reductions of the other types, and products. The last is for long ones, with peer access.
     any_one_x1       FlaggedOneStage 1 Many AnyType [f32 F32];
     any_two_x2       FlaggedTwoStage 2 Many AnyType [f32 F32];
     any_scatter_x2   Scatter        2 Many AnyType [f32 F32];
+    any_pull_x4      PullTwoStage   4 Many AnyType [f32 F32];
     // The kernels that can also be loaded to compress, and their paths then.
     @compressed
     flagged_one_x2, flagged_one_x4, flat_one_x2 => "compressed one-shot";

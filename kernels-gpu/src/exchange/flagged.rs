@@ -18,7 +18,7 @@ use crate::abi::kernel::MAX_LOADS;
 use crate::abi::needs::{MAX_DATA_THREADS, MAX_TILE_PACKS};
 use crate::abi::workspace::{self, FLAGGED_BYTES, RUN_BYTES};
 use crate::abi::{PACK_BYTES, Pack, WARP_SIZE};
-use crate::block::{Elements, Select, Tile};
+use crate::block::{Elements, Select, Tile, queued};
 use crate::hardware::{Element, Target, Thread};
 use crate::sync::{Channel, Warp};
 
@@ -56,13 +56,13 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
         self.warp.begin_round(band.round);
         // This rank's row is loaded last, so that no registers hold it while others are posted.
         let mut packs = [Pack::ZERO; K];
-        band.owned_of_band().next_of_band().for_each_of_band(|tile| {
+        band.owned_of_band(0).next_of_band().for_each_of_band(|tile| {
             packs = load(tile);
-            self.post(tile.empty_if(tile.owner == tile.cx.rank()), packs);
+            self.post(tile.unless_owned(), packs);
         });
         self.announce();
 
-        let share = band.owned_of_band();
+        let share = band.owned_of_band(0);
         (share, self.sum_by_runs(share, packs))
     }
 
@@ -110,7 +110,7 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
     }
 
     /// Like [`Self::sum_of_all`], but a run at a time: with few registers that takes fewer trips.
-    fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
+    pub(crate) fn sum_by_runs(&mut self, tile: Tile<T, E, K>, own: [Pack; K]) -> [Elements; K] {
         let is_tight = tile.cx.compresses() || tile.cx.is_before_hopper();
         let lacks_registers =
             tile.cx.kernel.has_any_type || (is_tight && tile.cx.kernel.has_operation);
@@ -121,7 +121,7 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
         let mut queue = own.map(Elements::from);
         for k in 0..tile.cx.rolled(K) {
             let sum = self.sum_of_run(tile, k, queue[0].pack());
-            queue = from_fn(|i| if i + 1 < K { queue[(i + 1) % K] } else { sum });
+            queue = queued(queue, sum);
         }
         queue
     }
@@ -137,7 +137,7 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
         self.warp.carry((), |channel| {
             // This rank's row goes first: that frees its registers, and staggers the ranks' reads.
             let mut stand_in = own.map(|pack| Pack::select(channel.is_broken(), Pack::EMPTY, pack));
-            band.owned_of_band().for_each_of_band(|tile| {
+            band.owned_of_band(0).for_each_of_band(|tile| {
                 take(tile, read_tile(channel, tile, tile.owner, stand_in));
                 stand_in = [Pack::EMPTY; K];
             });
@@ -152,10 +152,8 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
         tile: Tile<T, E, K>,
         take: impl Fn(Tile<T, E, K>, [Pack; K]),
     ) {
-        let (cx, spans) = (tile.cx, &tile.cx.args.spans);
         self.warp.carry((), |channel| {
-            for source in (spans.root..spans.root + spans.sources).filter(|&rank| rank != cx.rank())
-            {
+            for source in tile.cx.other_sources() {
                 take(tile.of_source(source), read_tile(channel, tile, source, [Pack::EMPTY; K]));
             }
         });

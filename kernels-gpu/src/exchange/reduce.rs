@@ -7,7 +7,7 @@ use super::mean::Overflows;
 use crate::abi::Pack;
 use crate::abi::kernel::MAX_LOADS;
 use crate::abi::spans::Operation;
-use crate::block::{Context, Elements, PackOfNumbers, Precision, Tile};
+use crate::block::{Context, Elements, Numbers, PackOfNumbers, Precision, Select, Tile, extreme};
 use crate::hardware::{Element, Thread, rarely};
 
 /// One of the packs that a thread adds.
@@ -93,14 +93,16 @@ impl<T: Thread, const K: usize> Addends<T, K> {
                 let values: [_; K] = from_fn(|k| E::widen(thread, packs[k]));
                 sums = match operation {
                     Operation::Mean => from_fn(|k| overflows.add::<E>(k, sums[k], values[k])),
-                    _ => from_fn(|k| E::zip(sums[k], values[k], |a, b| extreme(self.cx, a, b))),
+                    _ => from_fn(|k| {
+                        E::zip(sums[k], values[k], |a, b| extreme(thread, operation, a, b))
+                    }),
                 };
                 // The compiler would peel the loop until a constant had filled the queue.
                 let filler = Pack([rank; 4]);
-                packs =
-                    from_fn(
-                        |i| if i + K < MAX_LOADS { packs[(i + K) % MAX_LOADS] } else { filler },
-                    );
+                let is_in_batch = |i: usize| i < MAX_LOADS && i / K < self.batch_ranks() as usize;
+                packs = from_fn(|i| {
+                    Pack::select(is_in_batch(i + K), packs[(i + K) % MAX_LOADS], filler)
+                });
             }
         });
         if operation == Operation::Mean {
@@ -124,7 +126,7 @@ impl<T: Thread, const K: usize> Addends<T, K> {
             }
             for k in 0..K {
                 results[k] = results[k].fold(thread, of, queue[k], |earlier, later| {
-                    if rank == 0 { later } else { earlier.combine(later, of, operation) }
+                    if rank == 0 { later } else { earlier.combine(thread, later, of, operation) }
                 });
             }
             queue = from_fn(|i| {
@@ -132,22 +134,19 @@ impl<T: Thread, const K: usize> Addends<T, K> {
             });
         }
         let is_mean = operation == Operation::Mean;
-        results.map(|numbers| {
-            numbers
-                .narrow(
-                    thread,
-                    of,
-                    |sums| if is_mean { sums.divide(of, cx.world_size) } else { sums },
-                )
-                .into()
-        })
+        let finish = |sums: Numbers| if is_mean { sums.divide(of, cx.world_size) } else { sums };
+        results.map(|numbers| numbers.narrow(thread, of, finish).into())
     }
 
     pub(super) fn for_each(self, mut visit: impl FnMut([Addend; MAX_LOADS])) {
-        let world_size = self.cx.world_size;
-        let is_halved = K as u32 * world_size > self.most_at_once;
-        let batch = ((MAX_LOADS / K) as u32) >> u32::from(is_halved);
+        let batch = self.batch_ranks();
         self.cx.for_batches_of_ranks(batch, |first| visit(self.batch(first, batch)));
+    }
+
+    /// The number of ranks in a batch.
+    fn batch_ranks(self) -> u32 {
+        let is_halved = K as u32 * self.cx.world_size > self.most_at_once;
+        ((MAX_LOADS / K) as u32) >> u32::from(is_halved)
     }
 
     /// The addends of `ranks` ranks from `first` on.
@@ -167,11 +166,4 @@ fn identity(operation: Operation, zero: f32) -> f32 {
         Operation::Min => f32::INFINITY,
         Operation::Product => 1.0,
     }
-}
-
-/// The larger of two values for `Max`, and otherwise the smaller. A NaN beats any number.
-fn extreme<T: Thread>(cx: Context<T>, a: f32, b: f32) -> f32 {
-    let sign = u32::from(cx.operation() != Operation::Max) << 31;
-    let flip = |value: f32| f32::from_bits(value.to_bits() ^ sign);
-    flip(cx.thread.max_or_nan(flip(a), flip(b)))
 }

@@ -157,6 +157,31 @@ impl<'a, T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Ring<'a, W,
         })
     }
 
+    /// Gives `take` the packs of every source but this rank, before [`Self::confirm`] has confirmed them.
+    /// `take` must store them, so that the loads have returned by then.
+    pub(crate) fn read_other_sources(
+        &mut self,
+        tile: Tile<T, E, K>,
+        take: impl Fn(Tile<T, E, K>, [Pack; K]),
+    ) {
+        let cx = tile.cx;
+        self.warp.carry((), |channel| {
+            for source in cx.other_sources() {
+                let first = in_ring(tile, tile.position(0)) + cx.distance_to(source);
+                let from =
+                    |k| channel.target(tile.holds(k), first + k as u64 * u64::from(RUN_BYTES));
+                // SAFETY: a slot of that rank's ring. Relaxed: a handshake acquired it.
+                let load = |k| unsafe { cx.uncached().load_relaxed_sys(from(k), Pack::EMPTY) };
+                take(tile.of_source(source), from_fn(load));
+            }
+        });
+    }
+
+    /// Ends a round whose results are stored already. Returns whether they are valid.
+    pub(crate) fn confirm(&mut self) -> bool {
+        self.warp.confirm()
+    }
+
     /// Returns `sums` if every peer has been in the same call so far, and else NaN.
     pub(crate) fn end_round(&mut self, sums: [Elements; K]) -> [Elements; K] {
         self.warp.verdict(sums)

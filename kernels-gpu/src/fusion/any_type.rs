@@ -24,7 +24,8 @@ impl Prologue for AnyType {
         // Unrolling would repeat the code of every type for each pack.
         for _ in 0..tile.cx.rolled(K) {
             let own = PackOfNumbers::ZERO.fold(thread, of, queue[0], |_, own| own);
-            let scaled = own.narrow(thread, of, |own| own.combine(factors, of, Operation::Product));
+            let scaled =
+                own.narrow(thread, of, |own| own.combine(thread, factors, of, Operation::Product));
             queue = queued(queue, scaled);
         }
         queue
@@ -48,7 +49,7 @@ impl Epilogue for AnyType {
 
 impl Fusion for AnyType {}
 
-/// A word whose every element is the factor, or the two words of one.
+/// Two words whose every element is the factor.
 fn factors<T: Thread>(cx: Context<T>) -> [u32; 2] {
     let NumberArgs { factor, factor_kind, number_type } = cx.args.numbers;
     let (bytes, is_address) = (number_type.bytes(), factor_kind == FactorKind::Address);
@@ -63,5 +64,5 @@ fn factors<T: Thread>(cx: Context<T>) -> [u32; 2] {
     } else {
         1
     });
-    [low, high]
+    [low, if bytes == 8 { high } else { low }]
 }

@@ -8,7 +8,7 @@ use xshell::Shell;
 use super::{PTX_DIR, device_cargo, modules};
 
 /// These flags go to the device crate alone, because `core` takes far longer to build with them.
-const LLVM_ARGS: [&str; 6] = [
+const LLVM_ARGS: [&str; 7] = [
     // Inline and unroll everything: a call, or an array indexed in a loop, would use local memory.
     "-Cllvm-args=-inline-threshold=100000",
     "-Cllvm-args=-inline-cold-callsite-threshold=100000",
@@ -18,6 +18,8 @@ const LLVM_ARGS: [&str; 6] = [
     "-Cllvm-args=-unroll-max-upperbound=0",
     // The loader follows only direct branches when it cuts unreachable code.
     "-Cllvm-args=-min-jump-table-entries=100000",
+    // A table of constants would lie in global memory, and in a layer a load of it misses every cache.
+    "-Cllvm-args=-switch-to-lookup=false",
 ];
 
 pub fn run(shell: &Shell, only_checks: bool) -> Result<()> {

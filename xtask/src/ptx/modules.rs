@@ -8,11 +8,12 @@ use regex::Regex;
 
 const NOTICE: &str = "// @generated from kernels-gpu by `cargo xtask build-ptx`. Do not edit.\n";
 /// What no kernel may contain, and what it means.
-const FORBIDDEN: [(&str, &str); 4] = [
+const FORBIDDEN: [(&str, &str); 5] = [
     (".func", "a call"),
     ("trap;", "a panic"),
     (".local", "local memory"),
     ("brx.idx", "a jump table"),
+    ("switch_$_table", "a table of constants"),
 ];
 
 /// Each module's text, by name.

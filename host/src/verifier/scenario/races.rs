@@ -1,6 +1,7 @@
 //! Small scenarios for races that are too rare among mixed calls.
 
 use allfuse_kernels::abi::needs::Buffers;
+use allfuse_kernels::abi::workspace::RING_DEPTH;
 use allfuse_reference::{Format, Fusion, Problem, Quantizer};
 use fastrand::Rng;
 
@@ -132,6 +133,31 @@ impl Scenario {
             Job::small_of(kind, world, problem, paths::path("pushed gather"))
         };
         let (jobs, injected) = ((0..MAX_CALLS).map(job).collect(), InjectedFault::None);
+        Self { injected, ..Self::with_extra_stream(spec, jobs, seed) }
+    }
+
+    /// Flat calls on blocks of one warp, so long that a ring wraps around and a band has several rows of a share.
+    pub(crate) fn long_flat_calls(seed: u64) -> Self {
+        let spec = WorldSpec::new(2 + seed as usize % 2, 1);
+        let (world, rng) = (&World::lease(spec), &mut Rng::with_seed(seed));
+        let ways = [
+            (Collective::Broadcast, "pipelined gather"),
+            (Collective::Reduce, "scatter"),
+            (Collective::ReduceScatter, "scatter"),
+        ];
+        let job = |_| {
+            let (collective, path) = rng.choice(ways).unwrap();
+            let root = if collective.definition().has_root { rng.usize(..spec.ranks) } else { 0 };
+            let (rows, seed) = (rng.usize(40..48), rng.u64(..));
+            let mut problem = Problem::random(Format::F32, spec.ranks, rows, 4 * 130, seed);
+            problem.norm = None;
+            let kind = Kind { root, ..Kind::of(collective) };
+            let job = Job::small_of(kind, world, problem, paths::path(path));
+            let tiles = rows * 130 / job.plan.tile_packs() as usize;
+            assert!(tiles > RING_DEPTH as usize * job.plan.blocks(), "{}", job.plan);
+            job
+        };
+        let (jobs, injected) = ((0..3).map(job).collect(), InjectedFault::None);
         Self { injected, ..Self::with_extra_stream(spec, jobs, seed) }
     }
 

@@ -42,6 +42,7 @@ fn the_other_collectives_on_two_ranks() {
         (Collective::Reduce, paths::path("two-stage pull")),
         (Collective::AllGather, paths::path("gather")),
         (Collective::Broadcast, paths::path("gather")),
+        (Collective::Broadcast, paths::path("pipelined gather")),
         (Collective::Reduce, paths::path("scatter")),
         (Collective::ReduceScatter, paths::path("scatter")),
         (Collective::ShardedNorm, paths::path("scatter and gather")),
