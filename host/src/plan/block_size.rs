@@ -41,7 +41,7 @@ impl Limits {
 
     /// Each SM gets about the same part of the tensor.
     fn warps_for_flat_tensor(&self, work: Work, variant: Variant) -> u32 {
-        let per_sm = (work.packs() * u64::from(work.shares))
+        let per_sm = (work.packs() * u64::from(work.flat_shares))
             .div_ceil(variant.warp_packs().into())
             .div_ceil(self.useful_sms(work).into());
         let warps = per_sm.clamp(FEWEST_WARPS.into(), MAX_WARPS.into()).next_power_of_two();

@@ -1,4 +1,4 @@
-//! The automatic choice: a measured plan, or else a path by the [model](super::model) and then a grid for it.
+//! The automatic choice: a measured plan, or else the path whose grid the [model](super::model) finds quickest.
 
 use allfuse_kernels::abi::WARP_SIZE;
 use allfuse_kernels::abi::needs::{Adder, Buffers, Needs};
@@ -9,9 +9,6 @@ use super::block_size::FEWEST_WARPS;
 use super::model::{Fabric, Load};
 use super::{Bucket, Limits, Link, Module, Path, Plan, Strategy, Timed, Variant, Work};
 use crate::{Collective, Pattern};
-
-/// With a norm, two stages of the pipeline take this many more hops to fill: a thread holds half the packs.
-const NORMED_PIPELINE_HOPS: u64 = 3;
 
 impl Limits {
     /// The fastest measured plan that the call can use, if any.
@@ -97,10 +94,9 @@ impl Limits {
         let (link, has_rows) = (self.route.link, work.module.has_rows());
         let has_shares = has_rows && needs.adder == Adder::RowOwner && !needs.has_second_hop;
         let bytes = work.wire_bytes(needs) / if has_shares { ranks } else { 1 };
-        let load = Load { bytes, is_registered: work.registered.is_some(), rounds: rounds.into() };
-        let fills_slowly = has_rows && needs.buffers == Buffers::Ring && needs.has_second_hop;
-        let filling_hops = if fills_slowly { NORMED_PIPELINE_HOPS } else { 0 };
-        let hops = work.risked_hops(needs) + work.coding_hops(needs) + filling_hops;
+        let is_registered = work.registered.is_some();
+        let load = Load { bytes, is_registered, has_rows, rounds: rounds.into() };
+        let hops = work.risked_hops(needs) + work.coding_hops(needs);
         Fabric { link, ranks, sm_count }.nanoseconds(needs, load) + hops * link.hop_ns()
     }
 

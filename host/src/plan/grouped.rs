@@ -11,7 +11,7 @@ use super::{Limits, Module, Plan, Route, Variant, Work};
 use crate::call::Recipe;
 use crate::{Collective, Op};
 
-/// A member has a block for each tile, so a longer call would leave no room for others.
+/// A member has a block for each tile or band, so a longer call would leave no room for others.
 pub(crate) const MAX_MEMBER_BYTES: u64 = 128 << 10;
 /// What a call of its own costs in a graph, before its first hop.
 const LAUNCH_NS: u64 = 1000;
@@ -97,7 +97,7 @@ impl Limits {
         (is_short && self.allows(alone, variant.needs()) && is_faster()).then_some((work, variant))
     }
 
-    /// The first calls that fit with a block for each tile, on the SMs that may wait in place.
+    /// The first calls that fit with a block for each tile or band, on the SMs that may wait in place.
     fn fit_members(&self, works: &[(Work, Variant)], warps: u32) -> Members {
         let most_blocks = self.waiting_sms.min(self.sm_count).min(MAX_MEMBER_BLOCKS);
         let fit = remembering(|(work, variant): (Work, Variant)| {

@@ -286,6 +286,15 @@ mod tests {
     }
 
     #[test]
+    fn rows_that_fill_no_block_cost_every_path_its_rounds() {
+        let limits = limits(&Config::new(DType::Bf16), 2);
+        let call = Call::fused(Shape::new(160, 4096, DType::Bf16), 0, RmsNorm::new(0, 0));
+        let work = Work::of(call.recipe(), 2);
+        let plan = limits.choose(work, Strategy::Auto).unwrap();
+        assert_eq!((plan.variant.path().name, work.rounds(plan)), ("one-shot", 3));
+    }
+
+    #[test]
     fn copy_engines_that_failed_get_no_plan() {
         let mut limits = limits(&Config::new(DType::Bf16).copy_engines(), 2);
         let call = Call::fused(Shape::new(64, 4096, DType::Bf16), 0, RmsNorm::new(0, 0));

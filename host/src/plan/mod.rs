@@ -69,8 +69,8 @@ impl Choice {
 
 impl Plan {
     /// The strategy, which is never [`Strategy::Auto`]. Through host memory and in the other
-    /// [`Collective`](crate::Collective)s it tells the number of hops, except that a long flat all-reduce or reduce with
-    /// peer access is a [`Strategy::Pull`].
+    /// [`Collective`](crate::Collective)s it tells the number of hops, except that a long flat all-reduce, reduce or
+    /// broadcast with peer access is a [`Strategy::Pull`].
     pub fn strategy(&self) -> Strategy {
         Strategy::of(self.variant.needs())
     }

@@ -12,6 +12,9 @@ const STORED_BYTES_PER_NS: u64 = 4250;
 const LOADED_BYTES_PER_NS: u64 = 14_000;
 /// A flagged round has nothing else to do while it adds each rank's tile. Fitted on an H200.
 const FLAGGED_ADDEND_NS: u64 = 500;
+/// With stages a thread holds half the packs, and a pipeline of two stages takes this many more hops to
+/// fill. Fitted on an H100.
+const FILLING_HOPS: u64 = 3;
 /// Starting the copy engines, and their first piece's way out and in, take as long as this many hops.
 const COPY_HOPS: u64 = 40;
 
@@ -29,6 +32,8 @@ pub(super) struct Load {
     /// A rank's bytes. Where shares take one hop, those of a share.
     pub bytes: u64,
     pub is_registered: bool,
+    /// Whether it has stages, which give each row to one cluster.
+    pub has_rows: bool,
     /// The rounds of its grid, if that is known. Rows that fill no block take more than their bytes need.
     pub rounds: u64,
 }
@@ -64,11 +69,10 @@ impl Fabric {
         let (Self { ranks, sm_count, .. }, bytes) = (self, load.bytes);
         let (peers, slice, copies) = (ranks - 1, bytes / ranks, u64::from(!load.is_registered));
         // In a round an SM moves this many packs for each of 512 threads.
-        let rounds =
-            |packs| bytes.div_ceil(sm_count * u64::from(MAX_DATA_THREADS * PACK_BYTES) * packs);
+        let bytes_a_round = |packs| sm_count * u64::from(MAX_DATA_THREADS * PACK_BYTES) * packs;
+        let rounds = |packs| bytes.div_ceil(bytes_a_round(packs)).max(load.rounds);
         // Outside a pipeline, the fence between two rounds counts as one more hop.
-        let in_turn =
-            |hops: u64, packs| ((hops + 1) * rounds(packs).max(load.rounds)).saturating_sub(1);
+        let in_turn = |hops: u64, packs| ((hops + 1) * rounds(packs)).saturating_sub(1);
         // Through host memory, later rounds wait while other blocks' packs are on their way.
         let flagged = |packs| if self.link == Link::HostMemory { 1 } else { rounds(packs).max(1) };
         let trips = |loads: u64| loads.div_ceil(MAX_LOADS as u64);
@@ -96,7 +100,10 @@ impl Fabric {
                 (3, trips(4 * peers) * rounds(4), bytes, peers * bytes)
             }
             (Buffers::Ring, _) => {
-                (2 + copies, (trips(ranks) + 1) * rounds(4), copies * bytes + slice, 2 * bytes)
+                let is_slow = load.has_rows && self.link == Link::OneGpu;
+                let filling = if is_slow { FILLING_HOPS } else { 0 };
+                let hops = filling + (trips(ranks) + 1) * rounds(4);
+                (2 + copies, hops, copies * bytes + slice, 2 * bytes)
             }
             (Buffers::Flagged, Adder::EveryRank) => (flagged(2), flagged(2), bytes, peers * bytes),
             (Buffers::Flagged, Adder::RunOwner) => {
@@ -125,7 +132,7 @@ mod tests {
     /// The paths that win in turn for 1 to 8192 tokens of 16 KiB, each with its first token count.
     fn winners(fabric: Fabric, is_registered: bool) -> Vec<(u64, &'static str)> {
         let winner = |tokens: u64| {
-            let load = Load { bytes: tokens << 14, is_registered, rounds: 0 };
+            let load = Load { bytes: tokens << 14, is_registered, ..Load::default() };
             let cost = |path: &Path| fabric.nanoseconds(path.needs, load);
             let variants = Route { link: fabric.link, wire: Wire::Raw, has_copy_engines: true }
                 .variants(Module::all_reduce(DType::Bf16, Pattern::fused()));

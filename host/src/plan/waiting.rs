@@ -40,7 +40,7 @@ impl Limits {
 
     /// The SMs that a short call keeps to, if those are not all that the rank has.
     fn short_call_sms(&self, work: Work) -> Option<u32> {
-        let bytes = work.packs() * u64::from(work.shares * PACK_BYTES);
+        let bytes = work.packs() * u64::from(work.flat_shares * PACK_BYTES);
         let bytes = match work.module.flow() {
             Flow::Gathered => bytes * u64::from(self.world_size),
             // The rows' lengths differ between ranks, and may be many times an SM's share.

@@ -30,7 +30,7 @@ pub(crate) struct Work {
     /// The packs of this rank's rows, which in a split norm may be fewer. No plan depends on it.
     pub(super) own_packs: u32,
     /// In a flat scatter each share has tiles of its own, and `tokens` counts one share's. Otherwise 1.
-    pub(super) shares: u32,
+    pub(super) flat_shares: u32,
     /// The number of ranks that the tiling's rows are shared out to. 1 unless the result is scattered.
     pub(super) owners: u32,
     pub registered: Option<RegisteredInput>,
@@ -66,8 +66,8 @@ impl Work {
             recipe.widest.map_or(row_packs, |_| row_packs.min(packs(recipe.extent.shape()) as u32));
         let is_scattered = recipe.definition().flow == Flow::Scattered;
         let owners = if is_scattered && module.has_rows() { world_size } else { shares };
-        let (shares, owners) = (shares as u32, owners as u32);
-        Self { shares, owners, own_packs, ..Self::of_rows(module, tokens as u32, row_packs) }
+        let (flat_shares, owners) = (shares as u32, owners as u32);
+        Self { flat_shares, owners, own_packs, ..Self::of_rows(module, tokens as u32, row_packs) }
     }
 
     pub(super) fn of_rows(module: Module, tokens: u32, row_packs: u32) -> Self {
@@ -76,7 +76,7 @@ impl Work {
             tokens,
             row_packs,
             own_packs: row_packs,
-            shares: 1,
+            flat_shares: 1,
             owners: 1,
             registered: None,
             overwrites_registered: false,
@@ -97,7 +97,7 @@ impl Work {
             let tile = plan.tile_packs();
             let rows = self.packs().div_ceil(tile.into()).max(1);
             let last = (self.packs() - (rows - 1) * u64::from(tile)) as u32;
-            (rows as u32 * self.shares, tile, last)
+            (rows as u32 * self.flat_shares, tile, last)
         };
         let Plan { clusters, cluster_size, warps, .. } = plan;
         let data_threads = warps * WARP_SIZE;

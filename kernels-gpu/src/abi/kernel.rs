@@ -46,7 +46,8 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Whether a [band](super::bands) may have several rows of one share. A norm takes one a round.
+    /// Whether a [band](super::bands) may have several rows of one share. Of the kernels whose rows
+    /// have owners, only the flat ones, which take an operation, allow that: a norm takes one row a round.
     pub const fn has_deep_bands(&self) -> bool {
         let has_owners = matches!(self.needs.adder, Adder::RowOwner);
         self.needs.has_bands && (self.has_operation || !has_owners)

@@ -48,6 +48,8 @@ impl<T: Thread, W: Warp<Thread = T>, E: Element, const K: usize> Flagged<'_, W, 
 
     /// Starts the round, and posts the rows of a band that other ranks own. Then adds up this
     /// rank's row, and returns its tile and its sum. The tile is empty if the band has no such row.
+    ///
+    /// Unlike a plain scatter it loads in one place, since a prologue with experts is too long to repeat.
     pub(crate) fn reduce_scatter(
         &mut self,
         band: Tile<T, E, K>,

@@ -15,13 +15,16 @@ impl Context {
     pub(crate) unsafe fn of_thread() -> Result<Arc<Self>> {
         let driver = Driver::get()?;
         // SAFETY: writes one handle.
-        if output(|raw| unsafe { driver.cuCtxGetCurrent(raw) })?.is_null() {
+        let raw = output(|raw| unsafe { driver.cuCtxGetCurrent(raw) })?;
+        if raw.is_null() {
             return Self::primary(0);
         }
+        // SAFETY: writes one integer.
+        let ordinal = output(|ordinal| unsafe { driver.cuCtxGetDevice(ordinal) })?;
+        // A primary context that has been reset answers no other question until it is retained.
+        let primary = Self::primary(ordinal as usize)?;
         // SAFETY: the caller's promise.
-        let current = unsafe { Self::current() }?;
-        let primary = Self::primary(current.ordinal() as usize)?;
-        Ok(if primary.id()? == current.id()? { primary } else { current })
+        if primary.raw == raw { Ok(primary) } else { unsafe { Self::current() } }
     }
 
     /// The CUDA runtime's number for the GPU.

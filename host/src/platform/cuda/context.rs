@@ -19,7 +19,7 @@ const SPLITS_SINCE: i32 = 12050;
 pub(crate) struct Context {
     pub(super) driver: &'static Driver,
     pub(super) gpu: Gpu,
-    raw: CUcontext,
+    pub(super) raw: CUcontext,
     ownership: Ownership,
 }
 
