@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use allfuse_kernels::abi::admission::owner_id;
 use allfuse_kernels::abi::args::{self, Args, LaunchFlags, Tiling};
-use allfuse_kernels::abi::kernel::MAX_CLUSTER_SIZE;
 use allfuse_kernels::abi::layout::private;
 use allfuse_kernels::abi::needs::Buffers;
 use allfuse_kernels::abi::stages::Stages;
@@ -107,7 +106,9 @@ impl Engine {
             Ok((Tenant::join(platform, queue, id, sharers > 1)?, stream))
         });
         let (mut tenant, stream) = group.confirm("making its stream", joined)?;
-        let sms = group.exchange("counting its SMs", Ok(count_sms(platform, &tenant, sharers)))?;
+        let (in_context, on_gpu) = (platform.sm_count(), platform.gpu_sm_count());
+        let sms = Sms::of(in_context, on_gpu, sharers, tenant.must_leave_room());
+        let sms = group.exchange("counting its SMs", Ok(sms))?;
         let sms = sms.into_iter().reduce(Sms::least).expect("there is a rank");
         let limits = Limits::new(config, world_size, arch, link, sms, residency);
         limits.check_widest_rows(config)?;
@@ -297,17 +298,6 @@ impl Engine {
     fn index_of(&self, module: Module) -> usize {
         let index = self.modules.iter().position(|(loaded, _)| *loaded == module);
         index.expect("a supported call's module is loaded")
-    }
-}
-
-/// What this rank's calls may use of its device, which `sharers` ranks of the communicator run on.
-fn count_sms(platform: &dyn Platform, tenant: &Tenant, sharers: u32) -> Sms {
-    let half = |sms: u32| (sms / 2).max(MAX_CLUSTER_SIZE);
-    let own = platform.sm_count() / sharers;
-    Sms {
-        own,
-        while_waiting: own.min(half(platform.gpu_sm_count()) / sharers),
-        most_blocks: if tenant.must_leave_room() { half(own) } else { u32::MAX },
     }
 }
 

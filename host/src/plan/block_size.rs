@@ -76,7 +76,9 @@ impl Limits {
             // A band should have a row of every rank, if a cluster can then cover the row.
             (Buffers::Flagged, Adder::RowOwner) if work.module.flow() == Flow::Scattered => {
                 let covering = work.row_packs.div_ceil(warp_packs * MAX_CLUSTER_SIZE);
-                for_each_rank(MAX_TILE_PACKS).max(covering).max(FEWEST_WARPS)
+                let is_flat = !work.module.has_rows() && !self.route.link.is_slow();
+                let least = if is_flat { self.warps_that_fill(work) } else { FEWEST_WARPS };
+                for_each_rank(MAX_TILE_PACKS).max(covering).max(least)
             }
             (Buffers::Flagged, Adder::RowOwner | Adder::Nobody) => {
                 self.most_warps_for_adjacent_rows(work, variant)
@@ -87,7 +89,7 @@ impl Limits {
     }
 
     /// Over several rounds of a gather or a reduce, small blocks are best: they share an SM, and each fills
-    /// a buffer for a handshake. But the channels must suffice to fill the SMs with them.
+    /// a buffer for a handshake.
     fn most_warps_for_adjacent_rows(&self, work: Work, variant: Variant) -> u32 {
         let all_warps = MAX_WARPS * self.useful_sms(work);
         if self.route.link.is_slow() {
@@ -95,7 +97,13 @@ impl Limits {
         } else if work.packs() <= u64::from(all_warps * variant.warp_packs()) {
             MAX_WARPS
         } else {
-            (all_warps / self.channels.max(1)).next_power_of_two().max(FEWEST_WARPS)
+            self.warps_that_fill(work)
         }
+    }
+
+    /// The smallest block with which the channels suffice to fill the SMs.
+    fn warps_that_fill(&self, work: Work) -> u32 {
+        let all_warps = MAX_WARPS * self.useful_sms(work);
+        (all_warps / self.channels.max(1)).next_power_of_two().max(FEWEST_WARPS)
     }
 }

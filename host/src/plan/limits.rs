@@ -10,7 +10,7 @@ use allfuse_kernels::abi::workspace::{self, LINE_BYTES, Layout, RUN_BYTES, WIDE_
 use allfuse_kernels::abi::{PACK_BYTES, WARP_SIZE};
 use serde::{Deserialize, Serialize};
 
-use super::{Link, MAX_WARPS, Module, Multicast, Plan, Route, Strategy, Table, Variant, Work};
+use super::{Link, MAX_WARPS, Module, Multicast, Plan, Route, Sms, Strategy, Table, Variant, Work};
 use crate::platform::Kernel;
 use crate::{Arch, Config, Error, Result, copies};
 
@@ -54,28 +54,6 @@ impl Residency {
 
     fn most_blocks(&self) -> u32 {
         self.0.values().flatten().map(|by_size| by_size[0].into()).max().unwrap_or(0)
-    }
-}
-
-/// What a rank's calls may use of its device.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Sms {
-    /// Its equal part of the device's SMs.
-    pub own: u32,
-    /// The most that a call may hold while it waits for a peer.
-    pub while_waiting: u32,
-    /// The most blocks of any call.
-    pub most_blocks: u32,
-}
-
-impl Sms {
-    /// The SMs that both ranks may use.
-    pub(crate) fn least(self, other: Self) -> Self {
-        Self {
-            own: self.own.min(other.own),
-            while_waiting: self.while_waiting.min(other.while_waiting),
-            most_blocks: self.most_blocks.min(other.most_blocks),
-        }
     }
 }
 

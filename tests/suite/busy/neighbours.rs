@@ -70,3 +70,23 @@ fn gpu_a_waiting_call_leaves_room_for_a_late_ranks_work() {
         }
     }
 }
+
+/// With waiting blocks on every SM, other streams' kernels could leave the last rank no room that suits it.
+#[gpu_test::gpu_test]
+fn gpu_ranks_of_one_context_leave_the_last_some_whole_sms() {
+    let machine = Machine::gpu();
+    for world_size in [2, 4] {
+        let devices = machine.devices_in_one_context(world_size);
+        let name = devices[0].to_string();
+        let sms: usize = name.rsplit(' ').nth(1).unwrap().parse().unwrap();
+        let group = Group::connect(&devices, &impatient(&machine));
+        let sums = stage(&group, 40_000, 1.0);
+        for plan in group.communicator().plans(&sums[0].call()).unwrap() {
+            assert!((world_size - 1) * plan.blocks() < sms, "{plan} on {name}");
+            group.perform(Mode::Eager, 1, |rank, _| {
+                rank.launch(&sums[rank.index].call().plan(plan))
+            });
+        }
+        sums.iter().for_each(|sum| sum.assert_is(world_size as f32));
+    }
+}

@@ -1,13 +1,13 @@
 //! The INT8 wire: the reference's bits on every plan and transport.
 
-use allfuse::{Fault, TransportKind, Wire};
+use allfuse::{Fault, Wire};
 use allfuse_reference::Format::{Bf16, F16, F32};
 use allfuse_reference::{Fusion, Problem, Tensor};
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 
 use super::{Tensors, With, config, connect, one_of_each_path, plans, random, run, run_plans};
 use crate::faults::fault_of;
-use crate::rig::Machine;
+use crate::rig::{Demands, Machine};
 
 on_both_back_ends!(
     every_path_and_transport_has_the_references_bits,
@@ -15,7 +15,7 @@ on_both_back_ends!(
     ranks_that_differ_in_it_are_named,
 );
 
-const TRANSPORTS: [TransportKind; 2] = [TransportKind::Peer, TransportKind::Host];
+const TRANSPORTS: [Demands; 2] = [Demands::PEER_ACCESS, Demands::HOST_MEMORY];
 
 fn every_path_and_transport_has_the_references_bits(machine: &Machine) {
     // A row ends within a group of 32.
@@ -26,12 +26,12 @@ fn every_path_and_transport_has_the_references_bits(machine: &Machine) {
         random(F32, 3, tokens, hidden).plain(),
     ]
     .map(With::int8_wire);
-    for transport in TRANSPORTS {
-        let group = machine.connect(3, config(&cases).transport(transport));
+    for (demands, is_host) in TRANSPORTS.into_iter().zip_eq([false, true]) {
+        let group = machine.demanding(demands).connect(3, config(&cases));
         for (turn, case) in cases.iter().enumerate() {
             let plans = one_of_each_path(plans(&group, case), turn);
             let compresses = plans.iter().any(|plan| plan.wire() == Wire::Lossless);
-            assert_eq!(compresses, transport == TransportKind::Host);
+            assert_eq!(compresses, is_host);
             run_plans(&group, case, plans);
         }
     }
@@ -48,7 +48,7 @@ fn what_is_not_finite_spoils_its_own_group_alone(machine: &Machine) {
         case
     };
     let groups = TRANSPORTS
-        .map(|it| machine.connect(2, config(&[with(0.0)]).transport(it).wire(Wire::Lossless)));
+        .map(|it| machine.demanding(it).connect(2, config(&[with(0.0)]).wire(Wire::Lossless)));
     for (group, case) in iproduct!(&groups, specials.map(with)) {
         run(group, &case);
         let sum = case.solve().total;
