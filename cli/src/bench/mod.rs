@@ -10,6 +10,7 @@ mod workload;
 
 use std::time::Duration;
 
+use allfuse::harness::can_time;
 use allfuse::{Call, Config, Plan, Shape, Strategy, TuneOptions, Tuning};
 use allfuse_reference::Format;
 use anyhow::{Context, Result};
@@ -198,6 +199,7 @@ impl Args {
             if cell.has_all_plans { team.communicator().plans(&call)? } else { Vec::new() };
         let is_asked = |strategy| self.strategy.contains(&strategy);
         others.retain(|plan| is_asked(Strategy::Auto) || is_asked(plan.strategy()));
+        others.retain(|&plan| can_time(team.communicator(), plan, bytes(cell.shape)));
         let plans = chosen.iter().chain(&others).unique();
         Ok(plans.map(|plan| (Some(*plan), chosen.contains(plan))).collect())
     }

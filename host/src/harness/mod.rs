@@ -12,7 +12,7 @@ use allfuse_kernels::abi::{Constants, PACK_BYTES, WARP_SIZE};
 use allfuse_kernels::harness::ProducerArgs;
 
 pub use self::flush::Flush;
-pub use self::gate::{Gate, MOST_COPIED_CALLS, replay_ungated};
+pub use self::gate::{Gate, MOST_COPIED_CALLS, can_time, replay_ungated};
 use crate::communicator::entries;
 use crate::plan::Link;
 pub use crate::platform::cpu::Defect;

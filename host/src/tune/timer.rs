@@ -10,7 +10,7 @@ use super::cells::Cell;
 use super::options::Cache;
 use super::search::{self, Measure, REPLAYS};
 use super::tensors::Tensors;
-use crate::harness::{Flush, Gate, MOST_COPIED_CALLS, replay_ungated};
+use crate::harness::{Flush, Gate, MOST_COPIED_CALLS, can_time, replay_ungated};
 use crate::plan::{Table, Timed};
 use crate::setup::Group;
 use crate::{Backend, Call, Communicator, Error, Graph, Plan, Result, Stream, TuneOptions};
@@ -79,7 +79,10 @@ impl Timer<'_, '_> {
 
     fn rank_plans(&mut self, cell: &Cell, budget: Duration) -> Result<Vec<Timed>> {
         let calls = self.tensors.calls(self.communicator, cell);
-        let (plans, length) = (self.communicator.candidates(&calls[0])?, self.graph_length(cell));
+        let (mut plans, length) =
+            (self.communicator.candidates(&calls[0])?, self.graph_length(cell));
+        let bytes = cell.shape.tokens * cell.shape.row_bytes();
+        plans.retain(|&plan| can_time(self.communicator, plan, bytes));
         let flushes_ns = if self.flush.is_some() { self.time_flushes(length)? } else { 0 };
         let mut timer = CellTimer { timer: self, calls, length, flushes_ns };
         let ranking = search::rank(&mut timer, plans, budget)?;
