@@ -101,9 +101,10 @@ impl Limits {
         }
     }
 
-    /// The smallest block with which the channels suffice to fill the SMs.
+    /// The smallest block that fills the SMs, with as many blocks as the call may have.
     fn warps_that_fill(&self, work: Work) -> u32 {
         let all_warps = MAX_WARPS * self.useful_sms(work);
-        (all_warps / self.channels.max(1)).next_power_of_two().max(FEWEST_WARPS)
+        let blocks = self.short_call_sms(work).unwrap_or(u32::MAX).min(self.channels);
+        (all_warps / blocks.max(1)).next_power_of_two().max(FEWEST_WARPS)
     }
 }

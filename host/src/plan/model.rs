@@ -114,7 +114,9 @@ impl Fabric {
             (Buffers::Flagged, Adder::RowOwner | Adder::Nobody)
                 if self.link != Link::HostMemory =>
             {
-                (flagged(8), trips(4 * peers) * flagged(4), bytes, peers * bytes)
+                let adds_by_runs = needs.adder == Adder::RowOwner && trips(4 * ranks) > 1;
+                let trips = if adds_by_runs { 4 } else { trips(4 * peers) };
+                (flagged(8), trips * flagged(4), bytes, peers * bytes)
             }
             (Buffers::Flagged, _) => (1, 1, bytes, peers * bytes),
             (Buffers::Copied, _) => (1, COPY_HOPS, 2 * ranks * bytes, 2 * ranks * bytes),

@@ -21,9 +21,10 @@ impl Limits {
     }
 
     /// The most blocks of a transfer of messages. No admission can wait for just one peer, so a transfer
-    /// always waits in place, on at most a quarter of the GPU.
+    /// always waits in place, on a quarter of the GPU, or on half where that is too few to fill a link.
     pub(crate) fn most_transfer_blocks(&self) -> u32 {
-        (self.waiting_sms / 2).min(self.sm_count).min(self.most_blocks).clamp(1, 32)
+        let blocks = (self.waiting_sms / 2).clamp(16, 32).min(self.waiting_sms);
+        blocks.min(self.sm_count).min(self.most_blocks).max(1)
     }
 
     /// The SMs that a call can keep busy.
@@ -39,7 +40,7 @@ impl Limits {
     }
 
     /// The SMs that a short call keeps to, if those are not all that the rank has.
-    fn short_call_sms(&self, work: Work) -> Option<u32> {
+    pub(super) fn short_call_sms(&self, work: Work) -> Option<u32> {
         let bytes = work.packs() * u64::from(work.flat_shares * PACK_BYTES);
         let bytes = match work.module.flow() {
             Flow::Gathered => bytes * u64::from(self.world_size),
