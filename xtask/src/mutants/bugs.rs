@@ -28,6 +28,11 @@ pub const NO_SELF_TEST: Patch = Patch {
 
 pub const BUGS: &[Patch] = &[
     Patch {
+        name: "keep-another-owners-residual",
+        file: "kernels-gpu/src/collective/scatter.rs",
+        edits: &[("|own| slots.residual_of_owner(own)", "|own| own")],
+    },
+    Patch {
         name: "announce-the-last-tile-early",
         file: "kernels-gpu/src/exchange/flagged.rs",
         edits: &[("self.cx.has_tile(self.round + 1)", "self.exists()")],
@@ -236,6 +241,20 @@ pub const GATHER_BUGS: &[Patch] = &[Patch {
     edits: &[("in self.filled_slots(sources, true)", "in [Target::when(false, 0)]")],
 }];
 
+/// Only calls of many rounds show these.
+pub const LONG_CALL_BUGS: &[Patch] = &[
+    Patch {
+        name: "leave-a-broadcast-unread",
+        file: "kernels-gpu/src/collective/gather.rs",
+        edits: &[("ring.await_readers();", "")],
+    },
+    Patch {
+        name: "add-one-row-of-a-band",
+        file: "kernels-gpu/src/block/tile.rs",
+        edits: &[("for n in 0..self.cx.band_depth()", "for n in 0..1")],
+    },
+];
+
 /// The calls that all release late must catch it.
 pub const RELEASE_BUGS: &[Patch] = &[Patch {
     name: "release-after-clearing",
@@ -322,7 +341,8 @@ pub const GROUP_BUGS: &[Patch] = &[
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// long runs, second block or tiles of several sizes. It would take minutes to say so, or with a torn
 /// head in every lane never end.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 34] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 37] = [
+    "add-one-row-of-a-band",
     "admit-without-the-lock",
     "announce-the-last-tile-early",
     "clear-only-this-tiles-rows",
@@ -332,6 +352,8 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 34] = [
     "fill-an-unread-slot",
     "flagged-buffers-early-in-the-ring",
     "keep-a-false-tag",
+    "keep-another-owners-residual",
+    "leave-a-broadcast-unread",
     "leave-before-the-last-epilogue",
     "leave-the-inbox-full",
     "leave-the-low-bits",

@@ -145,9 +145,10 @@ impl Scenario {
             (Collective::Reduce, "scatter"),
             (Collective::ReduceScatter, "scatter"),
         ];
+        // The calls are alike, so that each overwrites what a slow peer still reads of the one before.
+        let (collective, path) = ways[seed as usize % ways.len()];
+        let root = if collective.definition().has_root { rng.usize(..spec.ranks) } else { 0 };
         let job = |_| {
-            let (collective, path) = rng.choice(ways).unwrap();
-            let root = if collective.definition().has_root { rng.usize(..spec.ranks) } else { 0 };
             let (rows, seed) = (rng.usize(40..48), rng.u64(..));
             let mut problem = Problem::random(Format::F32, spec.ranks, rows, 4 * 130, seed);
             problem.norm = None;
@@ -157,7 +158,7 @@ impl Scenario {
             assert!(tiles > RING_DEPTH as usize * job.plan.blocks(), "{}", job.plan);
             job
         };
-        let (jobs, injected) = ((0..3).map(job).collect(), InjectedFault::None);
+        let (jobs, injected) = ((0..MAX_CALLS).map(job).collect(), InjectedFault::None);
         Self { injected, ..Self::with_extra_stream(spec, jobs, seed) }
     }
 

@@ -89,7 +89,7 @@ fn the_low_bits_of_a_gather_are_taken_once() {
 /// The calls of the other schedules are too short to use a broadcast's ring twice, or to fill a band.
 #[test]
 fn long_flat_calls_use_their_buffers_again() {
-    assert_eq!(faults_in(Scenario::long_flat_calls, 0..100), 0);
+    assert_eq!(faults_in(Scenario::long_flat_calls, 0..30), 0);
 }
 
 /// Ranks that share SMs rely on it, and one warp's release counts for its block.
