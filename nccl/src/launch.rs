@@ -23,7 +23,8 @@ pub(crate) struct Launch {
 
 impl Launch {
     /// # Safety
-    /// The buffers and the stream are as NCCL demands for this work, until it has run.
+    /// The buffers and the stream are as NCCL demands for this work, until it has run. The communicator
+    /// has checked its calls.
     pub(crate) unsafe fn new(comm: Arc<Comm>, work: Work, stream: RawStream) -> Self {
         Self { comm, stream, work: Some(work) }
     }
@@ -35,12 +36,12 @@ impl Launch {
 
     pub(crate) fn run(mut self) -> Result<()> {
         let Some(work) = self.work.take() else { return Ok(()) };
-        // SAFETY: the caller of `new` has promised valid buffers and a live stream.
+        // SAFETY: the caller of `new` has promised checked calls, valid buffers and a live stream.
         self.comm.launch(self.stream, |communicator, stream| unsafe {
             match work {
                 Work::Calls(calls) => match &calls[..] {
                     [call] => communicator.launch(call, stream),
-                    calls => communicator.launch_group(calls, stream),
+                    calls => communicator.launch_checked_group(calls, stream),
                 },
                 Work::Messages(messages) => communicator.transfer(&messages, stream),
             }

@@ -30,6 +30,20 @@ impl Communicator {
     /// # Safety
     /// As for `launch`, with each call. A call may use the tensors of an earlier one.
     pub unsafe fn launch_group(&self, calls: &[Call], stream: RawStream) -> Result<()> {
+        let checked = calls.iter().try_for_each(|call| self.check(call));
+        // SAFETY: the caller's promise.
+        checked.inspect_err(|_| unsafe { self.skip_each(calls, stream) })?;
+        // SAFETY: the caller's promise, and the checks above.
+        unsafe { self.launch_checked_group(calls, stream) }
+    }
+
+    /// Spares the NCCL library a second check of each call, which is a fifth of a group's work on the host.
+    /// Public only for that library. Any release may change it.
+    ///
+    /// # Safety
+    /// As for [`launch_group`](Self::launch_group), and each call has passed [`check`](Self::check).
+    #[doc(hidden)]
+    pub unsafe fn launch_checked_group(&self, calls: &[Call], stream: RawStream) -> Result<()> {
         let is_admitted = |blocks| self.world_size() > 1 && !self.engine.tenant.claim(blocks);
         // SAFETY: the caller's promise.
         unsafe { self.launch_group_with(calls, stream, is_admitted) }
@@ -38,7 +52,7 @@ impl Communicator {
     /// `is_admitted` says whether a shared launch of so many blocks needs admission.
     ///
     /// # Safety
-    /// As for [`launch_group`](Self::launch_group).
+    /// As for [`launch_checked_group`](Self::launch_checked_group).
     pub(crate) unsafe fn launch_group_with(
         &self,
         mut calls: &[Call],
@@ -46,10 +60,8 @@ impl Communicator {
         mut is_admitted: impl FnMut(u32) -> bool,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        let skip = |calls: &[Call]| calls.iter().for_each(|_| unsafe { self.skip_on(stream) });
-        let checked = self.check_awake().and_then(|()| self.status());
-        let checked = checked.and_then(|()| calls.iter().try_for_each(|call| self.check(call)));
-        checked.inspect_err(|_| skip(calls))?;
+        let skip = |calls: &[Call]| unsafe { self.skip_each(calls, stream) };
+        self.check_awake().and_then(|()| self.status()).inspect_err(|_| skip(calls))?;
         while let Some(first) = calls.first() {
             let automatic = calls.iter().take_while(|call| call.options.choice.is_automatic());
             let members = self.engine.limits.members(automatic.map(Call::recipe));
@@ -70,6 +82,13 @@ impl Communicator {
             calls = rest;
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// `stream` is live.
+    unsafe fn skip_each(&self, calls: &[Call], stream: RawStream) {
+        // SAFETY: the caller's promise.
+        calls.iter().for_each(|_| unsafe { self.skip_on(stream) });
     }
 
     /// A call that depends on an earlier one starts another kernel. It keeps its channels and its

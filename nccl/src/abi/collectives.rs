@@ -107,7 +107,7 @@ fn broadcast(comm: &Comm, bytes: usize, root: i32, input: Buffer, output: Buffer
 /// wait for the other ranks then.
 ///
 /// # Safety
-/// As for [`Launch::new`].
+/// The buffers and the stream are as [`Launch::new`] demands.
 unsafe fn submit(
     comm: Handle,
     count: usize,
@@ -121,7 +121,7 @@ unsafe fn submit(
             let call = config.and(call(&comm))?;
             comm.check_usable()?;
             comm.communicator().check(&call)?;
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's promise, and the check above.
             Ok((count > 0).then(|| unsafe { Launch::new(comm, Work::Calls(vec![call]), stream) }))
         });
         if let (Err(_), Some(comm)) = (&launch, lifetime.comm()) {
