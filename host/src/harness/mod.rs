@@ -2,6 +2,7 @@
 //!
 //! Public only for this project's program, benches and tests. Any release may change it.
 
+mod copies;
 mod flush;
 mod gate;
 
@@ -11,8 +12,9 @@ use allfuse_kernels::abi::stages::Stages;
 use allfuse_kernels::abi::{Constants, PACK_BYTES, WARP_SIZE};
 use allfuse_kernels::harness::ProducerArgs;
 
+pub use self::copies::{MOST_COPIED_CALLS, can_time, replay_ungated};
 pub use self::flush::Flush;
-pub use self::gate::{Gate, MOST_COPIED_CALLS, can_time, replay_ungated};
+pub use self::gate::Gate;
 use crate::communicator::entries;
 use crate::plan::Link;
 pub use crate::platform::cpu::Defect;
