@@ -17,7 +17,7 @@ impl Comm {
     /// Joins the ranks of `nccl`, on its stream. Every one of them must call this, each on a thread or in a
     /// process of its own. They may span the hosts of an NVLink domain.
     ///
-    /// A failure is also logged through `tracing`. **This has not run on a GPU.**
+    /// A failure is also logged through `tracing`. **This has run only among ranks of one GPU.**
     pub fn from_nccl(config: &Config, nccl: &nccl::Comm) -> Result<Self> {
         let stream = nccl.stream();
         let rank = Rank::connect_through(config, &mut nccl_bootstrap(nccl), || open(&stream))?;
