@@ -66,7 +66,7 @@ pub struct Message {
     pub peer: u8,
     /// How many earlier messages of this peer and direction were refused, which both ends compare.
     pub refusals: u8,
-    /// The size of a chunk: [`Links::chunk_runs`].
+    /// The number of runs in a chunk, on which both ends must agree.
     pub chunk_runs: u8,
     /// The first of the grid's warps that move the message.
     pub first_warp: u16,
@@ -87,11 +87,6 @@ pub struct Links {
 }
 
 impl Links {
-    /// A short message is spread thinly, because a chunk of one run needs no fence.
-    pub fn chunk_runs(self, bytes: u64) -> u32 {
-        bytes.div_ceil((self.per_peer * RUN_BYTES).into()).clamp(1, CHUNK_RUNS.into()) as u32
-    }
-
     /// The slot that `sender` fills in a link, in the receiver's workspace. `slot` is 0 or 1.
     pub const fn slot(self, sender: u32, link: u32, slot: u32) -> u32 {
         self.start + (sender * self.per_peer + link) * LINK_BYTES + slot * SLOT_BYTES

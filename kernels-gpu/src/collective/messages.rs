@@ -25,13 +25,10 @@ pub(super) fn transfer<T: Thread>(cx: Context<T>, args: &MessageArgs) {
         let mut chunk = Chunk { cx, message, index: own };
         while own < message.warps.into() && chunk.exists() {
             let link = Link::new(&mut warp, args.links, message, chunk.index);
-            let (load, store) = (|run| chunk.load(run), |run, packs| chunk.store(run, packs));
-            match message.direction {
-                Direction::Send => link.send(chunk.runs(), load),
-                Direction::Receive => link.receive(chunk.runs(), store),
-                Direction::Copy => {
-                    (0..chunk.runs()).step_by(MAX_LOADS).for_each(|run| store(run, load(run)));
-                }
+            // A short message would spend most of its time on a batch's absent runs.
+            match message.chunk_runs {
+                1 => chunk.transfer::<1>(link),
+                _ => chunk.transfer::<MAX_LOADS>(link),
             }
             chunk.index += u32::from(message.warps);
         }
@@ -61,6 +58,18 @@ struct Chunk<T> {
 }
 
 impl<T: Thread> Chunk<T> {
+    /// Does this end's part, in batches of `N` runs.
+    #[inline(always)]
+    fn transfer<const N: usize>(self, link: Link<T>) {
+        let runs = if N == 1 { 1 } else { self.runs() };
+        let (load, store) = (|run| self.load::<N>(run), |run, packs| self.store(run, packs));
+        match self.message.direction {
+            Direction::Send => link.send(runs, load),
+            Direction::Receive => link.receive(runs, store),
+            Direction::Copy => (0..runs).step_by(N).for_each(|run| store(run, load(run))),
+        }
+    }
+
     /// An empty message has one chunk too, so that its ends compare their sizes.
     fn exists(self) -> bool {
         self.offset() < self.message.bytes.max(1)
@@ -72,25 +81,25 @@ impl<T: Thread> Chunk<T> {
     }
 
     /// This lane's packs of the runs from `first` on.
-    fn load(self, first: u32) -> [Pack; MAX_LOADS] {
+    fn load<const N: usize>(self, first: u32) -> [Pack; N] {
         let (cx, tensor) = (self.cx, self.message.from);
         if self.has_whole_packs(tensor) {
             // SAFETY: an enabled pack lies in the tensor.
             return from_fn(|i| unsafe { cx.thread.load(self.pack(tensor, first, i), Pack::ZERO) });
         }
         rarely();
-        self.span(tensor, first).load(cx, [Pack::ZERO; MAX_LOADS])
+        self.span::<N>(tensor, first).load(cx, [Pack::ZERO; N])
     }
 
-    fn store(self, first: u32, packs: [Pack; MAX_LOADS]) {
+    fn store<const N: usize>(self, first: u32, packs: [Pack; N]) {
         let (cx, tensor) = (self.cx, self.message.to);
         if self.has_whole_packs(tensor) {
             // SAFETY: an enabled pack lies in the tensor.
-            return (0..MAX_LOADS)
+            return (0..N)
                 .for_each(|i| unsafe { cx.thread.store(self.pack(tensor, first, i), packs[i]) });
         }
         rarely();
-        self.span(tensor, first).store(cx, packs);
+        self.span::<N>(tensor, first).store(cx, packs);
     }
 
     fn has_whole_packs(self, tensor: Address) -> bool {
@@ -104,8 +113,8 @@ impl<T: Thread> Chunk<T> {
     }
 
     /// The batch of runs from `first` on.
-    fn span(self, tensor: Address, first: u32) -> Span {
-        let count = (self.bytes() - first * RUN_BYTES).min(MAX_LOADS as u32 * RUN_BYTES);
+    fn span<const N: usize>(self, tensor: Address, first: u32) -> Span {
+        let count = (self.bytes() - first * RUN_BYTES).min(N as u32 * RUN_BYTES);
         // SAFETY: the tensor has the message's bytes, and the chunk lies within those.
         unsafe { Span::new(self.cx, self.address(tensor, first * RUN_BYTES), 0, count) }
     }

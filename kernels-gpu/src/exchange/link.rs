@@ -8,7 +8,6 @@
 use core::array::from_fn;
 
 use crate::abi::fault::{Cause, Finding, Header};
-use crate::abi::kernel::MAX_LOADS;
 use crate::abi::messages::{Direction, Links, Message, size_parts};
 use crate::abi::workspace::{LINE_BYTES, RUN_BYTES};
 use crate::abi::{PACK_BYTES, Pack};
@@ -40,16 +39,16 @@ impl<'a, T: Thread> Link<'a, T> {
     }
 
     /// Sends `runs` runs. `load` gives this lane's packs of a batch of them.
-    pub(crate) fn send(mut self, runs: u32, load: impl Fn(u32) -> [Pack; MAX_LOADS]) {
+    pub(crate) fn send<const N: usize>(mut self, runs: u32, load: impl Fn(u32) -> [Pack; N]) {
         let (thread, mut head) = (self.warp.cx.uncached(), Pack::ZERO);
-        for first in (0..runs).step_by(MAX_LOADS) {
+        for first in (0..runs).step_by(N) {
             let packs = load(first);
             if first == 0 {
                 head = packs[0];
                 self.count_chunk();
                 self.await_credit();
             }
-            for i in 0..MAX_LOADS {
+            for i in 0..N {
                 let run = first + i as u32;
                 // SAFETY: a pack of the peer's slot. Relaxed: the fence below releases it.
                 unsafe {
@@ -74,11 +73,11 @@ impl<'a, T: Thread> Link<'a, T> {
     }
 
     /// Gives `store` this lane's packs of `runs` runs, a batch at a time, or the sentinel after a fault.
-    pub(crate) fn receive(mut self, runs: u32, store: impl Fn(u32, [Pack; MAX_LOADS])) {
+    pub(crate) fn receive<const N: usize>(mut self, runs: u32, store: impl Fn(u32, [Pack; N])) {
         let cx = self.warp.cx;
         self.count_chunk();
         let head = self.await_head();
-        for first in (0..runs).step_by(MAX_LOADS) {
+        for first in (0..runs).step_by(N) {
             let load = |i: usize| {
                 let run = first + i as u32;
                 let (from, otherwise) = (self.pack(run), if run == 0 { head } else { Pack::EMPTY });
