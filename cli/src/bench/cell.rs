@@ -173,6 +173,10 @@ impl Args {
             |rank| unit * if is_split { share(columns, ranks, rank).len() } else { columns };
         let (widths, rng) = ((0..ranks).map(width).collect(), &mut Rng::with_seed(seed));
         let mut task = Task::random_of(kind, self.dtype, rows * tokens_per_row, widths, rng);
+        if kind.moves_bytes() {
+            // The task's own bytes are full of sentinels, which real tensors seldom hold and which take longer.
+            task.inputs.iter_mut().for_each(|input| rng.fill(input));
+        }
         (task.has_int8_wire, task.bands) = (self.demands.has_int8_wire(), self.bands.count);
         task.offset = cell.offset * self.dtype.bytes();
         if pattern != Pattern::Plain {
