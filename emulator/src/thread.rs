@@ -333,6 +333,10 @@ impl Thread for Emulated {
         self.request(Request::Fence);
     }
 
+    fn fence_gpu(self) {
+        self.request(Request::FenceOnGpu);
+    }
+
     fn shuffle(self, value: u32, lane: u32) -> u32 {
         self.state().share(value)[lane as usize].get()
     }

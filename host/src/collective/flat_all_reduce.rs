@@ -20,7 +20,7 @@ pub(super) const DEFINITION: Definition = Definition {
 
 impl Call {
     /// Combines `count` elements of every rank's `input`, and writes them to `output`, which may be
-    /// `input`. A sum of a multiple of 16 bytes runs on the faster kernels of
+    /// `input`. A sum runs on the faster kernels of
     /// [`all_reduce`](Self::all_reduce), with the same bits.
     pub fn flat_all_reduce(
         count: usize,

@@ -23,7 +23,8 @@ pub(super) const DEFINITION: Definition = Definition {
         let family = listing.family;
         let suits_stages =
             if stages.is_empty() { family.is_flat() } else { family == Family::Norm };
-        suits_stages && listing.path.needs.adder == Adder::RowOwner
+        let needs = listing.path.needs;
+        suits_stages && needs.adder == Adder::RowOwner && !needs.has_second_hop
     },
 };
 

@@ -22,7 +22,7 @@ pub(super) const DEFINITION: Definition = Definition {
     },
     is_run_by: |listing, _| {
         let needs = listing.path.needs;
-        needs.shares_residual || (listing.family == Family::Any && needs.adder == Adder::RowOwner)
+        needs.shares_residual || (needs.adder == Adder::RowOwner && needs.has_second_hop)
     },
 };
 

@@ -230,6 +230,7 @@ impl Engine {
             norm,
             registered: registered.map_or(0, |input| input.offset),
             launch,
+            missing_bytes: work.missing_bytes,
             staged,
             more,
             streams,

@@ -83,11 +83,21 @@ impl Fabric {
                 (0, in_turn(1, 2), 2 * peers * bytes, peers * bytes)
             }
             (Buffers::Lamport, Adder::RunOwner) => {
-                (0, in_turn(2, 2), 4 * peers * slice, 2 * peers * slice)
+                // On one GPU a plain sum's next loads hide the fence.
+                let hides_fence = !load.has_rows && self.link == Link::OneGpu;
+                let hops = if hides_fence { 2 * rounds(2) } else { in_turn(2, 2) };
+                (0, hops, 4 * peers * slice, 2 * peers * slice)
+            }
+            // Between the hops, a row's owner loads its residual and takes its norm.
+            (Buffers::Lamport, Adder::RowOwner) if needs.has_second_hop => {
+                (0, in_turn(4, 2), 4 * peers * slice, 2 * peers * slice)
+            }
+            (Buffers::Lamport, Adder::RowOwner) => {
+                (0, in_turn(1, 2), 2 * peers * bytes, peers * bytes)
             }
             (Buffers::Lamport, _) => (0, 1, 2 * peers * bytes, peers * bytes),
             (Buffers::Staging, Adder::EveryRank) => {
-                (0, in_turn(1 + trips(2 * ranks), 2), 2 * bytes, peers * bytes)
+                (0, 1 + in_turn(1 + trips(2 * ranks), 2), 2 * bytes, peers * bytes)
             }
             (Buffers::Staging, _) => {
                 let hops = in_turn(3 + trips(ranks) * 4u64.div_ceil(ranks), 4);
@@ -109,13 +119,16 @@ impl Fabric {
             (Buffers::Flagged, Adder::RunOwner) => {
                 (flagged(2) + 1, 2 * flagged(2), bytes, 2 * peers * slice)
             }
-            (Buffers::Flagged, _) if needs.has_second_hop => (2, 2, bytes, 2 * peers * slice),
+            (Buffers::Flagged, _) if needs.has_second_hop => {
+                (2 * flagged(8), 2 * flagged(8), bytes, 2 * peers * slice)
+            }
             // Two blocks share an SM, and each fills a buffer with a band.
             (Buffers::Flagged, Adder::RowOwner | Adder::Nobody)
                 if self.link != Link::HostMemory =>
             {
                 let adds_by_runs = needs.adder == Adder::RowOwner && trips(4 * ranks) > 1;
-                let trips = if adds_by_runs { 4 } else { trips(4 * peers) };
+                // A scatter then loads four rows of its band in turn, and adds four runs in turn.
+                let trips = if adds_by_runs { 4 + 4 } else { trips(4 * peers) };
                 (flagged(8), trips * flagged(4), bytes, peers * bytes)
             }
             (Buffers::Flagged, _) => (1, 1, bytes, peers * bytes),

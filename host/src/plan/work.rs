@@ -33,6 +33,8 @@ pub(crate) struct Work {
     pub(super) flat_shares: u32,
     /// The number of ranks that the tiling's rows are shared out to. 1 unless the result is scattered.
     pub(super) owners: u32,
+    /// The bytes that the last pack of a plain sum lacks.
+    pub missing_bytes: u8,
     pub registered: Option<RegisteredInput>,
     /// Whether an output replaces a registered input, which one-stage peers would still be reading.
     pub overwrites_registered: bool,
@@ -53,8 +55,10 @@ impl Work {
             (_, Flow::Summarized) => (tokens, 1, 1),
             _ => (segments.packs_of_share(), 1, segments.shares),
         };
-        if is_sum_of_packs(recipe) {
+        let mut missing_bytes = 0;
+        if is_plain_sum(recipe) {
             module.collective = Collective::AllReduce;
+            missing_bytes = (segments.bytes.wrapping_neg() % PACK_BYTES as usize) as u8;
         }
         // With no rows only headers are exchanged, which the simplest kernels can do.
         if tokens == 0 {
@@ -67,7 +71,13 @@ impl Work {
         let is_scattered = recipe.definition().flow == Flow::Scattered;
         let owners = if is_scattered && module.has_rows() { world_size } else { shares };
         let (flat_shares, owners) = (shares as u32, owners as u32);
-        Self { flat_shares, owners, own_packs, ..Self::of_rows(module, tokens as u32, row_packs) }
+        Self {
+            flat_shares,
+            owners,
+            own_packs,
+            missing_bytes,
+            ..Self::of_rows(module, tokens as u32, row_packs)
+        }
     }
 
     pub(super) fn of_rows(module: Module, tokens: u32, row_packs: u32) -> Self {
@@ -78,6 +88,7 @@ impl Work {
             own_packs: row_packs,
             flat_shares: 1,
             owners: 1,
+            missing_bytes: 0,
             registered: None,
             overwrites_registered: false,
             has_its_path: false,
@@ -125,6 +136,9 @@ impl Work {
         let most_rows = match plan.variant.needs() {
             Needs { has_bands: false, .. } => 1,
             Needs { adder: Adder::Summaries, .. } => WARP_SIZE,
+            // A rank's slots hold one tile: its own row's addends, or else another's result.
+            Needs { buffers: Buffers::Lamport, has_second_hop: true, .. } => 1,
+            Needs { buffers: Buffers::Lamport, .. } => self.owners,
             _ => MAX_TILE_PACKS / plan.tile_packs(),
         };
         let most_depth = if plan.variant.kernel().has_deep_bands() { most_rows } else { 1 };
@@ -142,7 +156,12 @@ impl Work {
     }
 
     pub(super) fn allows(&self, needs: Needs) -> bool {
-        !(self.overwrites_registered && needs.buffers == Buffers::Ring && !needs.has_second_hop)
+        match needs.buffers {
+            Buffers::Ring => needs.has_second_hop || !self.overwrites_registered,
+            // The copy engines would read all of the last pack.
+            Buffers::Copied => self.missing_bytes == 0,
+            _ => true,
+        }
     }
 
     /// Whether a path is what was asked for. To pull a registered input is to leave it where it is.
@@ -167,11 +186,9 @@ impl Work {
 }
 
 /// Whether it is a flat sum that the faster kernels of the all-reduce of rows can take. They give the
-/// same bits, at any address of an element, but send only the short form of the header.
-fn is_sum_of_packs(recipe: &Recipe) -> bool {
-    let Shape { tokens: count, dtype, .. } = recipe.extent.shape();
+/// same bits, at any length and any address of an element, but send only the short form of the header.
+fn is_plain_sum(recipe: &Recipe) -> bool {
     (recipe.collective, recipe.op) == (Collective::FlatAllReduce, Op::Sum)
         && !recipe.needs_any_type()
-        && count.is_multiple_of(dtype.per_pack())
-        && count <= Shape::MAX_TOKENS
+        && recipe.extent.shape().tokens <= Shape::MAX_TOKENS
 }

@@ -25,6 +25,8 @@ pub struct Args {
     pub cached_channels: u16,
     /// How the call was launched.
     pub launch: LaunchFlags,
+    /// The bytes of the last pack that lie past the tensors' end. Zero but in a plain all-reduce.
+    pub missing_bytes: u8,
     /// The operands of the norm, if the call has one.
     pub norm: NormArgs,
     /// The output. With a norm this is the new residual, and may be 0 to skip storing it.

@@ -1,6 +1,6 @@
 //! What a kernel is compiled for, and the limits of its grid.
 
-use super::needs::{Adder, MAX_DATA_THREADS, Needs};
+use super::needs::{Adder, Buffers, MAX_DATA_THREADS, Needs};
 use super::stages::Stages;
 use super::{Constants, WARP_SIZE};
 
@@ -47,10 +47,12 @@ pub struct Kernel {
 
 impl Kernel {
     /// Whether a [band](super::bands) may have several rows of one share. Of the kernels whose rows
-    /// have owners, only the flat ones, which take an operation, allow that: a norm takes one row a round.
+    /// have owners, only the flagged flat ones allow that: a norm takes one row a round, and Lamport
+    /// slots hold one.
     pub const fn has_deep_bands(&self) -> bool {
         let has_owners = matches!(self.needs.adder, Adder::RowOwner);
-        self.needs.has_bands && (self.has_operation || !has_owners)
+        let is_flagged = matches!(self.needs.buffers, Buffers::Flagged);
+        self.needs.has_bands && ((self.has_operation && is_flagged) || !has_owners)
     }
 
     /// The number of threads in a block.

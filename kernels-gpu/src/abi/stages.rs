@@ -72,6 +72,15 @@ impl Stages {
     pub const ANY: Self = Self::from_bits_retain(u32::MAX);
     /// The sources, which make an addend of experts' rows.
     pub const EXPERTS: Self = Self::MOE_FINALIZE.union(Self::MOE_REDUCTION);
+    /// The stages whose operands are among the [`MoreStageArgs`] or after them.
+    pub const IN_SECOND_FETCH: Self = Self::VALID_ROWS
+        .union(Self::SHARED_GATE)
+        .union(Self::STRIDED)
+        .union(Self::HYPER_CONNECTIONS)
+        .union(Self::NORM_GATE)
+        .union(Self::MULTIPLIER)
+        .union(Self::RESIDUAL_SCALE)
+        .union(Self::LAYER_NORM);
     /// The stages that vary the norm.
     pub const NORM_FORMS: Self = Self::F32_WEIGHTS
         .union(Self::F32_RESIDUAL)

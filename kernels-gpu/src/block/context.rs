@@ -70,7 +70,7 @@ impl<T: Thread> Context<T> {
     ) {
         // Without `uniform`, a loop would read the special registers again in every round.
         let held = |value| if kernel.rounds == Rounds::One { value } else { thread.uniform(value) };
-        let cluster = thread.cluster_idx();
+        let (cluster, zero) = (thread.cluster_idx(), start_second_fetch(thread, args, kernel));
         let position = Position {
             thread: thread.keeping_in_cache(args.cached_channels != 0),
             // SAFETY: the caller's promise.
@@ -79,7 +79,7 @@ impl<T: Thread> Context<T> {
             world_size: thread.constants().world_size,
             // Without `opaque`, the rank is compared as half of the 64-bit load that fetched it.
             rank: thread.opaque(args.group.rank.into()) as u32,
-            warp: thread.uniform(thread.thread_idx() / WARP_SIZE),
+            warp: thread.uniform(thread.thread_idx() / WARP_SIZE) | zero,
             lane: thread.thread_idx() % WARP_SIZE,
             channel: held(cluster * args.tiling.cluster_size + thread.block_in_cluster()),
             first_channel,
@@ -176,9 +176,9 @@ impl<T: Thread> Context<T> {
         !self.kernel.has_spans || self.is_source(self.rank)
     }
 
-    /// Where ranks own rows: whether this rank adds the block's row of `round`.
+    /// Where ranks own rows, and bands are not deep: whether this rank owns one of the block's band of `round`.
     pub(crate) fn owns(self, round: u32) -> bool {
-        self.row_and_owner(self.row(round), 0).1 == self.rank
+        self.rank.wrapping_sub(self.row_and_owner(self.row(round), 0).1) < self.band_rows()
     }
 
     /// Where ranks own rows: the row in a slot of a [band](crate::abi::bands), and its owner.
@@ -314,5 +314,18 @@ impl<T: Thread> Context<T> {
     /// Deals the ranks to the lanes of a warp. The last lanes may get numbers past the last rank.
     pub(crate) fn for_ranks_of_lane(self, mut visit: impl FnMut(u32)) {
         self.for_batches_of_ranks(WARP_SIZE, |first| visit(first + self.lane));
+    }
+}
+
+/// Has the GPU fetch the second part of the [arguments](Args) beside the first, instead of after it, where
+/// a call at decode reads both. Returns zero, which the caller must use at once, or the load would be put off.
+fn start_second_fetch(thread: impl Thread, args: &Args, kernel: &Kernel) -> u32 {
+    let stages = thread.constants().stages & kernel.stages;
+    let reads_both = kernel.has_spans || stages.intersects(Stages::IN_SECOND_FETCH);
+    // A load into a uniform register would block, and the shuffle in `uniform` cannot read one.
+    if reads_both && kernel.rounds == Rounds::One {
+        thread.uniform(args.streams.count) >> 31
+    } else {
+        0
     }
 }

@@ -147,11 +147,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         }
     }
 
-    /// Starts fetching the whole tile, if the call has the tensor and it is aligned. `width` is 2
+    /// Starts fetching the whole tile, if the call has the tensor and the tile is whole packs. `width` is 2
     /// for an f32 tensor beside 16-bit rows, and otherwise 1.
     pub(crate) fn prefetch(self, rows: Rows, width: u32) {
         let start = self.address(rows, width, 0, self.offset_of(0));
-        if (rows.address != 0) & rows.is_aligned() & (self.len != 0) {
+        if (rows.address != 0) & rows.is_aligned() & (self.len != 0) & (self.missing_bytes() == 0) {
             // SAFETY: the packs lie within the tensor.
             unsafe { self.cx.thread.prefetch(start, width * self.len * PACK_BYTES) };
         }

@@ -85,6 +85,11 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         }
     }
 
+    /// Given a band's first tile, visits the others.
+    pub(crate) fn for_each_later_of_band(self, mut visit: impl FnMut(Self)) {
+        (1..self.cx.band_rows()).for_each(|slot| visit(Self::in_slot(self.cx, self.round, slot)));
+    }
+
     /// Given a band's first tile, returns the `n`th that this rank owns, or else an empty tile.
     pub(crate) fn owned_of_band(self, n: u32) -> Self {
         let first = self.cx.rank().wrapping_sub(self.owner).wrapping_mul(self.cx.band_depth());
@@ -193,9 +198,21 @@ impl<T: Thread, E: Element, const K: usize> Tile<T, E, K> {
         self.position(k) < self.len
     }
 
+    /// The bytes of the tile's last pack that lie past the end of a plain all-reduce's tensors.
+    pub(crate) fn missing_bytes(self) -> u32 {
+        let is_last = self.row.wrapping_add(1) == self.cx.args.tiling.rows;
+        if is_last && !self.cx.has(Stages::ANY) { self.cx.args.missing_bytes.into() } else { 0 }
+    }
+
     /// How many of this warp's packs lie within the tensors.
     pub(crate) fn packs_of_warp(self) -> u32 {
         self.len.saturating_sub(self.run(0) * WARP_SIZE).min(K as u32 * WARP_SIZE)
+    }
+
+    /// Whether this warp has a use for its band's summaries. The first always receives them, so that none
+    /// arrives after its slot has been cleared.
+    pub(crate) fn needs_summaries(self) -> bool {
+        (self.cx.warp == 0) | (self.packs_of_warp() != 0)
     }
 
     /// The offset, in a contiguous tensor, of the tile's pack at `position`.

@@ -90,6 +90,9 @@ fn store<T: Thread, E: Element, const K: usize, O: Epilogue>(
     output: O,
     mut operands: O::Operands<K>,
 ) {
+    if !band.needs_summaries() {
+        return;
+    }
     band.for_each_of_band(|tile| {
         output.store(tile, [all[0].pack().of_lane(tile.cx.thread, tile.slot).into(); K], operands);
         let next = tile.next_of_band();

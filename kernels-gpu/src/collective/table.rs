@@ -9,7 +9,7 @@ use super::messages::transfer;
 use super::one_shot::OneShot;
 use super::posted::{PostedOneStage, PostedTwoStage};
 use super::pull::{PullOneStage, PullTwoStage};
-use super::scatter::{PushedScatter, PushedSharded, Scatter, Sharded};
+use super::scatter::{OneHopSharded, PushedScatter, PushedSharded, Scatter, Sharded};
 use super::summarize::{PushedSummary, Summarize};
 use super::two_shot::TwoShot;
 use super::{Algorithm, roles};
@@ -214,9 +214,12 @@ kernels! {
     flat_once_x1     OneShot        1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
     gather_once_x1   PushedGather   1 One  Moved [f32 F32];
     scatter_once_x1  PushedScatter  1 One  Flat [f16 F16, bf16 Bf16, f32 F32];
-    sharded_once_x1  PushedSharded  1 One  Norm [f16 F16, bf16 Bf16, f32 F32];
+    sharded_once_x1  OneHopSharded  1 One  Norm [f16 F16, bf16 Bf16, f32 F32];
     split_once_x2    PushedSquares  2 One  SplitNorm [f16 F16, bf16 Bf16, f32 F32];
     argmax_once_x1   PushedBest     1 One  Argmax [f16 F16, bf16 Bf16, f32 F32];
+    // Scatters that outgrow those, with peer access.
+    flat_push_x2     PushedScatter  2 Many Flat [f16 F16, bf16 Bf16, f32 F32];
+    sharded_push_x2  PushedSharded  2 Many Norm [f16 F16, bf16 Bf16];
     // Long flat tensors, with peer access.
     flat_pull_x4     PullTwoStage   4 Many Flat [f16 F16, bf16 Bf16, f32 F32];
     gather_pull_x8   PullGather     8 Many Moved [f32 F32];

@@ -44,6 +44,9 @@ pub(super) fn receive<T: Thread, E: Element, const K: usize>(
     let is_own = batch.map(|peer| peer.rank == tile.cx.rank());
     let low_bits =
         buffer.take(sources, from_fn(|i| if is_own[i] { own[i].low_bits() } else { Pack::ZERO }));
+    // Release: completes the clears before the next call loads the turn words, as the clearing warp's
+    // release does for the other rows.
+    tile.cx.thread.fence_gpu();
     from_fn(|i| packs[i].with_low_bits(low_bits[i]))
 }
 

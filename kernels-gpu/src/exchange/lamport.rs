@@ -89,20 +89,33 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         })
     }
 
-    /// Sends this thread's packs to the rank that owns the row.
-    pub(crate) fn send_to_row_owner(&mut self, own: [Pack; K]) {
-        let tile = self.tile;
+    /// Sends this thread's packs of a tile to the rank that owns it. A band has one tile of that rank.
+    pub(crate) fn send_to_row_owner(&mut self, tile: Tile<W::Thread, E, K>, own: [Pack; K]) {
         self.on_buffer((), |buffer| {
             (0..K).for_each(|k| buffer.send(tile.owner, Row::of_run(tile, k), own[k].sendable()));
         });
     }
 
-    /// If this rank owns the row: waits for the others' packs, and adds them and `own` in rank order.
-    pub(crate) fn sum_of_owned_row(&mut self, own: [Pack; K]) -> [Elements; K] {
-        let (cx, tile) = (self.tile.cx, self.tile.if_owned());
-        let rows = from_fn(|k| Row::of_run(tile, k));
+    /// Waits for the others' packs of this rank's tile, and adds them and `own` in rank order.
+    pub(crate) fn sum_of_owned_row(
+        &mut self,
+        share: Tile<W::Thread, E, K>,
+        own: [Pack; K],
+    ) -> [Elements; K] {
+        let (cx, rows) = (share.cx, from_fn(|k| Row::of_run(share, k)));
         self.on_buffer([Elements::ZERO; K], |buffer| {
             buffer.sum::<E, K>(Addends::new(cx), rows, own.map(Pack::sendable), false)
+        })
+    }
+
+    /// Returns the result of the row's owner, which sends its `own` to every other rank. Those have
+    /// received no addends, so their rows are free.
+    pub(crate) fn result_of_owner(&mut self, own: [Pack; K]) -> [Pack; K] {
+        self.warp.await_row(); // After a timeout on a row, the peers must get nothing.
+        let (tile, own) = (self.tile, own.map(Pack::sendable));
+        self.on_buffer(own, |buffer| {
+            buffer.broadcast(from_fn(|k| Row::of_run(tile.if_owned(), k)), own);
+            buffer.take(from_fn(|k| (tile.owner, Row::of_run(tile, k))), own)
         })
     }
 
@@ -158,6 +171,9 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
         combine: impl Fn(Pack, Pack) -> Pack,
     ) -> Pack {
         let cx = self.tile.cx;
+        if !self.tile.needs_summaries() {
+            return all;
+        }
         self.on_buffer((), |buffer| {
             Addends::<_, 1>::new(cx).for_each(|batch| {
                 let sources =
@@ -172,6 +188,11 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
     }
 
     /// Returns `sums` if every peer was in the same call and all their packs arrived, and else NaN.
+    pub(crate) fn verdict(&mut self, sums: [Elements; K]) -> [Elements; K] {
+        self.warp.verdict(sums)
+    }
+
+    /// Like [`Self::verdict`], once the round has no more use for the slots.
     pub(crate) fn end_round(self, sums: [Elements; K]) -> [Elements; K] {
         self.retire().verdict(sums)
     }
@@ -185,7 +206,7 @@ impl<'a, W: Warp, E: Element, const K: usize> Slots<'a, W, E, K> {
                 |channel: &mut _| lamport_buffer::clear_previous(channel, cx.warp, cx.data_warps());
             self.warp.carry((), clear);
         }
-        lamport_buffer::rotate(self.warp.channel());
+        lamport_buffer::rotate(self.warp.channel(), self.tile.round);
         self.warp
     }
 

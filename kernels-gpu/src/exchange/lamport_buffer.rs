@@ -134,8 +134,6 @@ impl<'a, T: Thread> Buffer<'a, T> {
             // SAFETY: the slot lies in this rank's buffer.
             unsafe { self.thread.store_relaxed_sys(slot, Pack::EMPTY) };
         }
-        // Release: completes the clears before the next call's header, which lets peers refill.
-        self.thread.fence_sys();
         packs
     }
 
@@ -233,11 +231,13 @@ pub(super) fn clear_previous<T: Thread>(channel: &mut Channel<T>, first: u32, st
 }
 
 /// Every thread, at the end of a round: the current buffer becomes the one to clear.
-pub(super) fn rotate<T: Thread>(channel: &mut Channel<T>) {
+pub(super) fn rotate<T: Thread>(channel: &mut Channel<T>, round: u32) {
     let Channel { cx, epoch, .. } = channel;
     let next = epoch.lamport_buffer + 1;
     epoch.lamport_buffer = if next == LAMPORT_BUFFERS { 0 } else { next };
-    (epoch.stale_rows, epoch.was_multicast) = (rows(*cx), is_multicast(*cx));
+    let is_filled = cx.needs().adder != Adder::RowOwner || cx.owns(round);
+    epoch.stale_rows = if is_filled { rows(*cx) } else { 0 };
+    epoch.was_multicast = is_multicast(*cx);
 }
 
 /// The clearing warp's whole job. The fence that completes the clears takes as long as the exchange
@@ -246,16 +246,15 @@ pub(crate) fn clear_beside_the_call<T: Thread>(cx: Context<T>) {
     let mut channel = Channel::open(cx);
     channel.take_turn();
     clear_previous(&mut channel, 0, 1);
-    rotate(&mut channel);
+    rotate(&mut channel, 0);
     channel.release_buffers();
 }
 
-/// The number of rows that a round of this call leaves for the next to clear.
+/// The number of rows that a round of this call fills, on a rank that receives addends.
 fn rows<T: Thread>(cx: Context<T>) -> u32 {
     let (per_rank, sum_packs) = (cx.thread.constants().per_rank, cx.stages().sum_packs());
     let runs = cx.tile_runs();
     match cx.needs().adder {
-        Adder::RowOwner if !cx.owns(0) => 0,
         // The rows for low bits are seldom used, so their readers clear them.
         Adder::Nobody => runs,
         _ => cx.needs().lamport_rows(runs, per_rank.divide(runs + cx.world_size - 1), sum_packs),

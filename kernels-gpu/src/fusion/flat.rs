@@ -23,7 +23,8 @@ impl Prologue for Flat {
         }
         rarely();
         let (tile, mut packs) = (tile.unhoisted(), [Pack::ZERO; K]);
-        if has_short_segments(tile) {
+        // At decode single bytes are quicker than a span's trip for each segment, and another for its end.
+        if tile.cx.is_one_round() || has_short_segments(tile) {
             for_each_pack(tile, locate, |bytes| packs = queued(packs, bytes.load(tile.cx.thread)));
         } else {
             for_each_span(tile, locate, |span| packs = span.load(tile.cx, packs));
@@ -35,7 +36,12 @@ impl Prologue for Flat {
 impl Epilogue for Flat {
     type Operands<const K: usize> = ();
 
-    fn load<T: Thread, E: Element, const K: usize>(self, _: Tile<T, E, K>) {}
+    /// At decode, computes the output's address while the packs travel.
+    fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) {
+        if tile.cx.is_one_round() {
+            tile.cx.thread.compute_now(Piece::new(tile, tile.position(0)).output);
+        }
+    }
 
     fn store<T: Thread, E: Element, const K: usize>(
         self,

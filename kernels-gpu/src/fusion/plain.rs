@@ -2,6 +2,7 @@
 
 use super::{Epilogue, Fusion, Prologue, Span};
 use crate::abi::stages::Stages;
+use crate::abi::workspace::RUN_BYTES;
 use crate::abi::{PACK_BYTES, Pack};
 use crate::block::{Elements, Rows, Tile};
 use crate::hardware::{Element, Thread, rarely};
@@ -12,7 +13,7 @@ pub(crate) struct Plain;
 impl Prologue for Plain {
     fn load<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) -> [Pack; K] {
         let input = tile.cx.args.input_rows();
-        if tile.cx.has(Stages::ANY) || input.is_aligned() {
+        if tile.cx.has(Stages::ANY) || has_whole_packs(tile, input) {
             return tile.load(input);
         }
         rarely();
@@ -32,7 +33,7 @@ impl Epilogue for Plain {
         (): (),
     ) {
         let output = tile.cx.args.sum_rows();
-        if tile.cx.has(Stages::ANY) || output.is_aligned() {
+        if tile.cx.has(Stages::ANY) || has_whole_packs(tile, output) {
             return tile.store(output, sum.map(Elements::pack));
         }
         rarely();
@@ -40,11 +41,17 @@ impl Epilogue for Plain {
     }
 }
 
-/// The warp's part of a tensor that is aligned only to an element.
+fn has_whole_packs<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, rows: Rows) -> bool {
+    rows.is_aligned() & (tile.missing_bytes() == 0)
+}
+
+/// The warp's part of a tensor that is aligned only to an element, or ends within a pack.
 fn span<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>, rows: Rows) -> Span {
     let tile = tile.unhoisted();
-    // SAFETY: the packs that a tile holds lie within the tensor.
-    unsafe { Span::new(tile.cx, tile.start_of_warp(rows), 0, tile.packs_of_warp() * PACK_BYTES) }
+    let of_tile = (tile.len * PACK_BYTES).saturating_sub(tile.missing_bytes());
+    let bytes = of_tile.saturating_sub(tile.run(0) * RUN_BYTES).min(K as u32 * RUN_BYTES);
+    // SAFETY: the tile's bytes lie within the tensor.
+    unsafe { Span::new(tile.cx, tile.start_of_warp(rows), 0, bytes) }
 }
 
 impl Fusion for Plain {

@@ -5,6 +5,7 @@ use core::array::from_fn;
 use super::{Epilogue, Fusion, Plain, Prologue, experts, norm, quantize, streams};
 use crate::abi::Pack;
 use crate::abi::fault::Finding;
+use crate::abi::needs::Adder;
 use crate::abi::stages::Stages;
 use crate::block::{Context, Elements, Preloaded, Tile};
 use crate::hardware::{Element, Thread};
@@ -129,7 +130,9 @@ impl Fusion for Selected {
     fn prefetch<T: Thread, E: Element, const K: usize>(self, tile: Tile<T, E, K>) {
         let (args, has_experts) = (tile.cx.args, tile.cx.has(Stages::EXPERTS));
         tile.prefetch(if has_experts { args.shared_expert_rows() } else { args.input_rows() }, 1);
-        tile.prefetch(args.residual_in_rows(), tile.sums().packs());
+        // Where ranks own rows, each has only its own rows' residuals.
+        let own = if tile.cx.needs().adder == Adder::RowOwner { tile.if_owned() } else { tile };
+        own.prefetch(args.residual_in_rows(), tile.sums().packs());
     }
 
     fn inspect<T: Thread, E: Element, const K: usize>(

@@ -6,6 +6,7 @@
 //! ```
 
 use core::array::from_fn;
+use core::hint::select_unpredictable;
 
 use crate::abi::stages::{MAX_STREAMS, StreamArgs};
 use crate::abi::{Address, PACK_BYTES, Pack};
@@ -108,11 +109,12 @@ fn target<T: Thread, E: Element, const K: usize>(
 fn load_coefficient<T: Thread, E: Element, const K: usize>(tile: Tile<T, E, K>) -> u32 {
     let StreamArgs { post, comb, pre, count, .. } = tile.cx.args.streams;
     let (factors, to, token) = (tile.lane / N, tile.lane % N, u64::from(tile.row));
-    let (tensor, row) = match factors {
-        POST => (post, token),
-        PRE => (pre, token),
-        from => (if from < count { comb } else { 0 }, token * u64::from(count) + u64::from(from)),
-    };
+    // Branches would part the lanes, and each part would wait for its arguments in turn.
+    let vector =
+        select_unpredictable(factors == POST, post, select_unpredictable(factors == PRE, pre, 0));
+    let tensor = select_unpredictable(factors < count, comb, vector);
+    let row =
+        select_unpredictable(factors < count, token * u64::from(count) + u64::from(factors), token);
     let at = tensor.wrapping_add(4 * (row * u64::from(count) + u64::from(to)));
     let from = Target::when((tensor != 0) & (to < count) & (tile.len != 0), at);
     // SAFETY: each tensor has `count` coefficients in each of a token's rows.

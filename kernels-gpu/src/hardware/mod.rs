@@ -158,6 +158,8 @@ pub trait Thread: Copy {
     unsafe fn compare_and_swap_relaxed_gpu(self, at: Target, expected: u32, new: u32) -> u32;
     /// An acquire and release fence at system scope.
     fn fence_sys(self);
+    /// The same at the scope of this GPU.
+    fn fence_gpu(self);
 
     /// The `value` of `lane`. The whole warp takes part.
     fn shuffle(self, value: u32, lane: u32) -> u32;

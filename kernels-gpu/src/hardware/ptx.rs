@@ -389,6 +389,10 @@ impl Thread for Ptx {
         effect!("fence.acq_rel.sys;");
     }
 
+    fn fence_gpu(self) {
+        effect!("fence.acq_rel.gpu;");
+    }
+
     fn shuffle(self, value: u32, lane: u32) -> u32 {
         let other;
         effect!(

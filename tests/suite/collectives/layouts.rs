@@ -1,26 +1,71 @@
 //! Sizes from nothing to the widest row, in every plan and over many rounds.
 
-use allfuse::{Config, DType, Plan, Shape};
+use allfuse::{Config, DType, Plan, Shape, TransportKind};
 use allfuse_reference::Format::F32;
 use itertools::{Itertools, iproduct};
 
 use super::{Case, Kind, Sketch, WORLDS, config, run, run_all};
-use crate::rig::{Machine, Mode};
+use crate::rig::{Machine, Mode, path};
 
 everywhere!(
     the_smallest_calls_work_at_any_world_size,
     a_plain_sum_may_have_any_length,
+    a_sum_may_end_within_a_pack_in_any_plan,
+    a_scatter_through_slots_takes_bands_and_rounds,
     rows_of_any_length_move_between_any_addresses,
     every_plan_is_right,
     max_sms_caps_every_plan_and_blocks_take_many_rounds,
     the_widest_rows_work,
 );
-elsewhere!(every_plan_is_right, max_sms_caps_every_plan_and_blocks_take_many_rounds);
+elsewhere!(
+    a_sum_may_end_within_a_pack_in_any_plan,
+    every_plan_is_right,
+    max_sms_caps_every_plan_and_blocks_take_many_rounds
+);
 
 /// The lengths are two vocabularies' logits and a single number. A norm would refuse such rows.
 fn a_plain_sum_may_have_any_length(machine: &Machine) {
     let sums = [50_257, 131_072, 1].map(|width| Sketch::new(Kind::FlatAllReduce, 1, width));
     run_all(&machine.connect(2, config(DType::Bf16)), Mode::Eager, sums);
+}
+
+/// The ends lie in a tile's first pack, in a warp's last and after several tiles. The copy engines would
+/// read past them.
+fn a_sum_may_end_within_a_pack_in_any_plan(machine: &Machine) {
+    let group = machine.connect(3, config(DType::Bf16).copy_engines());
+    for (count, skewed) in iproduct!([3, 1023, 4097, machine.size(5005, 700_001)], [false, true]) {
+        let sketch =
+            Sketch { skewed, in_place: skewed, ..Sketch::new(Kind::FlatAllReduce, 1, count) };
+        let plans = Case::new(&group, sketch).plans(&group).into_iter();
+        let plans = plans.unique_by(|&plan| (path(plan), plan.packs_per_thread())).collect_vec();
+        assert!(!plans.iter().any(Plan::uses_copy_engines));
+        run_all(
+            &group,
+            Mode::Eager,
+            plans.into_iter().map(|plan| Sketch { plan: Some(plan), ..sketch }),
+        );
+    }
+}
+
+/// As the rows double, a block takes a tile of one share, then of several, and then several rounds.
+fn a_scatter_through_slots_takes_bands_and_rounds(machine: &Machine) {
+    let group = machine.connect(5, config(DType::Bf16).max_sms(6).max_hidden(2048));
+    for kind in [Kind::ReduceScatter, Kind::ReduceScatterColumns, Kind::Reduce, Kind::ShardedNorm] {
+        let sketches = [3, 7, 14, 29].into_iter().flat_map(|rows| {
+            let sketch = Sketch { root: 3, skewed: rows % 2 == 1, ..Sketch::new(kind, rows, 1040) };
+            let plans = Case::new(&group, sketch).plans(&group).into_iter();
+            let pushed = plans.filter(|&plan| path(plan).starts_with("pushed scatter"));
+            pushed
+                .unique_by(Plan::packs_per_thread)
+                .map(move |plan| Sketch { plan: Some(plan), ..sketch })
+        });
+        let sketches = sketches.collect_vec();
+        assert!(
+            sketches.len() >= 4 || group.communicator().transport().kind == TransportKind::Host,
+            "{kind:?}"
+        );
+        run_all(&group, Mode::Graph, sketches);
+    }
 }
 
 /// A warp holds 512 or 2048 bytes, so these rows end within its packs and on both sides of their end.

@@ -71,7 +71,7 @@ fn every_plan_gives_the_bits_of_the_raw_wire(machine: &Machine) {
 }
 
 #[test]
-fn long_bf16_is_compressed_on_a_slow_link_and_nothing_else_is() {
+fn long_bf16_is_compressed_through_host_memory_and_nothing_else_is() {
     let wires = |link, config: Config, dtype, tokens| {
         let devices = [(); 2].map(|()| Device::cpu(CpuOptions::new().interconnect(link)));
         let group = Group::connect(&devices, &config.dtype(DType::F16));
@@ -82,8 +82,9 @@ fn long_bf16_is_compressed_on_a_slow_link_and_nothing_else_is() {
     let (any, pcie) = (|| config(DType::Bf16), Interconnect::Pcie);
     let host = || any().transport(TransportKind::Host);
     assert_eq!(wires(pcie, host(), DType::Bf16, 2048), [Wire::Lossless; 2]);
-    assert_eq!(wires(pcie, any(), DType::Bf16, 2048), [Wire::Raw, Wire::Lossless]);
     for raw in [
+        // Both calls push there, which is faster than a compressed pull.
+        wires(pcie, any(), DType::Bf16, 2048),
         wires(pcie, host(), DType::Bf16, 1),
         wires(pcie, host(), DType::F16, 2048),
         wires(pcie, host().wire(Wire::Raw), DType::Bf16, 2048),
