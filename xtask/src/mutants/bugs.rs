@@ -33,6 +33,16 @@ pub const BUGS: &[Patch] = &[
         edits: &[("|own| slots.residual_of_owner(own)", "|own| own")],
     },
     Patch {
+        name: "add-a-bands-first-tile",
+        file: "kernels-gpu/src/collective/scatter.rs",
+        edits: &[("select(tile.owner == tile.cx.rank(),", "select(false,")],
+    },
+    Patch {
+        name: "keep-another-owners-result",
+        file: "kernels-gpu/src/collective/scatter.rs",
+        edits: &[("slots.result_of_owner(result)", "(slots.result_of_owner(result), result).1")],
+    },
+    Patch {
         name: "announce-the-last-tile-early",
         file: "kernels-gpu/src/exchange/flagged.rs",
         edits: &[("self.cx.has_tile(self.round + 1)", "self.exists()")],
@@ -253,7 +263,19 @@ pub const LONG_CALL_BUGS: &[Patch] = &[
         file: "kernels-gpu/src/block/tile.rs",
         edits: &[("for n in 0..self.cx.band_depth()", "for n in 0..1")],
     },
+    Patch {
+        name: "clear-only-a-bands-first-owner",
+        file: "kernels-gpu/src/block/context.rs",
+        edits: &[(".1) < self.band_rows()", ".1) == 0")],
+    },
 ];
+
+/// Only a rank without columns shows it.
+pub const EMPTY_RANK_BUGS: &[Patch] = &[Patch {
+    name: "wait-for-no-summary",
+    file: "kernels-gpu/src/block/tile.rs",
+    edits: &[("(self.cx.warp == 0) | (self.packs_of_warp() != 0)", "self.packs_of_warp() != 0")],
+}];
 
 /// The calls that all release late must catch it.
 pub const RELEASE_BUGS: &[Patch] = &[Patch {
@@ -341,10 +363,12 @@ pub const GROUP_BUGS: &[Patch] = &[
 /// The exhaustive check misses these, most because it has no faults, overlapping launches, stages,
 /// long runs, second block or tiles of several sizes. It would take minutes to say so, or with a torn
 /// head in every lane never end.
-pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 37] = [
+pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 41] = [
+    "add-a-bands-first-tile",
     "add-one-row-of-a-band",
     "admit-without-the-lock",
     "announce-the-last-tile-early",
+    "clear-only-a-bands-first-owner",
     "clear-only-this-tiles-rows",
     "clear-only-this-tiles-runs",
     "compare-no-membership",
@@ -353,6 +377,7 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 37] = [
     "flagged-buffers-early-in-the-ring",
     "keep-a-false-tag",
     "keep-another-owners-residual",
+    "keep-another-owners-result",
     "leave-a-broadcast-unread",
     "leave-before-the-last-epilogue",
     "leave-the-inbox-full",
@@ -379,6 +404,7 @@ pub const BEYOND_THE_EXHAUSTIVE_CHECK: [&str; 37] = [
     "start-earlier-members-again",
     "take-a-head-by-its-tag-alone",
     "take-any-higher-tag",
+    "wait-for-no-summary",
 ];
 
 #[cfg(test)]

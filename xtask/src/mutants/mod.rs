@@ -11,8 +11,8 @@ use xshell::{Shell, cmd};
 
 use self::bugs::{
     ADMISSION_BUGS, BAND_BUGS, BEYOND_THE_EXHAUSTIVE_CHECK, BUGS, COPY_BUGS, CROSSING_BUGS,
-    GATHER_BUGS, GROUP_BUGS, LONG_CALL_BUGS, MESSAGE_BUGS, NO_SELF_TEST, Patch, RARE_BUGS,
-    RELEASE_BUGS, REPLAY_BUGS, STAGING_BUGS,
+    EMPTY_RANK_BUGS, GATHER_BUGS, GROUP_BUGS, LONG_CALL_BUGS, MESSAGE_BUGS, NO_SELF_TEST, Patch,
+    RARE_BUGS, RELEASE_BUGS, REPLAY_BUGS, STAGING_BUGS,
 };
 use crate::commit::commit_number;
 use crate::hostile::SCHEDULES;
@@ -27,6 +27,7 @@ const LISTS: &[(&[Patch], &str)] = &[
     (BAND_BUGS, "verifier::tests::schedules::the_maxima_of_a_band"),
     (GATHER_BUGS, "verifier::tests::schedules::the_low_bits"),
     (LONG_CALL_BUGS, "verifier::tests::schedules::long_flat_calls"),
+    (EMPTY_RANK_BUGS, "verifier::tests::schedules::a_rank_without_columns"),
     (RELEASE_BUGS, "verifier::tests::schedules::a_late_release"),
     (COPY_BUGS, "verifier::tests::copies::hostile_schedules"),
     (MESSAGE_BUGS, "verifier::tests::messages::hostile_schedules"),

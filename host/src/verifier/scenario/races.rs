@@ -144,6 +144,8 @@ impl Scenario {
             (Collective::Broadcast, "pipelined gather"),
             (Collective::Reduce, "scatter"),
             (Collective::ReduceScatter, "scatter"),
+            (Collective::Reduce, "pushed scatter"),
+            (Collective::ReduceScatter, "pushed scatter"),
         ];
         // The calls are alike, so that each overwrites what a slow peer still reads of the one before.
         let (collective, path) = ways[seed as usize % ways.len()];
@@ -160,6 +162,19 @@ impl Scenario {
         };
         let (jobs, injected) = ((0..MAX_CALLS).map(job).collect(), InjectedFault::None);
         Self { injected, ..Self::with_extra_stream(spec, jobs, seed) }
+    }
+
+    /// Pushed split norms of which one rank has no columns.
+    pub(crate) fn empty_ranks(seed: u64) -> Self {
+        let spec = WorldSpec::new(2, 1);
+        let (world, rng) = (&World::lease(spec), &mut Rng::with_seed(seed));
+        let kind = Kind { empty_rank: Some(seed as usize % 2), ..Kind::of(Collective::SplitNorm) };
+        let job = |_| {
+            let problem = Problem::random(Format::F32, 2, rng.usize(1..4), 8, rng.u64(..));
+            Job::small_of(kind, world, problem, paths::path("pushed summary"))
+        };
+        let (jobs, injected) = ((0..MAX_CALLS).map(job).collect(), InjectedFault::None);
+        Self { injected, is_replayed: true, ..Self::with_extra_stream(spec, jobs, seed) }
     }
 
     fn with_extra_stream(spec: WorldSpec, jobs: Vec<Job>, seed: u64) -> Self {

@@ -64,6 +64,7 @@ fn the_other_collectives_in_lamport_slots() {
         (Collective::Broadcast, paths::path("pushed gather")),
         (Collective::Reduce, paths::path("pushed scatter")),
         (Collective::ShardedNorm, paths::path("one-shot with residuals")),
+        (Collective::ShardedNorm, paths::path("pushed scatter and gather")),
         (Collective::SplitNorm, paths::path("pushed summary")),
         (Collective::Argmax, paths::path("pushed summary")),
     ];
@@ -182,13 +183,9 @@ fn explore_with(residuals: Format, ranks: usize, ways: [(Collective, Path); 2], 
         let job = |(call, rows): (usize, usize)| {
             let (collective, path) = ways[2 * call / ROWS.len()];
             let format = if collective == Collective::Argmax { Format::F32 } else { Format::Bf16 };
-            // These have no loop over rows.
-            let rows =
-                if collective != Collective::AllReduce && path.needs.buffers == Buffers::Lamport {
-                    1
-                } else {
-                    rows
-                };
+            // These have no loop over rows, or see them as one tile.
+            let is_one_hop = path.needs.buffers == Buffers::Lamport && !path.needs.has_second_hop;
+            let rows = if collective != Collective::AllReduce && is_one_hop { 1 } else { rows };
             let mut problem = Problem::random(format, ranks, rows, format.per_pack(), call as u64);
             let residual = problem.norm.iter_mut().flat_map(|norm| &mut norm.residual);
             residual.filter(|_| residuals == Format::F32).for_each(|it| *it = it.to(Format::F32));

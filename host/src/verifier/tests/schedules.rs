@@ -89,7 +89,13 @@ fn the_low_bits_of_a_gather_are_taken_once() {
 /// The calls of the other schedules are too short to use a broadcast's ring twice, or to fill a band.
 #[test]
 fn long_flat_calls_use_their_buffers_again() {
-    assert_eq!(faults_in(Scenario::long_flat_calls, 0..30), 0);
+    assert_eq!(faults_in(Scenario::long_flat_calls, 0..50), 0);
+}
+
+/// A summary that nobody waits for could arrive after its slot has been cleared.
+#[test]
+fn a_rank_without_columns_receives_its_summaries() {
+    assert_eq!(faults_in(Scenario::empty_ranks, 0..200), 0);
 }
 
 /// Ranks that share SMs rely on it, and one warp's release counts for its block.

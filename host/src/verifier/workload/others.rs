@@ -19,6 +19,8 @@ pub(crate) struct Kind {
     pub collective: Collective,
     pub op: Op,
     pub root: usize,
+    /// In a split norm, a rank that has no columns. None of its warps then has a pack.
+    pub empty_rank: Option<usize>,
 }
 
 impl Default for Kind {
@@ -29,9 +31,9 @@ impl Default for Kind {
 
 impl Kind {
     pub(crate) const fn of(collective: Collective) -> Self {
-        // A flat sum of whole packs would run on the kernels of the all-reduce of rows.
+        // A flat sum would run on the kernels of the all-reduce of rows.
         let op = if matches!(collective, Collective::FlatAllReduce) { Op::Mean } else { Op::Sum };
-        Self { collective, op, root: 0 }
+        Self { collective, op, root: 0, empty_rank: None }
     }
 
     /// Any other collective that can take what is left of the fusion.
@@ -54,6 +56,9 @@ impl Kind {
         }
         if collective.definition().has_root {
             kind.root = rng.usize(..fusion.problem.inputs.len());
+        }
+        if collective == SplitNorm && fusion.problem.inputs.len() > 1 && rng.bool() {
+            kind.empty_rank = Some(rng.usize(..fusion.problem.inputs.len()));
         }
         kind
     }
@@ -86,6 +91,7 @@ impl Kind {
     fn rows(self, problem: &Problem, rank: usize) -> Range<usize> {
         match self.collective {
             Collective::Reduce if rank != self.root => 0..0,
+            _ if self.empty_rank == Some(rank) => 0..0,
             it if it.definition().flow == Flow::Scattered => {
                 reference::share(problem.tokens(), problem.inputs.len(), rank)
             }
@@ -111,14 +117,18 @@ impl Kind {
                 exactly(Tensor::from_bits(format, indices.into_iter().chain(values)))
             }
             (Collective::SplitNorm, Some(norm)) => {
-                let weight = Tensor::from_bytes(format, norm.weight.bytes().repeat(inputs.len()));
-                SplitNorm::solve(inputs, &Norm { weight, ..norm.clone() }).of_rank(rank).clone()
+                let ranks =
+                    Vec::from_iter((0..inputs.len()).filter(|&it| self.empty_rank != Some(it)));
+                let weight = Tensor::from_bytes(format, norm.weight.bytes().repeat(ranks.len()));
+                let inputs = Vec::from_iter(ranks.iter().map(|&it| inputs[it].clone()));
+                let index = ranks.iter().position(|&it| it == rank).unwrap_or(0);
+                SplitNorm::solve(&inputs, &Norm { weight, ..norm.clone() }).of_rank(index).clone()
             }
             _ if self.op == Op::Sum => fusion.solve(),
             _ => exactly(reference::reduce(reference_op(self.op), inputs)),
         };
         expected.total = self.blank(&expected.total, problem, rank);
-        if self.collective == Collective::ReduceScatter {
+        if matches!(self.collective, Collective::ReduceScatter | Collective::SplitNorm) {
             let rows = self.rows(problem, rank);
             let normed = expected.normed.iter_mut().flatten().enumerate();
             normed

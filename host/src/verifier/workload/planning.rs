@@ -136,7 +136,7 @@ impl Job {
 
     /// All that ranks compare, for the call with this number.
     pub(crate) fn info(&self, number: u32) -> CallInfo {
-        let Kind { collective, op, root } = self.kind;
+        let Kind { collective, op, root, .. } = self.kind;
         let recipe = self.recipe(0);
         CallInfo {
             number: number % (1 << 31),

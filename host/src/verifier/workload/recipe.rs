@@ -36,6 +36,10 @@ pub(super) fn recipe(kind: Kind, fusion: &Fusion, rank: usize) -> Recipe {
             recipe.extent = Extent::Bytes { rows: shape.tokens, row_bytes: shape.row_bytes() };
         }
         Collective::Argmax => recipe.first_column = rank * shape.hidden,
+        Collective::SplitNorm if kind.empty_rank == Some(rank) => {
+            (recipe.extent, recipe.widest) =
+                (Extent::Rows(Shape { hidden: 0, ..shape }), Some(shape.hidden));
+        }
         _ => {}
     }
     if let Some(experts) = experts {
