@@ -8,11 +8,12 @@ use fastrand::Rng;
 use itertools::{Itertools, iproduct};
 
 use super::{Case, Kind, Sketch, WORLDS, config, full_config};
-use crate::rig::{Group, Machine, Mode, Staged};
+use crate::rig::{Group, Machine, Mode, Rank, Staged};
 
 everywhere!(
     any_sequence_of_collectives_is_right,
     a_graph_of_every_kind_can_be_replayed,
+    every_kind_is_right_beside_a_second_stream_and_communicator,
     #[ignore = "cannot fail: the CPU back end never overlaps the kernels of a stream"]
     no_kind_touches_a_tensor_before_the_previous_kernel_ends,
 );
@@ -78,6 +79,19 @@ fn a_graph_of_every_kind_can_be_replayed(machine: &Machine) {
         group.finish();
         cases.iter().for_each(Case::verify);
     }
+}
+
+fn every_kind_is_right_beside_a_second_stream_and_communicator(machine: &Machine) {
+    let (devices, config) =
+        (machine.devices(2), machine.configure(config(DType::Bf16).issue_order()));
+    let groups = [(); 2].map(|()| Group::connect(&devices, &config));
+    let cases = [0, 1].map(|which| {
+        let sketch = |kind| Sketch::new(kind, machine.size(3, 90) + which, machine.size(77, 4100));
+        Kind::all().map(|kind| Case::new(&groups[which], sketch(kind))).collect_vec()
+    });
+    let call = |which: usize, rank: &Rank, step: usize| cases[which][step].call(rank.index);
+    Group::perform_crosswise(&groups, cases[0].len(), call);
+    cases.iter().flatten().for_each(Case::verify);
 }
 
 /// An input read too soon is NaN, and an output written too soon is overwritten.

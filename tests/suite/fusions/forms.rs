@@ -9,10 +9,11 @@ use super::{
     Case, Layout, Place, Placed, Results, Tensors, With, config, connect, one_of_each_path, plans,
     random, run, run_every_plan, run_plans,
 };
-use crate::rig::{Demands, Group, Machine, Mode, STRATEGIES, path};
+use crate::rig::{Demands, Group, Machine, Mode, Rank, STRATEGIES, path};
 
 everywhere!(
     each_model_is_right_in_every_plan,
+    each_model_is_right_beside_a_second_stream_and_communicator,
     rows_may_span_a_cluster,
     a_row_has_the_same_bits_in_any_batch_and_round,
     outputs_may_replace_inputs_or_lie_in_their_gaps,
@@ -37,6 +38,21 @@ fn each_model_is_right_in_every_plan(machine: &Machine) {
     let models = models(2, tokens, hidden);
     let group = connect(machine, &models);
     models.iter().for_each(|model| run_every_plan(&group, model));
+}
+
+fn each_model_is_right_beside_a_second_stream_and_communicator(machine: &Machine) {
+    let models =
+        [2, 3].map(|tokens| models(2, machine.size(tokens, 20 * tokens), machine.size(64, 4128)));
+    let (devices, config) =
+        (machine.devices(2), machine.configure(config(&models[0]).issue_order()));
+    let groups = [(); 2].map(|()| Group::connect(&devices, &config));
+    let stage = |which: usize| {
+        models[which].iter().map(|it| Tensors::new(&groups[which], it)).collect_vec()
+    };
+    let tensors = [0, 1].map(stage);
+    let call = |which: usize, rank: &Rank, step: usize| tensors[which][step].call(rank.index);
+    Group::perform_crosswise(&groups, models[0].len(), call);
+    tensors.iter().flatten().for_each(|tensors| _ = tensors.verify());
 }
 
 fn rows_may_span_a_cluster(machine: &Machine) {

@@ -11,7 +11,7 @@ use allfuse::{
     Result, Strategy, Stream, TransportKind,
 };
 use allfuse_reference::{Format, Problem};
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 
 use super::{Job, STRATEGIES, turn};
 
@@ -127,6 +127,29 @@ impl Group {
             None => (0..steps).for_each(|step| self.on_each(|rank| queue(rank, step))),
         }
         self.finish();
+    }
+
+    /// Runs each group's calls as a busy process would: the ranks start the groups in different orders,
+    /// and every other call is on a second stream. The groups need `Config::issue_order`.
+    pub fn perform_crosswise(
+        groups: &[Self; 2],
+        steps: usize,
+        call: impl Fn(usize, &Rank, usize) -> Call,
+    ) {
+        let second_stream = |rank: &Rank| rank.communicator.device().stream().unwrap();
+        let streams = groups.each_ref().map(|it| it.ranks.iter().map(second_stream).collect_vec());
+        turn::throughout(|| {
+            for (step, turn, index) in iproduct!(0..steps, 0..2, 0..groups[0].size()) {
+                let which = (turn + index) % 2;
+                let rank = &groups[which].ranks[index];
+                let stream = [&rank.stream, &streams[which][index]][step % 2];
+                // SAFETY: the tensors are staged, and this function waits for the streams.
+                unsafe { rank.communicator.launch(&call(which, rank, step), stream.raw()) }
+                    .unwrap();
+            }
+            streams.iter().flatten().for_each(|stream| stream.synchronize().unwrap());
+        });
+        groups.iter().for_each(Self::finish);
     }
 
     pub fn on_each(&self, queue: impl Fn(&Rank) -> Result<()>) {
