@@ -30,7 +30,8 @@ impl Communicator {
     /// # Safety
     /// As for `launch`, with each call. A call may use the tensors of an earlier one.
     pub unsafe fn launch_group(&self, calls: &[Call], stream: RawStream) -> Result<()> {
-        let checked = calls.iter().try_for_each(|call| self.check(call));
+        let checked =
+            self.check_ready().and_then(|()| calls.iter().try_for_each(|call| self.check(call)));
         // SAFETY: the caller's promise.
         checked.inspect_err(|_| unsafe { self.skip_each(calls, stream) })?;
         // SAFETY: the caller's promise, and the checks above.
@@ -61,7 +62,7 @@ impl Communicator {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         let skip = |calls: &[Call]| unsafe { self.skip_each(calls, stream) };
-        self.check_awake().and_then(|()| self.status()).inspect_err(|_| skip(calls))?;
+        self.check_ready().inspect_err(|_| skip(calls))?;
         while let Some(first) = calls.first() {
             let automatic = calls.iter().take_while(|call| call.options.choice.is_automatic());
             let members = self.engine.limits.members(automatic.map(Call::recipe));

@@ -120,8 +120,7 @@ impl Communicator {
         scratch: Range<DeviceAddress>,
         stream: RawStream,
     ) -> Result<Flight<'_>> {
-        self.check_awake()?;
-        self.status()?;
+        self.check_ready()?;
         self.plan_of_halves(call)?;
         self.check_band(call, &tokens, &scratch)?;
         let copier = self.pending.copier.as_ref().expect("a plan of halves has its copier");

@@ -198,8 +198,7 @@ impl Communicator {
         stream: RawStream,
         is_admitted: impl FnOnce(Work, Plan) -> bool,
     ) -> Result<()> {
-        self.check_awake()?;
-        self.status()?;
+        self.check_ready()?;
         let work = self.work(call)?;
         let plan = self.engine.limits.plan(work, call.options.choice)?;
         call.check(self.rank_info())?;
@@ -311,6 +310,11 @@ impl Communicator {
             work.overwrites_registered = work.registered.is_some() && call.overwrites_input();
         }
         Ok(work)
+    }
+
+    /// Refuses every call while the communicator is suspended, or after a fault.
+    fn check_ready(&self) -> Result<()> {
+        self.check_awake().and_then(|()| self.status())
     }
 
     fn check_awake(&self) -> Result<()> {

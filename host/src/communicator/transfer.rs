@@ -85,7 +85,7 @@ impl Communicator {
     /// As for `launch`: sent bytes are inputs, and received ones outputs.
     pub unsafe fn transfer(&self, messages: &Messages, stream: RawStream) -> Result<()> {
         let most = MAX_MESSAGES.min(self.largest_grid().warps() as usize);
-        let checked = self.check_awake().and_then(|()| self.status());
+        let checked = self.check_ready();
         let launches = checked
             .and_then(|()| self.check_messages(messages))
             .and_then(|()| messages::launches(messages, most));
