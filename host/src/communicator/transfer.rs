@@ -122,13 +122,12 @@ impl Communicator {
     /// A transfer cannot be admitted, so it takes few blocks if its context has no room for waiting ones.
     fn deal(&self, messages: &mut [Message]) -> Grid {
         let (links, largest) = (self.engine.limits.links, self.largest_grid());
-        let fabric = self.engine.limits.route.link;
-        let grid = Grid::deal(messages, links, fabric, largest);
+        let grid = Grid::deal(messages, links, largest);
         if self.engine.tenant.claim(grid.blocks) {
             return grid;
         }
         let blocks = (messages.len() as u32).div_ceil(largest.block_warps).max(UNCLAIMED_BLOCKS);
-        Grid::deal(messages, links, fabric, Grid { blocks: blocks.min(largest.blocks), ..largest })
+        Grid::deal(messages, links, Grid { blocks: blocks.min(largest.blocks), ..largest })
     }
 
     fn largest_grid(&self) -> Grid {

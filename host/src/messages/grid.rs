@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use allfuse_kernels::abi::kernel::MAX_LOADS;
 use allfuse_kernels::abi::messages::{CHUNK_RUNS, Links, Message};
 use allfuse_kernels::abi::workspace::RUN_BYTES;
-
-use crate::plan::Link;
 
 /// The warps of one launch.
 #[derive(Clone, Copy, Debug)]
@@ -24,16 +23,11 @@ impl Grid {
 
     /// Gives each peer and direction a warp for each chunk of its longest message, as far as the links and
     /// the `largest` grid allow. There must be room for one each.
-    pub(crate) fn deal(
-        messages: &mut [Message],
-        links: Links,
-        fabric: Link,
-        largest: Self,
-    ) -> Self {
+    pub(crate) fn deal(messages: &mut [Message], links: Links, largest: Self) -> Self {
         let flow = |message: &Message| (message.peer, message.direction as u8);
         let mut warps = BTreeMap::<_, u32>::new();
         for message in &mut *messages {
-            let runs = chunk_runs(message.bytes, links, fabric);
+            let runs = chunk_runs(message.bytes, links);
             message.chunk_runs = runs as u8;
             let chunks =
                 message.bytes.div_ceil((runs * RUN_BYTES).into()).min(links.per_peer.into());
@@ -53,10 +47,11 @@ impl Grid {
     }
 }
 
-/// A message is spread over all links. A short one goes a run at a time, since such a chunk needs no fence.
-fn chunk_runs(bytes: u64, links: Links, fabric: Link) -> u32 {
-    match bytes.div_ceil((links.per_peer * RUN_BYTES).into()).min(CHUNK_RUNS.into()) as u32 {
-        runs if runs <= fabric.chunks_per_fence() => 1,
-        runs => runs,
+/// A chunk of one run needs no fence, so a message goes that way if the links' two slots hold it all: a
+/// send then still ends without its receive. A fence takes as long for any chunk, so others fill a batch of loads.
+fn chunk_runs(bytes: u64, links: Links) -> u32 {
+    match bytes.div_ceil((links.per_peer * RUN_BYTES).into()) {
+        ..=2 => 1,
+        runs => runs.clamp(MAX_LOADS as u64, CHUNK_RUNS.into()) as u32,
     }
 }

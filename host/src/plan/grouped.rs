@@ -84,7 +84,7 @@ impl Limits {
         &self,
         (alone, module, variant): (Work, Module, Variant),
     ) -> Option<(Work, Variant)> {
-        let work = Work { module, ..alone };
+        let work = Work { module, missing_bytes: 0, ..alone };
         // The members wait for their hops together, so each adds only the time of its bytes.
         let time = |work| self.predict(work, variant.needs());
         let added_ns = time(work).saturating_sub(time(Work { tokens: 1, ..work }));

@@ -50,12 +50,6 @@ impl Link {
         1 << (IN_ALL / world_size).min(if self.is_slow() { 32 } else { 128 }).ilog2()
     }
 
-    /// How many chunks of one run a warp sends in less time than one longer chunk and its fence. From the
-    /// third on each waits for a credit, which a slow link is slow to return.
-    pub(crate) fn chunks_per_fence(self) -> u32 {
-        if self.is_slow() { 2 } else { 4 }
-    }
-
     /// The time from a store to the poll that sees it, or from a load of a peer's memory to its answer.
     pub(super) fn hop_ns(self) -> u64 {
         match self {

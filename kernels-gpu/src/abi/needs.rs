@@ -89,7 +89,7 @@ impl Needs {
 
     /// Whether the algorithm stores the same pack to every peer, which one multicast can do.
     pub fn broadcasts(self) -> bool {
-        self.buffers == Buffers::Lamport && self.adder != Adder::RowOwner
+        self.buffers == Buffers::Lamport && (self.adder != Adder::RowOwner || self.has_second_hop)
     }
 
     /// How many rows of a Lamport buffer a tile of `runs` fills. A row has a run from each rank.

@@ -19,7 +19,8 @@ pub(crate) struct Rows {
 }
 
 impl Rows {
-    /// Whether whole packs can be accessed. Only a plain all-reduce accepts unaligned tensors.
+    /// Whether the tensor starts at a pack. Only a plain all-reduce accepts one that does not, or that
+    /// [ends within one](Tile::missing_bytes), and it gives no such tile to [`Tile::load`] or [`Tile::store`].
     pub(crate) fn is_aligned(self) -> bool {
         self.address.is_multiple_of(PACK_BYTES.into())
     }

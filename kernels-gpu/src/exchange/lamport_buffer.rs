@@ -124,6 +124,7 @@ impl<'a, T: Thread> Buffer<'a, T> {
     }
 
     /// The whole warp: receives a broadcast in rows that the next round skips, and so clears them.
+    /// A kernel with a loop completes those stores with the round's others. Any other must fence.
     pub(super) fn take<const N: usize>(
         &mut self,
         sources: [(u32, Row); N],

@@ -12,6 +12,7 @@ use crate::rig::{Group, Machine, Mode, POISON, Rank, Staged};
 
 on_both_back_ends!(
     any_messages_arrive_bit_for_bit,
+    a_send_that_fits_the_links_ends_without_its_receive,
     a_ring_longer_than_the_links_ends,
     a_pair_needs_no_other_rank_and_no_common_grouping,
     more_messages_than_one_launch_holds_end,
@@ -94,6 +95,19 @@ fn any_messages_arrive_bit_for_bit(machine: &Machine) {
             parcels.iter().for_each(Parcel::verify);
         }
         sum.verify();
+    }
+}
+
+/// Programs that send before they receive, without a group, count on it. The sizes lie on both sides of
+/// each change in the size of a chunk.
+fn a_send_that_fits_the_links_ends_without_its_receive(machine: &Machine) {
+    let (group, rng) = (machine.connect(2, config()), &mut Rng::with_seed(0));
+    for kib in [1, 32, 33, 64, 128, 129, 192, 512] {
+        let parcels = [[0, 1], [1, 0]].map(|ends| Parcel::new(&group, ends, kib << 10, rng));
+        group.perform(Mode::Eager, 2, |rank, step| {
+            post(rank, &parcels[(rank.index + step) % 2..][..1])
+        });
+        parcels.iter().for_each(Parcel::verify);
     }
 }
 
