@@ -76,6 +76,8 @@ impl Fabric {
         // Through host memory, later rounds wait while other blocks' packs are on their way.
         let flagged = |packs| if self.link == Link::HostMemory { 1 } else { rounds(packs).max(1) };
         let trips = |loads: u64| loads.div_ceil(MAX_LOADS as u64);
+        // On many ranks a flagged scatter loads four rows of its band in turn, and adds four runs in turn.
+        let scatter_trips = if trips(4 * ranks) > 1 { 4 + 4 } else { 1 };
 
         // A slot or a staging buffer is stored to twice: to fill it and to clear it.
         let (handshakes, hops, stored_bytes, loaded_bytes) = match (needs.buffers, needs.adder) {
@@ -120,15 +122,13 @@ impl Fabric {
                 (flagged(2) + 1, 2 * flagged(2), bytes, 2 * peers * slice)
             }
             (Buffers::Flagged, _) if needs.has_second_hop => {
-                (2 * flagged(8), 2 * flagged(8), bytes, 2 * peers * slice)
+                (2 * flagged(8), (scatter_trips + 1) * flagged(8), bytes, 2 * peers * slice)
             }
             // Two blocks share an SM, and each fills a buffer with a band.
             (Buffers::Flagged, Adder::RowOwner | Adder::Nobody)
                 if self.link != Link::HostMemory =>
             {
-                let adds_by_runs = needs.adder == Adder::RowOwner && trips(4 * ranks) > 1;
-                // A scatter then loads four rows of its band in turn, and adds four runs in turn.
-                let trips = if adds_by_runs { 4 + 4 } else { trips(4 * peers) };
+                let trips = if needs.moves_bytes() { trips(4 * peers) } else { scatter_trips };
                 (flagged(8), trips * flagged(4), bytes, peers * bytes)
             }
             (Buffers::Flagged, _) => (1, 1, bytes, peers * bytes),

@@ -164,12 +164,12 @@ impl Scenario {
         Self { injected, ..Self::with_extra_stream(spec, jobs, seed) }
     }
 
-    /// Pushed split norms of which one rank has no columns.
+    /// Pushed split norms, in each of which one rank or the other has no columns.
     pub(crate) fn empty_ranks(seed: u64) -> Self {
         let spec = WorldSpec::new(2, 1);
         let (world, rng) = (&World::lease(spec), &mut Rng::with_seed(seed));
-        let kind = Kind { empty_rank: Some(seed as usize % 2), ..Kind::of(Collective::SplitNorm) };
         let job = |_| {
+            let kind = Kind { empty_rank: Some(rng.usize(..2)), ..Kind::of(Collective::SplitNorm) };
             let problem = Problem::random(Format::F32, 2, rng.usize(1..4), 8, rng.u64(..));
             Job::small_of(kind, world, problem, paths::path("pushed summary"))
         };
