@@ -81,9 +81,6 @@ impl Fabric {
 
         // A slot or a staging buffer is stored to twice: to fill it and to clear it.
         let (handshakes, hops, stored_bytes, loaded_bytes) = match (needs.buffers, needs.adder) {
-            (Buffers::Lamport, Adder::EveryRank) => {
-                (0, in_turn(1, 2), 2 * peers * bytes, peers * bytes)
-            }
             (Buffers::Lamport, Adder::RunOwner) => {
                 // On one GPU a plain sum's next loads hide the fence.
                 let hides_fence = !load.has_rows && self.link == Link::OneGpu;
@@ -94,7 +91,7 @@ impl Fabric {
             (Buffers::Lamport, Adder::RowOwner) if needs.has_second_hop => {
                 (0, in_turn(4, 2), 4 * peers * slice, 2 * peers * slice)
             }
-            (Buffers::Lamport, Adder::RowOwner) => {
+            (Buffers::Lamport, Adder::EveryRank | Adder::RowOwner) => {
                 (0, in_turn(1, 2), 2 * peers * bytes, peers * bytes)
             }
             (Buffers::Lamport, _) => (0, 1, 2 * peers * bytes, peers * bytes),
