@@ -47,11 +47,11 @@ impl Grid {
     }
 }
 
-/// A chunk of one run needs no fence, so a message goes that way if the links' two slots hold it all: a
-/// send then still ends without its receive. A fence takes as long for any chunk, so others fill a batch of loads.
+/// A chunk of one run needs no fence, so a message goes that way if one slot of each link holds it all. The
+/// other slot stays free for a second send. A fence takes as long for any chunk, so others fill a batch of loads.
 fn chunk_runs(bytes: u64, links: Links) -> u32 {
     match bytes.div_ceil((links.per_peer * RUN_BYTES).into()) {
-        ..=2 => 1,
+        ..=1 => 1,
         runs => runs.clamp(MAX_LOADS as u64, CHUNK_RUNS.into()) as u32,
     }
 }

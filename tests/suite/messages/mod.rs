@@ -13,6 +13,7 @@ use crate::rig::{Group, Machine, Mode, POISON, Rank, Staged};
 on_both_back_ends!(
     any_messages_arrive_bit_for_bit,
     a_send_that_fits_the_links_ends_without_its_receive,
+    two_short_sends_end_without_their_receives,
     a_ring_longer_than_the_links_ends,
     a_pair_needs_no_other_rank_and_no_common_grouping,
     more_messages_than_one_launch_holds_end,
@@ -106,6 +107,19 @@ fn a_send_that_fits_the_links_ends_without_its_receive(machine: &Machine) {
         let parcels = [[0, 1], [1, 0]].map(|ends| Parcel::new(&group, ends, kib << 10, rng));
         group.perform(Mode::Eager, 2, |rank, step| {
             post(rank, &parcels[(rank.index + step) % 2..][..1])
+        });
+        parcels.iter().for_each(Parcel::verify);
+    }
+}
+
+/// Each takes one of a link's two slots, whatever its chunks.
+fn two_short_sends_end_without_their_receives(machine: &Machine) {
+    let (group, rng) = (machine.connect(2, config()), &mut Rng::with_seed(0));
+    for kib in [1, 16, 17, 32, 64, 65, 128, 192] {
+        let ends = [[0, 1], [0, 1], [1, 0], [1, 0]];
+        let parcels = ends.map(|ends| Parcel::new(&group, ends, kib << 10, rng));
+        group.perform(Mode::Eager, 4, |rank, step| {
+            post(rank, &parcels[(2 * rank.index + step) % 4..][..1])
         });
         parcels.iter().for_each(Parcel::verify);
     }

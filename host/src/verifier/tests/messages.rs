@@ -28,7 +28,7 @@ fn hostile_schedules() {
 
 /// Most are short, and so use the first links again and again. A few have chunks of several runs.
 fn draw(world: &World, rng: &mut Rng) -> Parcel {
-    let longest_of_one_run = world.ranks[0].communicator.limits().links.per_peer as usize * 2 * 128;
+    let longest_of_one_run = world.ranks[0].communicator.limits().links.per_peer as usize * 128;
     let length = if rng.u8(..30) == 0 { longest_of_one_run + 4 } else { rng.usize(..300) };
     let word = |_| if rng.u8(..8) == 0 { u32::MAX } else { rng.u32(..) };
     let words = (0..length).map(word).collect();
